@@ -27,32 +27,17 @@ set(pcoord_cli "${PROJECT_BINARY_DIR}/bin/pcoord")
 set(pcoord_include "${PROJECT_SOURCE_DIR}/include")
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/lib" "${PROJECT_BINARY_DIR}/bin")
 
-# These always run, since only cargo knows what is stale; unchanged outputs cause no relinking.
+# This always runs, since only cargo knows what is stale; unchanged outputs cause no relinking.
 set(copy "${CMAKE_COMMAND}" -E copy_if_different)
-add_custom_target(pcoord_cargo_build
-  COMMAND ${cargo} build --profile ${PCOORD_CARGO_PROFILE} ${cargo_flags}
-  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" USES_TERMINAL VERBATIM)
-set(cargo_builds pcoord_cargo_build)
-
-set(shared_output "${cargo_output}")
-if(PCOORD_CARGO_PROFILE STREQUAL release)
-  # Cargo.toml says why the shared library has a build of its own.
-  set(shared_output "${profile_outputs}/shared")
-  add_custom_target(pcoord_cargo_shared
-    COMMAND ${cargo} rustc --profile shared --lib --crate-type cdylib ${cargo_flags}
-    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" VERBATIM)
-  list(APPEND cargo_builds pcoord_cargo_shared)
-endif()
-
 add_custom_target(pcoord_cargo ALL
-  COMMAND ${copy} "${shared_output}/libpcoord.so" "${pcoord_shared}"
+  COMMAND ${cargo} build --profile ${PCOORD_CARGO_PROFILE} ${cargo_flags}
+  COMMAND ${copy} "${cargo_output}/libpcoord.so" "${pcoord_shared}"
   COMMAND ${copy} "${cargo_output}/libpcoord.a" "${pcoord_static}"
   COMMAND ${copy} "${cargo_output}/pcoord" "${pcoord_cli}"
   COMMAND "${CMAKE_COMMAND}" -E create_symlink libpcoord.so.0
           "${PROJECT_BINARY_DIR}/lib/libpcoord.so"
   BYPRODUCTS "${pcoord_shared}" "${pcoord_static}" "${pcoord_cli}"
-  VERBATIM)
-add_dependencies(pcoord_cargo ${cargo_builds})
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" USES_TERMINAL VERBATIM)
 
 set(pcoord_scope GLOBAL)
 include("${CMAKE_CURRENT_LIST_DIR}/pcoordTargets.cmake")

@@ -40,7 +40,7 @@ class Install(ConsumerCase):
         for binary in self.library, self.command:
             self.assertEqual([name for name in needed(binary) if not C_RUNTIME.fullmatch(name)], [])
         run("strip", self.library)
-        self.assertLess(self.library.stat().st_size, 4 << 20)
+        self.assertLess(self.library.stat().st_size, 8 << 20)
 
     def test_dlopen(self):
         library = ctypes.CDLL(str(self.library))
