@@ -7,8 +7,6 @@ mod header;
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libpcoord.so.0");
-    // Library threads and thread-local destructors may outlive a dlclose.
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     // A "library.so:symbol" worker binds to the command's copy of these, which runs its tasks.
     for name in ["pcoord_fail", "pcoord_task_output", "pcoord_task_cancelled"] {
         println!(

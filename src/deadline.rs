@@ -1,8 +1,9 @@
-//! A point on the monotonic clock after which a call gives up.
+//! A point on the [clock](crate::sys::clock) after which a call gives up.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::{Condvar, MutexGuard};
+use crate::sys::clock::Instant;
+use crate::sys::sync::{Condvar, MutexGuard};
 
 /// Ordered by expiry, so `a.min(b)` is the earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,7 +31,7 @@ impl Deadline {
 
     /// `None` if there is no limit; zero once expired.
     pub fn remaining(self) -> Option<Duration> {
-        self.instant().map(|instant| instant.saturating_duration_since(Instant::now()))
+        self.instant().map(|instant| instant - Instant::now())
     }
 
     pub fn expired(self) -> bool {
@@ -48,13 +49,7 @@ impl Deadline {
 
     /// Waits for one notification. False if the deadline passed instead.
     pub fn wait<T>(self, condvar: &Condvar, guard: &mut MutexGuard<'_, T>) -> bool {
-        match self {
-            Self::At(instant) => !condvar.wait_until(guard, instant).timed_out(),
-            Self::Never => {
-                condvar.wait(guard);
-                true
-            }
-        }
+        condvar.wait_until(guard, self)
     }
 }
 

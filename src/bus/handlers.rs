@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
-use parking_lot::{Condvar, Mutex};
-
 use super::event::Event;
 use super::node::Node;
 use super::pattern;
+use crate::sys::sync::{Condvar, Mutex};
 use crate::text::quoted;
 use crate::{Deadline, Result, bail};
 

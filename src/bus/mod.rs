@@ -33,8 +33,6 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use self::dial::ROUND_TRIP;
 use self::door::{Doors, Place};
 use self::event::RESERVED_PREFIX;
@@ -51,6 +49,7 @@ use self::reactor::Reactor;
 use crate::job::Job;
 use crate::net::{Token, random_bytes};
 use crate::sys::fork::Birthplace;
+use crate::sys::sync::Mutex;
 use crate::text::{numbered, quoted};
 use crate::{Deadline, Result, bail, sys};
 

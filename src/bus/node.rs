@@ -7,11 +7,10 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam::utils::CachePadded;
 use mio::Waker;
-use parking_lot::{Condvar, Mutex};
 
 use super::bell::{Bell, Bells};
 use super::event::Event;
@@ -27,7 +26,9 @@ use super::pattern::Filter;
 use super::ring::{Reader, Rings};
 use super::wire::Far;
 use crate::net::{Token, stream};
+use crate::sys::clock::Instant;
 use crate::sys::event::Event as Flag;
+use crate::sys::sync::{Condvar, Mutex};
 use crate::text::{numbered, quoted};
 use crate::{Deadline, Result, bail};
 
@@ -100,7 +101,7 @@ impl Node {
             outbox: Mutex::new(outbox).into(),
             inbox: Mutex::new(inbox).into(),
             members: Mutex::new(members),
-            changed: Condvar::new(),
+            changed: Condvar::default(),
             requests: Mutex::default(),
             waker,
             spinner: Spinner::new(),

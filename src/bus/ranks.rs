@@ -10,8 +10,6 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::dial::{self, ROUND_TRIP};
 use super::door::{Doors, LOCAL_SCHEME, Place};
 use super::event::{Event, EventKind};
@@ -25,6 +23,7 @@ use crate::job::Job;
 use crate::net::codec::{Reader, Writer};
 use crate::net::{Address, Backoff};
 use crate::store::{self, Interest, MemberState, Store, Watch};
+use crate::sys::sync::Mutex;
 use crate::text::{numbered, quoted};
 use crate::{Deadline, Error, Kind, Result, bail};
 

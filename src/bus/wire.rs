@@ -12,7 +12,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use mio::Waker;
-use parking_lot::Mutex;
 use socket2::SockRef;
 
 use super::bell::{Bell, Bells};
@@ -20,6 +19,7 @@ use super::format::control::Control;
 use super::ring::Rings;
 use crate::Error;
 use crate::net::stream;
+use crate::sys::sync::Mutex;
 
 /// Other messages wait behind no more event bytes than this.
 const LARGEST_CHUNK: u64 = 256 << 10;

@@ -11,7 +11,6 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use parking_lot::Mutex;
 
 use super::greeting::{self, SERVICE};
 use super::link::{Role, Session};
@@ -21,6 +20,8 @@ use crate::error::Doing;
 use crate::net::handshake::{Server, ServerStep};
 use crate::net::{self, Spare, Token, local, stream};
 use crate::sys::event::Event;
+use crate::sys::global::PerProcess;
+use crate::sys::sync::Mutex;
 use crate::{Deadline, Error, Kind, Result, bail, sys};
 
 const TIME_FOR_A_HANDSHAKE: Duration = Duration::from_secs(30);
@@ -50,10 +51,10 @@ pub struct OpenDoor {
 }
 
 pub fn open(door: Door) -> Result<OpenDoor> {
-    static CURRENT: Mutex<Weak<Doorman>> = Mutex::new(Weak::new());
+    static CURRENT: PerProcess<Mutex<Weak<Doorman>>> = PerProcess::new();
     let doorman = {
-        let mut current = CURRENT.lock();
-        match current.upgrade().filter(|doorman| doorman.is_in_this_process()) {
+        let mut current = CURRENT.get().lock();
+        match current.upgrade() {
             Some(doorman) => doorman,
             None => Doorman::start().inspect(|doorman| *current = Arc::downgrade(doorman))?,
         }

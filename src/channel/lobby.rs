@@ -3,10 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-
 use super::link::{Presence, Session};
 use crate::sys::event::Event;
+use crate::sys::sync::Mutex;
 use crate::{Error, Kind, Result, bail};
 
 /// Simulators that came and went while the trainer made no call.

@@ -20,9 +20,7 @@ mod wait;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
-
-use parking_lot::Mutex;
+use std::time::Duration;
 
 use self::endpoint::Endpoint;
 pub use self::link::Message;
@@ -33,7 +31,9 @@ use self::wait::Goal;
 pub use self::wait::{PollHook, wait_ready};
 use crate::net::Token;
 use crate::process::ExitWatch;
+use crate::sys::clock::Instant;
 use crate::sys::fork::Birthplace;
+use crate::sys::sync::Mutex;
 use crate::{Deadline, Kind, Result, bail};
 
 /// Where Unity's editor looks for a trainer.

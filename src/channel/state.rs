@@ -1,11 +1,12 @@
 //! Whose turn it is, which simulator is being served, and what became of it. Nothing here blocks.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::link::{Incoming, Link, Message, Role, Session};
 use super::lobby::Lobby;
 use crate::process::{Exit, ExitWatch};
+use crate::sys::clock::Instant;
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, bail};
 

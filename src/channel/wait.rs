@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
 
@@ -10,6 +10,7 @@ use super::link::Socket;
 use super::state::State;
 use super::{Channel, Wait, spin};
 use crate::error::Doing;
+use crate::sys::clock::Instant;
 use crate::text::numbered;
 use crate::units::show_duration;
 use crate::{Deadline, Result, bail, sys};

@@ -5,8 +5,6 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
-
 use super::args::{self, Out, UserPointer};
 use super::barrier;
 use super::options::{self, Options};
@@ -14,6 +12,7 @@ use super::status::pcoord_status_t;
 use super::store::pcoord_store_t;
 use crate::job::Job;
 use crate::store::Watch;
+use crate::sys::sync::{Condvar, Mutex};
 use crate::{Deadline, text};
 
 const DESTROY_LINGER: Duration = Duration::from_secs(60);
@@ -47,9 +46,10 @@ impl Callers {
     /// Returns at once inside the callback.
     fn wait_until_idle(&self) {
         let me = thread::current().id();
-        self.returned.wait_while(&mut self.threads.lock(), |threads| {
-            !threads.is_empty() && !threads.contains(&me)
-        });
+        let mut threads = self.threads.lock();
+        while !threads.is_empty() && !threads.contains(&me) {
+            self.returned.wait(&mut threads);
+        }
     }
 }
 

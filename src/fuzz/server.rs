@@ -1,6 +1,6 @@
 //! A store with three clients and no sockets, for the targets that feed a server.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{WHOLE, parts, piece_len};
 use crate::net::Token;
@@ -8,6 +8,7 @@ use crate::store::Limits;
 use crate::store::state::{Action, ClientId, Settings, State};
 use crate::store::wire::native::NO_ID;
 use crate::store::wire::{self, Flow, Link, Output, Protocol};
+use crate::sys::clock::Instant;
 
 pub const CLIENTS: usize = 3;
 

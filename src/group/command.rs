@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags};
@@ -24,6 +24,7 @@ use super::status::Window;
 use super::{Config, Group, Target, strays};
 use crate::error::Doing;
 use crate::process::{reap_orphans, signal_name};
+use crate::sys::clock::Instant;
 use crate::text::quoted;
 use crate::{Deadline, Result, bail, sys};
 

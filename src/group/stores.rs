@@ -5,8 +5,6 @@ use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-
 use super::attempt::Attempt;
 use super::config::Config;
 use super::ending::{Moment, now};
@@ -19,6 +17,7 @@ use crate::net::{Address, tcp};
 use crate::store::{
     EventKind, JobStatus, MemberState, MemberStatus, Notice, Server, ServerOptions, Verdict,
 };
+use crate::sys::sync::Mutex;
 
 /// The ranks are in the unnamed job.
 const JOB: &str = "";

@@ -7,7 +7,7 @@ mod order;
 mod stream;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use batch::{BadSample, Batch, OnBad};
 pub use order::Remainder;
@@ -17,6 +17,7 @@ use self::ledger::{Feed, Front, Ledger};
 use self::order::Shard;
 use crate::pool::engine::{Books, Engine, Step, Waiter};
 use crate::pool::{self, Stats};
+use crate::sys::clock::Instant;
 use crate::sys::pool::board::Shape;
 use crate::sys::pool::memory::Memory;
 use crate::sys::pool::sleep::WORKER_IDLE;

@@ -89,8 +89,8 @@ impl Address {
         sys::thread::spawn("pcoord-resolve", move || {
             let _ = sender.send((name, port).to_socket_addrs().map(Vec::from_iter));
         })?;
-        let answer = match deadline.at_least(LEAST_LOOKUP_TIME).instant() {
-            Some(instant) => receiver.recv_deadline(instant).ok(),
+        let answer = match deadline.at_least(LEAST_LOOKUP_TIME).remaining() {
+            Some(left) => receiver.recv_timeout(left).ok(),
             None => receiver.recv().ok(),
         };
         match answer {

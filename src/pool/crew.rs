@@ -5,8 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::options::{Mode, Options};
 use super::pace;
 use super::runner::{self, Runner};
@@ -18,6 +16,7 @@ use crate::sys::pool::board::Shape;
 use crate::sys::pool::memory::Memory;
 use crate::sys::pool::ring::{Phase, State};
 use crate::sys::pool::sleep::ANY_TASK;
+use crate::sys::sync::Mutex;
 use crate::sys::thread;
 use crate::{Deadline, Error, Kind, Result, bail, text};
 
@@ -190,10 +189,8 @@ impl Crew {
                 grace.at_least(THREAD_EXIT)
             }
             Staff::Inline(runner) => {
-                let runner = grace
-                    .instant()
-                    .map_or_else(|| Some(runner.lock()), |end| runner.try_lock_until(end));
-                let mut runner = runner.ok_or_else(|| self.still_running())?;
+                let mut runner =
+                    runner.try_lock_until(grace).ok_or_else(|| self.still_running())?;
                 self.shared.serve(|| *runner = None);
                 grace.at_least(THREAD_EXIT)
             }

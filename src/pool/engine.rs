@@ -2,18 +2,18 @@
 //!
 //! No thread stands between the caller and the workers. Each call does the bookkeeping that is due.
 
-use std::time::{Duration, Instant};
-
-use parking_lot::Mutex;
+use std::time::Duration;
 
 use super::crew::Crew;
 use super::flights::Flights;
 use super::options::Options;
 use super::pace::{self, Spinner};
 use super::stats::{Stats, Tally};
+use crate::sys::clock::Instant;
 use crate::sys::pool::board::Shape;
 use crate::sys::pool::memory::Memory;
 use crate::sys::pool::sleep::WORKER_IDLE;
+use crate::sys::sync::Mutex;
 use crate::{Deadline, Error, Kind, Result, text};
 
 /// Everything under the lock.

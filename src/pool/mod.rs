@@ -29,13 +29,14 @@ use self::ledger::Ledger;
 use crate::sys::event::Event;
 use crate::sys::pool::memory::Memory;
 use crate::sys::pool::sleep::{ANY_TASK, WORKER_IDLE};
+use crate::sys::sync::Mutex;
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, bail, text};
 
 /// The descriptor for `poll`, and whether it is readable now. Changed only under the pool's lock.
 struct Signal {
     event: Event,
-    raised: parking_lot::Mutex<bool>,
+    raised: Mutex<bool>,
 }
 
 /// Call [`Pool::close`] before dropping the last reference.

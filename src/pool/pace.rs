@@ -5,9 +5,10 @@
 //! bounds the delay if the next task turns out to be long. Workers also nap while results pile up.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::Deadline;
+use crate::sys::clock::Instant;
 use crate::sys::pool::board::{Board, LINE};
 use crate::sys::spin::Odds;
 

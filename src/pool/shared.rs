@@ -5,11 +5,10 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::{Condvar, Mutex};
-
 use super::pace;
 use crate::sys::pool::board::Board;
 use crate::sys::pool::memory::Memory;
+use crate::sys::sync::{Condvar, Mutex};
 use crate::{Error, Kind, text};
 
 thread_local! {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::flights::Flights;
 use super::shared::Shared;
-use crate::process::monotonic_ns;
+use crate::sys::clock::Instant;
 
 /// What a ledger counts as it goes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,7 +50,7 @@ impl Stats {
         tally: &Tally,
         elapsed: Duration,
     ) -> Self {
-        let (board, now) = (shared.board(), monotonic_ns());
+        let (board, now) = (shared.board(), Instant::now().as_nanos());
         let busy = board.desks().iter().map(|desk| {
             let since =
                 Some(desk.busy_since.load(Relaxed)).filter(|since| *since != 0).unwrap_or(now);

@@ -3,19 +3,20 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam::sync::{Parker, Unparker};
-use parking_lot::{Condvar, Mutex};
 
 use super::host::Launcher;
 use super::options::{Host, Options};
 use super::shared::Shared;
 use super::{pace, runner};
-use crate::process::{Child, Exit, monotonic_ns};
+use crate::process::{Child, Exit};
+use crate::sys::clock::Instant;
 use crate::sys::pool::atomics::Word;
 use crate::sys::pool::memory::Descriptors;
 use crate::sys::pool::ring::{Phase, State};
+use crate::sys::sync::{Condvar, Mutex};
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result};
 
@@ -94,7 +95,7 @@ pub fn prepare(
         unparker,
         kill_at: Mutex::new(None),
         dismissed: Mutex::new(false),
-        on_dismissal: Condvar::new(),
+        on_dismissal: Condvar::default(),
         ignoring_the_clock: false.into(),
     });
     let due = Deadline::after(Duration::ZERO);
@@ -140,8 +141,8 @@ impl Supervisor {
                     wake_at = Deadline::Never;
                 }
             }
-            match wake_at.instant() {
-                Some(instant) => parker.park_deadline(instant),
+            match wake_at.remaining() {
+                Some(left) => parker.park_timeout(left),
                 None => parker.park(),
             }
         }
@@ -200,7 +201,7 @@ impl Supervisor {
         board.napping().remove(index);
         let desk = &board.desks()[index];
         if let since @ 1.. = desk.busy_since.swap(0, Relaxed) {
-            desk.busy_before.fetch_add(monotonic_ns().saturating_sub(since), Relaxed);
+            desk.busy_before.fetch_add(Instant::now().as_nanos().saturating_sub(since), Relaxed);
         }
         let held = board.slots().iter().enumerate().find_map(|(number, slot)| {
             let state = State(slot.state.load(Acquire));
@@ -297,7 +298,8 @@ impl Supervisor {
                     timeout
                 }
                 (Some(Phase::Running), Some(desk)) => {
-                    let age = monotonic_ns().saturating_sub(desk.task_started.load(Relaxed));
+                    let age =
+                        Instant::now().as_nanos().saturating_sub(desk.task_started.load(Relaxed));
                     timeout.saturating_sub(Duration::from_nanos(age))
                 }
                 _ => continue,

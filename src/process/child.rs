@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::unistd::{Pid, getpgid};
-use parking_lot::Mutex;
 
 use super::monitor::Entry;
 use super::run_once::Exchange;
@@ -15,6 +14,7 @@ use super::{Exit, ExitWatch, Stream};
 use crate::error::Doing;
 use crate::sys::process::lifeline::Lifeline;
 use crate::sys::process::wait;
+use crate::sys::sync::Mutex;
 use crate::text::printable;
 use crate::{Deadline, Result, bail};
 

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
@@ -16,6 +16,7 @@ use nix::unistd::write;
 
 use super::Tail;
 use crate::Deadline;
+use crate::sys::clock::Instant;
 use crate::sys::process::descriptors::{standard_stream, unread_bytes};
 
 const BACKLOG_BYTES: usize = 64 << 10;

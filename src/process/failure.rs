@@ -3,16 +3,16 @@
 use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::assignment::Role;
+use crate::sys::global::Inherited;
 use crate::sys::process::crash::SignalStack;
 use crate::sys::process::page::MESSAGE_BYTES;
 use crate::sys::process::startup::{own_page, own_role};
+use crate::sys::sync::Mutex;
 
 type Hook = Arc<dyn Fn(&str) + Send + Sync>;
 
-static HOOK: Mutex<Option<Hook>> = Mutex::new(None);
+static HOOK: Inherited<Option<Hook>> = Inherited::new(None);
 
 #[derive(Default)]
 enum Scope {
@@ -61,6 +61,7 @@ fn keep_for_a_crash(message: &str) {
 }
 
 fn write_to_page(message: &str) {
+    // A fork has no page, so it never takes this.
     static WRITING: Mutex<()> = Mutex::new(());
     let Some(page) = own_page() else { return };
     let _one_writer = WRITING.lock();
@@ -79,8 +80,7 @@ fn report_process_failure(message: &str) {
     }
     write_to_page(message);
     log::error!("{message}");
-    let hook = HOOK.lock().clone();
-    if let Some(hook) = hook {
+    if let Some(hook) = HOOK.with(|hook| hook.clone()) {
         hook(message);
     }
 }
@@ -115,9 +115,9 @@ pub(super) fn as_own_worker<T>(body: impl FnOnce() -> T) -> (T, i32) {
     }
 }
 
-/// Also passes this process's failures to `hook`, which replaces any earlier one.
+/// Also passes this process's failures to `hook`, unless there is one already.
 pub fn set_failure_hook(hook: impl Fn(&str) + Send + Sync + 'static) {
-    *HOOK.lock() = Some(Arc::new(hook));
+    HOOK.with(|current| _ = current.get_or_insert_with(|| Arc::new(hook)));
 }
 
 /// Tells the parent that a failure from now on may be the consequence of another's.

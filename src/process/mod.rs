@@ -20,7 +20,7 @@ mod tail;
 mod watch;
 pub mod worker;
 
-pub use crate::sys::process::monotonic_ns;
+pub use crate::sys::clock::monotonic_ns;
 pub use crate::sys::process::wait::Ending;
 pub use assignment::{Assignment, Role, serve_assignment};
 pub use child::Child;

@@ -3,22 +3,22 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use parking_lot::{Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
 use super::drain::{Backlog, Drain, write_to_stderr};
 use super::stdio::{FileTail, TailSource};
 use super::{ExitWatch, Tail};
 use crate::error::Doing;
 use crate::sys::event::Event;
+use crate::sys::global::PerProcess;
 use crate::sys::process::descriptors::standard_stream;
-use crate::sys::process::per_process::PerProcess;
 use crate::sys::process::wait;
+use crate::sys::sync::{Condvar, Mutex, MutexGuard};
 use crate::sys::{fd, thread};
 use crate::{Deadline, Result};
 
@@ -81,7 +81,7 @@ pub(super) struct Entry {
 
 /// To be held from before a child is created until it is adopted.
 pub(super) fn hold_off_reaping() -> RwLockReadGuard<'static, ()> {
-    GLOBAL.get().reaping.read()
+    GLOBAL.get().reaping.read().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Sees to it that `watch` learns of its child's end.
@@ -151,7 +151,7 @@ impl Monitor {
             epoll: Epoll(epoll),
             wake: Event::new()?,
             table: Mutex::default(),
-            forwarded: Condvar::new(),
+            forwarded: Condvar::default(),
         };
         core.listen(&core.wake, WAKE)?;
         let monitor = Arc::new(Self(Arc::new(core)));

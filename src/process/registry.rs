@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::worker::Worker;
+use crate::sys::global::Inherited;
 use crate::sys::process::page::NAME_BYTES;
 use crate::text::quoted;
 use crate::{Result, bail};
@@ -23,7 +22,8 @@ struct Registry {
     dispatched: Option<usize>,
 }
 
-static REGISTRY: Mutex<Registry> = Mutex::new(Registry { entries: Vec::new(), dispatched: None });
+static REGISTRY: Inherited<Registry> =
+    Inherited::new(Registry { entries: Vec::new(), dispatched: None });
 
 impl Registry {
     fn position(&self, name: &str) -> Option<usize> {
@@ -40,25 +40,24 @@ pub fn register(worker: Arc<dyn Worker>, identity: Identity) -> Result<()> {
     if name.len() > NAME_BYTES {
         bail!(Limit, "worker.name has {} bytes; the limit is {NAME_BYTES}", name.len());
     }
-    let mut registry = REGISTRY.lock();
-    match registry.position(name) {
-        None => registry.entries.push(Entry { worker, identity }),
-        Some(index) if registry.entries[index].identity == identity => {}
-        Some(_) => bail!(Invalid, "another worker is already registered as {}", quoted(name)),
-    }
-    Ok(())
+    REGISTRY.with(|registry| {
+        match registry.position(name) {
+            None => registry.entries.push(Entry { worker: worker.clone(), identity }),
+            Some(index) if registry.entries[index].identity == identity => {}
+            Some(_) => bail!(Invalid, "another worker is already registered as {}", quoted(name)),
+        }
+        Ok(())
+    })
 }
 
 pub fn find(name: &str) -> Option<Arc<dyn Worker>> {
-    let registry = REGISTRY.lock();
-    registry.position(name).map(|index| registry.entries[index].worker.clone())
+    REGISTRY.with(|registry| Some(registry.entries[registry.position(name)?].worker.clone()))
 }
 
 /// Checks that a child would find this worker, and returns the identity of what it would find.
 pub fn check_startable(name: &str) -> Result<Identity> {
-    let registry = REGISTRY.lock();
     let shown = quoted(name);
-    match (registry.position(name), registry.dispatched) {
+    REGISTRY.with(|registry| match (registry.position(name), registry.dispatched) {
         (Some(index), Some(count)) if index < count => Ok(registry.entries[index].identity),
         (Some(_), Some(_)) => bail!(
             Invalid,
@@ -74,12 +73,10 @@ pub fn check_startable(name: &str) -> Result<Identity> {
             "worker {shown} is not registered: call pcoord_register and then pcoord_dispatch \
              first in main"
         ),
-    }
+    })
 }
 
 /// A child stops at the first dispatch, so later ones change nothing.
 pub(super) fn note_dispatch() {
-    let mut registry = REGISTRY.lock();
-    let count = registry.entries.len();
-    registry.dispatched.get_or_insert(count);
+    REGISTRY.with(|registry| _ = registry.dispatched.get_or_insert(registry.entries.len()));
 }

@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use once_cell::sync::OnceCell;
-use parking_lot::{Condvar, Mutex};
 
 use super::report::Report;
 use super::{Ending, Exit, Tail, Timeline, monotonic_ns, oom};
 use crate::error::Doing;
 use crate::sys::event::Event;
-use crate::sys::process::per_process::PerProcess;
+use crate::sys::global::PerProcess;
 use crate::sys::process::wait;
+use crate::sys::sync::{Condvar, Mutex};
 use crate::{Deadline, Result};
 
 type Callback = Box<dyn FnOnce(&Arc<Exit>) + Send>;
@@ -62,7 +62,7 @@ impl ExitWatch {
             name,
             running: Mutex::new(Some(running)),
             exit: OnceLock::new(),
-            ended: Condvar::new(),
+            ended: Condvar::default(),
             event: OnceCell::new(),
             releasing: Mutex::new(()),
             left_no_group: AtomicBool::new(false),

@@ -1,7 +1,8 @@
 //! Looking again for a moment before sleeping, for as long as that has been paying off.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use crate::sys::clock::Instant;
 use crate::sys::spin::Odds;
 
 /// A few round trips on one host. Waking a sleeping CPU costs about as much as one.

@@ -2,10 +2,10 @@
 
 use std::alloc::{Layout, alloc, alloc_zeroed};
 use std::ptr::NonNull;
-use std::sync::LazyLock;
 
 use nix::errno::Errno;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use once_cell::race::OnceBool;
 
 use super::memory::Mapping;
 use crate::{Error, Result};
@@ -61,10 +61,10 @@ fn page_size() -> usize {
 
 /// True where touching a page of shared memory can be SIGBUS, unless it was committed.
 pub fn overcommit_is_off() -> bool {
-    static IS_OFF: LazyLock<bool> = LazyLock::new(|| {
+    static IS_OFF: OnceBool = OnceBool::new();
+    IS_OFF.get_or_init(|| {
         std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))
-    });
-    *IS_OFF
+    })
 }
 
 #[cold]

@@ -39,6 +39,8 @@ pub fn making_above_stdio<T>(make: impl FnOnce() -> T) -> T {
 pub fn poll(fds: &mut [PollFd<'_>], deadline: Deadline) -> io::Result<bool> {
     loop {
         match ppoll(fds, deadline.remaining().map(Into::into), None) {
+            // The clock has stood still meanwhile.
+            Ok(0) if !deadline.expired() => {}
             Ok(ready) => return Ok(ready > 0),
             Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),

@@ -1,24 +1,43 @@
-//! What happens in a fork of the host: it can tell that it is one, and it lets go of our sockets.
+//! What happens in a fork of the host: it can tell that it is one, it finds no global lock held, and
+//! it lets go of our sockets and lifelines.
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Once, OnceLock};
 
+use once_cell::race::OnceBox;
+
+use super::sync::Mutex;
 use crate::{Error, Kind, Result};
 
 const PAGE_LEN: usize = 1024;
 const PAGES: usize = 1024;
 
+/// Held across every fork.
+static FORKING: Mutex<()> = Mutex::new(());
 static FORKS_ABOVE: AtomicU64 = AtomicU64::new(0);
 /// By descriptor, the cookie of the last socket of ours that had it. Cookies are never reused, so
 /// nothing need be undone when a socket closes.
-static SOCKETS: [OnceLock<Box<[AtomicU64]>>; PAGES] = [const { OnceLock::new() }; PAGES];
+static SOCKETS: [OnceBox<[AtomicU64; PAGE_LEN]>; PAGES] = [const { OnceBox::new() }; PAGES];
 
-fn watch_forks() {
-    static WATCH: Once = Once::new();
-    // SAFETY: the handler takes no lock and allocates nothing, and the library is never unloaded.
-    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_new_fork)) });
+pub(super) fn watch() {
+    // SAFETY: the handlers are plain functions of a library that is never unloaded.
+    unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(in_new_fork)) };
+}
+
+/// No fork happens during `body`. It must be brief, run no callback, and not come here again.
+pub(super) fn hold_off<T>(body: impl FnOnce() -> T) -> T {
+    let _no_fork = FORKING.lock();
+    body()
+}
+
+extern "C" fn before_fork() {
+    std::mem::forget(FORKING.lock());
+}
+
+extern "C" fn after_fork() {
+    // SAFETY: this thread forgot the guard in `before_fork`.
+    unsafe { FORKING.force_unlock() };
 }
 
 /// Tells the process that made a handle from a fork of it, without a system call.
@@ -27,7 +46,6 @@ pub struct Birthplace(u64);
 
 impl Birthplace {
     pub fn here() -> Self {
-        watch_forks();
         Self(FORKS_ABOVE.load(Relaxed))
     }
 
@@ -49,10 +67,9 @@ pub fn inherited() -> Error {
 
 /// A fork that outlived us would hide our death from the socket's peer, or keep its address taken.
 pub fn withhold(socket: impl AsFd) {
-    watch_forks();
     let fd = socket.as_fd().as_raw_fd();
     if let Some(page) = SOCKETS.get(fd as usize / PAGE_LEN) {
-        let page = page.get_or_init(|| (0..PAGE_LEN).map(|_| AtomicU64::new(0)).collect());
+        let page = page.get_or_init(|| Box::new([const { AtomicU64::new(0) }; PAGE_LEN]));
         page[fd as usize % PAGE_LEN].store(cookie(fd), Relaxed);
     }
 }
@@ -67,7 +84,9 @@ fn cookie(fd: RawFd) -> u64 {
 }
 
 extern "C" fn in_new_fork() {
+    after_fork();
     FORKS_ABOVE.fetch_add(1, Relaxed);
+    super::process::lifeline::close_all();
     let pages = SOCKETS.iter().enumerate().filter_map(|(index, page)| Some((index, page.get()?)));
     for (index, page) in pages {
         for (offset, noted) in page.iter().enumerate() {

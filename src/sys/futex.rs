@@ -16,6 +16,10 @@ pub fn wait(word: &AtomicU32, expected: u32, deadline: Deadline) {
 }
 
 pub fn wake_all(word: &AtomicU32) {
+    wake(word, i32::MAX);
+}
+
+pub fn wake(word: &AtomicU32, sleepers: i32) {
     // SAFETY: the kernel uses the word's address only as a key.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, sleepers) };
 }

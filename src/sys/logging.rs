@@ -1,19 +1,27 @@
 //! Routes the `log` macros to a callback or, if `PCOORD_LOG` names a level, to stderr.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Once;
+use std::sync::{Arc, RwLock};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
-use parking_lot::RwLock;
 
+use super::global::{Inherited, Once, PerProcess};
 use crate::text;
 
 pub type Sink = Box<dyn Fn(Level, &str) + Send + Sync>;
 
-struct Logger(RwLock<Option<Sink>>);
+static SINK: Inherited<Option<Arc<Sink>>> = Inherited::new(None);
+/// Shared by the calls to the sink that are running.
+static CALLS: PerProcess<RwLock<()>> = PerProcess::new();
 
-static LOGGER: Logger = Logger(RwLock::new(None));
+thread_local! {
+    /// A sink may call the library, which may log.
+    static IN_SINK: Cell<bool> = const { Cell::new(false) };
+}
+
+struct Logger;
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
@@ -25,7 +33,9 @@ impl Log for Logger {
             return;
         }
         let message = text::printable(record.args().to_string());
-        match &*self.0.read_recursive() {
+        let nested = IN_SINK.replace(true);
+        let _running = (!nested).then(|| CALLS.get().read());
+        match SINK.with(|sink| sink.clone()) {
             Some(sink) => sink(record.level(), &message),
             None => {
                 let level = record.level().as_str().to_ascii_lowercase();
@@ -33,6 +43,7 @@ impl Log for Logger {
                 let _ = super::fd::write_all(io::stderr().as_fd(), line.as_bytes());
             }
         }
+        IN_SINK.set(nested);
     }
 
     fn flush(&self) {}
@@ -46,10 +57,10 @@ fn level_from_environment() -> LevelFilter {
     }
 }
 
-pub fn init() {
+pub(super) fn init() {
     static INIT: Once = Once::new();
-    INIT.call_once(|| {
-        if log::set_logger(&LOGGER).is_ok() {
+    INIT.call(|| {
+        if log::set_logger(&Logger).is_ok() {
             log::set_max_level(level_from_environment());
         }
     });
@@ -58,7 +69,7 @@ pub fn init() {
 /// Replaces the sink once no call to the old one is running. `None` goes back to `PCOORD_LOG`.
 pub fn set_sink(sink: Option<(LevelFilter, Sink)>) {
     init();
-    let mut current = LOGGER.0.write();
+    let _no_call = CALLS.get().write();
     log::set_max_level(sink.as_ref().map_or_else(level_from_environment, |(level, _)| *level));
-    *current = sink.map(|(_, sink)| sink);
+    SINK.with(|current| *current = sink.map(|(_, sink)| Arc::new(sink)));
 }

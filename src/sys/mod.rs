@@ -2,16 +2,20 @@
 
 pub mod allocate;
 pub mod bus;
+pub mod clock;
 pub mod cpu;
 pub mod event;
 pub mod fd;
 pub mod fork;
 pub mod futex;
+pub mod global;
 pub mod group;
 pub mod launcher;
+mod load;
 pub mod logging;
 pub mod memory;
 pub mod pool;
 pub mod process;
 pub mod spin;
+pub mod sync;
 pub mod thread;

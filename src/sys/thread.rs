@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Once;
 use std::thread::{Builder, JoinHandle};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
+use super::global::Once;
 use crate::error::Doing;
 use crate::{Error, Kind, Result};
 
@@ -15,6 +15,8 @@ const STACK_BYTES: usize = 8 << 20;
 /// A thread that has its stack but cannot allocate would abort the host.
 const HEADROOM_BYTES: usize = 4 << 20;
 
+static PREPARED: Once = Once::new();
+
 thread_local! {
     static CATCHING: Cell<bool> = const { Cell::new(false) };
 }
@@ -22,6 +24,11 @@ thread_local! {
 /// Starts a thread that takes none of the host's signals, and logs a panic instead of printing it.
 /// Linux keeps the first 15 bytes of the name.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    spawn_boxed(name, Box::new(body))
+}
+
+/// Not generic, so that it is compiled once.
+fn spawn_boxed(name: &str, body: Box<dyn FnOnce() + Send>) -> Result<JoinHandle<()>> {
     let refused = || {
         Kind::System.error(format!(
             "starting thread {name}: there is no memory for its stack of 8 MiB (ulimit -v), or \
@@ -54,8 +61,9 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHan
 /// Turns a panic in `body` into an `Internal` error.
 #[inline]
 pub fn catch_panic<T>(body: impl FnOnce() -> T) -> Result<T> {
-    static SILENCE: Once = Once::new();
-    SILENCE.call_once(silence_caught_panics);
+    if !PREPARED.is_done() {
+        prepare();
+    }
     let outcome = CATCHING.with(|catching| {
         let outer = catching.replace(true);
         let outcome = panic::catch_unwind(AssertUnwindSafe(body));
@@ -69,9 +77,16 @@ pub fn catch_panic<T>(body: impl FnOnce() -> T) -> Result<T> {
     })
 }
 
+/// For the first call into the library.
+#[cold]
+pub fn prepare() {
+    super::load::ensure();
+    super::logging::init();
+    PREPARED.call(silence_caught_panics);
+}
+
 /// A host written in Rust may share the hook with us, so its own panics still go to its own hook.
 fn silence_caught_panics() {
-    super::logging::init();
     let previous = panic::take_hook();
     panic::set_hook(Box::new(
         move |info| {

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
 
-use parking_lot::Mutex;
+use pcoord::sys::sync::Mutex;
 
 #[derive(Default)]
 struct Shared {

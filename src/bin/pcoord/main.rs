@@ -94,7 +94,7 @@ fn complain(message: &str) {
 }
 
 fn main() -> ExitCode {
-    pcoord::sys::logging::init();
+    pcoord::sys::thread::prepare();
     pcoord::ffi::dispatch::dispatch();
     let outcome = match Cli::try_parse() {
         Err(error) => return report_misuse(&error),

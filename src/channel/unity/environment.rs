@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-
 use super::super::{Channel, EDITOR_PORT, Options};
 use super::launch::Build;
 use super::trainer::{Introduction, Move, Trainer};
 use crate::process::Child;
+use crate::sys::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use crate::{Deadline, Error, Kind, Result, bail};
 
 const BUILD_BASE_PORT: u16 = 5005;

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use h2::server::SendResponse;
 use http::{HeaderMap, HeaderValue, Response};
-use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 
 use super::super::link::{Draft, Incoming, Link, Message, Presence, Socket};
 use super::super::lobby::Lobby;
 use super::{grpc, proto};
+use crate::sys::sync::{Condvar, Mutex};
 use crate::{Deadline, Error, Kind, Result};
 
 pub type Responder = SendResponse<Bytes>;
@@ -70,7 +70,7 @@ impl Line {
             lobby,
             finish: Notify::new(),
             inside: Mutex::default(),
-            disconnected: Condvar::new(),
+            disconnected: Condvar::default(),
         }
     }
 

@@ -9,7 +9,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use h2::RecvStream;
 use http::{Method, Request};
-use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinHandle;
@@ -20,6 +19,8 @@ use super::super::lobby::Lobby;
 use super::grpc::{self, Body, Fault};
 use super::line::{self, Line, Responder, UnityLink};
 use crate::error::Doing;
+use crate::sys::global::PerProcess;
+use crate::sys::sync::Mutex;
 use crate::{Error, Kind, Result, net, sys};
 
 const METHOD: &str = "/communicator_objects.UnityToExternalProto/Exchange";
@@ -35,10 +36,9 @@ const FRAME_BYTES: u32 = 256 << 10;
 
 /// The thread starts with the first listener, and then sleeps for as long as the process lives.
 fn runtime() -> Result<Handle> {
-    static CURRENT: Mutex<Option<(u32, Handle)>> = Mutex::new(None);
-    let (mut current, pid) = (CURRENT.lock(), std::process::id());
-    // A forked child has our memory, but lacks our thread.
-    if let Some((_, handle)) = current.as_ref().filter(|(owner, _)| *owner == pid) {
+    static CURRENT: PerProcess<Mutex<Option<Handle>>> = PerProcess::new();
+    let mut current = CURRENT.get().lock();
+    if let Some(handle) = &*current {
         return Ok(handle.clone());
     }
     let runtime =
@@ -46,7 +46,7 @@ fn runtime() -> Result<Handle> {
     let runtime = runtime.doing("starting the ML-Agents server")?;
     let handle = runtime.handle().clone();
     sys::thread::spawn("pcoord-unity", move || runtime.block_on(std::future::pending()))?;
-    Ok(current.insert((pid, handle)).1.clone())
+    Ok(current.insert(handle).clone())
 }
 
 /// Dropping it frees the port at once. A Unity that is connected stays so.

@@ -16,6 +16,7 @@ use super::status::pcoord_status_t;
 use crate::Result;
 #[cfg(feature = "unity")]
 use crate::channel::unity::side::{SideMessage, Uuid};
+use crate::sys::sync::Mutex;
 
 /// Passes -nographics -batchmode to the build.
 pub const PCOORD_UNITY_HEADLESS: u32 = 1;
@@ -29,7 +30,7 @@ pub struct pcoord_unity_t {
     #[cfg(feature = "unity")]
     environment: crate::channel::unity::Environment,
     #[cfg(feature = "unity")]
-    view: parking_lot::Mutex<view::View>,
+    view: Mutex<view::View>,
     channel: pcoord_channel_t,
 }
 

@@ -11,20 +11,20 @@ use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::PollTimeout;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use parking_lot::Mutex;
 
 use super::config::{Config, Lines};
 use super::ending::Moment;
 use super::mailbox::{Input, Mailbox};
 use crate::error::{Doing, describe};
 use crate::process::{self, Child, Stdio};
+use crate::sys::clock::Instant;
 use crate::sys::event::Event;
+use crate::sys::sync::Mutex;
 use crate::text::quoted;
 use crate::{Result, sys};
 use labels::{Screen, SourceId};
@@ -224,8 +224,7 @@ impl Shared {
         let mut writer = Writer { supervisor, log_failed: false };
         let mut next_due: Option<Instant> = None;
         loop {
-            let millis =
-                next_due.map(|due| due.saturating_duration_since(Instant::now()).as_millis() + 1);
+            let millis = next_due.map(|due| (due - Instant::now()).as_millis() + 1);
             let timeout = PollTimeout::from(millis.map(|millis| millis as u16));
             let ready = self.epoll.wait(&mut events, timeout).unwrap_or(0);
             let mut state = self.state.lock();

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Console;
 use super::labels::redraws;
+use crate::sys::clock::Instant;
 
 /// An unfinished line is shown when no more of it has come for this long ...
 const QUIET: Duration = Duration::from_millis(100);

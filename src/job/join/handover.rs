@@ -6,11 +6,11 @@
 use std::ffi::CStr;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
-
 use super::pmi::Pmi;
 use crate::job::launcher::{PmiServer, Variables};
+use crate::sys::global::{Inherited, PerProcess};
 use crate::sys::launcher::{at_exit, inherited_socket, mpi, pmix};
+use crate::sys::sync::{Condvar, Mutex};
 use crate::text::c_string;
 use crate::{Deadline, Kind, Result, bail, sys};
 
@@ -27,10 +27,15 @@ struct Handover {
     outcome: Option<Result<String>>,
 }
 
-static HANDOVER: Mutex<Option<Handover>> = Mutex::new(None);
-static FINISHED: Condvar = Condvar::new();
-/// A connection that MPI may yet take over, and the process that opened it.
-static LEFT_OPEN: Mutex<Option<(Connection, u32)>> = Mutex::new(None);
+static HANDOVER: Inherited<Option<Handover>> = Inherited::new(None);
+/// Locked by a join while it starts the exchange or looks for its outcome.
+static FINISHED: PerProcess<(Mutex<()>, Condvar)> = PerProcess::new();
+/// A connection that MPI may yet take over. A forked child must not speak for its parent.
+static LEFT_OPEN: PerProcess<Mutex<Option<Connection>>> = PerProcess::new();
+
+fn has_begun() -> bool {
+    HANDOVER.with(|handover| handover.is_some())
+}
 
 pub enum Channel {
     Pmix(pmix::Library),
@@ -41,7 +46,7 @@ pub enum Channel {
 
 impl Channel {
     pub fn pmix(variables: &Variables) -> Result<Self> {
-        if HANDOVER.lock().is_some() {
+        if has_begun() {
             return Ok(Self::Used);
         }
         if mpi::state() == mpi::State::Finalized {
@@ -57,7 +62,7 @@ impl Channel {
     }
 
     pub fn pmi(descriptor: i32, server: PmiServer) -> Result<Self> {
-        if HANDOVER.lock().is_some() {
+        if has_begun() {
             return Ok(Self::Used);
         }
         match (mpi::state(), server) {
@@ -84,25 +89,24 @@ impl Channel {
     /// Returns rank 0's `offer` on every rank. Only the first offer of a process counts.
     pub fn share(self, offer: Option<String>, deadline: Deadline) -> Result<String> {
         let name = self.name();
-        let mut handover = HANDOVER.lock();
-        if handover.is_none() {
+        let (lock, finished) = FINISHED.get();
+        let mut guard = lock.lock();
+        if !has_begun() {
             let published = offer.clone();
             sys::thread::spawn("pcoord-handover", move || {
                 let outcome = sys::thread::catch_panic(|| self.exchange(published.as_deref()));
-                if let Some(handover) = HANDOVER.lock().as_mut() {
-                    handover.outcome = Some(outcome.and_then(|outcome| outcome));
-                }
-                FINISHED.notify_all();
+                let outcome = Some(outcome.and_then(|outcome| outcome));
+                let _guard = lock.lock();
+                HANDOVER.with(|handover| *handover = Some(Handover { offer: published, outcome }));
+                finished.notify_all();
             })?;
-            *handover = Some(Handover { offer, outcome: None });
+            HANDOVER.with(|handover| *handover = Some(Handover { offer, outcome: None }));
         }
         loop {
-            if let Some(Handover { outcome: Some(outcome), .. }) = &*handover {
-                return outcome
-                    .clone()
-                    .map_err(|error| error.context(format_args!("asking {name}")));
+            if let Some(outcome) = HANDOVER.with(|handover| handover.as_ref()?.outcome.clone()) {
+                return outcome.map_err(|error| error.context(format_args!("asking {name}")));
             }
-            if !deadline.wait(&FINISHED, &mut handover) {
+            if !deadline.wait(finished, &mut guard) {
                 bail!(
                     Timeout,
                     "not every rank has called pcoord_job_join; {name} holds the rest until all \
@@ -158,7 +162,7 @@ fn find_pmix(variables: &Variables) -> Result<pmix::Library> {
 
 /// What an earlier join of this process has published.
 pub fn earlier_offer() -> Option<String> {
-    HANDOVER.lock().as_ref()?.offer.clone()
+    HANDOVER.with(|handover| handover.as_ref()?.offer.clone())
 }
 
 enum Connection {
@@ -184,7 +188,7 @@ impl Connection {
 fn release(connection: Connection) {
     match mpi::state() {
         state if state.may_start() && mpi::open_mpi_version().is_none_or(|major| major < 5) => {
-            *LEFT_OPEN.lock() = Some((connection, std::process::id()));
+            *LEFT_OPEN.get().lock() = Some(connection);
             at_exit(end_at_exit);
         }
         state => connection.end(state),
@@ -192,11 +196,9 @@ fn release(connection: Connection) {
 }
 
 fn end_unless(is_too_early: impl FnOnce(mpi::State) -> bool) {
-    let Some(mut left_open) = LEFT_OPEN.try_lock() else { return };
-    // A forked child must not speak for its parent.
-    let is_ours = left_open.as_ref().is_some_and(|(_, owner)| *owner == std::process::id());
-    if is_ours && !is_too_early(mpi::state()) {
-        left_open.take().into_iter().for_each(|(connection, _)| connection.end(mpi::state()));
+    let Some(mut left_open) = LEFT_OPEN.get().try_lock() else { return };
+    if let Some(connection) = left_open.take_if(|_| !is_too_early(mpi::state())) {
+        connection.end(mpi::state());
     }
 }
 

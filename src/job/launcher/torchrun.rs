@@ -1,7 +1,6 @@
 //! `torchrun --no-python`.
 
 use std::path::Path;
-use std::sync::Once;
 use std::time::SystemTime;
 
 use super::{Carrier, Launch, Launcher, Placement, Variables, Venue, pcoord, plain};
@@ -47,16 +46,11 @@ fn read(variables: &Variables) -> Result<Launch> {
 
 /// From now on, what this process gives `pcoord_fail` also reaches torchrun's summary.
 pub fn forward_failures() {
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        let Some(path) = std::env::var_os(ERROR_FILE).filter(|path| !path.is_empty()) else {
-            return;
-        };
-        crate::process::set_failure_hook(move |message| {
-            if let Err(cause) = write_error_file(Path::new(&path), message) {
-                log::warn!("the failure was not written to {ERROR_FILE}: {cause}");
-            }
-        });
+    let Some(path) = std::env::var_os(ERROR_FILE).filter(|path| !path.is_empty()) else { return };
+    crate::process::set_failure_hook(move |message| {
+        if let Err(cause) = write_error_file(Path::new(&path), message) {
+            log::warn!("the failure was not written to {ERROR_FILE}: {cause}");
+        }
     });
 }
 

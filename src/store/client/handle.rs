@@ -5,13 +5,12 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-
 use super::backend::{Backend, Call, StoreOptions};
 use super::dial::dial;
 use crate::net::stream::cancelled;
 use crate::store::describe::quoted;
 use crate::store::request::{Reply, Request, WHOLE_JOB, group_prefix};
+use crate::sys::sync::Mutex;
 use crate::{Deadline, Error, Result};
 
 /// Clones are the same handle. Dropping the last one shuts it down.

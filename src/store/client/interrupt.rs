@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use nix::poll::PollFlags;
-use parking_lot::Mutex;
 
 use super::backend::GRACE;
 use crate::error::Doing;
 use crate::net::stream::{self, Blocking};
 use crate::net::{Address, Backoff, tcp};
 use crate::sys::event::Event;
+use crate::sys::sync::Mutex;
 use crate::{Deadline, Kind, Result, bail};
 
 #[derive(Default)]

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use crossbeam::channel::{self, Sender};
-use parking_lot::Mutex;
 
 use self::doors::Doors;
 use self::reactor::{Command, Reactor};
@@ -19,6 +18,7 @@ use super::state::{Settings, State};
 use super::status::{Event, JobStatus, Verdict};
 use crate::net::{Address, Token};
 use crate::sys::event::Event as Bell;
+use crate::sys::sync::Mutex;
 use crate::{Deadline, Kind, Result, bail, sys};
 
 /// What a server tells its owner.

@@ -5,7 +5,7 @@ use std::io;
 use std::mem::take;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam::channel::Receiver;
 use mio::unix::SourceFd;
@@ -21,6 +21,7 @@ use crate::store::spin::Spinner;
 use crate::store::state::{Action, ClientId, State};
 use crate::store::wire::native::NO_ID;
 use crate::store::wire::{self, Flow, Link};
+use crate::sys::clock::Instant;
 use crate::sys::event::Event as Bell;
 use crate::{Deadline, Error, Kind, Result};
 

@@ -1,7 +1,6 @@
 //! The data of one job. Different jobs share nothing but the memory limit.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
-use std::time::Instant;
 
 use bytes::Bytes;
 
@@ -12,6 +11,7 @@ use super::rank_set::RankSet;
 use super::rounds::{Round, RoundKey};
 use super::waiters::WaiterId;
 use crate::store::status::{Abort, Event, MemberState};
+use crate::sys::clock::Instant;
 
 /// Waiters in the order in which they came.
 pub(super) type Waiters = BTreeSet<WaiterId>;

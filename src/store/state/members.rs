@@ -1,7 +1,7 @@
 //! Membership: claims, heartbeats, departures, verdicts and aborts.
 
 use std::mem::take;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::job::{Obstacle, Roster, Seat};
 use super::waiters::Awaited;
@@ -10,6 +10,7 @@ use crate::store::limits::{MAX_NAME, MAX_REASON, MAX_WORLD_SIZE};
 use crate::store::limits::{checked_heartbeat_timeout, truncated, within};
 use crate::store::request::{Claim, Reply, WHOLE_JOB, Welcome};
 use crate::store::status::{Abort, EventKind, MemberState, Verdict};
+use crate::sys::clock::Instant;
 use crate::text::printable;
 use crate::units::show_duration;
 use crate::{Kind, Result};

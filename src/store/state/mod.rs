@@ -16,7 +16,7 @@ mod tests;
 mod waiters;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use slab::Slab;
 
@@ -27,6 +27,7 @@ use self::waiters::{Waiter, WaiterId};
 use super::limits::{Limits, check_sizes};
 use super::request::{Reply, Request};
 use super::status::Event;
+use crate::sys::clock::Instant;
 use crate::{Error, Kind, Result};
 
 /// Names a connection from [`State::connect`] until [`State::disconnect`]; then it is reused.

@@ -3,7 +3,7 @@
 //! The model has no indexes, timers or wake-ups. After each step it looks at every wait afresh.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use proptest::prelude::*;
@@ -13,6 +13,7 @@ use super::{Action, ClientId, Settings, State};
 use crate::Kind;
 use crate::store::describe::ranks_text;
 use crate::store::request::{Claim, Collective, Reply, Request, WHOLE_JOB};
+use crate::sys::clock::Instant;
 
 const RANKS: usize = 3;
 /// The ranks, and one client with none.

@@ -1,6 +1,6 @@
 //! What a job says about itself: events, progress and status.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::job::{Pause, Seat};
 use super::waiters::{Awaited, WaiterId};
@@ -8,6 +8,7 @@ use super::{Action, Caller, ClientId, JobId, State};
 use crate::store::request::Reply;
 use crate::store::status::{Event, EventKind, Interest, JobStatus, MemberStatus};
 use crate::store::status::{RoundStatus, STATUS_VERSION};
+use crate::sys::clock::Instant;
 use crate::{Error, Kind, Result};
 
 /// The log keeps this many events beyond two for each rank.
@@ -165,7 +166,7 @@ impl State {
             pid: seat.pid,
             restarts: seat.claims.saturating_sub(1),
             step: seat.step,
-            idle_ms: now.saturating_duration_since(idle_since).as_millis() as u64,
+            idle_ms: (now - idle_since).as_millis() as u64,
             paused,
             waits: waits.collect(),
             gone_order: seat.gone_order,

@@ -1,11 +1,12 @@
 //! Job control, subgroups and limits, under simulated time.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{Action, ClientId, Settings, State};
 use crate::store::limits::{Limits, MAX_PARKED};
 use crate::store::request::{Claim, Collective, Reply, Request, WHOLE_JOB, group_prefix};
 use crate::store::status::{EventKind, Interest, JobStatus, MemberState, Verdict};
+use crate::sys::clock::Instant;
 use crate::{Error, Kind, Result};
 
 const GET: Request<'_> = Request::Get { key: b"k" };

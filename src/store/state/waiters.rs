@@ -1,7 +1,6 @@
 //! Parked requests: how they are filed, found, and finished.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
 
 use bytes::Bytes;
 
@@ -12,6 +11,7 @@ use crate::store::describe::{keys_text, quoted, ranges_text};
 use crate::store::limits::MAX_PARKED;
 use crate::store::request::Reply;
 use crate::store::status::Interest;
+use crate::sys::clock::Instant;
 use crate::{Error, Kind, Result};
 
 /// Never reused, and larger for a later waiter.

@@ -5,12 +5,11 @@ pub mod native;
 mod output;
 pub mod torch;
 
-use std::time::Instant;
-
 pub use self::output::Output;
 use super::request::Reply;
 use super::state::{ClientId, State};
 use crate::net::Token;
+use crate::sys::clock::Instant;
 use crate::{Error, Result};
 
 /// What a protocol may touch while it serves a request.

@@ -4,74 +4,40 @@
 //! closes first is such an event for the other. The parent-death signal is no substitute: it
 //! fires when the spawning thread ends, and reaches no grandchild.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::ffi::{c_int, c_long};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use nix::errno::Errno;
+use slab::Slab;
+
+use crate::sys::fork::Birthplace;
+use crate::sys::global::Inherited;
 
 const F_SETSIG: c_int = 10;
 const F_GETOWN_EX: c_int = 16;
 
-type Pipes = BTreeMap<u64, [OwnedFd; 2]>;
+/// Owns every lifeline's pipe, so that a fork of the host can close its copies.
+static PIPES: Inherited<Slab<[OwnedFd; 2]>> = Inherited::new(Slab::new());
 
-/// Owns every lifeline's pipe, so that a fork of the host can close its copies. The lock is the
-/// standard one because it is a bare futex, which stays usable in a forked child.
-static PIPES: Mutex<Pipes> = Mutex::new(BTreeMap::new());
-
-thread_local! {
-    static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, Pipes>>> =
-        const { RefCell::new(None) };
-}
-
-fn pipes() -> MutexGuard<'static, Pipes> {
-    PIPES.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-extern "C" fn before_fork() {
-    let _ = HELD_ACROSS_FORK.try_with(|held| held.replace(Some(pipes())));
-}
-
-extern "C" fn after_fork_in_parent() {
-    let _ = HELD_ACROSS_FORK.try_with(RefCell::take);
-}
-
-extern "C" fn after_fork_in_child() {
-    if let Ok(Some(mut pipes)) = HELD_ACROSS_FORK.try_with(RefCell::take) {
-        pipes.clear();
-    }
+pub(in crate::sys) fn close_all() {
+    PIPES.with(Slab::clear);
 }
 
 /// Dropping it kills the group that it was armed for.
 pub struct Lifeline {
-    id: u64,
+    key: usize,
+    birthplace: Birthplace,
     ends: [RawFd; 2],
 }
 
 impl Lifeline {
     pub fn new() -> io::Result<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        static FORK_HANDLERS: Once = Once::new();
-        // SAFETY: the handlers are plain functions of a library that is never unloaded.
-        FORK_HANDLERS.call_once(|| unsafe {
-            libc::pthread_atfork(
-                Some(before_fork),
-                Some(after_fork_in_parent),
-                Some(after_fork_in_child),
-            );
-        });
-        let mut pipes = pipes();
-        let (reader, writer) = super::descriptors::pipe()?;
-        let lifeline = Self {
-            id: NEXT_ID.fetch_add(1, Relaxed),
-            ends: [reader.as_raw_fd(), writer.as_raw_fd()],
-        };
-        pipes.insert(lifeline.id, [reader, writer]);
-        Ok(lifeline)
+        PIPES.with(|pipes| {
+            let (reader, writer) = super::descriptors::pipe()?;
+            let ends = [reader.as_raw_fd(), writer.as_raw_fd()];
+            Ok(Self { key: pipes.insert([reader, writer]), birthplace: Birthplace::here(), ends })
+        })
     }
 
     /// Called by the child before it execs, so there is no instant at which it is unguarded.
@@ -100,6 +66,8 @@ impl Lifeline {
 
 impl Drop for Lifeline {
     fn drop(&mut self) {
-        pipes().remove(&self.id);
+        if self.birthplace.is_here() {
+            PIPES.with(|pipes| pipes.remove(self.key));
+        }
     }
 }

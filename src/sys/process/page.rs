@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 
-use super::monotonic_ns;
+use crate::sys::clock::monotonic_ns;
 use crate::sys::memory::Mapping;
 use crate::{Result, bail};
 

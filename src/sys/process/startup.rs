@@ -48,11 +48,7 @@ struct Startup {
 
 static STARTUP: OnceLock<Option<Startup>> = OnceLock::new();
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static ON_LOAD: extern "C" fn() = on_load;
-
-extern "C" fn on_load() {
+pub(in crate::sys) fn begin() {
     STARTUP.get_or_init(start);
 }
 
@@ -69,11 +65,8 @@ fn start() -> Option<Startup> {
     Some(Startup { pid: std::process::id(), role: started_by_pcoord.then_some(ticket.role), page })
 }
 
-/// Initialises on demand, since in a static program other constructors may run before ours.
 fn startup() -> Option<&'static Startup> {
-    // Makes a static link keep the constructor.
-    std::hint::black_box(&ON_LOAD);
-    let startup = STARTUP.get_or_init(start).as_ref()?;
+    let startup = STARTUP.get()?.as_ref()?;
     (startup.pid == std::process::id()).then_some(startup)
 }
 

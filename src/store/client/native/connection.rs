@@ -12,7 +12,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use nix::poll::{PollFd, PollFlags};
 use once_cell::sync::OnceCell;
-use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::input::Input;
 use crate::net::codec::Writer;
@@ -24,6 +23,7 @@ use crate::store::wire::Output;
 use crate::store::wire::native::NO_ID;
 use crate::store::wire::native::requests::Message;
 use crate::sys::event::Event;
+use crate::sys::sync::{Condvar, Mutex, MutexGuard};
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, sys};
 
@@ -52,7 +52,7 @@ struct Slot {
 impl Slot {
     fn ring(&self) {
         if let Some(bell) = &self.bell {
-            bell.notify_one();
+            bell.notify_all();
         }
     }
 }

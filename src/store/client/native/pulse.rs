@@ -5,14 +5,16 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
-use parking_lot::Mutex;
 
 use super::connection::Connection;
 use crate::store::state::BEATS_PER_TIMEOUT;
 use crate::store::wire::native::requests::Message;
+use crate::sys::clock::Instant;
+use crate::sys::global::PerProcess;
+use crate::sys::sync::Mutex;
 use crate::{Result, sys};
 
 const LEAST_REPORT_INTERVAL: Duration = Duration::from_millis(100);
@@ -95,7 +97,7 @@ fn run(inbox: &Receiver<Planned>) {
     for serial in 0.. {
         let next = match agenda.first_key_value() {
             Some((&(due, _), _)) if due <= Instant::now() => Err(RecvTimeoutError::Timeout),
-            Some((&(due, _), _)) => inbox.recv_deadline(due),
+            Some((&(due, _), _)) => inbox.recv_timeout(due - Instant::now()),
             None => inbox.recv().map_err(RecvTimeoutError::from),
         };
         let planned = match next {
@@ -118,10 +120,10 @@ pub(super) struct Pulse {
 
 impl Pulse {
     pub fn shared() -> Result<Arc<Self>> {
-        static CURRENT: Mutex<Weak<Pulse>> = Mutex::new(Weak::new());
+        static CURRENT: PerProcess<Mutex<Weak<Pulse>>> = PerProcess::new();
         let owner_pid = std::process::id();
-        let mut current = CURRENT.lock();
-        if let Some(pulse) = current.upgrade().filter(|pulse| pulse.owner_pid == owner_pid) {
+        let mut current = CURRENT.get().lock();
+        if let Some(pulse) = current.upgrade() {
             return Ok(pulse);
         }
         let (tasks, inbox) = channel::unbounded();

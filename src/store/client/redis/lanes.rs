@@ -1,12 +1,12 @@
 //! Where calls in progress wait for the news that Redis publishes about them.
 
-use parking_lot::{Condvar, Mutex};
 use redis::Value;
 use slab::Slab;
 
 use super::items::Items;
 use super::script::Ticket;
 use crate::store::client::interrupt::Caller;
+use crate::sys::sync::{Condvar, Mutex};
 use crate::{Deadline, Result};
 
 enum News {

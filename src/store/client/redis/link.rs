@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use once_cell::sync::OnceCell;
-use parking_lot::Mutex;
 use redis::Value;
 
 use super::connection::{Connection, Terms, refusal};
@@ -14,6 +13,7 @@ use super::url::Url;
 use crate::net::{Backoff, random_hex};
 use crate::store::client::backend::{GRACE, StoreOptions};
 use crate::store::client::interrupt::{Caller, Interrupts};
+use crate::sys::sync::Mutex;
 use crate::{Deadline, Error, Kind, Result};
 
 const SHORTEST_STALL: Duration = Duration::from_secs(1);

@@ -1,7 +1,7 @@
 //! A client's thread: it renews the lease, and passes on what Redis publishes.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use redis::Value;
 
@@ -9,6 +9,7 @@ use super::connection::{Connection, Terms};
 use super::link::Link;
 use super::script::{Operation, Ticket};
 use crate::store::client::interrupt::Caller;
+use crate::sys::clock::Instant;
 use crate::units::show_duration;
 use crate::{Deadline, Kind, Result};
 

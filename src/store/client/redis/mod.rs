@@ -18,8 +18,6 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use self::connection::{Connection, Terms};
 use self::lanes::Lane;
 use self::link::Link;
@@ -32,6 +30,7 @@ use crate::error::Doing;
 use crate::net::Backoff;
 use crate::store::limits::{Limits, MAX_NAME, check_sizes, checked_heartbeat_timeout, truncated};
 use crate::store::request::{Reply, Request};
+use crate::sys::sync::Mutex;
 use crate::text::printable;
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, sys};

@@ -11,7 +11,6 @@ use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
 
 use once_cell::sync::OnceCell;
-use parking_lot::Mutex;
 
 use self::line::{Line, WORKER_COUNT};
 use self::round::Round;
@@ -22,6 +21,7 @@ use crate::net::{Address, tcp};
 use crate::store::limits::{Limits, check_sizes};
 use crate::store::request::{Collective, Reply, Request};
 use crate::store::wire::torch::Command;
+use crate::sys::sync::Mutex;
 use crate::{Deadline, Error, Kind, Result, bail};
 
 /// PyTorch's limits; its slash takes one byte of a key.

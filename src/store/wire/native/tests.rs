@@ -1,6 +1,6 @@
 //! The wire format: what is written is read back, its bytes stay put, and garbage does no harm.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use proptest::prelude::*;
@@ -15,6 +15,7 @@ use crate::store::request::{Claim, Collective, Reply, Request};
 use crate::store::state::{Settings, State};
 use crate::store::status::{Event, EventKind, Interest, Verdict};
 use crate::store::wire::{Flow, Link, Output, Protocol};
+use crate::sys::clock::Instant;
 
 fn messages() -> Vec<Message<'static>> {
     let (key, value, name): (&[u8], &[u8], &[u8]) = (b"key", b"1", b"name");
