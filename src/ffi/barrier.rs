@@ -5,7 +5,7 @@ use std::ffi::{CString, c_char};
 
 use super::status::{PCOORD_DONE, PCOORD_OK, pcoord_status_t};
 use crate::sys::thread::catch_panic;
-use crate::{Error, Kind, Result, process, text};
+use crate::{Error, Result, text};
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -54,10 +54,6 @@ fn run<T>(name: &str, body: impl FnOnce() -> Result<T>) -> Result<T, pcoord_stat
 
 #[cold]
 fn record(name: &str, error: Error) -> pcoord_status_t {
-    if error.kind == Kind::PeerLost {
-        // If this process now fails, its launcher should blame the peer instead.
-        process::note_peer_lost();
-    }
     let message = text::c_string(&format!("{name}: {error}"));
     // The slot is gone when a thread's last destructors call us.
     let _ = LAST_ERROR.try_with(|last| last.replace(message));

@@ -196,7 +196,8 @@ unsafe fn target(options: &pcoord_group_options_t) -> Result<Target> {
         let input = args::bytes(options.input, options.input_len, "options.input")?;
         Ok(match (options.argv.is_null(), options.worker.is_null()) {
             (true, false) => {
-                Target::Worker { name: registered_name(options.worker)?, input: input.to_vec() }
+                let input = crate::sys::allocate::copy(input)?;
+                Target::Worker { name: registered_name(options.worker)?, input }
             }
             (false, true) if input.is_empty() => Target::Program(args::string_list(options.argv)),
             (false, true) => bail!(Invalid, "options.input is for a worker, not argv"),

@@ -253,7 +253,7 @@ pub unsafe extern "C" fn pcoord_loader_create(
         let (out, options) = unsafe { (Out::new(out, "out")?, read_options(options)?) };
         let loader = Loader::create(options, args::timeout(timeout_ms, "timeout_ms")?)?;
         let depth = loader.memory().board.shape().buffers;
-        out.give(pcoord_loader_t(Lender::new(loader, depth)));
+        out.give(pcoord_loader_t(Lender::new(loader, depth, Loader::close)?));
         Ok(())
     })
 }

@@ -8,6 +8,7 @@ use redis::Value;
 
 use super::{accepted, as_tcp, scripted_peer};
 use crate::net::codec::Reader;
+use crate::store::client::backend::GRACE;
 use crate::store::client::cupy::exchange;
 use crate::store::client::interrupt::Interrupts;
 use crate::store::client::redis::script::Answer;
@@ -39,7 +40,8 @@ pub fn run(input: &[u8]) {
 fn torch(request: &Request<'_>, reply: &[u8]) {
     let ((socket, _peer), interrupts) = (scripted_peer(reply), Interrupts::default());
     let (socket, caller) = (&as_tcp(socket), &interrupts.begin(None).unwrap());
-    let line = Line { socket, caller, deadline: Deadline::after(Duration::from_millis(5)) };
+    let line =
+        Line { socket, caller, deadline: Deadline::after(Duration::from_millis(5)), grace: GRACE };
     let outcome = match *request {
         Request::Arrive { name, collective, data, .. } => {
             Round::find(&line, name, (0, 2), collective).and_then(|round| {

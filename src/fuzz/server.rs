@@ -54,7 +54,7 @@ impl Server {
         {
             *protocol = protocol.take().or_else(|| wire::detect(first_byte, self.token.as_ref()));
             let (state, client, now) = (&mut self.state, *client, self.now);
-            let mut link = Link { state, client, output, now, crowded: false };
+            let mut link = Link { state, client, output, now, crowded: false, hung_up: false };
             match protocol.as_mut().map(|protocol| protocol.receive(input, &mut link)) {
                 Some(Flow::Consumed(len)) => {
                     assert!((1..=input.len()).contains(&len));

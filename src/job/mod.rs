@@ -80,7 +80,6 @@ impl Job {
     /// returned watch is dropped.
     pub fn on_peer_lost(&self, listener: impl Fn(u32, &str) + Send + 'static) -> Result<Watch> {
         self.store().watch(Interest::Losses, move |event| {
-            process::note_peer_lost();
             listener(event.rank.unwrap_or(THE_STORE), &event.why);
         })
     }

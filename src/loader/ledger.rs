@@ -6,6 +6,7 @@ use super::batch::{BadSample, Batch, OnBad};
 use super::inbox::Inbox;
 use super::order::{Order, Shard};
 use crate::pool::flights::{Flights, Job, Landing};
+use crate::sys::allocate;
 use crate::sys::pool::memory::Memory;
 use crate::sys::pool::sleep::ANY_TASK;
 use crate::{Error, Result};
@@ -57,20 +58,27 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(feed: Feed, shard: Shard, seed: u64, on_bad: OnBad, depth: usize) -> Self {
-        Self {
+    pub fn new(feed: Feed, shard: Shard, seed: u64, on_bad: OnBad, depth: usize) -> Result<Self> {
+        let mut batches = allocate::collect((0..depth).map(|_| Batch::default()))?;
+        // Small allocations may leave no memory even for an error's message.
+        allocate::check_room(depth * (128 + 16 * shard.batch_size as usize))?;
+        for batch in &mut batches {
+            allocate::grow(&mut batch.indices, shard.batch_size as usize)?;
+            allocate::grow(&mut batch.lens, shard.batch_size as usize)?;
+        }
+        Ok(Self {
             feed,
             shard,
             seed,
             on_bad,
             epoch: None,
-            batches: (0..depth).map(|_| Batch::default()).collect(),
-            free: (0..depth).rev().collect(),
-            line: VecDeque::with_capacity(depth),
+            batches,
+            free: allocate::collect((0..depth).rev())?,
+            line: allocate::reserved(depth)?.into(),
             failures: Vec::new(),
             held: 0,
             launched_samples: 0,
-        }
+        })
     }
 
     fn batch_size(&self) -> usize {

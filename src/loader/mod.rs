@@ -101,7 +101,7 @@ impl Loader {
                 (Feed::Stream(inbox), Some(producer))
             }
         };
-        let ledger = Ledger::new(feed, shard, options.pool.seed, options.on_bad, shape.buffers);
+        let ledger = Ledger::new(feed, shard, options.pool.seed, options.on_bad, shape.buffers)?;
         let engine = Engine::start(&options.pool, shape, ledger, timeout)?;
         let loader = Arc::new(Self { engine, release_elsewhere: options.pool.release_elsewhere });
         if let Some(producer) = producer {

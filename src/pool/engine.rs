@@ -56,7 +56,8 @@ impl<L> Engine<L> {
         timeout: Option<Duration>,
     ) -> Result<Self> {
         let crew = Crew::start(options, shape, timeout)?;
-        let flights = Flights::new(crew.shared.clone(), options.retries);
+        let flights =
+            Flights::new(crew.shared.clone(), options.retries).inspect_err(|_| crew.close())?;
         let books =
             Books { ledger, flights, tally: Tally::default(), closed: false, stirred: false };
         Ok(Self {

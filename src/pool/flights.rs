@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::shared::Shared;
 use super::spill::{Block, Spill};
+use crate::sys::allocate;
 use crate::sys::cpu::{prefetch, prefetch_to_write};
 use crate::sys::pool::board::{Author, INLINE_INPUT};
 use crate::sys::pool::ring::{Phase, State};
@@ -58,13 +59,13 @@ pub struct Flights {
 }
 
 impl Flights {
-    pub(super) fn new(shared: Arc<Shared>, max_retries: u32) -> Self {
+    pub(super) fn new(shared: Arc<Shared>, max_retries: u32) -> crate::Result<Self> {
         let board = shared.board();
         let slots = board.shape().slots();
-        Self {
-            flights: (0..slots).map(|_| Flight::default()).collect(),
-            queued: VecDeque::with_capacity(slots),
-            running: Vec::with_capacity(slots),
+        Ok(Self {
+            flights: allocate::collect((0..slots).map(|_| Flight::default()))?,
+            queued: allocate::reserved(slots)?.into(),
+            running: allocate::reserved(slots)?,
             grounded: Vec::new(),
             spill: Spill::default(),
             next_ticket: board.ring().first_ticket(),
@@ -73,7 +74,7 @@ impl Flights {
             unannounced: 0,
             retried: 0,
             shared,
-        }
+        })
     }
 
     /// As of the last harvest.

@@ -8,6 +8,7 @@ use super::flights::{Flights, Job, Landing, Outcome};
 use super::items::Items;
 use super::seed;
 use crate::Result;
+use crate::sys::allocate;
 use crate::sys::pool::sleep::ANY_TASK;
 
 /// A task's result. Its slot is the caller's until released.
@@ -41,18 +42,18 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(depth: usize, ordered: bool, seed: u64) -> Self {
-        Self {
-            entries: (0..depth).map(|_| Entry::default()).collect(),
-            free: (0..depth).rev().collect(),
+    pub fn new(depth: usize, ordered: bool, seed: u64) -> Result<Self> {
+        Ok(Self {
+            entries: allocate::collect((0..depth).map(|_| Entry::default()))?,
+            free: allocate::collect((0..depth).rev())?,
             backlog: Items::default(),
-            line: VecDeque::with_capacity(depth),
+            line: allocate::reserved(depth)?.into(),
             ready: 0,
             outstanding: 0,
             held: 0,
             ordered,
             seed,
-        }
+        })
     }
 
     /// Tasks that have been submitted, and neither delivered nor cleared.

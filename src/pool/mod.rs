@@ -51,7 +51,7 @@ impl Pool {
     /// Returns once every worker's init has succeeded.
     pub fn create(options: &Options<'_>, timeout: Option<Duration>) -> Result<Arc<Self>> {
         let shape = options.shape()?;
-        let ledger = Ledger::new(shape.buffers, options.ordered, options.seed);
+        let ledger = Ledger::new(shape.buffers, options.ordered, options.seed)?;
         Ok(Arc::new(Self {
             engine: Engine::start(options, shape, ledger, timeout)?,
             max_queued: Some(options.max_queued).filter(|limit| *limit != 0),

@@ -120,7 +120,7 @@ pub fn set_failure_hook(hook: impl Fn(&str) + Send + Sync + 'static) {
     HOOK.with(|current| _ = current.get_or_insert_with(|| Arc::new(hook)));
 }
 
-/// Tells the parent that a failure from now on may be the consequence of another's.
+/// Tells the launcher that a rank or the job's store was lost, which may excuse a failure soon after.
 pub fn note_peer_lost() {
     if let Some(page) = own_page() {
         page.note_peer_lost();

@@ -85,7 +85,7 @@ pub fn run_once(mut assignment: Assignment) -> Result<i32> {
     let memory = Mapping::new(memfd.ok_or_else(|| Kind::Protocol.error("no input was passed"))?)?;
     let input_len = memory.u64_at(INPUT_LEN_AT).load(Acquire) as usize;
     // A zero byte follows, as in a pool, so that one worker can serve both.
-    let mut terminated = vec![0; input_len + 1];
+    let mut terminated = crate::sys::allocate::zeroed(input_len + 1)?;
     memory.read(INPUT_AT, &mut terminated[..input_len]);
     let input = &terminated[..input_len];
     let capacity = memory.u64_at(CAPACITY_AT).load(Relaxed) as usize;

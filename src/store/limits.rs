@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::request::{Part, Request};
+use crate::sys::allocate;
 use crate::{Kind, Result};
 
 pub const MAX_WORLD_SIZE: u32 = 1 << 20;
@@ -89,6 +90,16 @@ pub(super) fn within(what: &str, len: usize, limit: usize) -> Result<()> {
     Err(Kind::Limit.error(format!("{what} is {len} bytes, and the limit is {limit}")))
 }
 
+/// Also sees that there is memory for the lists that are made of so many.
+pub fn check_key_count(keys: usize) -> Result<()> {
+    const LIST_BYTES_FOR_A_KEY: usize = 128;
+    if keys > MAX_KEYS {
+        let message = format!("the request has {keys} keys, and the limit is {MAX_KEYS}");
+        return Err(Kind::Limit.error(message));
+    }
+    allocate::check_room(keys * LIST_BYTES_FOR_A_KEY)
+}
+
 /// Clients run this before they send, and the server again.
 pub(super) fn check_sizes(request: &Request<'_>, max_key: usize, max_value: usize) -> Result<()> {
     let mut keys = 0;
@@ -99,10 +110,7 @@ pub(super) fn check_sizes(request: &Request<'_>, max_key: usize, max_value: usiz
         }
         Part::Value => within("the value", len, max_value),
     })?;
-    if keys > MAX_KEYS {
-        let message = format!("the request has {keys} keys, and the limit is {MAX_KEYS}");
-        return Err(Kind::Limit.error(message));
-    }
+    check_key_count(keys)?;
     if let Request::CompareSet { expected: Some(expected), .. } = request {
         within("the expected value", expected.len(), max_value)?;
     }

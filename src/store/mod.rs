@@ -14,5 +14,5 @@ pub use client::{Store, StoreOptions, Watch};
 pub use describe::ranks_text;
 pub use limits::Limits;
 pub use server::{Notice, Observer, Server, ServerOptions};
+pub use status::{AFTERSHOCK, RoundStatus, Verdict};
 pub use status::{Abort, Event, EventKind, Interest, JobStatus, MemberState, MemberStatus};
-pub use status::{RoundStatus, Verdict};

@@ -83,6 +83,18 @@ impl Request<'_> {
         total
     }
 
+    /// No less than its size in any protocol.
+    pub fn encoded_len(&self) -> usize {
+        const FRAMING: usize = 4096;
+        let more = match self {
+            Self::CompareSet { expected, .. } => expected.map_or(0, <[u8]>::len),
+            Self::MultiGet { keys } | Self::Wait { keys } => 16 * keys.len(),
+            Self::MultiSet { pairs } => 32 * pairs.len(),
+            _ => 0,
+        };
+        self.payload_len() + more + FRAMING
+    }
+
     /// Shows `visit` every key or name, and every value, that the request carries.
     pub fn try_for_each_part<E>(
         &self,
@@ -200,6 +212,13 @@ pub enum Reply {
         next: u64,
     },
     Status(Box<JobStatus>),
+    /// The server's form of a list of keys, which it encodes bit by bit. A client gets `Values`.
+    Listing {
+        count: u64,
+        encoded: Bytes,
+    },
+    /// The same for `Status`.
+    StatusJson(Bytes),
 }
 
 /// Each of these is `Protocol` for a reply of another kind.

@@ -1,6 +1,12 @@
 //! What the server knows about a job's ranks, and tells those who ask.
 
+use std::ops::Range;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
+
+/// A failure this soon after news of a lost rank is taken to follow from it.
+pub const AFTERSHOCK: Duration = Duration::from_secs(10);
 
 /// The `version` of [`JobStatus`].
 pub const STATUS_VERSION: u32 = 1;
@@ -101,6 +107,10 @@ pub struct MemberStatus {
     pub gone_order: Option<u32>,
     /// The first rank whose going it was told of, which makes its own failure a consequence.
     pub told_of: Option<u32>,
+    /// How long ago it was last told of a going, and first told with no gap of [`AFTERSHOCK`] since.
+    /// Only the server's owner gets this.
+    #[serde(skip)]
+    pub told_ago: Option<Range<Duration>>,
     /// Why it was lost.
     pub why: String,
 }

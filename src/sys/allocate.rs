@@ -43,6 +43,44 @@ pub fn with_capacity(len: usize) -> Result<Vec<u8>> {
     Ok(unsafe { Vec::from_raw_parts(start.as_ptr(), 0, layout.size()) })
 }
 
+/// As `to_vec`.
+#[inline]
+pub fn copy(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut copy = with_capacity(bytes.len())?;
+    copy.extend_from_slice(bytes);
+    Ok(copy)
+}
+
+/// As `reserve`, which doubles if it can.
+#[inline]
+pub fn grow<T>(vector: &mut Vec<T>, more: usize) -> Result<()> {
+    let grown = vector.try_reserve(more).or_else(|_| vector.try_reserve_exact(more));
+    grown.map_err(|_| no_memory(vector.len().saturating_add(more).saturating_mul(size_of::<T>())))
+}
+
+/// An empty vector with room for `count` items.
+pub fn reserved<T>(count: usize) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    grow(&mut vector, count).map(|()| vector)
+}
+
+/// As `collect`.
+pub fn collect<T>(items: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
+    let mut vector = reserved(items.len())?;
+    vector.extend(items);
+    Ok(vector)
+}
+
+/// Asks for memory and gives it back: for what other crates' code is about to allocate.
+#[inline]
+pub fn check_room(len: usize) -> Result<()> {
+    const WORTH_A_CHECK: usize = 256 << 10;
+    if len >= WORTH_A_CHECK {
+        std::hint::black_box(with_capacity(len)?);
+    }
+    Ok(())
+}
+
 /// False if `ulimit -v` leaves less than `len`.
 pub fn has_address_space(len: usize) -> bool {
     let limit = getrlimit(Resource::RLIMIT_AS).map_or(RLIM_INFINITY, |(soft, _)| soft);
@@ -69,5 +107,5 @@ pub fn overcommit_is_off() -> bool {
 
 #[cold]
 pub fn no_memory(len: usize) -> Error {
-    Error::system(format_args!("reserving {len} bytes for a message"), Errno::ENOMEM)
+    Error::system(format_args!("reserving {len} bytes"), Errno::ENOMEM)
 }

@@ -37,6 +37,9 @@ pub fn monotonic_ns() -> u64 {
 pub struct Instant(u64);
 
 impl Instant {
+    /// Before every reading.
+    pub const ORIGIN: Self = Self(0);
+
     #[inline]
     pub fn now() -> Self {
         // SAFETY: it points to a static, or into a mapping that is never unmapped.

@@ -2,6 +2,7 @@
 
 use super::image::{self, Layout};
 use super::proto::{self, Action, Agent, Brain, Observation};
+use crate::sys::allocate;
 use crate::text::quoted;
 use crate::{Kind, Result, bail};
 
@@ -49,9 +50,9 @@ fn sizes(numbers: &[i32]) -> Result<Vec<usize>> {
     numbers.iter().copied().map(size).collect()
 }
 
-fn refill<T: Copy + Default>(values: &mut Vec<T>, len: usize) {
+fn refill<T: Copy + Default>(values: &mut Vec<T>, len: usize) -> Result<()> {
     values.clear();
-    values.resize(len, T::default());
+    allocate::grow(values, len).map(|()| values.resize(len, T::default()))
 }
 
 impl Sensor {
@@ -139,11 +140,11 @@ impl Behavior {
         self.group_rewards = rows.iter().map(|agent| agent.group_reward).collect();
         self.done = rows.iter().map(|agent| agent.done).collect();
         self.interrupted = rows.iter().map(|agent| agent.done && agent.max_step_reached).collect();
-        refill(&mut self.masks, rows.len() * self.mask_size);
-        refill(&mut self.continuous, self.acting * self.continuous_size);
-        refill(&mut self.discrete, self.acting * self.branch_sizes.len());
+        refill(&mut self.masks, rows.len() * self.mask_size)?;
+        refill(&mut self.continuous, self.acting * self.continuous_size)?;
+        refill(&mut self.discrete, self.acting * self.branch_sizes.len())?;
         for sensor in &mut self.sensors {
-            refill(&mut sensor.values, rows.len() * sensor.len);
+            refill(&mut sensor.values, rows.len() * sensor.len)?;
         }
         rows.iter().enumerate().try_for_each(|(row, agent)| {
             self.read_agent(row, agent, layout)

@@ -2,14 +2,17 @@
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
+use crate::sys::allocate;
+
 const PREFIX_LEN: usize = 5;
 /// Protobuf cannot express more.
 pub const LARGEST_MESSAGE: usize = i32::MAX as usize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fault {
     Oversize(u64),
     Malformed(&'static str),
+    NoMemory(crate::Error),
 }
 
 pub fn frame(message: &[u8]) -> Bytes {
@@ -53,7 +56,8 @@ impl Body {
         if self.held().is_empty() {
             self.first = piece;
         } else if !piece.is_empty() {
-            self.joined.reserve(self.expected()?.unwrap_or(0).saturating_sub(self.joined.len()));
+            let missing = self.expected()?.unwrap_or(0).saturating_sub(self.joined.len());
+            allocate::grow(&mut self.joined, missing).map_err(Fault::NoMemory)?;
             self.joined.extend_from_slice(&std::mem::take(&mut self.first));
             self.joined.extend_from_slice(&piece);
         }

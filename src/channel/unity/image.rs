@@ -4,6 +4,7 @@ use std::io::Cursor;
 
 use png::{Decoder, DecodingError, Transformations};
 
+use crate::sys::allocate;
 use crate::{Kind, Result, bail};
 
 const SIGNATURE: &[u8] = b"\x89PNG\r\n\x1a\n";
@@ -82,6 +83,7 @@ pub fn decode(
         let (pixels, depth) = (size[0] * size[1], reader.output_color_type().0.samples());
         let channels = values.len() / pixels;
         shares.resize(channels, 0);
+        allocate::check_room(pixels * depth)?;
         samples.resize(pixels * depth, 0);
         reader.next_frame(&mut samples).map_err(corrupt)?;
         for source in 0..depth {

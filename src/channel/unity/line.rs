@@ -176,6 +176,7 @@ impl Link for UnityLink {
     }
 
     fn send(&mut self, data: &[u8]) -> Result<()> {
+        crate::sys::allocate::check_room(data.len())?;
         let call = self.line.inside.lock().open_call.take();
         if call.is_some_and(|call| answer(call, data).is_err()) {
             self.line.end(Incoming::Broken(Kind::PeerLost.error("it abandoned its call")));

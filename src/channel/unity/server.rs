@@ -162,6 +162,7 @@ impl Caller {
             Ok(Some(message)) => self.line.deliver(message, call),
             Ok(None) => {}
             Err(Fault::Malformed(why)) => self.line.fail(call, Kind::Protocol.error(why)),
+            Err(Fault::NoMemory(error)) => self.line.fail(call, error),
             Err(Fault::Oversize(len)) => {
                 self.line.note_oversize(len);
                 let why =

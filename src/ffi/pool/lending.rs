@@ -4,6 +4,7 @@ use std::cell::UnsafeCell;
 use std::sync::Arc;
 
 use crate::Result;
+use crate::sys::allocate;
 use crate::sys::fork::Birthplace;
 
 /// One reusable C struct for each of the arena's buffers, so that lending allocates nothing.
@@ -29,13 +30,15 @@ unsafe impl<Owner: Send + Sync, View> Send for Lender<Owner, View> {}
 unsafe impl<Owner: Send + Sync, View> Sync for Lender<Owner, View> {}
 
 impl<Owner, View: Default> Lender<Owner, View> {
-    pub(in crate::ffi) fn new(owner: Arc<Owner>, buffers: usize) -> Arc<Self> {
+    /// `close` ends an owner that there is no memory to lend for.
+    pub(in crate::ffi) fn new(
+        owner: Arc<Owner>,
+        buffers: usize,
+        close: fn(&Owner),
+    ) -> Result<Arc<Self>> {
         let loan = |buffer| UnsafeCell::new(Loan { view: View::default(), buffer, lender: None });
-        Arc::new(Self {
-            owner,
-            birthplace: Birthplace::here(),
-            loans: (0..buffers).map(loan).collect(),
-        })
+        let loans = allocate::collect((0..buffers).map(loan)).inspect_err(|_| close(&owner))?;
+        Ok(Arc::new(Self { owner, birthplace: Birthplace::here(), loans: loans.into() }))
     }
 
     #[inline]

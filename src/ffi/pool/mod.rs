@@ -95,7 +95,7 @@ pub unsafe extern "C" fn pcoord_pool_create(
         let (out, options) = unsafe { (Out::new(out, "out")?, options::read(options, "options")?) };
         let pool = Pool::create(&options, args::timeout(timeout_ms, "timeout_ms")?)?;
         let depth = pool.memory().board.shape().buffers;
-        out.give(pcoord_pool_t(Lender::new(pool, depth)));
+        out.give(pcoord_pool_t(Lender::new(pool, depth, Pool::close)?));
         Ok(())
     })
 }

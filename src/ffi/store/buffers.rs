@@ -30,7 +30,7 @@ pub(super) fn hand_out_one(value: &[u8]) -> Result<*const pcoord_buffer_t> {
 }
 
 pub(super) fn hand_out_many<'a>(
-    values: impl Iterator<Item = Option<&'a Bytes>> + Clone,
+    values: impl ExactSizeIterator<Item = Option<&'a Bytes>> + Clone,
 ) -> Result<*const pcoord_buffers_t> {
     // Each item has a terminator, and starts where malloc would start it, so that it can be cast.
     let room = |value: &Bytes| (value.len() + 1).next_multiple_of(align_of::<libc::max_align_t>());
@@ -49,8 +49,8 @@ pub(super) fn hand_out_many<'a>(
         }
         None => pcoord_buffer_t { data: std::ptr::null(), len: 0 },
     };
-    let items: Vec<pcoord_buffer_t> = values.map(item).collect();
-    let pointers: Vec<_> = items.iter().map(std::ptr::from_ref).collect();
+    let items = allocate::collect(values.map(item))?;
+    let pointers = allocate::collect(items.iter().map(std::ptr::from_ref))?;
     let view = pcoord_buffers_t { items: pointers.as_ptr(), count: pointers.len() };
     Ok(Box::into_raw(Box::new(OwnedBuffers { view, pointers, items, bytes })).cast())
 }

@@ -9,11 +9,13 @@ use crate::ffi::barrier;
 use crate::ffi::buffer::pcoord_buffer_t;
 use crate::ffi::status::pcoord_status_t;
 use crate::store::describe::quoted;
+use crate::store::limits::check_key_count;
 use crate::{Kind, Result};
 
 unsafe fn key_array<'a>(keys: *const *const c_char, count: usize) -> Result<Vec<&'a [u8]>> {
     // SAFETY: the caller's contract.
     let keys = unsafe { args::array(keys, count, "keys") }?;
+    check_key_count(count)?;
     let key = |(index, &key)| {
         // SAFETY: the caller's contract.
         unsafe { args::optional_c_bytes(key) }.ok_or_else(|| args::null(&format!("keys[{index}]")))
@@ -210,6 +212,7 @@ pub unsafe extern "C" fn pcoord_store_set_many(
         let (store, deadline) = begin(store, timeout_ms)?;
         let values =
             args::array(values, count, "values")?.iter().zip(args::array(lens, count, "lens")?);
+        check_key_count(count)?;
         let values = values.map(|(&value, &len)| args::bytes(value, len, "an entry of values"));
         let values: Vec<&[u8]> = values.collect::<Result<_>>()?;
         let pairs: Vec<_> = key_array(keys, count)?.into_iter().zip(values).collect();

@@ -78,6 +78,7 @@ fn membership(plan: &Plan) -> StoreOptions {
         rank,
         world_size,
         heartbeat_timeout: plan.heartbeat_timeout,
+        among_ranks: true,
         ..StoreOptions::default()
     }
 }

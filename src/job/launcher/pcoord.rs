@@ -61,6 +61,12 @@ fn identity(variables: &Variables, attempt: u32) -> String {
     format!("pcoord-{unique}.{attempt}")
 }
 
+/// Whether a launcher of ours started this process as that rank of so many.
+pub fn is_own_place(rank: u32, world_size: u32) -> bool {
+    let is = |name, number: u32| std::env::var(name).is_ok_and(|text| text.parse() == Ok(number));
+    is(RANK, rank) && is(WORLD_SIZE, world_size)
+}
+
 /// The store of the nearest launcher of ours, even if another launcher runs inside it.
 pub fn own_store(variables: &Variables) -> Option<&str> {
     sign(variables).and(variables.get(LAUNCHER_STORE).or(variables.get(STORE)))

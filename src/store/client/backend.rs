@@ -1,9 +1,11 @@
 //! What a kind of server must offer to stand behind a [`Store`](super::Store).
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use super::unconfirmed::Unconfirmed;
 use crate::net::Token;
 use crate::store::request::{Claim, Reply, Request};
 use crate::{Deadline, Result};
@@ -28,6 +30,8 @@ pub struct StoreOptions {
     pub transient: bool,
     /// Who runs the server, such as "rank 0 (host a, pid 7)", to be named if it is lost.
     pub hosted_by: Option<String>,
+    /// The members are the ranks of this process's job, so a loss here can excuse its failure.
+    pub among_ranks: bool,
 }
 
 impl StoreOptions {
@@ -48,11 +52,13 @@ impl StoreOptions {
 }
 
 /// The terms of one call.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub deadline: Deadline,
     /// For a call through a view or subgroup: set when that handle is shut down.
     pub closed: Option<&'a AtomicBool>,
+    /// For a collective that the server does not answer in time.
+    pub unconfirmed: &'a Arc<Unconfirmed>,
 }
 
 impl Call<'_> {

@@ -8,6 +8,7 @@ use crate::net::codec::{Reader, Writer};
 use crate::store::describe::quoted;
 use crate::store::limits::{HIGHEST_MAX_VALUE, within};
 use crate::store::request::{Collective, Reply, Request};
+use crate::sys::allocate;
 use crate::{Deadline, Result, bail};
 
 impl Store {
@@ -76,7 +77,7 @@ impl Store {
         deadline: Deadline,
     ) -> Result<Vec<Bytes>> {
         within("the value", mine.len(), HIGHEST_MAX_VALUE)?;
-        let mut framed = Vec::new();
+        let mut framed = allocate::with_capacity(size_of::<u32>() + mine.len())?;
         framed.blob(mine);
         let all =
             self.arrive(name.as_ref(), Collective::Allgatherv, &framed, deadline)?.into_value()?;

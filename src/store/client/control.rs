@@ -69,6 +69,9 @@ impl Store {
         let error = loop {
             match self.call(&Request::Events { from, interest }, Deadline::Never) {
                 Ok(Reply::Events { events, next }) => {
+                    if events.iter().any(|event| event.kind.is_loss()) {
+                        self.note_loss();
+                    }
                     events.iter().take_while(|_| !self.is_closed()).for_each(&mut callback);
                     from = next;
                 }

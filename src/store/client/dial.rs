@@ -1,5 +1,7 @@
 //! Chooses the back end by the address's scheme.
 
+use std::sync::Arc;
+
 use super::backend::{Backend, StoreOptions};
 use super::cupy::Cupy;
 use super::native::Native;
@@ -19,7 +21,8 @@ pub(super) fn dial(
     Ok(match scheme {
         "" => Box::new(Native::connect(&host_and_port(address)?, options, deadline)?),
         "torch" => {
-            Box::new(Torch::connect(open_store(rest, "PyTorch", options)?, options, deadline)?)
+            let address = open_store(rest, "PyTorch", options)?;
+            Box::new(Arc::new(Torch::connect(address, options, deadline)?))
         }
         "cupy" => Box::new(Cupy::connect(open_store(rest, "CuPy", options)?, options, deadline)?),
         "redis" => redis(address, options, deadline)?,

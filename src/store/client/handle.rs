@@ -7,22 +7,48 @@ use std::sync::{Arc, Weak};
 
 use super::backend::{Backend, Call, StoreOptions};
 use super::dial::dial;
+use super::unconfirmed::Unconfirmed;
 use crate::net::stream::cancelled;
 use crate::store::describe::quoted;
 use crate::store::request::{Reply, Request, WHOLE_JOB, group_prefix};
+use crate::sys::fork::Birthplace;
 use crate::sys::sync::Mutex;
-use crate::{Deadline, Error, Result};
+use crate::{Deadline, Error, Kind, Result};
 
 /// Clones are the same handle. Dropping the last one shuts it down.
 #[derive(Clone)]
 pub struct Store(Arc<Handle>);
 
 /// Leaves the job when no handle needs it any more.
-struct Session(Box<dyn Backend>);
+struct Session {
+    backend: Box<dyn Backend>,
+    unconfirmed: Arc<Unconfirmed>,
+    among_ranks: bool,
+    birthplace: Birthplace,
+}
+
+impl Session {
+    fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
+        if let Request::Arrive { group, name, collective, .. } = *request
+            && self.birthplace.is_here()
+            && let Some(reply) = self.unconfirmed.resume((group, name), collective, call)?
+        {
+            return Ok(reply);
+        }
+        self.backend.call(request, call)
+    }
+
+    fn wake(&self) {
+        self.backend.wake();
+        if self.birthplace.is_here() {
+            self.unconfirmed.wake();
+        }
+    }
+}
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.0.shutdown();
+        self.backend.shutdown();
     }
 }
 
@@ -55,18 +81,21 @@ struct Handle {
 
 impl Handle {
     fn shutdown(&self) {
-        let backend = &self.session.0;
+        let backend = &self.session.backend;
         let already = self.closed.swap(true, Ordering::SeqCst);
         match &self.role {
-            Role::Connection => backend.shutdown(),
+            Role::Connection => {
+                backend.shutdown();
+                self.session.wake();
+            }
             _ if already => {}
-            Role::View { .. } => backend.wake(),
+            Role::View { .. } => self.session.wake(),
             Role::Subgroup { views } => {
                 let views = std::mem::take(&mut *views.lock());
                 for view in views.iter().filter_map(Weak::upgrade) {
                     view.closed.store(true, Ordering::SeqCst);
                 }
-                backend.wake();
+                self.session.wake();
                 backend.release(self.place.group);
             }
         }
@@ -91,7 +120,12 @@ impl Store {
     /// Retries until the deadline, since a client may start before its server.
     pub fn connect(address: &str, options: &StoreOptions, deadline: Deadline) -> Result<Self> {
         options.claim().check()?;
-        let session = Arc::new(Session(dial(address, options, deadline)?));
+        let session = Arc::new(Session {
+            backend: dial(address, options, deadline)?,
+            unconfirmed: Arc::default(),
+            among_ranks: options.among_ranks,
+            birthplace: Birthplace::here(),
+        });
         let rank = if options.world_size == 0 { 0 } else { options.rank };
         let place = Place { group: WHOLE_JOB, rank, size: options.world_size };
         Ok(Self::new(session, Role::Connection, place, Vec::new()))
@@ -162,7 +196,7 @@ impl Store {
     }
 
     pub(super) fn backend(&self) -> &dyn Backend {
-        &*self.0.session.0
+        &*self.0.session.backend
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -183,12 +217,25 @@ impl Store {
 
     pub(super) fn call(&self, request: &Request<'_>, deadline: Deadline) -> Result<Reply> {
         let closed = (!matches!(self.0.role, Role::Connection)).then_some(&self.0.closed);
+        let session = &self.0.session;
         let outcome = if self.is_closed() {
             Err(cancelled())
         } else {
-            self.backend().call(request, Call { deadline, closed })
+            session.call(request, Call { deadline, closed, unconfirmed: &session.unconfirmed })
         };
-        outcome.map_err(|error| name_the_object(error, request))
+        outcome.map_err(|error| {
+            if error.kind == Kind::PeerLost {
+                self.note_loss();
+            }
+            name_the_object(error, request)
+        })
+    }
+
+    /// If this process now fails, its launcher should blame whoever was lost.
+    pub(super) fn note_loss(&self) {
+        if self.0.session.among_ranks {
+            crate::process::note_peer_lost();
+        }
     }
 }
 

@@ -74,8 +74,9 @@ impl Store {
         deadline: Deadline,
     ) -> Result<(bool, Option<Bytes>)> {
         let key = &self.whole(key.as_ref());
+        let copy = crate::sys::allocate::copy(desired)?;
         match self.call(&Request::CompareSet { key, expected, desired }, deadline)? {
-            Reply::Swap { swapped: true, .. } => Ok((true, Some(Bytes::copy_from_slice(desired)))),
+            Reply::Swap { swapped: true, .. } => Ok((true, Some(copy.into()))),
             Reply::Swap { held, .. } => Ok((false, held)),
             _ => Err(Reply::unexpected()),
         }

@@ -12,6 +12,7 @@ pub(crate) mod native;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
 pub(crate) mod torch;
+mod unconfirmed;
 
 pub use backend::StoreOptions;
 pub use control::Watch;

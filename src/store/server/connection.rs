@@ -19,7 +19,9 @@ pub(super) struct Connection {
     pub readable: bool,
     /// The peer has closed, so a short read is not the last.
     pub hung_up: bool,
-    /// Serving stopped at the backlog limit, and resumes when the output drains.
+    /// Its latest request is being served in slices.
+    pub scanning: bool,
+    /// Serving stopped, and resumes when the output has drained and no scan is running.
     pub stalled: bool,
     pub awaits_writable: bool,
     /// It is on the reactor's list of connections to flush.
@@ -36,19 +38,20 @@ impl Connection {
             output: Output::default(),
             readable: false,
             hung_up: false,
+            scanning: false,
             stalled: false,
             awaits_writable: false,
             dirty: false,
         }
     }
 
-    pub fn is_backlogged(&self) -> bool {
-        self.output.len() >= BACKLOG_LIMIT
+    pub fn must_wait(&self) -> bool {
+        self.scanning || self.output.len() >= BACKLOG_LIMIT
     }
 
     /// Whether to serve its next request now.
     pub fn takes_requests(&mut self) -> bool {
-        self.stalled = self.is_backlogged();
+        self.stalled = self.must_wait();
         !self.stalled && !self.output.is_finished()
     }
 }

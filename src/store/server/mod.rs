@@ -14,9 +14,10 @@ use self::doors::Doors;
 use self::reactor::{Command, Reactor};
 use super::limits::{Limits, MAX_WORLD_SIZE};
 use super::request::{Claim, Reply, Request};
-use super::state::{Settings, State};
+use super::state::{ClientId, Settings, State};
 use super::status::{Event, JobStatus, Verdict};
 use crate::net::{Address, Token};
+use crate::sys::clock::Instant;
 use crate::sys::event::Event as Bell;
 use crate::sys::sync::Mutex;
 use crate::{Deadline, Kind, Result, bail, sys};
@@ -108,21 +109,26 @@ impl Server {
     }
 
     pub fn status(&self, job: &str) -> Result<JobStatus> {
-        self.ask(job, |serve| serve(&Request::Status))?.into_status()
+        self.visit(job, |state, client, now| {
+            state.status(client, now).ok_or_else(Reply::unexpected)
+        })
     }
 
     /// Says how a rank's process ended, whether or not it ever connected.
     pub fn settle(&self, job: &str, rank: u32, verdict: Verdict) -> Result<()> {
-        self.ask(job, move |serve| serve(&Request::Settle { rank, verdict })).map(drop)
+        self.tell(job, Request::Settle { rank, verdict })
     }
 
     pub fn request_stop(&self, job: &str) -> Result<()> {
-        self.ask(job, |serve| serve(&Request::Stop { step: None, request: true })).map(drop)
+        self.tell(job, Request::Stop { step: None, request: true })
     }
 
     pub fn abort(&self, job: &str, code: i32, message: &str) -> Result<()> {
         let message = message.to_owned();
-        self.ask(job, move |serve| serve(&Request::Abort { code, message: &message })).map(drop)
+        self.visit(job, move |state, client, now| {
+            let request = Request::Abort { code, message: &message };
+            state.request(client, 0, &request, None, now).transpose().map(drop)
+        })
     }
 
     fn send(&self, command: Command) {
@@ -131,23 +137,23 @@ impl Server {
         }
     }
 
-    /// Makes a request that never waits, as a client of `job` with no rank and no socket.
-    fn ask(
+    fn tell(&self, job: &str, request: Request<'static>) -> Result<()> {
+        self.visit(job, move |state, client, now| {
+            state.request(client, 0, &request, None, now).transpose().map(drop)
+        })
+    }
+
+    /// Runs `body` on the server's thread, as a client of `job` with no rank and no socket.
+    fn visit<T: Send + 'static>(
         &self,
         job: &str,
-        request: impl FnOnce(&mut dyn FnMut(&Request<'_>) -> Result<Reply>) -> Result<Reply>
-        + Send
-        + 'static,
-    ) -> Result<Reply> {
+        body: impl FnOnce(&mut State, ClientId, Instant) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let claim = Claim { job: job.to_owned(), ..Claim::default() };
         let (answer, answered) = channel::bounded(1);
         self.send(Command::Visit(Box::new(move |state, now| {
             let client = state.connect(now);
-            let outcome = state.admit(client, &claim, now).and_then(|_| {
-                request(&mut |request| {
-                    state.request(client, 0, request, None, now).unwrap_or(Ok(Reply::Done))
-                })
-            });
+            let outcome = state.admit(client, &claim, now).and_then(|_| body(state, client, now));
             state.disconnect(client, now);
             let _ = answer.send(outcome);
         })));

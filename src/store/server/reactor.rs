@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use crossbeam::channel::Receiver;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll};
@@ -32,6 +33,7 @@ const FIRST_DOOR: usize = usize::MAX - 3;
 const SCRATCH_LEN: usize = 256 << 10;
 /// Work done for one connection or one listener before the others get their turn.
 const READS_IN_A_TURN: usize = 8;
+const SENT_IN_A_TURN: usize = 2 << 20;
 const ACCEPTS_IN_A_TURN: usize = 256;
 /// An unfinished request this small is never refused for want of memory.
 const SMALL_INPUT: usize = 64 << 10;
@@ -74,6 +76,14 @@ pub(super) struct Reactor {
 
 fn register(poll: &Poll, fd: BorrowedFd<'_>, token: usize) -> io::Result<()> {
     poll.registry().register(&mut SourceFd(&fd.as_raw_fd()), mio::Token(token), Interest::READABLE)
+}
+
+/// Makes room in a large request's buffer, but none beyond its end if that is known. False if there
+/// is no memory for it.
+fn make_room(input: &mut Vec<u8>, fresh: usize, missing: Option<usize>) -> bool {
+    let missing = missing.unwrap_or(usize::MAX);
+    let is_roomy = input.capacity() - input.len() >= fresh.min(missing);
+    is_roomy || input.try_reserve_exact(input.len().max(fresh).min(missing)).is_ok()
 }
 
 impl Reactor {
@@ -313,15 +323,31 @@ impl Reactor {
     }
 
     /// Serves what was kept from before and `fresh` behind it, and keeps what is left.
-    fn digest(&mut self, client: ClientId, fresh: &[u8]) {
+    fn digest(&mut self, client: ClientId, mut fresh: &[u8]) {
         let Some(connection) = self.connection(client) else { return };
         let mut kept = take(&mut connection.input);
+        let whole = connection.protocol.as_ref().and_then(|protocol| protocol.request_len(&kept));
         self.buffered -= kept.len();
+        if kept.len() > SMALL_INPUT {
+            let missing = whole.and_then(|whole| whole.checked_sub(kept.len()));
+            if !make_room(&mut kept, fresh.len(), missing) {
+                self.serve(client, &take(&mut kept), true);
+            } else if let Some(end) = missing.and_then(|missing| fresh.split_off(..missing)) {
+                kept.extend_from_slice(end);
+                let frame = Bytes::from(take(&mut kept));
+                self.state.lend(frame.clone());
+                let served = self.serve(client, &frame, false);
+                self.state.lend(Bytes::new());
+                if served == 0 {
+                    kept = frame.into();
+                }
+            }
+        }
         if kept.is_empty() {
-            kept = fresh[self.serve(client, fresh)..].to_vec();
+            kept = fresh[self.serve(client, fresh, false)..].to_vec();
         } else {
             kept.extend_from_slice(fresh);
-            let served = self.serve(client, &kept);
+            let served = self.serve(client, &kept, false);
             if served > 0 {
                 kept = kept[served..].to_vec();
             }
@@ -333,20 +359,21 @@ impl Reactor {
     }
 
     /// Returns how many bytes are dealt with.
-    fn serve(&mut self, client: ClientId, input: &[u8]) -> usize {
+    fn serve(&mut self, client: ClientId, input: &[u8], out_of_memory: bool) -> usize {
         let now = Instant::now();
         let mut rest = input;
         while let Some(connection) = &mut self.connections[client]
             && connection.takes_requests()
             && let Some(&first_byte) = rest.first()
         {
-            let Connection { protocol, output, .. } = connection;
+            let Connection { protocol, output, scanning, hung_up, .. } = connection;
             if protocol.is_none() {
                 *protocol = wire::detect(first_byte, self.options.token.as_ref());
             }
-            let crowded = rest.len() > SMALL_INPUT
-                && self.buffered + rest.len() > self.state.settings().limits.max_memory;
-            let mut link = Link { state: &mut self.state, client, output, now, crowded };
+            let is_full = self.buffered + rest.len() > self.state.settings().limits.max_memory;
+            let (crowded, hung_up) =
+                (out_of_memory || is_full && rest.len() > SMALL_INPUT, *hung_up);
+            let mut link = Link { state: &mut self.state, client, output, now, crowded, hung_up };
             match protocol.as_mut().map(|protocol| protocol.receive(rest, &mut link)) {
                 Some(Flow::Consumed(len)) => rest = &rest[len..],
                 Some(Flow::Incomplete) if !crowded => break,
@@ -355,6 +382,7 @@ impl Reactor {
                     rest = &[];
                 }
             }
+            *scanning = self.state.is_scanning(client);
             self.mark_dirty(client);
             self.carry_out_actions();
         }
@@ -372,8 +400,11 @@ impl Reactor {
     }
 
     fn answer(&mut self, client: ClientId, id: u32, outcome: Result<Reply>) {
-        if let Some(Connection { protocol: Some(protocol), output, .. }) = self.connection(client) {
+        if let Some(Some(Connection { protocol: Some(protocol), output, scanning, .. })) =
+            self.connections.get_mut(client)
+        {
             protocol.answer(id, outcome, output);
+            *scanning = self.state.is_scanning(client);
             self.mark_dirty(client);
         }
     }
@@ -409,7 +440,11 @@ impl Reactor {
     fn flush(&mut self, client: ClientId) {
         let Some(Some(connection)) = self.connections.get_mut(client) else { return };
         connection.dirty = false;
-        match connection.output.flush(&connection.socket) {
+        let sent = connection.output.flush_about(SENT_IN_A_TURN, &connection.socket);
+        if sent.as_ref().is_ok_and(|sent| *sent >= SENT_IN_A_TURN) {
+            self.unfinished.push(client);
+        }
+        match sent {
             // A client that is taking a long reply is alive, though its heartbeats go unread.
             Ok(sent) if sent > 0 && connection.awaits_writable => self.state.heard(client),
             Ok(_) => {}
@@ -428,7 +463,7 @@ impl Reactor {
         if !waiting && connection.output.is_finished() {
             return self.close(client);
         }
-        if connection.stalled && !connection.is_backlogged() {
+        if connection.stalled && !connection.must_wait() {
             self.unfinished.push(client);
         }
         if waiting != connection.awaits_writable {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 
 use super::keys::Value;
+use super::scans::{KeyEncoder, Work};
 use super::waiters::Awaited;
 use super::{Caller, ClientId, JobId, State};
 use crate::store::limits::within;
@@ -54,9 +55,9 @@ impl Foreign<'_> {
         self.state.jobs[self.job].values.get(key)
     }
 
-    /// Every key, hidden ones too.
-    pub fn keys(&self) -> impl ExactSizeIterator<Item = &Bytes> {
-        self.state.jobs[self.job].values.keys()
+    /// Offers `encode` every key, hidden ones too. The reply is a `Listing`, now or as an answer.
+    pub fn list(&mut self, id: u32, encode: KeyEncoder) -> Result<Option<Reply>> {
+        self.state.scan(self.caller(id), Work::list_with(b"", encode))
     }
 
     pub fn queue_len(&self, name: &[u8]) -> usize {
@@ -123,8 +124,11 @@ impl Foreign<'_> {
         Ok(())
     }
 
+    fn caller(&self, id: u32) -> Caller {
+        Caller { client: self.client, id, job: self.job, rank: None, due: None }
+    }
+
     fn park(&mut self, id: u32, awaited: Awaited) -> Result<()> {
-        let caller = Caller { client: self.client, id, job: self.job, rank: None, due: None };
-        self.state.park(caller, awaited, 0).map(drop)
+        self.state.park(self.caller(id), awaited, 0).map(drop)
     }
 }

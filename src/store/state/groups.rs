@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::job::{Job, Obstacle};
 use super::rounds::Arrival;
+use super::scans::Work;
 use super::{ClientId, ENTRY_COST, JobId, State};
 use crate::store::request::{Collective, Reply, group_prefix};
+use crate::sys::clock::Instant;
 use crate::{Kind, Result};
 
 pub(super) struct Group {
@@ -64,7 +66,8 @@ impl State {
     }
 
     /// A member has shut down its handle on a subgroup.
-    pub fn release_group(&mut self, client: ClientId, group: u32) {
+    pub fn release_group(&mut self, client: ClientId, group: u32, now: Instant) {
+        self.now = now;
         let (Some(job), Some(rank)) = (self.clients[client].job, self.clients[client].rank) else {
             return;
         };
@@ -87,8 +90,8 @@ impl State {
         if unheld {
             self.jobs[job].groups.remove(&id);
             self.memory.give_back(ENTRY_COST * size);
-            self.delete_prefix(job, &group_prefix(id));
-            self.delete_queues(job, &group_prefix(id));
+            self.scan_unasked(job, Work::delete(&group_prefix(id)));
+            self.scan_unasked(job, Work::DeleteQueues { prefix: group_prefix(id) });
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The data of one job. Different jobs share nothing but the memory limit.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
 
 use bytes::Bytes;
 
@@ -70,6 +71,8 @@ pub(super) struct Seat {
     pub pause: Pause,
     pub gone_order: Option<u32>,
     pub told_of: Option<u32>,
+    /// From the first to the last of the latest run of such news.
+    pub told: Option<Range<Instant>>,
     pub why: String,
     pub verdict_due: Option<Instant>,
     pub groups: Vec<u32>,
@@ -96,6 +99,7 @@ impl Seat {
             pause: Pause::None,
             gone_order: None,
             told_of: None,
+            told: None,
             why: String::new(),
             verdict_due: None,
             groups: Vec::new(),

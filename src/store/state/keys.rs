@@ -1,15 +1,15 @@
 //! Keys and queues.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ops::Bound;
+use std::collections::{BTreeSet, HashMap};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
 use super::waiters::{Awaited, WaiterId};
 use super::{Caller, ENTRY_COST, JobId, State};
 use crate::store::describe::quoted;
 use crate::store::limits::{max_payload, within};
 use crate::store::request::Reply;
+use crate::sys::allocate;
 use crate::{Kind, Result};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,8 +24,8 @@ impl Value {
         Self { bytes, cupy_integer: false }
     }
 
-    pub fn copied(bytes: &[u8]) -> Self {
-        Self::new(Bytes::copy_from_slice(bytes))
+    pub fn copied(bytes: &[u8]) -> Result<Self> {
+        allocate::copy(bytes).map(|copy| Self::new(copy.into()))
     }
 }
 
@@ -33,15 +33,23 @@ fn cost(key: &[u8], value: &[u8]) -> usize {
     ENTRY_COST + key.len() + value.len()
 }
 
-/// Keys that start with a zero byte are found only by a prefix that does too.
-fn keys_under<'a, V>(
-    map: &'a BTreeMap<Bytes, V>,
-    prefix: &'a [u8],
-) -> impl Iterator<Item = &'a Bytes> {
-    map.range::<[u8], _>((Bound::Included(prefix), Bound::Unbounded))
-        .map(|(key, _)| key)
-        .take_while(move |key| key.starts_with(prefix))
-        .filter(move |key| !prefix.is_empty() || key.first() != Some(&0))
+/// Grows in place if there is room, unless a reply in flight still shares the bytes.
+fn extend(bytes: &mut Bytes, more: &[u8]) -> Result<()> {
+    match std::mem::take(bytes).try_into_mut() {
+        Ok(mut own) if own.capacity() - own.len() >= more.len() => {
+            own.extend_from_slice(more);
+            *bytes = own.freeze();
+            return Ok(());
+        }
+        held => *bytes = held.map_or_else(|shared| shared, Into::into),
+    }
+    let len = bytes.len() + more.len();
+    let mut grown =
+        allocate::with_capacity(len + len / 2).or_else(|_| allocate::with_capacity(len))?;
+    grown.extend_from_slice(bytes);
+    grown.extend_from_slice(more);
+    *bytes = grown.into();
+    Ok(())
 }
 
 impl State {
@@ -63,8 +71,8 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn put(&mut self, job: JobId, key: &[u8], value: Value) -> Result<()> {
-        self.write(job, key, value)?;
+    pub(super) fn set(&mut self, job: JobId, key: &[u8], value: &[u8]) -> Result<()> {
+        self.write(job, key, Value::new(self.memory.keep(value)?))?;
         self.wake(job, key, |_| true);
         Ok(())
     }
@@ -140,9 +148,11 @@ impl State {
         let latest: HashMap<&[u8], &[u8]> = pairs.iter().copied().collect();
         let old = latest.keys().filter_map(|key| Some(cost(key, self.value(job, key)?))).sum();
         let new = latest.iter().map(|(key, value)| cost(key, value)).sum();
+        let copy = |(key, value)| Ok((allocate::copy(key)?, self.memory.keep(value)?));
+        let copies: Vec<_> = latest.into_iter().map(copy).collect::<Result<_>>()?;
         self.memory.exchange(old, new)?;
-        for (key, value) in latest {
-            self.jobs[job].values.insert(Bytes::copy_from_slice(key), Value::copied(value));
+        for (key, value) in copies {
+            self.jobs[job].values.insert(key.into(), Value::new(value));
         }
         for (key, _) in pairs {
             self.wake(job, key, |_| true);
@@ -164,20 +174,21 @@ impl State {
         let total = held.checked_add(amount).ok_or_else(|| {
             Kind::Limit.error(format!("{held} + {amount} does not fit in 64 bits"))
         })?;
-        self.put(job, key, Value::copied(total.to_string().as_bytes()))?;
+        self.set(job, key, total.to_string().as_bytes())?;
         Ok(total)
     }
 
     pub(super) fn append(&mut self, job: JobId, key: &[u8], more: &[u8]) -> Result<()> {
         let Some(held) = self.jobs[job].values.get_mut(key) else {
-            return self.put(job, key, Value::copied(more));
+            return self.set(job, key, more);
         };
         within("the whole value", held.bytes.len() + more.len(), self.settings.limits.max_value)?;
         self.memory.take(more.len())?;
-        // Grows in place, unless a reply in flight still shares the bytes.
-        let mut grown = BytesMut::from(std::mem::take(held).bytes);
-        grown.extend_from_slice(more);
-        held.bytes = grown.freeze();
+        if let Err(error) = extend(&mut held.bytes, more) {
+            self.memory.give_back(more.len());
+            return Err(error);
+        }
+        held.cupy_integer = false;
         self.wake(job, key, |_| true);
         Ok(())
     }
@@ -193,30 +204,13 @@ impl State {
         if held.map(|held| &held[..]) != expected {
             return Ok(Reply::Swap { swapped: false, held: held.cloned() });
         }
-        self.put(job, key, Value::copied(desired))?;
+        self.set(job, key, desired)?;
         Ok(Reply::Swap { swapped: true, held: None })
     }
 
     pub(super) fn delete(&mut self, job: JobId, key: &[u8]) -> bool {
         let removed = self.jobs[job].values.remove(key);
         removed.map(|value| self.memory.give_back(cost(key, &value.bytes))).is_some()
-    }
-
-    pub(super) fn list(&self, job: JobId, prefix: &[u8]) -> Result<Reply> {
-        self.values_reply(keys_under(&self.jobs[job].values, prefix).cloned().map(Some).collect())
-    }
-
-    pub(super) fn delete_prefix(&mut self, job: JobId, prefix: &[u8]) -> i64 {
-        let keys: Vec<Bytes> = keys_under(&self.jobs[job].values, prefix).cloned().collect();
-        keys.iter().map(|key| i64::from(self.delete(job, key))).sum()
-    }
-
-    pub(super) fn delete_queues(&mut self, job: JobId, prefix: &[u8]) {
-        let names: Vec<Bytes> = keys_under(&self.jobs[job].queues, prefix).cloned().collect();
-        for name in names {
-            let items = self.jobs[job].queues.remove(&name).unwrap_or_default();
-            self.memory.give_back(items.iter().map(|item| cost(&name, item)).sum());
-        }
     }
 
     pub(super) fn queue_push(
@@ -226,7 +220,7 @@ impl State {
         item: &[u8],
         front: bool,
     ) -> Result<()> {
-        let item = Bytes::copy_from_slice(item);
+        let item = self.memory.keep(item)?;
         let oldest_taker =
             self.jobs[job].waiting_on.get(name).into_iter().flatten().find_map(|id| {
                 match self.waiters[id].awaited {
@@ -238,6 +232,11 @@ impl State {
         if let Some((popper, true)) = oldest_taker {
             self.finish(popper, Ok(Reply::Value(item)));
             return Ok(());
+        }
+        if let Some(queue) = self.jobs[job].queues.get_mut(name) {
+            queue
+                .try_reserve(1)
+                .map_err(|_| allocate::no_memory(2 * queue.len() * size_of::<Bytes>()))?;
         }
         self.memory.take(cost(name, &item))?;
         let queue = self.jobs[job].queues.entry(Bytes::copy_from_slice(name)).or_default();
@@ -254,14 +253,19 @@ impl State {
     }
 
     pub(super) fn queue_pop(&mut self, caller: Caller, name: &[u8]) -> Result<Option<Reply>> {
-        let queues = &mut self.jobs[caller.job].queues;
-        let Some(item) = queues.get_mut(name).and_then(|queue| queue.pop_front()) else {
-            return self.park_for_data(caller, Awaited::Item(Bytes::copy_from_slice(name)));
-        };
+        match self.take_item(caller.job, name) {
+            Some(item) => Ok(Some(Reply::Value(item))),
+            None => self.park_for_data(caller, Awaited::Item(Bytes::copy_from_slice(name))),
+        }
+    }
+
+    pub(super) fn take_item(&mut self, job: JobId, name: &[u8]) -> Option<Bytes> {
+        let queues = &mut self.jobs[job].queues;
+        let item = queues.get_mut(name)?.pop_front()?;
         if queues[name].is_empty() {
             queues.remove(name);
         }
         self.memory.give_back(cost(name, &item));
-        Ok(Some(Reply::Value(item)))
+        Some(item)
     }
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::job::{Obstacle, Roster, Seat};
 use super::waiters::Awaited;
-use super::{Action, BEATS_PER_TIMEOUT, Caller, ClientId, JobId, State, Timer};
+use super::{
+    Action, CHECKS_PER_TIMEOUT, Caller, ClientId, JobId, SILENT_CHECKS_BORNE, State, Timer,
+};
 use crate::store::limits::{MAX_NAME, MAX_REASON, MAX_WORLD_SIZE};
 use crate::store::limits::{checked_heartbeat_timeout, truncated, within};
 use crate::store::request::{Claim, Reply, WHOLE_JOB, Welcome};
@@ -101,7 +103,7 @@ impl State {
         let mut next_check = None;
         if claim.world_size > 0 {
             restarts = self.seat(job, client, claim, now)?;
-            next_check = Some(now + heartbeat_timeout / BEATS_PER_TIMEOUT);
+            next_check = Some(now + heartbeat_timeout / CHECKS_PER_TIMEOUT);
         }
         self.jobs[job].clients += 1;
         self.clients[client].job = Some(job);
@@ -198,7 +200,8 @@ impl State {
     }
 
     /// The client says goodbye.
-    pub fn leave(&mut self, client: ClientId) {
+    pub fn leave(&mut self, client: ClientId, now: Instant) {
+        self.now = now;
         if let Some((job, rank)) = self.unseat(client) {
             self.depart(job, rank, &Verdict::Left);
         }
@@ -238,8 +241,8 @@ impl State {
         }
         client.silent_checks += 1;
         let timeout = client.heartbeat_timeout;
-        if client.silent_checks <= BEATS_PER_TIMEOUT {
-            return self.set_client_timer(id, Some(now + timeout / BEATS_PER_TIMEOUT));
+        if client.silent_checks <= SILENT_CHECKS_BORNE {
+            return self.set_client_timer(id, Some(now + timeout / CHECKS_PER_TIMEOUT));
         }
         let why =
             format!("no heartbeat for {}, so it is frozen or cut off", show_duration(timeout));

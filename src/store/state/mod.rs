@@ -6,11 +6,13 @@ mod groups;
 mod job;
 mod keys;
 mod members;
+mod memory;
 #[cfg(test)]
 mod model;
 mod rank_set;
 mod report;
 mod rounds;
+mod scans;
 #[cfg(test)]
 mod tests;
 mod waiters;
@@ -18,11 +20,15 @@ mod waiters;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
+use bytes::Bytes;
 use slab::Slab;
 
 pub use self::foreign::{Foreign, Wake};
 use self::job::Job;
 pub use self::keys::Value;
+use self::memory::Memory;
+pub use self::scans::KeyEncoder;
+use self::scans::{Scan, Work};
 use self::waiters::{Waiter, WaiterId};
 use super::limits::{Limits, check_sizes};
 use super::request::{Reply, Request};
@@ -34,9 +40,12 @@ use crate::{Error, Kind, Result};
 pub type ClientId = usize;
 type JobId = usize;
 
-/// A member is lost when this many checks in a row find that it has been silent. Counting checks
-/// rather than time spares a job that is suspended as a whole and then resumed.
 pub const BEATS_PER_TIMEOUT: u32 = 4;
+/// The server counts its looks at a silent member, and not the time, which spares a job that is
+/// stopped as a whole and then resumed.
+const CHECKS_PER_TIMEOUT: u32 = 2 * BEATS_PER_TIMEOUT;
+/// A stall can begin just before a heartbeat is due, so that much more silence is borne.
+const SILENT_CHECKS_BORNE: u32 = CHECKS_PER_TIMEOUT + CHECKS_PER_TIMEOUT / BEATS_PER_TIMEOUT;
 /// Roughly what the maps spend on an entry, beside its own bytes.
 const ENTRY_COST: usize = 128;
 
@@ -92,6 +101,7 @@ struct Client {
     timer: Option<Instant>,
     heartbeat_timeout: Duration,
     silent_checks: u32,
+    scanning: bool,
 }
 
 /// The request being served.
@@ -105,33 +115,6 @@ struct Caller {
     due: Option<Instant>,
 }
 
-struct Memory {
-    used: usize,
-    limit: usize,
-}
-
-impl Memory {
-    /// Counts `more` bytes in place of `less`, if they fit.
-    fn exchange(&mut self, less: usize, more: usize) -> Result<()> {
-        let needed = (self.used - less).saturating_add(more);
-        if needed > self.limit && more > less {
-            let limit = self.limit;
-            let message = format!("the store would hold {needed} bytes, and its limit is {limit}");
-            return Err(Kind::Limit.error(message));
-        }
-        self.used = needed;
-        Ok(())
-    }
-
-    fn take(&mut self, bytes: usize) -> Result<()> {
-        self.exchange(0, bytes)
-    }
-
-    fn give_back(&mut self, bytes: usize) {
-        self.used -= bytes;
-    }
-}
-
 pub struct State {
     settings: Settings,
     clients: Slab<Client>,
@@ -140,8 +123,11 @@ pub struct State {
     waiters: HashMap<WaiterId, Waiter>,
     next_waiter: WaiterId,
     timers: BTreeSet<(Instant, Timer)>,
+    scans: VecDeque<Scan>,
     memory: Memory,
     actions: VecDeque<Action>,
+    /// The latest time that it was given.
+    now: Instant,
 }
 
 impl State {
@@ -154,8 +140,10 @@ impl State {
             waiters: HashMap::new(),
             next_waiter: 0,
             timers: BTreeSet::new(),
-            memory: Memory { used: 0, limit: settings.limits.max_memory },
+            scans: VecDeque::new(),
+            memory: Memory::new(settings.limits.max_memory),
             actions: VecDeque::new(),
+            now: Instant::ORIGIN,
         }
     }
 
@@ -172,6 +160,8 @@ impl State {
 
     /// The connection has gone. A member that has not left is lost.
     pub fn disconnect(&mut self, client: ClientId, now: Instant) {
+        self.now = now;
+        self.detach_scan(client);
         self.connection_closed(client, now);
         if let Some(job) = self.clients.remove(client).job {
             self.jobs[job].clients -= 1;
@@ -182,6 +172,11 @@ impl State {
     /// The client is alive.
     pub fn heard(&mut self, client: ClientId) {
         self.clients[client].silent_checks = 0;
+    }
+
+    /// Lets the requests in `frame` be stored with no copy, until another frame is lent.
+    pub fn lend(&mut self, frame: Bytes) {
+        self.memory.frame = frame;
     }
 
     /// Serves a request. `None` means that it is parked, and an [`Action::Answer`] will carry `id`.
@@ -196,6 +191,7 @@ impl State {
         let Client { job: Some(job), rank, .. } = self.clients[client] else {
             return Some(Err(Kind::Protocol.error("a request came before the handshake")));
         };
+        self.now = now;
         let due = timeout.and_then(|timeout| now.checked_add(timeout));
         self.serve(Caller { client, id, job, rank, due }, request, now).transpose()
     }
@@ -219,7 +215,12 @@ impl State {
             }
             Request::WaitForMembers => return self.wait_for_members(caller),
             Request::Events { from, interest } => return self.events(caller, from, interest),
-            Request::Set { key, value } => self.put(job, key, Value::copied(value)).map(done),
+            Request::List { prefix } => return self.scan(caller, Work::list(prefix)),
+            Request::DeletePrefix { prefix } => {
+                return self.scan(caller, Work::delete(prefix));
+            }
+            Request::Status => return self.scan(caller, Work::status(&self.outline(job))),
+            Request::Set { key, value } => self.set(job, key, value).map(done),
             Request::MultiGet { ref keys } => self.get_many(job, keys),
             Request::MultiSet { ref pairs } => self.set_many(job, pairs).map(done),
             Request::Add { key, amount } => self.add(job, key, amount).map(Reply::Number),
@@ -228,13 +229,10 @@ impl State {
                 self.compare_set(job, key, expected, desired)
             }
             Request::Delete { key } => Ok(Reply::Number(self.delete(job, key).into())),
-            Request::List { prefix } => self.list(job, prefix),
-            Request::DeletePrefix { prefix } => Ok(Reply::Number(self.delete_prefix(job, prefix))),
             Request::QueuePush { name, value, front } => {
                 self.queue_push(job, name, value, front).map(done)
             }
             Request::QueueLen { name } => Ok(Reply::Number(self.jobs[job].queue_len(name) as i64)),
-            Request::Status => Ok(Reply::Status(Box::new(self.status(job, now)))),
             Request::Settle { rank, ref verdict } => self.settle(job, rank, verdict, now).map(done),
             Request::Abort { code, message } => {
                 self.abort(caller, code, message);
@@ -249,11 +247,16 @@ impl State {
 
     /// When [`State::advance`] next has something to do.
     pub fn next_timer(&self) -> Option<Instant> {
-        self.timers.first().map(|&(due, _)| due)
+        match self.scans.is_empty() {
+            true => self.timers.first().map(|&(due, _)| due),
+            false => Some(Instant::ORIGIN),
+        }
     }
 
-    /// Runs the timers that are due.
+    /// Runs the timers that are due, and a slice of any long request.
     pub fn advance(&mut self, now: Instant) {
+        self.now = now;
+        self.advance_scans();
         while let Some(&(due, timer)) = self.timers.first()
             && due <= now
         {
@@ -294,7 +297,7 @@ impl State {
     }
 
     fn forget_job_if_unused(&mut self, job: JobId) {
-        if !self.settings.supervised && self.jobs[job].is_unused() {
+        if !self.settings.supervised && self.jobs[job].is_unused() && !self.has_scan(job) {
             let gone = self.jobs.remove(job);
             self.job_names.remove(&gone.name);
         }

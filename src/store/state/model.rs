@@ -13,6 +13,7 @@ use super::{Action, ClientId, Settings, State};
 use crate::Kind;
 use crate::store::describe::ranks_text;
 use crate::store::request::{Claim, Collective, Reply, Request, WHOLE_JOB};
+use crate::store::wire::native::replies;
 use crate::sys::clock::Instant;
 
 const RANKS: usize = 3;
@@ -338,7 +339,7 @@ impl Trial {
                 let Some(client) = self.clients[slot].take() else { return };
                 let orderly = matches!(step, Step::Leave(_));
                 if orderly {
-                    self.state.leave(client);
+                    self.state.leave(client, now);
                 }
                 self.state.disconnect(client, now);
                 self.model.go(slot, if orderly { Standing::Left } else { Standing::Lost });
@@ -354,13 +355,10 @@ impl Trial {
                 let Some(client) = self.clients[slot] else { return };
                 self.last_id += 1;
                 let id = self.last_id;
-                let at_once = self.state.request(
-                    client,
-                    id,
-                    request,
-                    timeout.map(Duration::from_millis),
-                    now,
-                );
+                let at_once = self
+                    .state
+                    .request(client, id, request, timeout.map(Duration::from_millis), now)
+                    .map(replies::received);
                 self.answers.extend(at_once.map(|outcome| (id, outcome)));
                 self.model.call(id, slot, request, timeout);
             }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::job::{Pause, Seat};
 use super::waiters::{Awaited, WaiterId};
 use super::{Action, Caller, ClientId, JobId, State};
+use crate::store::limits::MAX_WORLD_SIZE;
 use crate::store::request::Reply;
 use crate::store::status::{Event, EventKind, Interest, JobStatus, MemberStatus};
 use crate::store::status::{RoundStatus, STATUS_VERSION};
@@ -123,14 +124,21 @@ impl State {
         }
     }
 
-    pub(super) fn status(&self, job: JobId, now: Instant) -> JobStatus {
+    /// All at once, for the server's owner.
+    pub fn status(&self, client: ClientId, now: Instant) -> Option<JobStatus> {
+        let job = self.clients[client].job?;
+        let outline = self.outline(job);
+        let members = (0..outline.world_size).map(|rank| self.member_status(job, rank, now));
+        Some(JobStatus { members: members.collect(), ..outline })
+    }
+
+    /// The status without its members.
+    pub(super) fn outline(&self, job: JobId) -> JobStatus {
         let job = &self.jobs[job];
         let roster = &job.roster;
-        let member = |rank| match roster.seats.get(&rank) {
-            Some(seat) => self.member_status(rank, seat, now),
-            None => MemberStatus { rank, ..MemberStatus::default() },
-        };
-        let rounds = job.rounds.iter().map(|(key, round)| {
+        // Each round lists the ranks that it lacks.
+        let rounds_shown = (MAX_WORLD_SIZE / roster.world_size.max(1)) as usize;
+        let rounds = job.rounds.iter().take(rounds_shown).map(|(key, round)| {
             let mut absent = job.absent_ranks(key, round);
             absent.sort_unstable();
             RoundStatus { what: round.title(key), absent }
@@ -139,7 +147,7 @@ impl State {
             version: STATUS_VERSION,
             world_size: roster.world_size,
             attempt: self.settings.attempt,
-            members: (0..roster.world_size).map(member).collect(),
+            members: Vec::new(),
             rounds: rounds.collect(),
             abort: roster.abort.as_ref().map(|(abort, _)| abort.clone()),
             stop_step: roster.stop_step,
@@ -148,7 +156,10 @@ impl State {
         }
     }
 
-    fn member_status(&self, rank: u32, seat: &Seat, now: Instant) -> MemberStatus {
+    pub(super) fn member_status(&self, job: JobId, rank: u32, now: Instant) -> MemberStatus {
+        let Some(seat) = self.jobs[job].roster.seats.get(&rank) else {
+            return MemberStatus { rank, ..MemberStatus::default() };
+        };
         let (paused, idle_since) = match seat.pause {
             Pause::None => (false, seat.active_at),
             Pause::Until(end) => (now < end, end),
@@ -171,6 +182,7 @@ impl State {
             waits: waits.collect(),
             gone_order: seat.gone_order,
             told_of: seat.told_of,
+            told_ago: seat.told.as_ref().map(|told| now - told.end..now - told.start),
             why: seat.why.clone(),
         }
     }

@@ -11,6 +11,7 @@ use super::{Caller, JobId, State};
 use crate::store::describe::{quoted, ranges_text, ranks_text};
 use crate::store::limits::{max_payload, within};
 use crate::store::request::{Collective, Reply, WHOLE_JOB};
+use crate::sys::allocate;
 use crate::{Kind, Result};
 
 /// A timeout looks for its absent ranks in this many other rounds.
@@ -65,7 +66,7 @@ impl Round {
     fn joined_data(&self, max_value: usize) -> Result<Bytes> {
         let total = self.arrivals.values().map(|arrival| arrival.data.len()).sum();
         within("the gathered data", total, max_payload(max_value))?;
-        let mut all = Vec::with_capacity(total);
+        let mut all = allocate::with_capacity(total)?;
         self.arrivals.values().for_each(|arrival| all.extend_from_slice(&arrival.data));
         Ok(all.into())
     }
@@ -185,6 +186,7 @@ impl State {
             return Err(Kind::Invalid.error(message));
         }
 
+        let data = self.memory.keep(data)?;
         let awaited = Awaited::Round { key: key.clone(), place };
         let waiter = self.park(caller, awaited, name.len() + data.len())?;
         let rounds = &mut self.jobs[caller.job].rounds;
@@ -196,7 +198,6 @@ impl State {
             came: RankSet::default(),
             gave_up_elsewhere: None,
         });
-        let data = Bytes::copy_from_slice(data);
         round.arrivals.insert(place, Arrival { waiter, rank, collective, data });
         round.came.insert(place);
         round.disputed |= !collective.agrees_with(round.opened_as);

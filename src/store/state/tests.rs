@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use super::scans::SLICE;
 use super::{Action, ClientId, Settings, State};
 use crate::store::limits::{Limits, MAX_PARKED};
 use crate::store::request::{Claim, Collective, Reply, Request, WHOLE_JOB, group_prefix};
 use crate::store::status::{EventKind, Interest, JobStatus, MemberState, Verdict};
+use crate::store::wire::native::replies;
 use crate::sys::clock::Instant;
 use crate::{Error, Kind, Result};
 
@@ -46,7 +48,7 @@ impl Rig {
     }
 
     fn call(&mut self, client: ClientId, request: &Request<'_>) -> Option<Result<Reply>> {
-        self.state.request(client, 1, request, None, self.now)
+        self.state.request(client, 1, request, None, self.now).map(replies::received)
     }
 
     fn park(&mut self, client: ClientId, request: &Request<'_>) {
@@ -138,7 +140,7 @@ fn a_rank_that_left_and_then_failed_is_lost() {
     let mut rig = Rig::supervised(2, false);
     let [waiting, failing] = [0, 1].map(|rank| rig.join(rank));
     rig.park(waiting, &GET);
-    rig.state.leave(failing);
+    rig.state.leave(failing, rig.now);
     assert_eq!(rig.answers(), []);
     rig.settle(1, Verdict::Lost("exit code 1".into()));
     assert!(rig.only_failure(waiting).ends_with("exit code 1"));
@@ -168,12 +170,13 @@ fn a_silent_member_is_lost_but_not_one_suspended_with_its_server() {
     let [live, frozen] = [0, 1].map(|rank| rig.join(rank));
     rig.park(live, &GET);
     rig.pass(100_000);
-    for _ in 0..3 {
+    // The timeout of 300 s, from a stall that began when a heartbeat was due.
+    for _ in 0..9 {
         rig.state.heard(live);
-        rig.pass(75);
+        rig.pass(38);
     }
     assert_eq!(rig.answers(), []);
-    rig.pass(75);
+    rig.pass(38);
     let answers = rig.answers();
     assert_eq!([answers[0].0, answers[1].0], [frozen, live]);
     let message = &answers[1].1.as_ref().unwrap_err().message;
@@ -184,7 +187,7 @@ fn a_silent_member_is_lost_but_not_one_suspended_with_its_server() {
 fn losses_are_replayed_in_order_and_departures_are_not_losses() {
     let mut rig = Rig::new(4, Settings::default());
     let [watcher, leaver, second, first] = [0, 1, 2, 3].map(|rank| rig.join(rank));
-    rig.state.leave(leaver);
+    rig.state.leave(leaver, rig.now);
     rig.state.disconnect(first, rig.now);
     rig.state.disconnect(second, rig.now);
     let Some(Ok(Reply::Events { events, next })) = rig.call(watcher, &LOSSES) else { panic!() };
@@ -271,9 +274,9 @@ fn a_subgroup_outlives_an_outsider_and_leaves_nothing() {
     rig.park(clients[0], &barrier_in(1));
     rig.state.disconnect(clients[1], rig.now);
     assert_eq!(rig.status().rounds[0].absent, [2]);
-    rig.state.release_group(clients[2], 1);
+    rig.state.release_group(clients[2], 1, rig.now);
     assert_eq!(rig.only_failure(clients[0]), "rank 2 (host n2, pid 102) has left the subgroup");
-    rig.state.leave(clients[0]);
+    rig.state.leave(clients[0], rig.now);
     assert_eq!((rig.status().keys, rig.status().memory), (0, 0));
 }
 
@@ -322,4 +325,55 @@ fn blocked_calls_and_handshakes_are_bounded() {
     assert_eq!(rig.refused(stranger, &GET).kind, Kind::Protocol);
     rig.pass(30);
     assert!(matches!(&rig.answers()[..], [(closed, Err(_))] if *closed == stranger));
+}
+
+#[test]
+fn long_requests_are_served_in_slices_and_others_in_between() {
+    const KEYS: usize = 3 * SLICE;
+    let mut rig = Rig::new(3 * SLICE as u32, Settings::default());
+    let [asker, other] = [0, 1].map(|rank| rig.join(rank));
+    let keys: Vec<_> = (0..KEYS).map(|n| format!("k/{n:06}")).collect();
+    let pairs = keys.iter().map(|key| (key.as_bytes(), &b"v"[..])).collect();
+    rig.call(asker, &Request::MultiSet { pairs }).unwrap().unwrap();
+    let in_slices = |rig: &mut Rig, request: Request<'_>| {
+        rig.park(asker, &request);
+        for _ in 0..2 {
+            assert!(rig.state.is_scanning(asker) && rig.answers().is_empty());
+            rig.call(other, &Request::Add { key: b"turns", amount: 1 }).unwrap().unwrap();
+            rig.pass(0);
+        }
+        replies::received(rig.answers().remove(0).1).unwrap()
+    };
+    let listed = keys.iter().map(|key| Some(key.clone().into())).collect();
+    assert_eq!(in_slices(&mut rig, Request::List { prefix: b"k/" }), Reply::Values(listed));
+    let status = in_slices(&mut rig, Request::Status).into_status().unwrap();
+    assert!(status.members.iter().map(|member| member.rank).eq(0..rig.world_size));
+    let deleted = in_slices(&mut rig, Request::DeletePrefix { prefix: b"k/" });
+    assert_eq!(deleted, Reply::Number(KEYS as i64));
+    assert_eq!(rig.state.status(asker, rig.now).unwrap().keys, 1);
+}
+
+#[test]
+fn a_long_deletion_outlives_its_client_and_then_its_job() {
+    let mut rig = Rig::new(0, Settings::default());
+    let keys: Vec<_> = (0..=SLICE).map(|n| n.to_string()).collect();
+    let pairs = keys.iter().map(|key| (key.as_bytes(), &b""[..])).collect();
+    rig.call(rig.launcher, &Request::MultiSet { pairs }).unwrap().unwrap();
+    rig.park(rig.launcher, &Request::DeletePrefix { prefix: b"" });
+    rig.state.disconnect(rig.launcher, rig.now);
+    rig.pass(0);
+    assert_eq!((rig.state.memory.used, rig.state.jobs.len(), rig.state.next_timer()), (0, 0, None));
+}
+
+#[test]
+fn a_status_says_since_when_a_rank_has_known_of_losses() {
+    let mut rig = Rig::new(2, Settings::default());
+    let [told, lost] = [0, 1].map(|rank| rig.join(rank));
+    rig.state.disconnect(lost, rig.now);
+    for seconds in [20, 4, 3] {
+        rig.refused(told, &GET);
+        rig.pass(seconds);
+    }
+    let status = rig.state.status(told, rig.now).unwrap();
+    assert_eq!(status.members[0].told_ago, Some(Duration::from_secs(3)..Duration::from_secs(7)));
 }

@@ -10,7 +10,7 @@ use super::{Action, Caller, ClientId, ENTRY_COST, JobId, State, Timer};
 use crate::store::describe::{keys_text, quoted, ranges_text};
 use crate::store::limits::MAX_PARKED;
 use crate::store::request::Reply;
-use crate::store::status::Interest;
+use crate::store::status::{AFTERSHOCK, Interest};
 use crate::sys::clock::Instant;
 use crate::{Error, Kind, Result};
 
@@ -159,8 +159,11 @@ impl State {
 
     pub(super) fn note_told(&mut self, job: JobId, rank: Option<u32>, of: Option<u32>) {
         let seats = &mut self.jobs[job].roster.seats;
-        if let Some(seat) = rank.filter(|_| rank != of).and_then(|rank| seats.get_mut(&rank)) {
+        let told = rank.filter(|_| of.is_some() && rank != of);
+        if let Some(seat) = told.and_then(|rank| seats.get_mut(&rank)) {
             seat.told_of = seat.told_of.or(of);
+            let run = seat.told.take().filter(|told| self.now - told.end < AFTERSHOCK);
+            seat.told = Some(run.map_or(self.now, |run| run.start)..self.now);
         }
     }
 

@@ -56,14 +56,14 @@ impl Frame {
 /// An integer becomes decimal text. As in CuPy, an unknown tag is taken for part of the bytes.
 pub fn untagged(tagged: &[u8]) -> Result<Value> {
     Ok(match tagged {
-        [BYTES_TAG, bytes @ ..] => Value::copied(bytes),
+        [BYTES_TAG, bytes @ ..] => Value::copied(bytes)?,
         [INTEGER_TAG, digits @ ..] => {
             let Ok(digits) = digits.try_into() else {
                 bail!(Protocol, "an integer has {} bytes, not 8", digits.len());
             };
             Value { bytes: u64::from_be_bytes(digits).to_string().into(), cupy_integer: true }
         }
-        _ => Value::copied(tagged),
+        _ => Value::copied(tagged)?,
     })
 }
 

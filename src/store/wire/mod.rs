@@ -21,6 +21,8 @@ pub struct Link<'a> {
     /// Unfinished requests already fill the server's memory. If this one is unfinished too, and is
     /// neither dropped nor refused, its connection is closed.
     pub crowded: bool,
+    /// The client has closed its end.
+    pub hung_up: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +39,11 @@ pub enum Flow {
 pub trait Protocol: Send {
     /// Serves the request at the start of `input`, which is not empty.
     fn receive(&mut self, input: &[u8], link: &mut Link<'_>) -> Flow;
+
+    /// The whole length of the unfinished request that `input` begins, if the protocol tells it.
+    fn request_len(&self, _input: &[u8]) -> Option<usize> {
+        None
+    }
 
     /// A parked request has finished.
     fn answer(&mut self, id: u32, outcome: Result<Reply>, output: &mut Output);

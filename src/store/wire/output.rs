@@ -6,8 +6,10 @@ use std::os::fd::AsFd;
 
 use bytes::{Buf, Bytes};
 
+use crate::Result;
 use crate::net::codec::Writer;
 use crate::net::stream;
+use crate::sys::allocate;
 
 /// Larger values are shared between connections rather than copied for each.
 const LARGEST_COPY: usize = 2048;
@@ -52,6 +54,12 @@ impl Output {
         self
     }
 
+    /// Makes room for the values that `shared` would copy, each with a length.
+    pub fn reserve_for<'a>(&mut self, values: impl Iterator<Item = &'a Bytes>) -> Result<()> {
+        let copied = values.map(Bytes::len).filter(|len| *len <= LARGEST_COPY);
+        allocate::grow(&mut self.tail, copied.map(|len| size_of::<u64>() + len).sum())
+    }
+
     /// The end of the output, for a frame whose length is filled in afterwards.
     pub fn tail(&mut self) -> &mut Vec<u8> {
         &mut self.tail
@@ -75,8 +83,13 @@ impl Output {
 
     /// Sends what the socket takes without waiting, and returns how much that was.
     pub fn flush(&mut self, socket: impl AsFd) -> io::Result<usize> {
+        self.flush_about(usize::MAX, socket)
+    }
+
+    /// As `flush`, but stops once `limit` bytes have gone.
+    pub fn flush_about(&mut self, limit: usize, socket: impl AsFd) -> io::Result<usize> {
         let before = self.len();
-        while !self.is_empty() {
+        while !self.is_empty() && before - self.len() < limit {
             match self.send(&socket) {
                 Ok(()) => {}
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,

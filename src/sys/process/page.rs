@@ -96,8 +96,12 @@ impl Page {
         let _ = self.failed_at.compare_exchange(0, monotonic_ns(), Relaxed, Relaxed);
     }
 
+    /// Keeps the latest loss that came before the failure.
     pub fn note_peer_lost(&self) {
-        let _ = self.peer_lost_at.compare_exchange(0, monotonic_ns(), Relaxed, Relaxed);
+        let now = monotonic_ns();
+        if self.failed_at.load(Relaxed) == 0 {
+            self.peer_lost_at.fetch_max(now, Relaxed);
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 //! A call does its own I/O. When several are waiting, one of them reads for all, and hands that
 //! duty on when its own reply has come.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -17,6 +17,7 @@ use super::input::Input;
 use crate::net::codec::Writer;
 use crate::net::stream::{cancelled, wait_ready};
 use crate::store::client::backend::{Call, GRACE};
+use crate::store::client::unconfirmed::{self, Pending};
 use crate::store::request::{Reply, Request};
 use crate::store::state::BEATS_PER_TIMEOUT;
 use crate::store::wire::Output;
@@ -29,9 +30,7 @@ use crate::{Deadline, Error, Kind, Result, sys};
 
 /// A request is not queued behind more than this, so a frozen server cannot make the queue grow.
 const QUEUE_LIMIT: usize = 64 << 10;
-const LARGEST_COPY_UNDER_LOCK: usize = 16 << 10;
-/// Room for what a frame holds beside its keys and values, unless it has very many.
-const FRAMING: usize = 4096;
+const LARGEST_COPY_UNDER_LOCK: usize = 20 << 10;
 /// Each time this much has moved, a call whose time is up gets another grace: it is a long
 /// transfer, not a wait.
 const HEADWAY: u64 = 64 << 10;
@@ -57,14 +56,20 @@ impl Slot {
     }
 }
 
+enum Abandoned {
+    /// An item that comes is put back in this queue.
+    Pop(Vec<u8>),
+    Round(Pending),
+}
+
 struct Shared {
     output: Output,
     /// `None` while a thread is reading.
     input: Option<Input>,
     calls: Vec<Slot>,
     last_id: u32,
-    /// The queues of pops that were given up. An item that comes for one is put back.
-    abandoned_pops: BTreeMap<u32, Vec<u8>>,
+    /// By id, the calls that were given up and whose replies still matter.
+    abandoned: HashMap<u32, Abandoned>,
     /// No more requests are sent.
     leaving: bool,
     /// Set once, for good.
@@ -97,7 +102,7 @@ impl Connection {
             input: Some(Input::default()),
             calls: Vec::new(),
             last_id: NO_ID,
-            abandoned_pops: BTreeMap::new(),
+            abandoned: HashMap::new(),
             leaving: false,
             ended: None,
             first_loss: None,
@@ -113,7 +118,7 @@ impl Connection {
             self.interrupt.get_or_try_init(Event::new)?;
         }
         let mut shared = self.shared.lock();
-        if shared.calls.is_empty() {
+        if !shared.awaits_replies() {
             shared.next_ping = Deadline::after(self.patience / BEATS_PER_TIMEOUT);
         }
         let id = shared.open_slot();
@@ -163,7 +168,7 @@ impl Connection {
             }
             if call.is_closed() || overdue || (shared.leaving && !sent) {
                 let why = if overdue { self.no_answer() } else { cancelled() };
-                return Err(if sent { self.abandon(shared, id, request, why) } else { why });
+                return Err(if sent { self.abandon(shared, id, request, call, why) } else { why });
             }
             if !sent && shared.output.len() < QUEUE_LIMIT {
                 self.send(shared, id, request, call.deadline)?;
@@ -202,10 +207,10 @@ impl Connection {
             slot.popping = true;
         }
         let message = Message::Call(request.clone(), deadline.remaining());
-        if request.payload_len() <= LARGEST_COPY_UNDER_LOCK {
+        if request.encoded_len() <= LARGEST_COPY_UNDER_LOCK {
             message.encode_into(shared.output.tail(), id);
         } else {
-            let mut frame = sys::allocate::with_capacity(request.payload_len() + FRAMING)?;
+            let mut frame = sys::allocate::with_capacity(request.encoded_len())?;
             MutexGuard::unlocked(shared, || message.encode_into(&mut frame, id));
             shared.output.shared(&Bytes::from(frame));
         }
@@ -218,14 +223,24 @@ impl Connection {
     }
 
     /// Gives up on a request that the server has, and returns the call's error.
-    fn abandon(&self, shared: &mut Guard<'_>, id: u32, request: &Request<'_>, why: Error) -> Error {
-        match request {
-            // The round may yet complete with this rank counted in, so it cannot go on as a member.
-            Request::Arrive { .. } if why.kind == Kind::Timeout => {
-                let why = format!("it did not confirm a timeout within {}", show_duration(GRACE));
-                return self.lose(shared, Kind::PeerLost.error(why));
+    fn abandon(
+        &self,
+        shared: &mut Guard<'_>,
+        id: u32,
+        request: &Request<'_>,
+        call: Call<'_>,
+        mut why: Error,
+    ) -> Error {
+        match *request {
+            Request::Arrive { group, name, collective, .. } if why.kind == Kind::Timeout => {
+                // Of two threads in one round, the server refuses the second.
+                let round = call.unconfirmed.add((group, name.to_vec()), collective, false);
+                shared.abandoned.extend(round.map(|round| (id, Abandoned::Round(round))));
+                why = unconfirmed::no_answer(&self.title);
             }
-            Request::QueuePop { name } => _ = shared.abandoned_pops.insert(id, name.to_vec()),
+            Request::QueuePop { name } => {
+                shared.abandoned.insert(id, Abandoned::Pop(name.to_vec()));
+            }
             _ => {}
         }
         if request.waits() {
@@ -293,9 +308,9 @@ impl Connection {
     fn check_pulse(&self, shared: &mut Shared, heard: bool) {
         if heard {
             shared.unanswered_pings = 0;
-        } else if shared.calls.is_empty() || !shared.next_ping.expired() {
+        } else if !shared.awaits_replies() || !shared.next_ping.expired() {
             return;
-        } else if shared.unanswered_pings + 1 < BEATS_PER_TIMEOUT {
+        } else if shared.unanswered_pings < BEATS_PER_TIMEOUT {
             shared.unanswered_pings += 1;
             shared.output.raw(&Message::Ping.encode(NO_ID));
             self.flush(shared);
@@ -350,10 +365,10 @@ impl Connection {
         shared.hand_on();
     }
 
-    /// True while an item may be on its way to a pop that was given up, or back to its queue.
-    pub fn owes_items(&self) -> bool {
+    /// True while the reply to a call that was given up is due, or an item is going back to its queue.
+    pub fn has_abandoned_calls(&self) -> bool {
         let shared = self.shared.lock();
-        shared.ended.is_none() && !(shared.abandoned_pops.is_empty() && shared.output.is_empty())
+        shared.ended.is_none() && !(shared.abandoned.is_empty() && shared.output.is_empty())
     }
 
     pub fn wake(&self) {
@@ -367,11 +382,12 @@ impl Connection {
     fn settle_pops(&self, shared: &mut Guard<'_>, limit: Deadline) {
         shared.leaving = true;
         let open = |slot: &Slot| slot.popping && slot.outcome.is_none();
+        let is_pop = |call: &Abandoned| matches!(call, Abandoned::Pop(_));
         let ids: Vec<u32> =
             shared.calls.iter().filter(|slot| open(slot)).map(|slot| slot.id).collect();
         ids.into_iter().for_each(|id| self.cancel(shared, id));
         while shared.ended.is_none()
-            && (shared.calls.iter().any(open) || !shared.abandoned_pops.is_empty())
+            && (shared.calls.iter().any(open) || shared.abandoned.values().any(is_pop))
             && !limit.expired()
         {
             if shared.input.is_some() {
@@ -409,6 +425,10 @@ impl Connection {
 }
 
 impl Shared {
+    fn awaits_replies(&self) -> bool {
+        !(self.calls.is_empty() && self.abandoned.is_empty())
+    }
+
     fn slot(&mut self, id: u32) -> Option<&mut Slot> {
         self.calls.iter_mut().find(|slot| slot.id == id)
     }
@@ -418,7 +438,7 @@ impl Shared {
             // The ids wrap around, and a wait can outlast that.
             let id = self.last_id.wrapping_add(1);
             self.last_id = id;
-            if id != NO_ID && self.slot(id).is_none() {
+            if id != NO_ID && self.slot(id).is_none() && !self.abandoned.contains_key(&id) {
                 self.calls.push(Slot { id, popping: false, outcome: None, bell: None });
                 return id;
             }
@@ -437,12 +457,15 @@ impl Shared {
         }
         if let Some(slot) = self.slot(id) {
             slot.outcome = Some(outcome);
-            slot.ring();
-        } else if let (Some(name), Ok(Reply::Value(item))) =
-            (self.abandoned_pops.remove(&id), outcome)
-        {
-            let push = Request::QueuePush { name: &name, value: &item, front: true };
-            self.output.raw(&Message::Call(push, None).encode(NO_ID));
+            return slot.ring();
+        }
+        match (self.abandoned.remove(&id), outcome) {
+            (Some(Abandoned::Round(round)), outcome) => round.settle(outcome),
+            (Some(Abandoned::Pop(name)), Ok(Reply::Value(item))) => {
+                let push = Request::QueuePush { name: &name, value: &item, front: true };
+                self.output.raw(&Message::Call(push, None).encode(NO_ID));
+            }
+            _ => {}
         }
     }
 
@@ -456,6 +479,7 @@ impl Shared {
 
     fn end(&mut self, why: Error) {
         self.ended = Some(why);
+        self.abandoned.clear();
         self.calls.iter().for_each(Slot::ring);
     }
 }

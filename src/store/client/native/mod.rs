@@ -24,7 +24,7 @@ pub(super) struct Native {
     connection: Arc<Connection>,
     /// Only a member has a heartbeat.
     vitals: Option<Vitals>,
-    /// Taken when a pop is first given up.
+    /// Taken when a call is first given up.
     pulse: OnceCell<Arc<Pulse>>,
     welcome: Welcome,
     local_ip: IpAddr,
@@ -76,11 +76,11 @@ impl Backend for Native {
             self.report_now();
         }
         let outcome = self.connection.call(request, call);
-        if let (Err(_), Request::QueuePop { .. }) = (&outcome, request)
-            && self.connection.owes_items()
+        if let (Err(_), Request::QueuePop { .. } | Request::Arrive { .. }) = (&outcome, request)
+            && self.connection.has_abandoned_calls()
             && let Ok(pulse) = self.pulse.get_or_try_init(Pulse::shared)
         {
-            pulse.return_items(&self.connection);
+            pulse.read_late_replies(&self.connection);
         }
         outcome
     }

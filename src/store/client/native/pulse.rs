@@ -1,5 +1,5 @@
-//! Heartbeats, progress reports and the return of unwanted items. One thread does these for every
-//! connection in the process, and lives only while one needs it.
+//! Heartbeats, progress reports and replies to calls that gave up. One thread does these for
+//! every connection in the process, and lives only while one needs it.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,7 +20,7 @@ use crate::{Result, sys};
 const LEAST_REPORT_INTERVAL: Duration = Duration::from_millis(100);
 /// Keeps a job of any size to 10,000 reports a second.
 const REPORT_INTERVAL_PER_RANK: Duration = Duration::from_micros(100);
-const RETURN_INTERVAL: Duration = Duration::from_millis(10);
+const LATE_REPLY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The thread will look at `news` again without being told.
 const SCHEDULED: u64 = 1;
@@ -62,7 +62,7 @@ impl Member {
 enum Task {
     Beat(Weak<Member>),
     Report(Weak<Member>),
-    ReturnItems(Weak<Connection>),
+    ReadLateReplies(Weak<Connection>),
 }
 
 /// A task, and when it is due.
@@ -83,10 +83,10 @@ impl Task {
                 let told = member.report(|news| if news == SCHEDULED { 0 } else { SCHEDULED });
                 told.then_some(member.report_interval)
             }
-            Self::ReturnItems(connection) => {
+            Self::ReadLateReplies(connection) => {
                 let connection = connection.upgrade()?;
                 connection.drain();
-                connection.owes_items().then_some(RETURN_INTERVAL)
+                connection.has_abandoned_calls().then_some(LATE_REPLY_INTERVAL)
             }
         }
     }
@@ -133,9 +133,9 @@ impl Pulse {
         Ok(pulse)
     }
 
-    /// Reads for a connection that no call may be reading, until it owes no item.
-    pub fn return_items(&self, connection: &Arc<Connection>) {
-        self.plan(Duration::ZERO, Task::ReturnItems(Arc::downgrade(connection)));
+    /// Reads for a connection that no call may be reading, while it has abandoned calls.
+    pub fn read_late_replies(&self, connection: &Arc<Connection>) {
+        self.plan(Duration::ZERO, Task::ReadLateReplies(Arc::downgrade(connection)));
     }
 
     fn plan(&self, after: Duration, task: Task) {

@@ -12,6 +12,7 @@ use redis::{Cmd, Parser, ServerError, Value};
 use super::url::Url;
 use crate::store::client::backend::GRACE;
 use crate::store::client::interrupt::Caller;
+use crate::sys::allocate;
 use crate::text::printable;
 use crate::{Deadline, Error, Kind, Result, bail};
 
@@ -38,12 +39,20 @@ struct Source<'a, F> {
     socket: &'a TcpStream,
     caller: &'a Caller<'a>,
     limit: F,
+    received: usize,
     failure: Option<Error>,
 }
 
 impl<F: Fn() -> Deadline> io::Read for Source<'_, F> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.caller.recv_some(self.socket, into, (self.limit)()).map_err(|error| {
+        let received = self.caller.recv_some(self.socket, into, (self.limit)()).and_then(|len| {
+            let before = self.received.next_power_of_two();
+            self.received += len;
+            // The parser's buffer doubles, and the value is copied out of it.
+            let to_come = if self.received > before { 4 * self.received } else { 0 };
+            allocate::check_room(to_come).map(|()| len)
+        });
+        received.map_err(|error| {
             self.failure = Some(error);
             io::ErrorKind::TimedOut.into()
         })
@@ -104,7 +113,7 @@ impl Connection {
 
     /// After a `Timeout` it can be called again, and goes on where it was.
     pub fn receive(&mut self, caller: &Caller<'_>, limit: impl Fn() -> Deadline) -> Result<Value> {
-        let mut source = Source { socket: &self.socket, caller, limit, failure: None };
+        let mut source = Source { socket: &self.socket, caller, limit, received: 0, failure: None };
         let parsed = self.parser.parse_value(&mut source);
         let not_redis = || Kind::Protocol.error("it does not answer as Redis does");
         parsed.map_err(|_| source.failure.unwrap_or_else(not_redis))

@@ -1,5 +1,7 @@
 //! Where calls in progress wait for the news that Redis publishes about them.
 
+use std::sync::Arc;
+
 use redis::Value;
 use slab::Slab;
 
@@ -34,13 +36,13 @@ pub struct Lanes {
 }
 
 impl Lanes {
-    pub fn enter(&self) -> Lane<'_> {
+    pub fn enter(self: &Arc<Self>) -> Lane {
         let mut slots = self.slots.lock();
         slots.last_serial += 1;
         let serial = slots.last_serial;
         let number = slots.busy.insert(Slot { serial, news: None });
         slots.ever_used = slots.ever_used.max(number + 1);
-        Lane { lanes: self, number, serial }
+        Lane { lanes: self.clone(), number, serial }
     }
 
     /// Takes a message in the form that `calls.lua` describes.
@@ -80,13 +82,13 @@ impl Lanes {
     }
 }
 
-pub struct Lane<'a> {
-    lanes: &'a Lanes,
+pub struct Lane {
+    lanes: Arc<Lanes>,
     number: usize,
     serial: u64,
 }
 
-impl Lane<'_> {
+impl Lane {
     pub fn ticket(&self, may_wait: bool) -> Ticket {
         Ticket { lane: self.number, serial: self.serial, may_wait }
     }
@@ -107,7 +109,7 @@ impl Lane<'_> {
     }
 }
 
-impl Drop for Lane<'_> {
+impl Drop for Lane {
     fn drop(&mut self) {
         let mut slots = self.lanes.slots.lock();
         slots.busy.remove(self.number);

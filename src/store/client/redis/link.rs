@@ -1,5 +1,6 @@
 //! A client's tie to its job in Redis, which outlasts any one connection.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use once_cell::sync::OnceCell;
@@ -24,7 +25,7 @@ pub struct Link {
     /// How long this client and Redis bear each other's silence.
     pub lease: Duration,
     pub interrupts: Interrupts,
-    pub lanes: Lanes,
+    pub lanes: Arc<Lanes>,
     /// Changes when Redis loses the job's keys.
     pub job_id: OnceCell<String>,
     /// Where this client listens, which is also its name.
@@ -42,7 +43,7 @@ impl Link {
             url,
             lease,
             interrupts: Interrupts::default(),
-            lanes: Lanes::default(),
+            lanes: Arc::default(),
             job_id: OnceCell::new(),
             channel: format!("{}{}", script::PREFIX, random_hex()?),
             rank: (options.world_size > 0).then_some(options.rank),

@@ -58,6 +58,13 @@ impl Progress {
     }
 }
 
+/// The time between heartbeats.
+pub fn interval(link: &Link, world_size: u32) -> Duration {
+    let usual = LONGEST_INTERVAL.min(link.url.reconnect_time / BEATS_IN_A_LEASE);
+    let crowd = world_size.div_ceil(BEATS_IN_AN_INTERVAL).max(1);
+    (usual * crowd).min(link.lease / BEATS_IN_A_LEASE)
+}
+
 pub struct Listener<'a> {
     pub link: &'a Link,
     pub progress: &'a Progress,
@@ -82,9 +89,7 @@ impl Listener<'_> {
     }
 
     fn interval(&self) -> Duration {
-        let usual = LONGEST_INTERVAL.min(self.link.url.reconnect_time / BEATS_IN_A_LEASE);
-        let crowd = self.world_size.div_ceil(BEATS_IN_AN_INTERVAL).max(1);
-        (usual * crowd).min(self.link.lease / BEATS_IN_A_LEASE)
+        interval(self.link, self.world_size)
     }
 
     fn serve(&self, mut subscription: Connection, caller: &Caller<'_>) -> Result<()> {

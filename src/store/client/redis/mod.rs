@@ -7,6 +7,7 @@
 mod connection;
 mod items;
 mod lanes;
+mod late;
 mod link;
 mod listener;
 pub(crate) mod script;
@@ -26,6 +27,7 @@ use self::script::{Answer, Operation, Ticket};
 use self::url::Url;
 use super::backend::{Backend, Call, GRACE, StoreOptions};
 use super::interrupt::Interrupts;
+use super::unconfirmed;
 use crate::error::Doing;
 use crate::net::Backoff;
 use crate::store::limits::{Limits, MAX_NAME, check_sizes, checked_heartbeat_timeout, truncated};
@@ -60,7 +62,8 @@ fn claim(link: &Link, options: &StoreOptions) -> Operation {
         .with(printable(truncated(&process.host, MAX_NAME)))
         .with(process.pid)
         .with(options.transient)
-        .with(millis(link.lease))
+        // A stall can begin just before a heartbeat is due.
+        .with(millis(link.lease + listener::interval(link, options.world_size)))
         .with(show_duration(link.lease))
         .with(millis(link.url.reconnect_time))
 }
@@ -118,7 +121,7 @@ impl Redis {
         talk(self.link.terms(&never_rung.begin(None)?, Deadline::after(time)))
     }
 
-    fn converse(&self, operation: &Operation, lane: &Lane<'_>, terms: Terms<'_>) -> Result<Answer> {
+    fn converse(&self, operation: &Operation, lane: &Lane, terms: Terms<'_>) -> Result<Answer> {
         loop {
             let may_wait = !terms.deadline.expired();
             match self.link.invoke(operation, lane.ticket(may_wait), terms)? {
@@ -133,7 +136,7 @@ impl Redis {
     }
 
     /// Withdraws a wait that ended on this side. If it had just succeeded, that is its result.
-    fn withdraw(&self, operation: &Operation, lane: &Lane<'_>, cause: &Error) -> Result<Answer> {
+    fn withdraw(&self, operation: &Operation, lane: &Lane, cause: &Error) -> Result<Answer> {
         let withdraw = |terms: Terms<'_>| self.link.invoke(operation, lane.ticket(false), terms);
         match self.undisturbed(GRACE, withdraw)? {
             Answer::TimedOut(_) if cause.kind == Kind::Closed => Ok(Answer::Failed(cause.clone())),
@@ -144,6 +147,8 @@ impl Redis {
     fn serve(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
         let Limits { max_key, max_value, .. } = Limits::default();
         check_sizes(request, max_key, max_value)?;
+        // As arguments, as a command that grows by doubling, and packed.
+        sys::allocate::check_room(4 * request.encoded_len())?;
         let link = &self.link;
         let lane = link.lanes.enter();
         let caller = &link.interrupts.begin(call.closed)?;
@@ -152,26 +157,51 @@ impl Redis {
             self.progress.report(link, terms)?;
         }
         let operation = translate::operation(request, max_value);
-        let answer = self.converse(&operation, &lane, terms).or_else(|cause| {
-            let cut_short = matches!(cause.kind, Kind::Timeout | Kind::Closed);
-            if !request.waits() || !cut_short || link.fate().is_some() {
-                return Err(cause);
-            }
-            self.withdraw(&operation, &lane, &cause).map_err(|error| match request {
-                // An arrival that still counts, or an item that nobody gets, would mislead the others.
-                Request::Arrive { .. } | Request::QueuePop { .. }
-                    if !link.interrupts.is_shut_down() =>
-                {
-                    link.fall_out(error.context("the store did not confirm that a wait had ended"))
+        let answer = match self.converse(&operation, &lane, terms) {
+            Ok(answer) => answer,
+            Err(cause) => {
+                let cut_short = matches!(cause.kind, Kind::Timeout | Kind::Closed);
+                if !request.waits() || !cut_short || link.fate().is_some() {
+                    return Err(cause);
                 }
-                _ => cause,
-            })
-        })?;
-        match answer {
-            Answer::Done(items) => translate::reply(request, items),
-            Answer::TimedOut(items) => Err(translate::timeout(request, items)?),
-            Answer::Failed(error) => Err(error),
-            _ => Err(Reply::unexpected()),
+                match self.withdraw(&operation, &lane, &cause) {
+                    Ok(answer) => answer,
+                    Err(_) => return Err(self.abandon(operation, lane, request, call, cause)),
+                }
+            }
+        };
+        translate::outcome(request, answer)
+    }
+
+    /// Gives up on a wait that Redis may still have, and returns the call's error. An arrival that
+    /// counts, or an item that nobody gets, would mislead the others, so a thread sees those through.
+    fn abandon(
+        &self,
+        operation: Operation,
+        lane: Lane,
+        request: &Request<'_>,
+        call: Call<'_>,
+        cause: Error,
+    ) -> Error {
+        let (wait, cause) = match *request {
+            _ if self.link.interrupts.is_shut_down() => return cause,
+            Request::QueuePop { name } => (late::Wait::Pop(name.to_vec()), cause),
+            Request::Arrive { group, name, collective, .. } => {
+                let pending = match call.unconfirmed.add((group, name.to_vec()), collective, false)
+                {
+                    Ok(pending) => pending,
+                    Err(error) => return error,
+                };
+                let server = format_args!("Redis at {}", self.link.url.address);
+                let cause = if call.is_closed() { cause } else { unconfirmed::no_answer(server) };
+                (late::Wait::Round { group, name: name.to_vec(), collective, pending }, cause)
+            }
+            _ => return cause,
+        };
+        let link = self.link.clone();
+        match sys::thread::spawn("pcoord-redis", move || wait.withdraw(&link, &operation, &lane)) {
+            Ok(_) => cause,
+            Err(error) => self.link.fall_out(error),
         }
     }
 

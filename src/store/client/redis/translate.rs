@@ -1,7 +1,7 @@
 //! Requests as operations of the script, and its answers as replies.
 
 use super::items::Items;
-use super::script::Operation;
+use super::script::{Answer, Operation};
 use crate::store::describe::{keys_text, quoted, ranks_text};
 use crate::store::limits::{MAX_REASON, MAX_WORLD_SIZE, max_payload, truncated};
 use crate::store::request::{Collective, Reply, Request, WHOLE_JOB};
@@ -215,4 +215,14 @@ fn status(mut items: Items) -> Result<JobStatus> {
         keys,
         ..JobStatus::default()
     })
+}
+
+/// What a call comes to, from its last answer.
+pub fn outcome(request: &Request<'_>, answer: Answer) -> Result<Reply> {
+    match answer {
+        Answer::Done(items) => reply(request, items),
+        Answer::TimedOut(items) => Err(timeout(request, items)?),
+        Answer::Failed(error) => Err(error),
+        _ => Err(Reply::unexpected()),
+    }
 }

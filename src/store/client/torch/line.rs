@@ -1,10 +1,10 @@
 //! One call's use of a connection to PyTorch's server.
 
 use std::net::TcpStream;
+use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::store::client::backend::GRACE;
 use crate::store::client::interrupt::Caller;
 use crate::store::limits::HIGHEST_MAX_VALUE;
 use crate::store::wire::torch::{ALL_PRESENT, Command, MAGIC, SOME_MISSING};
@@ -20,11 +20,13 @@ pub struct Line<'a> {
     pub socket: &'a TcpStream,
     pub caller: &'a Caller<'a>,
     pub deadline: Deadline,
+    /// What a round trip gets, even past the deadline.
+    pub grace: Duration,
 }
 
 impl Line<'_> {
     fn trip_limit(&self) -> Deadline {
-        self.deadline.at_least(GRACE)
+        self.deadline.at_least(self.grace)
     }
 
     /// In one write, which a libuv server serves with no other client's request in between.
@@ -48,7 +50,7 @@ impl Line<'_> {
         if len > HIGHEST_MAX_VALUE as u64 {
             bail!(Protocol, "it sends a value of {len} bytes; the limit is {HIGHEST_MAX_VALUE}");
         }
-        let mut bytes = vec![0; len as usize];
+        let mut bytes = crate::sys::allocate::zeroed(len as usize)?;
         self.caller.recv_exact(self.socket, &mut bytes, self.trip_limit())?;
         Ok(bytes.into())
     }

@@ -2,27 +2,27 @@
 //!
 //! A connection can hold only one wait, so each call that overlaps another takes one of its own.
 
+mod collective;
 mod keys;
 pub(crate) mod line;
 pub(crate) mod round;
 
-use std::collections::HashSet;
 use std::net::{IpAddr, TcpStream};
+use std::sync::Arc;
 use std::time::Duration;
 
 use once_cell::sync::OnceCell;
 
 use self::line::{Line, WORKER_COUNT};
-use self::round::Round;
 use super::backend::{Backend, Call, GRACE, StoreOptions};
 use super::interrupt::{Caller, Interrupts};
 use crate::error::Doing;
 use crate::net::{Address, tcp};
 use crate::store::limits::{Limits, check_sizes};
-use crate::store::request::{Collective, Reply, Request};
+use crate::store::request::{Reply, Request};
 use crate::store::wire::torch::Command;
 use crate::sys::sync::Mutex;
-use crate::{Deadline, Error, Kind, Result, bail};
+use crate::{Deadline, Error, Kind, Result};
 
 /// PyTorch's limits; its slash takes one byte of a key.
 const MAX_KEY: usize = 8191;
@@ -45,7 +45,6 @@ pub(super) struct Torch {
     local_ip: IpAddr,
     idle: Mutex<Vec<TcpStream>>,
     interrupts: Interrupts,
-    open_rounds: Mutex<HashSet<Vec<u8>>>,
     /// Set when an arrival could not be taken back, after which the count of a round means nothing.
     out_of_step: OnceCell<Error>,
 }
@@ -56,11 +55,11 @@ impl Torch {
         let interrupts = Interrupts::default();
         let caller = &interrupts.begin(None)?;
         let socket = caller.reach(&address, "a PyTorch store", deadline, |socket| {
-            Line { socket: &socket, caller, deadline }.greet().map(|()| socket)
+            Line { socket: &socket, caller, deadline, grace: GRACE }.greet().map(|()| socket)
         })?;
         if options.world_size > 0 {
             // A Python host waits for this count to reach the world size.
-            Line { socket: &socket, caller, deadline }
+            Line { socket: &socket, caller, deadline, grace: GRACE }
                 .ask_number(Command::Add { key: WORKER_COUNT, amount: 1 })
                 .map_err(|error| error.context(format_args!("PyTorch's store at {address}")))?;
         }
@@ -73,25 +72,27 @@ impl Torch {
             local_ip: socket.local_addr().doing("reading a socket's address")?.ip(),
             idle: Mutex::new(vec![socket]),
             interrupts: Interrupts::default(),
-            open_rounds: Mutex::default(),
             out_of_step: OnceCell::new(),
         })
     }
 
-    fn open(&self, caller: &Caller<'_>, deadline: Deadline) -> Result<TcpStream> {
-        let socket = caller.connect_again(&self.address, deadline, self.patience)?;
-        Line { socket: &socket, caller, deadline }.greet().map(|()| socket)
+    fn open(&self, caller: &Caller<'_>, deadline: Deadline, grace: Duration) -> Result<TcpStream> {
+        let socket =
+            caller.connect_again(&self.address, deadline.at_least(grace), self.patience)?;
+        Line { socket: &socket, caller, deadline, grace }.greet().map(|()| socket)
     }
 
     fn on_a_line<T>(
         &self,
         caller: &Caller<'_>,
         deadline: Deadline,
+        grace: Duration,
         talk: impl FnOnce(&Line<'_>) -> Result<T>,
     ) -> Result<T> {
         let idle = self.idle.lock().pop();
-        let outcome = idle.map_or_else(|| self.open(caller, deadline), Ok).and_then(|socket| {
-            let value = talk(&Line { socket: &socket, caller, deadline })?;
+        let socket = idle.map_or_else(|| self.open(caller, deadline, grace), Ok);
+        let outcome = socket.and_then(|socket| {
+            let value = talk(&Line { socket: &socket, caller, deadline, grace })?;
             // After a shutdown, a host that lingers for its clients must see this one go.
             let mut idle = self.idle.lock();
             idle.extend((!self.interrupts.is_shut_down()).then_some(socket));
@@ -115,77 +116,23 @@ impl Torch {
             }
             _ => return lost,
         };
-        match self.open(caller, Deadline::after(GRACE)) {
+        match self.open(caller, Deadline::after(GRACE), GRACE) {
             Ok(_) => kind.error(why),
             Err(_) => lost,
         }
     }
-
-    fn take_part(
-        &self,
-        round: &Round,
-        data: &[u8],
-        caller: &Caller<'_>,
-        deadline: Deadline,
-    ) -> Result<Reply> {
-        let fall_out = |error: Error| {
-            let why = format!("this rank's arrival may or may not count: {error}");
-            let lasting = self.out_of_step.get_or_init(|| Kind::PeerLost.error(why));
-            if error.kind == Kind::Closed { error } else { lasting.clone() }
-        };
-        self.on_a_line(caller, deadline, |line| caller.to_the_end(|| round.arrive(line, data)))
-            .map_err(fall_out)?;
-        let waited = self.on_a_line(caller, deadline, |line| round.wait(line));
-        if !matches!(waited, Ok(true)) {
-            // A shutdown ends the wait, but must not keep the arrival from being taken back.
-            let undisturbed = Interrupts::default();
-            let (steady, now) = (&undisturbed.begin(None)?, Deadline::after(Duration::ZERO));
-            let awaited = self.on_a_line(steady, now, |line| round.withdraw(line));
-            let awaited =
-                awaited.map_err(|error| fall_out(waited.clone().err().unwrap_or(error)))?;
-            if awaited > 0 {
-                waited?;
-                return self.on_a_line(caller, now, |line| round.timed_out(line, awaited))?;
-            }
-        }
-        self.on_a_line(caller, deadline, |line| round.collect(line))?
-    }
-
-    fn arrive(
-        &self,
-        name: &[u8],
-        collective: Collective,
-        data: &[u8],
-        call: Call<'_>,
-    ) -> Result<Reply> {
-        if let Collective::Split { .. } = collective {
-            bail!(Unsupported, "PyTorch's store has no subgroups");
-        }
-        if let Some(error) = self.out_of_step.get() {
-            return Err(error.clone());
-        }
-        let caller = &self.interrupts.begin(call.closed)?;
-        if !self.open_rounds.lock().insert(name.to_vec()) {
-            bail!(Invalid, "another thread of this rank is in a collective of the same name");
-        }
-        let place = (self.rank, self.world_size);
-        let outcome = self
-            .on_a_line(caller, call.deadline, |line| Round::find(line, name, place, collective))
-            .and_then(|round| self.take_part(&round, data, caller, call.deadline));
-        self.open_rounds.lock().remove(name);
-        outcome
-    }
 }
 
-impl Backend for Torch {
+impl Backend for Arc<Torch> {
     fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
+        let is_round = matches!(request, Request::Arrive { .. });
+        check_sizes(request, if is_round { MAX_ROUND_NAME } else { MAX_KEY }, MAX_VALUE)?;
+        crate::sys::allocate::check_room(3 * request.encoded_len())?;
         if let Request::Arrive { name, collective, data, .. } = *request {
-            check_sizes(request, MAX_ROUND_NAME, MAX_VALUE)?;
             return self.arrive(name, collective, data, call);
         }
-        check_sizes(request, MAX_KEY, MAX_VALUE)?;
         let caller = &self.interrupts.begin(call.closed)?;
-        match self.on_a_line(caller, call.deadline, |line| line.serve(request)) {
+        match self.on_a_line(caller, call.deadline, GRACE, |line| line.serve(request)) {
             Err(lost) if lost.kind == Kind::PeerLost => Err(self.explain(lost, request, caller)),
             outcome => outcome?,
         }

@@ -147,6 +147,7 @@ impl Round {
         }
         let parts: Option<Vec<Bytes>> =
             self.read_each(line, "data", &givers)?.into_iter().collect();
+        crate::sys::allocate::check_room(parts.iter().flatten().map(Bytes::len).sum())?;
         Ok(parts
             .map(|parts| Reply::Value(parts.concat().into()))
             .ok_or_else(|| Kind::Protocol.error("the round's keys have been deleted")))

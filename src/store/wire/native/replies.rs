@@ -8,6 +8,7 @@ use super::{LENGTH_LEN, NO_ID};
 use crate::net::codec::{Reader, Writer};
 use crate::store::request::Reply;
 use crate::store::wire::Output;
+use crate::sys::allocate;
 use crate::text::{malformed, printable};
 use crate::{Error, Kind, Result};
 
@@ -57,6 +58,9 @@ pub fn encode(out: &mut Output, id: u32, outcome: &Result<Reply>) {
         Ok(Reply::Number(number)) => begin(out, id, tag::NUMBER, 8).i64(*number),
         Ok(Reply::Value(value)) => begin(out, id, tag::VALUE, value.len()).shared(value),
         Ok(Reply::Values(values)) => {
+            if let Err(error) = out.reserve_for(values.iter().flatten()) {
+                return encode(out, id, &Err(error));
+            }
             let len = values.iter().map(optional_len).sum();
             values.iter().fold(begin(out, id, tag::VALUES, len), put_optional)
         }
@@ -75,6 +79,10 @@ pub fn encode(out: &mut Output, id: u32, outcome: &Result<Reply>) {
             let status = json(status);
             begin(out, id, tag::STATUS, status.len()).shared(&status)
         }
+        Ok(Reply::Listing { encoded, .. }) => {
+            begin(out, id, tag::VALUES, encoded.len()).shared(encoded)
+        }
+        Ok(Reply::StatusJson(status)) => begin(out, id, tag::STATUS, status.len()).shared(status),
         Err(error) => put_error(out, id, tag::ERROR, error),
     };
 }
@@ -101,6 +109,7 @@ pub fn decode(frame: &[u8], keep: impl Fn(&[u8]) -> Bytes) -> Result<(u32, Resul
         tag::VALUES => {
             let mut values = Vec::new();
             while !f.0.is_empty() {
+                allocate::grow(&mut values, 1)?;
                 values.push(optional(&mut f)?);
             }
             Reply::Values(values)
@@ -129,4 +138,12 @@ fn take_json<T: DeserializeOwned>(fields: &mut Reader<'_>) -> Result<T> {
 fn take_error(fields: &mut Reader<'_>) -> Result<Error> {
     let kind = Kind::from_code(fields.u8()?.into()).unwrap_or(Kind::Protocol);
     Ok(kind.error(printable(fields.rest())))
+}
+
+/// An outcome as it reaches a client.
+#[cfg(test)]
+pub fn received(outcome: Result<Reply>) -> Result<Reply> {
+    let mut out = Output::default();
+    encode(&mut out, 1, &outcome);
+    decode(&out.take(), Bytes::copy_from_slice)?.1
 }

@@ -44,6 +44,10 @@ impl Session {
             ServerStep::Greeted { greeting, .. } => {
                 let claim = Claim::decode(&greeting)?;
                 handshake.check_token_is_shared(claim.has_token)?;
+                // It gave up while we were stalled, and would be lost as soon as it had joined.
+                if link.hung_up && input.len() == len && claim.world_size > 0 {
+                    return Ok(Flow::Close);
+                }
                 let welcome = link.state.admit(link.client, &claim, link.now)?;
                 link.output.raw(&handshake.welcome(&welcome.encode()));
                 self.handshake = None;
@@ -64,8 +68,10 @@ impl Session {
                 return Ok(Flow::Incomplete);
             }
             let limit = limits.max_memory;
-            let why =
-                format!("no room for {len} bytes: requests in transit fill the limit of {limit}");
+            let why = format!(
+                "no room for {len} bytes: requests in transit fill the limit of {limit}, or the \
+                 memory that the server can get"
+            );
             replies::encode(link.output, fields.u32()?, &Err(Kind::Limit.error(why)));
             self.skipping = len - input.len();
             return Ok(Flow::Consumed(input.len()));
@@ -94,9 +100,9 @@ impl Session {
             Message::Progress(step) => state.progress(*client, step, *now),
             Message::Pause(length) => state.pause(*client, length, *now),
             Message::Cancel => state.cancel(*client, id),
-            Message::Release { group } => state.release_group(*client, group),
+            Message::Release { group } => state.release_group(*client, group, *now),
             Message::Leave => {
-                state.leave(*client);
+                state.leave(*client, *now);
                 return Ok(Flow::Close);
             }
         }
@@ -120,6 +126,10 @@ impl Protocol for Session {
             self.farewell(&why, link.output);
             Flow::Close
         })
+    }
+
+    fn request_len(&self, input: &[u8]) -> Option<usize> {
+        frame_len(input).filter(|_| self.handshake.is_none() && self.skipping == 0)
     }
 
     fn answer(&mut self, id: u32, outcome: Result<Reply>, output: &mut Output) {

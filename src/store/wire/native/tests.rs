@@ -143,7 +143,7 @@ proptest! {
         let greeting = Claim { world_size, ..Claim::default() }.encode();
         let hello = handshake::Client::new(&SERVICE, None, &greeting).unwrap();
         let output = &mut Output::default();
-        let mut link = Link { state: &mut state, client, output, now, crowded: false };
+        let mut link = Link { state: &mut state, client, output, now, crowded: false, hung_up: false };
         prop_assert_eq!(session.receive(hello.hello(), &mut link), Flow::Consumed(hello.hello().len()));
         for frame in &frames {
             prop_assert_eq!(session.receive(&frame[..frame.len() - 1], &mut link), Flow::Incomplete);

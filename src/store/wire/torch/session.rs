@@ -11,6 +11,7 @@ use crate::net::codec::Writer;
 use crate::store::describe::quoted;
 use crate::store::limits::{MAX_KEYS, max_payload, within};
 use crate::store::request::{Reply, Request};
+use crate::store::state::KeyEncoder;
 use crate::store::state::{Foreign, Value, Wake};
 use crate::store::wire::{Flow, Link, Output, Protocol};
 use crate::{Kind, Result, bail};
@@ -78,13 +79,13 @@ fn compare_set(link: &mut Link<'_>, name: &[u8], expected: &[u8], desired: &[u8]
     let mut store = link.state.foreign(link.client);
     let held = store.get(name).map(|value| value.bytes.clone());
     let answer = if held.as_deref().unwrap_or_default() == expected {
-        let value = Value::copied(desired);
+        let value = Value::copied(desired)?;
         store.put(name, value.clone(), Wake::All)?;
         value.bytes
     } else {
         // PyTorch wakes waiters even now, and for a missing key it answers with `expected`.
         store.wake(name);
-        held.unwrap_or_else(|| Bytes::copy_from_slice(expected))
+        held.map_or_else(|| Value::copied(expected).map(|value| value.bytes), Ok)?
     };
     put_value(link.output, &answer);
     Ok(())
@@ -103,13 +104,13 @@ fn barrier(link: &mut Link<'_>, name: &[u8], world_size: i64) -> Result<()> {
     Ok(())
 }
 
-fn list_keys(link: &mut Link<'_>) -> Result<()> {
-    let limit = max_payload(link.state.settings().limits.max_value);
-    let store = link.state.foreign(link.client);
-    let keys: Vec<_> = store.keys().filter_map(|key| wire_name(key)).collect();
-    within("the list of keys", keys.iter().map(|[_, name]| name.len()).sum(), limit)?;
-    link.output.u64(keys.len() as u64);
-    keys.iter().for_each(|parts| put_blob(link.output, &parts.concat()));
+/// A count of keys is a listing with no text.
+fn list_keys(link: &mut Link<'_>, encode: KeyEncoder) -> Result<()> {
+    if let Some(Reply::Listing { count, encoded }) =
+        link.state.foreign(link.client).list(NO_ID, encode)?
+    {
+        link.output.u64(count).shared(&encoded);
+    }
     Ok(())
 }
 
@@ -119,7 +120,7 @@ fn serve(command: Command<'_>, link: &mut Link<'_>) -> Result<()> {
         Command::Validate { .. } => bail!(Protocol, "it greeted twice"),
         Command::Ping { nonce } => _ = link.output.u32(nonce),
         Command::Set { key, value } => {
-            store.put(&stored_name(key), Value::copied(value), Wake::All)?;
+            store.put(&stored_name(key), Value::copied(value)?, Wake::All)?;
         }
         Command::CompareSet { key, expected, desired } => {
             compare_set(link, &stored_name(key), expected, desired)?;
@@ -146,10 +147,10 @@ fn serve(command: Command<'_>, link: &mut Link<'_>) -> Result<()> {
             store.cancel();
             link.output.u8(WAIT_CANCELLED);
         }
-        Command::CountKeys => {
-            link.output.u64(store.keys().filter_map(|key| wire_name(key)).count() as u64);
-        }
-        Command::ListKeys => list_keys(link)?,
+        Command::CountKeys => list_keys(link, |key, _| wire_name(key).is_some())?,
+        Command::ListKeys => list_keys(link, |key, out| {
+            wire_name(key).map(|parts| put_blob(out, &parts.concat())).is_some()
+        })?,
         Command::Delete { key } => {
             let removed = native(link, &Request::Delete { key: &stored_name(key) })?;
             link.output.i64(removed.into_number()?);
@@ -160,7 +161,9 @@ fn serve(command: Command<'_>, link: &mut Link<'_>) -> Result<()> {
         Command::MultiGet { keys } => {
             let values =
                 with_stored_names(&keys, |keys| native(link, &Request::MultiGet { keys }))?;
-            for value in values.into_values()? {
+            let values = values.into_values()?;
+            link.output.reserve_for(values.iter().flatten())?;
+            for value in values {
                 put_value(link.output, &value.unwrap_or_default());
             }
         }
@@ -222,6 +225,7 @@ impl Protocol for Session {
 
     fn answer(&mut self, _id: u32, outcome: Result<Reply>, output: &mut Output) {
         match outcome {
+            Ok(Reply::Listing { count, encoded }) => _ = output.u64(count).shared(&encoded),
             Ok(_) => _ = output.u8(WAIT_OVER),
             Err(_) => output.finish(),
         }

@@ -1,0 +1,46 @@
+//! Withdraws a wait after its call has returned, because Redis did not answer in time.
+
+use super::lanes::Lane;
+use super::link::Link;
+use super::script::{Answer, Operation};
+use super::translate;
+use crate::store::client::unconfirmed::Pending;
+use crate::store::limits::Limits;
+use crate::store::request::{Collective, Reply, Request};
+use crate::{Deadline, Result};
+
+pub enum Wait {
+    Pop(Vec<u8>),
+    Round { group: u32, name: Vec<u8>, collective: Collective, pending: Pending },
+}
+
+impl Wait {
+    /// Tries for as long as the lease. Beyond that, this rank cannot stay in the job.
+    pub fn withdraw(self, link: &Link, operation: &Operation, lane: &Lane) {
+        let answer = invoke(link, operation, lane);
+        match (self, answer) {
+            (Self::Round { group, name, collective, pending }, Ok(answer)) => {
+                let request = Request::Arrive { group, name: &name, collective, data: &[] };
+                pending.settle(translate::outcome(&request, answer));
+            }
+            (Self::Pop(name), Ok(answer)) => {
+                let popped = translate::outcome(&Request::QueuePop { name: &name }, answer);
+                if let Ok(Reply::Value(item)) = popped {
+                    let push = Request::QueuePush { name: &name, value: &item, front: true };
+                    let push = translate::operation(&push, Limits::default().max_value);
+                    let _ = invoke(link, &push, &link.lanes.enter());
+                }
+            }
+            (_, Err(_)) => {}
+        }
+    }
+}
+
+fn invoke(link: &Link, operation: &Operation, lane: &Lane) -> Result<Answer> {
+    let answer = link.interrupts.begin(None).and_then(|caller| {
+        link.invoke(operation, lane.ticket(false), link.terms(&caller, Deadline::after(link.lease)))
+    });
+    answer.map_err(|error| {
+        link.fall_out(error.context("the store did not confirm that a wait had ended"))
+    })
+}

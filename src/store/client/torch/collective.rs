@@ -1,0 +1,103 @@
+//! One rank's way through a round.
+//!
+//! That takes several requests, and cut short between two of them, it would leave the round's count
+//! wrong for every rank. So a thread of its own sees it through, even after the call has timed out.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use super::Torch;
+use super::round::Round;
+use crate::net::stream::cancelled;
+use crate::store::client::backend::{Call, GRACE};
+use crate::store::client::interrupt::{Caller, Interrupts};
+use crate::store::client::unconfirmed;
+use crate::store::request::{Collective, Reply, WHOLE_JOB};
+use crate::{Deadline, Error, Kind, Result, bail, sys};
+
+impl Torch {
+    pub(super) fn arrive(
+        self: &Arc<Self>,
+        name: &[u8],
+        collective: Collective,
+        data: &[u8],
+        call: Call<'_>,
+    ) -> Result<Reply> {
+        if let Collective::Split { .. } = collective {
+            bail!(Unsupported, "PyTorch's store has no subgroups");
+        }
+        if let Some(error) = self.out_of_step.get() {
+            return Err(error.clone());
+        }
+        let (data, deadline) = (sys::allocate::copy(data)?, call.deadline);
+        let (name, closed) = ((WHOLE_JOB, name.to_vec()), Arc::new(AtomicBool::new(false)));
+        let pending = call.unconfirmed.add(name.clone(), collective, true)?;
+        let shared = (self.clone(), name.1.clone(), closed.clone());
+        let started = sys::thread::spawn("pcoord-round", move || {
+            let (torch, name, closed) = &shared;
+            pending.settle(torch.interrupts.begin(Some(closed)).and_then(|caller| {
+                let place = (torch.rank, torch.world_size);
+                let round = torch.on_a_line(&caller, deadline, torch.patience, |line| {
+                    Round::find(line, name, place, collective)
+                })?;
+                torch.take_part(&round, &data, &caller, deadline)
+            }));
+        });
+        let is_closed = || call.is_closed() || self.interrupts.is_shut_down();
+        let limit = deadline.at_least(Duration::ZERO).extended(2 * GRACE);
+        call.unconfirmed.wait(&name, limit, is_closed);
+        if is_closed() {
+            // The process may end once the call returns, so the withdrawal gets its time first.
+            closed.store(true, Ordering::SeqCst);
+            self.interrupts.wake();
+            call.unconfirmed.wait(&name, Deadline::after(2 * GRACE), || false);
+        }
+        let outcome = call.unconfirmed.take(&name);
+        started?;
+        outcome.unwrap_or_else(|| match is_closed() {
+            true => Err(cancelled()),
+            false => {
+                Err(unconfirmed::no_answer(format_args!("PyTorch's store at {}", self.address)))
+            }
+        })
+    }
+
+    fn take_part(
+        &self,
+        round: &Round,
+        data: &[u8],
+        caller: &Caller<'_>,
+        deadline: Deadline,
+    ) -> Result<Reply> {
+        let patience = self.patience;
+        let fall_out = |error: Error| {
+            let why = format!("this rank's arrival may or may not count: {error}");
+            let lasting = self.out_of_step.get_or_init(|| Kind::PeerLost.error(why));
+            if error.kind == Kind::Closed { error } else { lasting.clone() }
+        };
+        self.on_a_line(caller, deadline, patience, |line| {
+            caller.to_the_end(|| round.arrive(line, data))
+        })
+        .map_err(fall_out)?;
+        let waited = self.on_a_line(caller, deadline, patience, |line| round.wait(line));
+        if !matches!(waited, Ok(true)) {
+            // A shutdown ends the wait, but must not keep the arrival from being taken back.
+            let undisturbed = Interrupts::default();
+            let (steady, now) = (&undisturbed.begin(None)?, Deadline::after(Duration::ZERO));
+            let grace = if self.interrupts.is_shut_down() { GRACE } else { patience };
+            let awaited = self.on_a_line(steady, now, grace, |line| round.withdraw(line));
+            let awaited =
+                awaited.map_err(|error| fall_out(waited.clone().err().unwrap_or(error)))?;
+            if awaited > 0 {
+                waited?;
+                return self
+                    .on_a_line(caller, now, GRACE, |line| round.timed_out(line, awaited))?;
+            }
+        }
+        // The round is over, so a timeout here must not pass for a withdrawal.
+        let collected = self.on_a_line(caller, deadline, patience, |line| round.collect(line));
+        collected
+            .map_err(|error| if error.kind == Kind::Timeout { fall_out(error) } else { error })?
+    }
+}

@@ -1,0 +1,67 @@
+//! Counts what the store holds, against its limit and against what the process can still get.
+
+use bytes::Bytes;
+
+use crate::sys::allocate;
+use crate::{Kind, Result};
+
+/// Small allocations cannot fail gracefully, so under `ulimit -v` the store stops growing while there
+/// is still this much room. It looks again after each `STEP`, which cannot use that room up.
+const HEADROOM: usize = 32 << 20;
+const STEP: usize = 256 << 10;
+
+pub(super) struct Memory {
+    pub used: usize,
+    limit: usize,
+    /// What `used` may reach before the next look at the address space.
+    vouched_for: usize,
+    /// The large request that is being served.
+    pub frame: Bytes,
+}
+
+impl Memory {
+    pub fn new(limit: usize) -> Self {
+        Self { used: 0, limit, vouched_for: STEP, frame: Bytes::new() }
+    }
+
+    /// Counts `more` bytes in place of `less`, if they fit.
+    pub fn exchange(&mut self, less: usize, more: usize) -> Result<()> {
+        let needed = (self.used - less).saturating_add(more);
+        let refusal =
+            |why| Kind::Limit.error(format!("the store would hold {needed} bytes, {why}"));
+        if needed > self.limit && more > less {
+            return Err(refusal(format!("and its limit is {}", self.limit)));
+        }
+        if needed > self.vouched_for && more > less {
+            if !allocate::has_address_space(HEADROOM) {
+                return Err(refusal("and has no memory for more (ulimit -v)".to_owned()));
+            }
+            self.vouched_for = needed + STEP;
+        }
+        self.used += more;
+        self.give_back(less);
+        Ok(())
+    }
+
+    pub fn take(&mut self, bytes: usize) -> Result<()> {
+        self.exchange(0, bytes)
+    }
+
+    pub fn give_back(&mut self, bytes: usize) {
+        self.used -= bytes;
+        // What a large value took goes back to the system, and other things may take its place.
+        if bytes > STEP {
+            self.vouched_for = self.vouched_for.saturating_sub(bytes).max(STEP);
+        }
+    }
+
+    /// A value of the request's, to be stored. One that is nearly the whole of a large request keeps
+    /// that request's buffer, so that it needs neither the time nor the room for a copy.
+    pub fn keep(&self, value: &[u8]) -> Result<Bytes> {
+        let is_in_frame = self.frame.as_ptr_range().contains(&value.as_ptr());
+        if is_in_frame && value.len() >= self.frame.len() - self.frame.len() / 16 {
+            return Ok(self.frame.slice_ref(value));
+        }
+        allocate::copy(value).map(Bytes::from)
+    }
+}
