@@ -37,6 +37,10 @@ pub fn quoted(text: impl AsRef<[u8]>) -> String {
     if bytes.len() > LONGEST_QUOTE { format!("\"{shown}...\"") } else { format!("\"{shown}\"") }
 }
 
+pub fn quoted_path(path: &std::path::Path) -> String {
+    quoted(path.as_os_str().as_encoded_bytes())
+}
+
 /// The text for C, with any zero byte spelled out so that nothing after it is hidden.
 pub fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', "\\0")).unwrap_or_default()

@@ -90,7 +90,7 @@ fn lead(mut link: Link, restart: Restart) {
             }
             Note::Explained { rank, pid, stack } => Event::Explained { rank, pid, stack },
             Note::Interrupted { signal } => Event::Interrupted { signal },
-            Note::Started { .. } | Note::StatusWanted => continue,
+            Note::Started { .. } | Note::Warned { .. } | Note::StatusWanted => continue,
         };
         policy.handle(event, now);
     }

@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use nix::unistd::Pid;
+
 use super::policy::Rules;
 use crate::job::launcher::Variables;
 use crate::net::{Address, Token};
@@ -68,10 +70,15 @@ pub struct Config {
     pub bind_cpus: bool,
     pub rules: Rules,
     pub grace: Duration,
+    /// In place of 0, for a job whose ranks stopped well after a signal.
+    pub stopped_exit_code: Option<i32>,
     pub progress_timeout: Option<Duration>,
     /// How long a rank that has joined may be silent; by default the store's own limit.
     pub heartbeat_timeout: Option<Duration>,
     pub lines: Lines,
+    /// Relayed output comes through pseudo-terminals, and not pipes.
+    pub pty: bool,
+    pub timestamps: bool,
     pub log_dir: Option<PathBuf>,
     pub torch_store: bool,
     /// On one node: where PyTorch's store listens. By default a free loopback port.
@@ -83,6 +90,8 @@ pub struct Config {
     /// This process exists only to run the group. So the group may print, raise limits, pass on
     /// standard input, and kill any child that is not a rank.
     pub owns_process: bool,
+    /// The process group that the user's shell knows, if the ranks may use its terminal.
+    pub launcher_group: Option<Pid>,
     /// These two are copied now, since the host may change its own while ranks are restarted.
     pub surroundings: Surroundings,
     pub variables: Variables,
@@ -100,9 +109,12 @@ impl Config {
             bind_cpus: false,
             rules: Rules::default(),
             grace: Self::DEFAULT_GRACE,
+            stopped_exit_code: None,
             progress_timeout: None,
             heartbeat_timeout: None,
             lines: Lines::Direct,
+            pty: true,
+            timestamps: false,
             log_dir: None,
             torch_store: false,
             master_addr: None,
@@ -110,6 +122,7 @@ impl Config {
             run_id: None,
             cluster: None,
             owns_process: false,
+            launcher_group: None,
             surroundings: Surroundings::capture(),
             variables: Variables::of_this_process(),
         }

@@ -26,6 +26,11 @@ pub struct Context {
     pub interrupted: bool,
 }
 
+/// For when there is no relay to say it through.
+pub fn say(text: &str) {
+    let _ = sys::fd::write_all(std::io::stderr().as_fd(), format!("pcoord: {text}\n").as_bytes());
+}
+
 impl Context {
     pub fn announce(&self, text: &str) {
         match &self.output {
@@ -49,9 +54,14 @@ impl Context {
 
     /// Waits for the output to be written, but not for long once someone wants the job gone.
     pub fn flush(&self, report: &Report, mut hurried: bool) {
-        let Some(output) = &self.output else { return };
-        let flushed =
-            output.close(&if self.config.owns_process { report.text() } else { String::new() });
+        let text = if self.config.owns_process { report.text() } else { String::new() };
+        let Some(output) = &self.output else {
+            if !text.is_empty() {
+                say(&text);
+            }
+            return;
+        };
+        let flushed = output.close(&text);
         while !hurried && !flushed.wait(Deadline::after(Duration::ZERO)) {
             hurried =
                 self.wait(vec![PollFd::new(flushed.as_fd(), PollFlags::POLLIN)], None).is_err();

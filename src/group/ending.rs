@@ -4,11 +4,18 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::sys::clock::Instant;
+
 /// A reading of the monotonic clock. Other nodes' readings are shifted to the leader's on arrival.
 pub type Moment = Duration;
 
 pub fn now() -> Moment {
     Duration::from_nanos(crate::process::monotonic_ns())
+}
+
+/// When it will be `instant`, unless the job is suspended first.
+pub fn moment_of(instant: Instant) -> Moment {
+    now() + (instant - Instant::now())
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,6 +52,15 @@ impl Ending {
 
     pub fn never_started(&self) -> bool {
         self.pid == 0
+    }
+
+    /// A scheduler's signal may reach a rank just before it reaches the launcher.
+    pub fn credit_to_interruption(&mut self, signal: i32, at: Moment) {
+        const SPREAD: Duration = Duration::from_secs(1);
+        let died_of_it = self.signal == Some(signal) || self.code == Some(128 + signal);
+        if died_of_it && signal != libc::SIGKILL && at.saturating_sub(self.at) < SPREAD {
+            self.stopped_with = Some(signal);
+        }
     }
 
     /// Whether it ended as a process does that obeys our signal, or is killed for ignoring it.

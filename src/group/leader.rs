@@ -8,18 +8,20 @@ use nix::poll::PollFd;
 use super::authority::{Authority, Ready};
 use super::config::Config;
 use super::context::Context;
-use super::ending::{Ending, Moment, now};
+use super::ending::{Ending, Moment, moment_of, now};
 use super::mailbox::Mailbox;
 use super::message::{Note, Order};
 use super::nodes::{Followers, News};
 use super::policy::{Accusation, Action, Event, Policy, Restart};
-use super::report::{CauseKind, Report};
+use super::report::{CauseKind, JobResult, Report};
 use super::stall::Watchdog;
 use super::status::Snapshot;
 use super::stores::{Binding, Stores};
+use super::unwatched::Unwatched;
 use super::variables::Place;
 use crate::Result;
-use crate::store::{EventKind, JobStatus, Notice};
+use crate::store::{AFTERSHOCK, EventKind, JobStatus, MemberStatus, Notice};
+use crate::sys::clock::Instant;
 
 pub struct Leader {
     config: Arc<Config>,
@@ -30,6 +32,9 @@ pub struct Leader {
     followers: Followers,
     stores: Option<Stores>,
     watchdog: Option<Watchdog>,
+    unwatched: Option<Unwatched>,
+    /// The warning that this attempt has had.
+    warning: Option<i32>,
     processes: Vec<RankProcess>,
     /// For this node alone.
     own_orders: VecDeque<Order>,
@@ -52,7 +57,9 @@ impl Leader {
         Self {
             mailbox: context.mailbox.clone(),
             policy: Policy::new(config.rules.clone(), place.layout.clone()),
-            watchdog: config.progress_timeout.map(|timeout| Watchdog::new(timeout, now())),
+            watchdog: config.progress_timeout.map(|timeout| Watchdog::new(timeout, Instant::now())),
+            unwatched: Unwatched::new(&config),
+            warning: None,
             config,
             place,
             binding,
@@ -83,6 +90,7 @@ impl Leader {
             Note::Interrupted { signal } => {
                 self.policy.handle(Event::Interrupted { signal }, now())
             }
+            Note::Warned { signal } => self.warning = Some(signal),
             Note::StatusWanted if node == 0 => {
                 self.own_orders.push_back(Order::Status(self.snapshot()))
             }
@@ -106,11 +114,16 @@ impl Leader {
         {
             self.policy.handle(Event::Accused { rank, accusation }, now());
         }
+        let failed_ago = now().saturating_sub(ending.at);
         let status =
             (!ending.succeeded() && !ending.obeyed()).then(|| self.store_status()).flatten();
-        let told_of = status.and_then(|status| status.members.get(ending.rank as usize)?.told_of);
+        let member = status.and_then(|status| status.members.into_iter().nth(rank as usize));
+        let MemberStatus { told_of, told_ago, .. } = member.unwrap_or_default();
+        // News that came after its failure, or long before, explains nothing.
+        let had_just_heard = told_ago
+            .is_some_and(|told| failed_ago <= told.end && told.start < failed_ago + AFTERSHOCK);
         // Where ranks restart singly, a loss is something that the others live through.
-        ending.lost_peer |= told_of.is_some() && self.config.rules.restart == Restart::All;
+        ending.lost_peer |= had_just_heard && self.config.rules.restart == Restart::All;
         self.policy.handle(Event::Ended { ending, told_of }, now());
     }
 
@@ -119,7 +132,12 @@ impl Leader {
         Snapshot::of_job(self.policy.phase_name(), &self.place, pids, self.store_status())
     }
 
-    fn look_for_stall(&mut self, now: Moment) {
+    fn look_for_stall(&mut self) {
+        let now = Instant::now();
+        if let Some(unwatched) = self.unwatched.take_if(|unwatched| unwatched.due <= now) {
+            let text = self.store_status().and_then(|status| unwatched.while_running(&status));
+            self.own_orders.extend(text.map(Order::Announce));
+        }
         let Some(watchdog) = self.watchdog.as_mut().filter(|watchdog| watchdog.next_look() <= now)
         else {
             return;
@@ -132,9 +150,10 @@ impl Leader {
                 summary: stall.summary,
                 message: stall.message,
                 code: None,
-                at: now,
+                at: super::ending::now(),
             };
-            self.policy.handle(Event::Accused { rank: stall.rank, accusation }, now);
+            self.policy
+                .handle(Event::Accused { rank: stall.rank, accusation }, super::ending::now());
         }
     }
 
@@ -143,7 +162,7 @@ impl Leader {
         Ok(Some(match action {
             Action::StartAll { attempt } => {
                 // The old servers go first, since PyTorch's may have a fixed port.
-                self.stores = None;
+                (self.stores, self.warning) = (None, None);
                 let stores =
                     Stores::start(&self.config, &self.place, self.binding, attempt, &self.mailbox)?;
                 let process = self.new_process();
@@ -169,16 +188,31 @@ impl Leader {
             Action::Seize { rank } => Order::Seize { rank },
             Action::Explain { rank, pid } => Order::Explain { rank, pid },
             Action::Announce(text) => Order::Announce(text),
-            Action::Finish(report) => Order::Finish(report),
+            Action::Finish(report) => self.finish(report),
         }))
     }
 
-    fn new_process(&mut self) -> RankProcess {
-        let now = now();
-        if let Some(watchdog) = &mut self.watchdog {
-            watchdog.excuse(now);
+    /// Also queues what is still to be said, ahead of the order that it returns.
+    fn finish(&mut self, mut report: Box<Report>) -> Order {
+        let (code, unwatched) = (self.config.stopped_exit_code, self.unwatched.take());
+        let is_needed = report.exit_code == 0 && (code.is_some() || unwatched.is_some());
+        if let Some(status) = is_needed.then(|| self.store_status()).flatten() {
+            let signal = report.interrupted_by.or(self.warning).filter(|it| *it != libc::SIGPIPE);
+            if let Some(code) = code.filter(|_| signal.is_some() || status.stop_step.is_some()) {
+                (report.result, report.exit_code) = (JobResult::Interrupted, code);
+                report.interrupted_by = signal;
+            }
+            let text = unwatched.and_then(|unwatched| unwatched.at_the_end(&status));
+            self.own_orders.extend(text.map(Order::Announce));
         }
-        RankProcess { ordered_at: now, pid: None }
+        Order::Finish(report)
+    }
+
+    fn new_process(&mut self) -> RankProcess {
+        if let Some(watchdog) = &mut self.watchdog {
+            watchdog.excuse(Instant::now());
+        }
+        RankProcess { ordered_at: now(), pid: None }
     }
 
     fn accusation(&self, kind: EventKind, rank: u32, at: Moment) -> Option<Accusation> {
@@ -224,13 +258,14 @@ impl Authority for Leader {
                 }
             }
         }
-        let now = now();
-        self.look_for_stall(now);
-        self.policy.advance(now);
+        self.look_for_stall();
+        self.policy.advance(now());
     }
 
     fn next_order(&mut self) -> Result<Option<Order>> {
-        while let Some(action) = self.policy.next_action() {
+        while self.own_orders.is_empty()
+            && let Some(action) = self.policy.next_action()
+        {
             let order = self.perform(action).inspect_err(|error| {
                 self.followers.broadcast(&Order::Finish(Box::new(Report::of_launcher(
                     error.message.clone(),
@@ -239,7 +274,7 @@ impl Authority for Leader {
             })?;
             if let Some(order) = order {
                 self.followers.broadcast(&order);
-                return Ok(Some(order));
+                self.own_orders.push_back(order);
             }
         }
         Ok(self.own_orders.pop_front())
@@ -247,6 +282,8 @@ impl Authority for Leader {
 
     fn next_timer(&self) -> Option<Moment> {
         let look = self.watchdog.as_ref().map(Watchdog::next_look);
+        let look =
+            look.into_iter().chain(self.unwatched.as_ref().map(|it| it.due)).min().map(moment_of);
         [self.policy.next_timer(), self.followers.next_timer(), look].into_iter().flatten().min()
     }
 

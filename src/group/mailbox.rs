@@ -18,6 +18,13 @@ pub enum Input {
     Exited {
         rank: u32,
     },
+    /// A child of this process was stopped by a signal.
+    Stopped {
+        pid: i32,
+        signal: i32,
+    },
+    /// The launcher's terminal has a new size.
+    Resized,
     Note(Note),
     Store {
         notice: Notice,

@@ -21,9 +21,22 @@ pub enum Order {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Note {
-    Started { rank: u32, pid: i32 },
+    Started {
+        rank: u32,
+        pid: i32,
+    },
     Ended(Ending),
-    Explained { rank: u32, pid: i32, stack: String },
-    Interrupted { signal: i32 },
+    Explained {
+        rank: u32,
+        pid: i32,
+        stack: String,
+    },
+    Interrupted {
+        signal: i32,
+    },
+    /// Sent only by a launcher that has a `stopped_exit_code`.
+    Warned {
+        signal: i32,
+    },
     StatusWanted,
 }

@@ -12,23 +12,31 @@ pub(crate) mod ending;
 pub(crate) mod follower;
 mod gather;
 mod hardware;
+mod keeper;
 pub(crate) mod layout;
 mod leader;
+mod leftovers;
 mod mailbox;
 pub(crate) mod message;
 pub mod nodes;
 mod output;
 pub(crate) mod policy;
+mod rank;
 mod ranks;
 pub mod report;
+mod signals;
 mod stall;
 pub mod status;
 mod stores;
 mod strays;
 mod supervisor;
+mod terminal;
+mod unwatched;
 mod variables;
+mod wrappers;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -52,6 +60,8 @@ pub struct Group {
 pub(crate) struct Milestones {
     started: OnceLock<Result<()>>,
     report: OnceLock<Report>,
+    /// Output was lost, and the user could not be told.
+    untold_loss: AtomicBool,
     /// Set once there is a report.
     ended: Event,
 }
@@ -64,6 +74,7 @@ impl Group {
         let milestones = Arc::new(Milestones {
             started: OnceLock::new(),
             report: OnceLock::new(),
+            untold_loss: AtomicBool::new(false),
             ended: Event::new()?,
         });
         let shared = (mailbox.clone(), milestones.clone());

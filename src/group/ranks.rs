@@ -1,30 +1,30 @@
-//! This node's rank processes: starts them, signals them, and says how they ended.
+//! This node's ranks: starts them, signals them, and says how they ended.
 
-use std::collections::BTreeMap;
-use std::io::IsTerminal;
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::attempt::Attempt;
 use super::config::{Config, Target};
-use super::ending::{Ending, Moment, now};
+use super::ending::{Ending, now};
+use super::hardware;
+use super::leftovers::{Leftovers, Schedule};
 use super::mailbox::{Input, Mailbox};
 use super::message::Note;
-use super::output::{LastWords, Output, Streams};
+use super::output::{Output, Source};
+use super::rank::Rank;
 use super::variables::{self, Place};
-use super::{hardware, strays};
-use crate::process::{Child, Command, Exit, Stack, Stdio, misformatted_script};
+use super::wrappers::is_warning;
+use crate::process::{Command, Exit, Stack, Stdio, misformatted_script, signal_name};
+use crate::store::AFTERSHOCK;
+use crate::sys::clock::Instant;
+use crate::sys::procfs::Table;
 use crate::{Error, Kind, Result, sys};
 
 /// How long a rank that is failing already is left to finish, so that its own exit code is seen.
 const SPARED_FOR: Duration = Duration::from_secs(2);
 /// How long a stuck rank gets to write its stack.
 const SEIZED_GRACE: Duration = Duration::from_secs(5);
-/// A failure this soon after news of a lost peer, or after a traceback, is taken to follow from it.
-const AFTERSHOCK: Duration = Duration::from_secs(10);
-/// A process that is stuck in a driver or a file system may never act on SIGKILL.
-const UNKILLABLE_AFTER: Duration = Duration::from_secs(60);
-const HEIRS_POLL: Duration = Duration::from_millis(20);
 /// Pseudo-terminals are scarce: a system has about 4,000 for all its users.
 const MOST_RANKS_WITH_TERMINALS: u32 = 256;
 
@@ -35,41 +35,19 @@ pub struct Ranks {
     attempt: Attempt,
     defaults: Vec<(&'static str, String)>,
     cpu_shares: Vec<Vec<usize>>,
+    /// Ranks, with their restarts, that start once what their last processes left has gone.
+    due: VecDeque<(u32, u32)>,
     running: BTreeMap<u32, Rank>,
-    /// Ranks that succeeded. What they left running lives until the attempt is over.
-    finished: Vec<Child>,
+    leftovers: Leftovers,
+    /// When the ranks of this attempt were first told to stop.
+    stopped_at: Option<Instant>,
     /// The latest of each rank that crashed.
-    stacks: BTreeMap<u32, Stack>,
+    stacks: HashMap<u32, Stack>,
     pub grace: Duration,
     pub notes: Vec<Note>,
+    /// For this node's user.
+    pub notices: Vec<String>,
     pub start_error: Option<Error>,
-}
-
-struct Rank {
-    child: Child,
-    streams: Option<Streams>,
-    stop: Option<Stop>,
-    /// It has ended, but what it started is still using the grace.
-    awaiting_heirs: bool,
-}
-
-struct Stop {
-    signal: i32,
-    /// The job was interrupted, so every process of the rank may want to save its work.
-    orderly: bool,
-    next: Next,
-    /// When the signal was sent, if the process was not dying by then.
-    hit_at: Option<Moment>,
-    grace: Duration,
-}
-
-/// What is done to a stopping rank next, and when.
-#[derive(Clone, Copy)]
-enum Next {
-    Signal(Moment),
-    Kill(Moment),
-    /// SIGKILL has been sent.
-    GiveUp(Moment),
 }
 
 impl Ranks {
@@ -86,63 +64,70 @@ impl Ranks {
                 Vec::new()
             },
             grace: config.grace,
+            leftovers: Leftovers::new(config.owns_process),
             config,
             place,
             mailbox,
             attempt: Attempt::default(),
+            due: VecDeque::new(),
             running: BTreeMap::new(),
-            finished: Vec::new(),
-            stacks: BTreeMap::new(),
+            stopped_at: None,
+            stacks: HashMap::new(),
             notes: Vec::new(),
+            notices: Vec::new(),
             start_error: None,
         })
     }
 
-    pub fn start_all(&mut self, attempt: Attempt, mut output: Option<&mut Output>) {
-        self.clear();
-        self.attempt = attempt;
-        let mut ranks = self.place.layout.ranks(self.place.node);
-        for rank in ranks.by_ref() {
-            if !self.start(rank, 0, output.as_deref_mut()) {
-                break;
-            }
-        }
-        let skipped = |rank| Ending {
-            rank,
-            at: now(),
-            stopped_with: Some(libc::SIGTERM),
-            ..Ending::default()
-        };
-        self.notes.extend(ranks.map(|rank| Note::Ended(skipped(rank))));
+    pub fn start_all(&mut self, attempt: Attempt, output: Option<&mut Output>) {
+        self.end_attempt();
+        (self.attempt, self.stopped_at) = (attempt, None);
+        self.due = self.place.layout.ranks(self.place.node).map(|rank| (rank, 0)).collect();
+        self.advance(output);
     }
 
-    /// False if it could not be started. A rank of another node is none of our business.
-    pub fn start(&mut self, rank: u32, restarts: u32, output: Option<&mut Output>) -> bool {
-        if !self.place.layout.ranks(self.place.node).contains(&rank) {
-            return true;
+    /// A rank of another node is none of our business.
+    pub fn start(&mut self, rank: u32, restarts: u32, output: Option<&mut Output>) {
+        if self.place.layout.ranks(self.place.node).contains(&rank) {
+            self.due.push_back((rank, restarts));
+            self.advance(output);
         }
-        match self.spawn(rank, restarts, output) {
-            Ok(process) => {
-                let mailbox = self.mailbox.clone();
-                process.child.on_exit(move |_| mailbox.post(Input::Exited { rank }));
-                self.notes.push(Note::Started { rank, pid: process.child.pid() });
-                self.running.insert(rank, process);
-                true
-            }
-            Err(error) => {
-                self.notes.push(Note::Ended(Ending {
-                    rank,
-                    // As a shell has them.
-                    code: Some(if error.kind == Kind::NotFound { 127 } else { 126 }),
-                    summary: "could not be started".to_owned(),
-                    message: error.message.clone(),
-                    at: now(),
-                    ..Ending::default()
-                }));
-                self.start_error = Some(error);
-                false
+    }
+
+    fn start_due(&mut self, mut output: Option<&mut Output>) {
+        while let Some(index) = self.due.iter().position(|(rank, _)| !self.leftovers.hold_up(*rank))
+            && let Some((rank, restarts)) = self.due.remove(index)
+        {
+            match self.spawn(rank, restarts, output.as_deref_mut()) {
+                Ok(process) => {
+                    let mailbox = self.mailbox.clone();
+                    process.child.on_exit(move |_| mailbox.post(Input::Exited { rank }));
+                    self.notes.push(Note::Started { rank, pid: process.child.pid() });
+                    self.running.insert(rank, process);
+                }
+                Err(error) => {
+                    self.notes.push(Note::Ended(Ending {
+                        rank,
+                        // As a shell has them.
+                        code: Some(if error.kind == Kind::NotFound { 127 } else { 126 }),
+                        summary: "could not be started".to_owned(),
+                        message: error.message.clone(),
+                        at: now(),
+                        ..Ending::default()
+                    }));
+                    self.start_error = Some(error);
+                    self.skip_due(None);
+                }
             }
         }
+    }
+
+    /// Reports the ranks that will not start after all, because of `signal` if there was one.
+    fn skip_due(&mut self, signal: Option<i32>) {
+        let stopped_with = signal.or(Some(libc::SIGTERM));
+        let skipped =
+            |(rank, _)| Ending { rank, at: now(), signal, stopped_with, ..Ending::default() };
+        self.notes.extend(self.due.drain(..).map(skipped).map(Note::Ended));
     }
 
     fn spawn(&self, rank: u32, restarts: u32, output: Option<&mut Output>) -> Result<Rank> {
@@ -153,13 +138,16 @@ impl Ranks {
             let mut command = self.command(rank, restarts)?;
             let (stdout, stderr) = output.stdio(with_terminals);
             command.stdout(stdout).stderr(stderr);
-            command.spawn()
+            command.spawn().map(|child| (child, with_terminals))
         };
-        let child = match self.config.ranks <= MOST_RANKS_WITH_TERMINALS {
-            true => spawn(true).or_else(|_| spawn(false))?,
-            false => spawn(false)?,
-        };
-        let streams = output.attach(&child, rank, self.place.layout.world_size())?;
+        let (child, has_terminal) =
+            match self.config.pty && self.config.ranks <= MOST_RANKS_WITH_TERMINALS {
+                true => spawn(true).or_else(|_| spawn(false))?,
+                false => spawn(false)?,
+            };
+        let (world_size, attempt) = (self.place.layout.world_size(), self.attempt.number);
+        let source = Source { rank, world_size, attempt, restarts, has_terminal };
+        let streams = output.attach(&child, source)?;
         Ok(Rank::new(child, Some(streams)))
     }
 
@@ -189,17 +177,19 @@ impl Ranks {
         if let Some(cpus) = self.cpu_shares.get(local_rank as usize) {
             command.cpus(cpus);
         }
-        // A rank is not in the terminal's foreground group, so reading a terminal would stop it.
-        if rank == 0 && self.config.owns_process && !std::io::stdin().is_terminal() {
-            command.stdin(Stdio::Inherit);
+        if rank == 0 && self.config.owns_process {
+            command.stdin(Stdio::Inherit).share_terminal();
         }
         Ok(command)
     }
 
     pub fn signal(&self, signal: i32) {
-        for rank in self.running.values() {
-            let _ = rank.child.signal(signal);
-        }
+        let table = Table::default();
+        self.running.values().for_each(|rank| drop(rank.signal(signal, &table)));
+    }
+
+    pub fn signal_groups(&self, signal: i32) {
+        self.running.values().for_each(|rank| drop(rank.child.signal_group(signal)));
     }
 
     /// A rank gets one such signal. Later calls can only bring its SIGKILL forward.
@@ -210,70 +200,76 @@ impl Ranks {
         spared: Option<u32>,
         output: Option<&Output>,
     ) {
-        let now = now();
+        let instant = Instant::now();
         let signal = if signal == libc::SIGPIPE { libc::SIGTERM } else { signal };
-        let grace = if signal == libc::SIGKILL { Duration::ZERO } else { self.grace };
+        if signal == libc::SIGKILL {
+            self.grace = Duration::ZERO;
+        }
         for (number, rank) in &mut self.running {
             let traceback_at =
                 output.zip(rank.streams).and_then(|(output, streams)| output.traceback_at(streams));
             let failing = spared == Some(*number)
                 || rank.child.timeline().failed_at.is_some()
-                || traceback_at.is_some_and(|at| now.saturating_sub(at) < AFTERSHOCK);
-            let delay = if failing && !orderly { SPARED_FOR.min(grace) } else { Duration::ZERO };
-            rank.begin_stop(signal, orderly, now + delay, grace);
+                || traceback_at.is_some_and(|at| now().saturating_sub(at) < AFTERSHOCK);
+            let delay =
+                if failing && !orderly { SPARED_FOR.min(self.grace) } else { Duration::ZERO };
+            rank.begin_stop(signal, orderly, instant + delay, self.grace);
         }
         self.send_due_signals();
+        self.skip_due(Some(signal));
+        self.stopped_at.get_or_insert(instant);
+        self.leftovers.kill_by(instant + self.grace);
     }
 
     pub fn seize(&mut self, rank: u32) {
         if let Some(rank) = self.running.get_mut(&rank) {
-            rank.begin_stop(libc::SIGABRT, false, now(), SEIZED_GRACE.min(self.grace));
+            rank.begin_stop(libc::SIGABRT, false, Instant::now(), SEIZED_GRACE.min(self.grace));
         }
         self.send_due_signals();
     }
 
-    pub fn next_timer(&self) -> Option<Moment> {
-        let timer = |rank: &Rank| match rank.stop.as_ref()?.next {
-            _ if rank.awaiting_heirs => Some(now() + HEIRS_POLL),
-            Next::Signal(at) | Next::Kill(at) | Next::GiveUp(at) => Some(at),
-        };
-        self.running.values().filter_map(timer).min()
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.running.values().filter_map(Rank::next_timer).chain(self.leftovers.next_timer()).min()
     }
 
     fn send_due_signals(&mut self) {
-        let now = now();
-        self.running.values_mut().for_each(|rank| rank.advance(now));
+        let table = Table::default();
+        self.running.values_mut().for_each(|rank| rank.send_due_signals(&table));
     }
 
-    pub fn advance(&mut self, output: Option<&Output>) {
+    pub fn advance(&mut self, output: Option<&mut Output>) {
         self.send_due_signals();
-        let done = self.running.iter().filter(|(_, rank)| {
-            rank.awaiting_heirs && !rank.heirs_have_grace() || rank.is_unkillable()
-        });
-        for rank in done.map(|(number, _)| *number).collect::<Vec<_>>() {
-            self.report_end(rank, output);
+        let ending = self.running.iter().filter(|(_, rank)| rank.is_ending());
+        for rank in ending.map(|(number, _)| *number).collect::<Vec<_>>() {
+            self.look_at(rank, output.as_deref());
         }
+        self.notices.extend(self.leftovers.advance());
+        self.start_due(output);
     }
 
-    pub fn exited(&mut self, number: u32, output: Option<&Output>) {
+    /// How a rank's own process ended, until that has been reported.
+    pub fn exit_of(&self, rank: u32) -> Option<Arc<Exit>> {
+        self.running.get(&rank)?.child.exit()
+    }
+
+    /// Reports the rank's end, if there is no more to wait for.
+    pub fn look_at(&mut self, number: u32, output: Option<&Output>) {
         let Some(rank) = self.running.get_mut(&number) else { return };
-        let Some(exit) = rank.child.exit() else { return };
-        // A wrapper script dies of the signal without passing it on to the trainer.
-        let wrapper = rank
-            .stop
-            .as_ref()
-            .is_some_and(|stop| stop.orderly && exit.signal() == Some(stop.signal));
-        if wrapper && rank.heirs_have_grace() {
-            let _ = rank.child.signal_group(libc::SIGTERM);
-            rank.awaiting_heirs = true;
-        } else {
-            self.report_end(number, output);
+        let signal = rank.follow_programs(self.config.owns_process, &Table::default());
+        if let Some(signal) = signal.filter(|signal| is_warning(*signal)) {
+            let signal = signal_name(signal);
+            self.notices
+                .push(format!("{signal} killed the wrapper of rank {number}; its program goes on"));
+        }
+        if rank.is_over()
+            && let Some(rank) = self.running.remove(&number)
+        {
+            self.report_end(number, rank, output);
         }
     }
 
-    fn report_end(&mut self, number: u32, output: Option<&Output>) {
-        let Some(rank) = self.running.remove(&number) else { return };
-        let Some(exit) = rank.child.exit() else {
+    fn report_end(&mut self, number: u32, rank: Rank, output: Option<&Output>) {
+        let Some(exit) = rank.exit(self.config.stopped_exit_code.is_some()) else {
             self.notes.push(Note::Ended(Ending {
                 rank: number,
                 pid: rank.child.pid(),
@@ -285,18 +281,19 @@ impl Ranks {
             // Dropping it would wait for it.
             return std::mem::forget(rank.child);
         };
+        if !exit.stack.is_empty() {
+            self.stacks.insert(number, exit.stack.clone());
+        }
         let tail = output.zip(rank.streams).map(|(output, streams)| output.collect(streams));
-        let mut ending = ending(number, &exit, rank.stop.as_ref(), tail);
+        let mut ending = rank.ending(number, exit, tail);
         // Behind `#!/usr/bin/env`, such a script does start, and env finds no "bash\r".
         if ending.code == Some(127) && ending.message.is_empty() {
             ending.message = self.script_fault().unwrap_or_default();
         }
+        // What a rank that succeeded has left may serve the others, so it lives as long as they do.
+        let schedule = (!ending.succeeded()).then(|| Schedule::new(self.grace, self.stopped_at));
+        self.leftovers.add(number, rank.child, schedule);
         self.notes.push(Note::Ended(ending));
-        if exit.success() {
-            self.finished.push(rank.child);
-        } else if !exit.stack.is_empty() {
-            self.stacks.insert(number, exit.stack.clone());
-        }
     }
 
     fn script_fault(&self) -> Option<String> {
@@ -321,105 +318,22 @@ impl Ranks {
         }
     }
 
-    /// Leaves no process behind.
-    pub fn clear(&mut self) {
+    /// Kills any rank that is still running, and begins to end what the ranks have left.
+    pub fn end_attempt(&mut self) {
         self.running.values().for_each(|rank| rank.child.kill());
         self.running.clear();
-        self.finished.clear();
-        if self.config.owns_process {
-            strays::kill_all();
-        }
+        self.due.clear();
+        self.leftovers.end_all(Schedule::new(self.grace, self.stopped_at));
+    }
+
+    pub fn are_gone(&self) -> bool {
+        self.leftovers.are_gone()
     }
 }
 
 impl Drop for Ranks {
     fn drop(&mut self) {
-        self.clear();
-    }
-}
-
-impl Rank {
-    fn new(child: Child, streams: Option<Streams>) -> Self {
-        Self { child, streams, stop: None, awaiting_heirs: false }
-    }
-
-    fn begin_stop(&mut self, signal: i32, orderly: bool, at: Moment, grace: Duration) {
-        let stop = self.stop.get_or_insert(Stop {
-            signal,
-            orderly,
-            next: Next::Signal(at),
-            hit_at: None,
-            grace,
-        });
-        stop.grace = stop.grace.min(grace);
-        stop.next = match stop.next {
-            Next::Signal(_) if grace.is_zero() => Next::Signal(at),
-            Next::Kill(earlier) => Next::Kill(earlier.min(at.saturating_add(grace))),
-            next => next,
-        };
-    }
-
-    fn advance(&mut self, now: Moment) {
-        let Some(stop) = &mut self.stop else { return };
-        if matches!(stop.next, Next::Signal(at) if at <= now) {
-            let dying = self.child.exit().is_some() || sys::group::is_exiting(self.child.pid());
-            stop.hit_at = (!dying).then_some(now);
-            let _ = self.child.signal(stop.signal);
-            // A stopped process would never act on it.
-            let _ = self.child.signal(libc::SIGCONT);
-            stop.next = Next::Kill(now.saturating_add(stop.grace));
-        }
-        if matches!(stop.next, Next::Kill(at) if at <= now) {
-            self.child.kill();
-            stop.next = Next::GiveUp(now + UNKILLABLE_AFTER);
-        }
-    }
-
-    fn is_unkillable(&self) -> bool {
-        self.stop.as_ref().is_some_and(|stop| matches!(stop.next, Next::GiveUp(at) if at <= now()))
-    }
-
-    fn heirs_have_grace(&self) -> bool {
-        self.stop.as_ref().is_some_and(|stop| !matches!(stop.next, Next::GiveUp(_)))
-            && sys::group::group_exists(self.child.pid())
-    }
-}
-
-fn ending(rank: u32, exit: &Exit, stop: Option<&Stop>, stderr: Option<LastWords>) -> Ending {
-    let ended_at = Moment::from_nanos(exit.ended_at);
-    let ended_as_python_does = exit.code() == Some(1) || exit.signal() == Some(libc::SIGABRT);
-    let traceback_at = stderr.as_ref().and_then(|stderr| stderr.traceback_at);
-    let traceback_at =
-        traceback_at.filter(|at| ended_as_python_does && ended_at.saturating_sub(*at) < AFTERSHOCK);
-    let at = exit
-        .timeline
-        .failed_at
-        .map_or(ended_at, Moment::from_nanos)
-        .min(traceback_at.unwrap_or(ended_at));
-    let hit_at = stop.and_then(|stop| stop.hit_at);
-    let peer_lost_at = exit.timeline.peer_lost_at.map(Moment::from_nanos);
-    let failed = !exit.success();
-    let without_message = Exit { message: String::new(), ..exit.clone() };
-    Ending {
-        rank,
-        pid: exit.pid,
-        code: exit.code(),
-        signal: exit.signal(),
-        out_of_memory: exit.out_of_memory,
-        summary: without_message.summary(),
-        message: exit.message.clone(),
-        has_stack: !exit.stack.is_empty(),
-        stderr_tail: if failed {
-            stderr.map_or(without_message.stderr_tail, |stderr| stderr.tail.text())
-        } else {
-            String::new()
-        },
-        at,
-        stopped_with: stop
-            .filter(|_| hit_at.is_some_and(|hit_at| hit_at <= at))
-            .map(|stop| stop.signal),
-        lost_peer: peer_lost_at.is_some_and(|told| told <= at && at - told < AFTERSHOCK),
-        unkillable: false,
-        killed_from_outside: exit.signal() == Some(libc::SIGKILL) && hit_at.is_none(),
+        self.end_attempt();
+        self.leftovers.kill();
     }
 }

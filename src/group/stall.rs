@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::ending::Moment;
 use crate::store::{JobStatus, MemberState, MemberStatus};
+use crate::sys::clock::Instant;
 use crate::text::numbered;
 use crate::units::show_duration;
 
@@ -18,21 +18,21 @@ pub struct Stall {
 pub struct Watchdog {
     timeout: Duration,
     /// When a rank was last starting or paused. Others may have waited for it until then.
-    excused_at: Moment,
-    next_look: Moment,
+    excused_at: Instant,
+    next_look: Instant,
 }
 
 impl Watchdog {
-    pub fn new(timeout: Duration, now: Moment) -> Self {
+    pub fn new(timeout: Duration, now: Instant) -> Self {
         Self { timeout, excused_at: now, next_look: now }
     }
 
-    pub fn next_look(&self) -> Moment {
+    pub fn next_look(&self) -> Instant {
         self.next_look
     }
 
     /// Starts the clock again.
-    pub fn excuse(&mut self, now: Moment) {
+    pub fn excuse(&mut self, now: Instant) {
         self.excused_at = now;
         self.next_look = now + self.interval();
     }
@@ -41,7 +41,7 @@ impl Watchdog {
         (self.timeout / 8).clamp(Duration::from_millis(10), Duration::from_secs(5))
     }
 
-    pub fn look(&mut self, status: &JobStatus, now: Moment) -> Option<Stall> {
+    pub fn look(&mut self, status: &JobStatus, now: Instant) -> Option<Stall> {
         self.next_look = now + self.interval();
         let live = || status.members.iter().filter(|member| member.state == MemberState::Connected);
         let starting =
@@ -49,7 +49,7 @@ impl Watchdog {
         if status.members.iter().any(starting) || live().any(|member| member.paused) {
             self.excused_at = now;
         }
-        if now.saturating_sub(self.excused_at) <= self.timeout {
+        if now - self.excused_at <= self.timeout {
             return None;
         }
         let idle = |member: &MemberStatus| Duration::from_millis(member.idle_ms);
@@ -111,7 +111,9 @@ mod tests {
     }
 
     fn culprit(status: &JobStatus) -> Option<u32> {
-        Watchdog::new(TIMEOUT, Moment::ZERO).look(status, TIMEOUT * 10).map(|stall| stall.rank)
+        Watchdog::new(TIMEOUT, Instant::ORIGIN)
+            .look(status, Instant::ORIGIN + TIMEOUT * 10)
+            .map(|stall| stall.rank)
     }
 
     #[test]
@@ -146,11 +148,11 @@ mod tests {
     #[test]
     fn the_clock_starts_again_after_a_pause() {
         let mut status = status(&[(Some(1), 0, ""), (Some(1), 60, "")]);
-        let mut watchdog = Watchdog::new(TIMEOUT, Moment::ZERO);
+        let mut watchdog = Watchdog::new(TIMEOUT, Instant::ORIGIN);
         status.members[0].paused = true;
-        assert_eq!(watchdog.look(&status, TIMEOUT * 6), None);
+        assert_eq!(watchdog.look(&status, Instant::ORIGIN + TIMEOUT * 6), None);
         status.members[0].paused = false;
-        assert_eq!(watchdog.look(&status, TIMEOUT * 7), None);
-        assert!(watchdog.look(&status, TIMEOUT * 8).is_some());
+        assert_eq!(watchdog.look(&status, Instant::ORIGIN + TIMEOUT * 7), None);
+        assert!(watchdog.look(&status, Instant::ORIGIN + TIMEOUT * 8).is_some());
     }
 }

@@ -8,13 +8,10 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use crate::Deadline;
+use crate::sys::procfs::{self, Process};
 
 /// A process in uninterruptible sleep dies when it wakes; nothing is gained by waiting for ever.
 const PATIENCE: Duration = Duration::from_secs(10);
-
-pub fn kill_all() {
-    kill_all_but(&[]);
-}
 
 /// Kills and reaps our children. Each death hands us the next generation, until there is none.
 pub fn kill_all_but(spared: &[Pid]) {
@@ -34,21 +31,23 @@ pub fn kill_all_but(spared: &[Pid]) {
     }
 }
 
-/// Reaps the dead, and lists the children that are left. With none, it is one system call.
-pub fn existing() -> Vec<Pid> {
+/// Reaps the dead, and says whether a child is left. With none, it is one system call.
+pub fn any() -> bool {
     loop {
         match waitpid(None, Some(WaitPidFlag::WNOHANG | WaitPidFlag::__WALL)) {
-            Ok(WaitStatus::StillAlive) => return children().collect(),
-            Err(Errno::ECHILD) => return Vec::new(),
+            Ok(WaitStatus::StillAlive) => return true,
+            Err(Errno::ECHILD) => return false,
             Ok(_) | Err(_) => {}
         }
     }
 }
 
-/// Not every kernel has /proc/PID/task/TID/children, so this asks every process for its parent.
-fn children() -> impl Iterator<Item = Pid> {
-    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let ours = std::process::id() as i32;
-    pids.filter(move |&pid| crate::sys::group::parent_of(pid) == Some(ours)).map(Pid::from_raw)
+/// Reaps the dead, and lists the children that are left.
+pub fn existing() -> Vec<Pid> {
+    if !any() {
+        return Vec::new();
+    }
+    let is_child = |process: &Process| process.parent == std::process::id() as i32;
+    let children = procfs::pids().filter_map(Process::read).filter(is_child);
+    children.map(|child| Pid::from_raw(child.pid)).collect()
 }

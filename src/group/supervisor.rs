@@ -1,6 +1,8 @@
 //! One node's event loop.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use crossbeam::channel::Sender;
 
@@ -8,6 +10,7 @@ use super::Milestones;
 use super::authority::{Authority, Ready};
 use super::config::Config;
 use super::context::Context;
+use super::ending::{Moment, moment_of};
 use super::gather::{Gathered, gather};
 use super::mailbox::{Input, Mailbox};
 use super::message::{Note, Order};
@@ -15,6 +18,8 @@ use super::output::Output;
 use super::ranks::Ranks;
 use super::report::Report;
 use super::status::Snapshot;
+use super::terminal::Terminal;
+use super::wrappers::is_warning;
 use crate::{Result, sys};
 
 pub fn run(config: Config, mailbox: &Mailbox, milestones: &Milestones) {
@@ -32,6 +37,9 @@ pub fn run(config: Config, mailbox: &Mailbox, milestones: &Milestones) {
     });
     let _ = milestones.started.set(report.as_result());
     context.flush(&report, context.interrupted || report.interrupted_by.is_some());
+    milestones
+        .untold_loss
+        .store(context.output.as_ref().is_some_and(Output::has_untold_loss), Relaxed);
     let _ = milestones.report.set(report);
     milestones.ended.set();
 }
@@ -46,13 +54,15 @@ fn supervise(context: &mut Context, milestones: &Milestones) -> Result<Report> {
         Gathered::GivenUp(report) => return Ok(*report),
     };
     let ranks = Ranks::new(context.config.clone(), place, context.mailbox.clone())?;
-    Supervisor { authority, ranks, context, milestones, inquirers: Vec::new() }.run()
+    let terminal = context.config.launcher_group.map(Terminal::new);
+    Supervisor { authority, ranks, terminal, context, milestones, inquirers: Vec::new() }.run()
 }
 
 struct Supervisor<'a> {
     // Dropped before the ranks, so that an abandoned node is not mistaken for failing ranks.
     authority: Box<dyn Authority>,
     ranks: Ranks,
+    terminal: Option<Terminal>,
     context: &'a mut Context,
     milestones: &'a Milestones,
     inquirers: Vec<Sender<Snapshot>>,
@@ -63,13 +73,11 @@ impl Supervisor<'_> {
         let mut ready = Ready::new();
         loop {
             self.authority.advance(&ready);
-            self.ranks.advance(self.context.output.as_ref());
+            self.advance_ranks();
             // Orders go before the next input, so that the first failure stops the others at once.
             loop {
                 if let Some(report) = self.follow_orders()? {
-                    self.ranks.clear();
-                    self.authority.take_leave();
-                    return Ok(report);
+                    return self.finish(report);
                 }
                 match self.context.mailbox.take() {
                     Some(Input::Abandon) => return Ok(Report::of_early_signal(libc::SIGKILL)),
@@ -77,22 +85,84 @@ impl Supervisor<'_> {
                     None => break,
                 }
             }
-            let timer =
-                self.authority.next_timer().into_iter().chain(self.ranks.next_timer()).min();
+            let timer = self.authority.next_timer().into_iter().chain(self.ranks_timer()).min();
             ready = self.context.wait(self.authority.sockets(), timer)?;
+        }
+    }
+
+    fn advance_ranks(&mut self) {
+        self.ranks.advance(self.context.output.as_mut());
+        self.ranks.notices.drain(..).for_each(|text| self.context.announce(&text));
+    }
+
+    fn ranks_timer(&self) -> Option<Moment> {
+        self.ranks.next_timer().map(moment_of)
+    }
+
+    /// Sees off what the ranks have left running.
+    fn finish(mut self, report: Report) -> Result<Report> {
+        self.authority.take_leave();
+        self.ranks.end_attempt();
+        self.advance_ranks();
+        while !self.ranks.are_gone() {
+            self.context.wait(Vec::new(), self.ranks_timer())?;
+            while let Some(input) = self.context.mailbox.take() {
+                match input {
+                    Input::Abandon => return Ok(report),
+                    Input::Interrupt { signal, grace } => self.stop_ranks(signal, grace),
+                    Input::Status(inquirer) => {
+                        drop(inquirer.send(Snapshot::before_start("stopping")))
+                    }
+                    _ => {}
+                }
+            }
+            self.advance_ranks();
+        }
+        Ok(report)
+    }
+
+    fn stop_ranks(&mut self, signal: i32, grace: Option<Duration>) {
+        self.context.interrupted = true;
+        self.ranks.grace = grace.unwrap_or(self.ranks.grace);
+        self.ranks.stop(signal, true, None, None);
+    }
+
+    /// Ctrl-C reaches only the rank that has the terminal, so its death of that speaks for the job.
+    fn take_terminal_back_from(&mut self, rank: u32) {
+        let Some((terminal, exit)) = self.terminal.as_mut().zip(self.ranks.exit_of(rank)) else {
+            return;
+        };
+        if terminal.is_lent_to(exit.pid) {
+            terminal.end_loan();
+            if exit.signal() == Some(libc::SIGINT) || exit.code() == Some(128 + libc::SIGINT) {
+                self.take_input(Input::Interrupt { signal: libc::SIGINT, grace: None });
+            }
         }
     }
 
     fn take_input(&mut self, input: Input) {
         match input {
-            Input::Exited { rank } => self.ranks.exited(rank, self.context.output.as_ref()),
+            Input::Exited { rank } => {
+                self.take_terminal_back_from(rank);
+                self.ranks.look_at(rank, self.context.output.as_ref());
+            }
+            Input::Stopped { pid, signal } => {
+                self.terminal.iter_mut().for_each(|terminal| terminal.child_stopped(pid, signal))
+            }
+            Input::Resized => {
+                self.context.output.iter().for_each(Output::resize);
+                self.ranks.signal_groups(libc::SIGWINCH);
+            }
             Input::Note(note) => self.authority.take_note(note),
             Input::Store { notice, at } => self.authority.take_notice(notice, at),
-            Input::Signal(signal) => self.ranks.signal(signal),
+            Input::Signal(signal) => {
+                if is_warning(signal) && self.context.config.stopped_exit_code.is_some() {
+                    self.authority.take_note(Note::Warned { signal });
+                }
+                self.ranks.signal(signal)
+            }
             Input::Interrupt { signal, grace } => {
-                self.context.interrupted = true;
-                self.ranks.grace = grace.unwrap_or(self.ranks.grace);
-                self.ranks.stop(signal, true, None, None);
+                self.stop_ranks(signal, grace);
                 self.authority.take_note(Note::Interrupted { signal });
             }
             Input::Status(inquirer) => {
@@ -119,7 +189,7 @@ impl Supervisor<'_> {
                         .started
                         .set(self.ranks.start_error.take().map_or(Ok(()), Err));
                 }
-                Order::StartRank { rank, restarts } => _ = self.ranks.start(rank, restarts, output),
+                Order::StartRank { rank, restarts } => self.ranks.start(rank, restarts, output),
                 Order::Stop { signal, interrupted, spared } => {
                     self.ranks.stop(signal, interrupted, spared, output.as_deref())
                 }

@@ -104,6 +104,7 @@ pub fn serve(
     descriptors: Vec<OwnedFd>,
     find: impl FnOnce() -> Result<Arc<dyn Worker>>,
 ) -> Result<i32> {
+    crate::sys::process::warnings::outlive();
     let index = std::env::var(INDEX_VARIABLE).ok().and_then(|text| text.parse::<u32>().ok());
     let (Some(index), Ok(descriptors)) = (index, descriptors.try_into()) else {
         bail!(Protocol, "this process was not started by a pool");

@@ -14,6 +14,7 @@ use super::{Exit, ExitWatch, Stream};
 use crate::error::Doing;
 use crate::sys::process::lifeline::Lifeline;
 use crate::sys::process::wait;
+use crate::sys::procfs::{self, Process};
 use crate::sys::sync::Mutex;
 use crate::text::printable;
 use crate::{Deadline, Result, bail};
@@ -82,7 +83,7 @@ impl Child {
     pub fn join(&self, deadline: Deadline) -> Result<Arc<Exit>> {
         self.check_owner()?;
         let Some(exit) = self.wait(deadline) else {
-            let state = match status_of(self.pid()) {
+            let state = match Process::read(self.pid()).map(|it| (it.state, it.threads)) {
                 Some(('T' | 't', _)) => "has been stopped by a signal",
                 Some(('Z', 1)) if is_traced(self.pid()) => "has ended, but a debugger holds it",
                 _ => "is still running",
@@ -177,25 +178,19 @@ impl Child {
         !self.left_no_group() && self.lifeline.group_exists()
     }
 
-    /// Zombies do not count: in a container, often nobody reaps them.
-    fn group_is_alive(&self) -> bool {
-        if !self.group_exists() || !wait::signal_group(self.pid(), 0).unwrap_or(false) {
-            return false;
-        }
-        let Ok(processes) = fs::read_dir("/proc") else { return true };
-        let pids = processes.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        pids.filter(|&pid| getpgid(Some(Pid::from_raw(pid))) == Ok(Pid::from_raw(self.pid())))
-            .filter_map(status_of)
-            .any(|(state, threads)| !"ZX".contains(state) || threads > 1)
+    /// Whether its group has a member, dead or alive.
+    pub fn has_group(&self) -> bool {
+        self.group_exists() && wait::signal_group(self.pid(), 0).unwrap_or(false)
     }
-}
 
-/// A process's state letter, and its number of threads.
-fn status_of(pid: i32) -> Option<(char, u32)> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    let mut fields = str::from_utf8(after_name).ok()?.split_whitespace();
-    Some((fields.next()?.chars().next()?, fields.nth(16)?.parse().ok()?))
+    /// Zombies do not count: in a container, often nobody reaps them.
+    pub fn group_is_alive(&self) -> bool {
+        let is_member =
+            |&pid: &i32| getpgid(Some(Pid::from_raw(pid))) == Ok(Pid::from_raw(self.pid()));
+        let has_live_member =
+            || procfs::pids().filter(is_member).filter_map(Process::read).any(|it| it.is_alive());
+        self.has_group() && (has_live_member() || procfs::pids().next().is_none())
+    }
 }
 
 fn is_traced(pid: i32) -> bool {

@@ -19,7 +19,7 @@ use crate::sys::fd::above_stdio;
 use crate::sys::process::descriptors::standard_stream;
 use crate::sys::process::launch::{Launch, LaunchError, Launched, Step};
 use crate::sys::process::lifeline::Lifeline;
-use crate::sys::process::{startup, wait};
+use crate::sys::process::{startup, wait, warnings};
 use crate::text::{numbered, quoted};
 use crate::{Error, Kind, Result, bail};
 
@@ -38,6 +38,7 @@ pub struct Command {
     surroundings: Option<Surroundings>,
     cpus: Vec<usize>,
     stdio: [Stdio; 3],
+    shares_terminal: bool,
     inherited: Vec<OwnedFd>,
     exchange: Option<Exchange>,
 }
@@ -60,6 +61,7 @@ impl Command {
             surroundings: None,
             cpus: Vec::new(),
             stdio: [Stdio::Null, Stdio::Inherit, Stdio::Forward],
+            shares_terminal: false,
             inherited: Vec::new(),
             exchange: None,
         })
@@ -142,6 +144,12 @@ impl Command {
         self
     }
 
+    /// Keeps the child in our session even if its stdin is a terminal: the caller does job control.
+    pub fn share_terminal(&mut self) -> &mut Self {
+        self.shares_terminal = true;
+        self
+    }
+
     pub fn stdout(&mut self, mode: Stdio) -> &mut Self {
         self.stdio[1] = mode;
         self
@@ -188,7 +196,12 @@ impl Command {
             keep: &keep,
             cpu_mask: &self.cpu_mask()?,
             // A background group that reads its terminal is stopped; another session is not.
-            new_session: stdio[0].or_else(|| standard_stream(0)).is_some_and(|fd| fd.is_terminal()),
+            new_session: !self.shares_terminal
+                && stdio[0].or_else(|| standard_stream(0)).is_some_and(|fd| fd.is_terminal()),
+            blocked_signals: match self.role {
+                Some((Role::PoolWorker, _)) => warnings::mask(),
+                _ => 0,
+            },
             lifeline: &lifeline,
         };
         let _no_reaping = monitor::hold_off_reaping();

@@ -15,7 +15,7 @@ const STDERR_LINES_SHOWN: usize = 10;
 pub struct Timeline {
     /// The first of `pcoord_fail`, a fatal signal and an `exit` with a code other than 0.
     pub failed_at: Option<u64>,
-    /// The first call that found a peer to be lost.
+    /// The latest news, before that, of a lost rank or of the loss of the job's store.
     pub peer_lost_at: Option<u64>,
 }
 

@@ -30,7 +30,7 @@ pub use failure::{
     call_worker, note_peer_lost, protect_thread, report_failure, report_task_failure,
     set_failure_hook,
 };
-pub use monitor::reap_orphans;
+pub use monitor::{orphan_ending, reap_orphans};
 pub use run_once::run_once;
 pub use script::misformatted_script;
 pub use stack::Stack;

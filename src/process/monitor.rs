@@ -1,7 +1,7 @@
 //! The one thread that reaps every child and drains its stderr. It runs while there is any to do.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, Weak};
 use std::thread::JoinHandle;
@@ -12,7 +12,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use super::drain::{Backlog, Drain, write_to_stderr};
 use super::stdio::{FileTail, TailSource};
-use super::{ExitWatch, Tail};
+use super::{Ending, ExitWatch, Tail};
 use crate::error::Doing;
 use crate::sys::event::Event;
 use crate::sys::global::PerProcess;
@@ -25,12 +25,15 @@ use crate::{Deadline, Result};
 /// An epoll token is a child's key, with this bit set for its stderr.
 const STDERR: u64 = 1 << 63;
 const WAKE: u64 = 0;
+const ORPHANS_KEPT: usize = 16384;
 
 #[derive(Default)]
 struct Global {
     monitor: Mutex<Weak<Monitor>>,
     /// Shared from a child's creation until it is in the table; exclusive while orphans are reaped.
     reaping: RwLock<()>,
+    /// The latest that were reaped, last.
+    orphans: Mutex<VecDeque<(i32, Ending)>>,
 }
 
 static GLOBAL: PerProcess<Global> = PerProcess::new();
@@ -325,13 +328,20 @@ pub fn reap_orphans() {
     let global = GLOBAL.get();
     loop {
         let no_spawning = global.reaping.write();
-        let Some(pid) = wait::any_ended() else { return };
+        let Some((pid, ending)) = wait::any_ended() else { return };
         let monitor = global.monitor.lock().upgrade();
         let ours = monitor.as_ref().and_then(|monitor| {
             monitor.0.table.lock().running.values().find(|watch| watch.pid() == pid).cloned()
         });
         match ours {
-            None => _ = wait::reap(pid, None),
+            None => {
+                let mut orphans = global.orphans.lock();
+                if orphans.len() == ORPHANS_KEPT {
+                    orphans.pop_front();
+                }
+                orphans.push_back((pid, ending));
+                wait::reap(pid, None);
+            }
             // It hides any others until the monitor has reaped it.
             Some(watch) => {
                 drop(no_spawning);
@@ -341,4 +351,10 @@ pub fn reap_orphans() {
             }
         }
     }
+}
+
+/// How a process ended that `reap_orphans` has reaped.
+pub fn orphan_ending(pid: i32) -> Option<Ending> {
+    let orphans = GLOBAL.get().orphans.lock();
+    orphans.iter().rfind(|(orphan, _)| *orphan == pid).map(|(_, ending)| *ending)
 }

@@ -16,6 +16,7 @@ pub mod logging;
 pub mod memory;
 pub mod pool;
 pub mod process;
+pub mod procfs;
 pub mod spin;
 pub mod sync;
 pub mod thread;

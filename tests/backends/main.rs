@@ -7,3 +7,4 @@ mod keys;
 mod members;
 mod relay;
 mod site;
+mod stalls;

@@ -1,16 +1,20 @@
-//! Stands between a client and its server, to make the client look killed or frozen.
+//! Stands between a client and its server, to make the client look killed or frozen, or
+//! the server stalled.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread;
 
-use pcoord::sys::sync::Mutex;
+use pcoord::sys::sync::{Condvar, Mutex};
+
+static RESUMED: LazyLock<Condvar> = LazyLock::new(Condvar::default);
 
 #[derive(Default)]
 struct Shared {
     sockets: Vec<Arc<TcpStream>>,
     stopped: bool,
+    stalled: bool,
 }
 
 pub struct Relay {
@@ -46,6 +50,14 @@ impl Relay {
         self.shared.lock().stopped = true;
     }
 
+    /// Connections hold what they are given until `body` has returned.
+    pub fn stall_during(&self, body: impl FnOnce()) {
+        self.shared.lock().stalled = true;
+        body();
+        self.shared.lock().stalled = false;
+        RESUMED.notify_all();
+    }
+
     /// Connections close, and none can be made again.
     pub fn kill(&self) {
         self.freeze();
@@ -64,7 +76,13 @@ impl Drop for Relay {
 fn pass(mut from: &TcpStream, mut to: &TcpStream, shared: &Mutex<Shared>) {
     let mut buffer = [0; 4096];
     while let Ok(len @ 1..) = from.read(&mut buffer) {
-        if shared.lock().stopped || to.write_all(&buffer[..len]).is_err() {
+        let mut state = shared.lock();
+        while state.stalled {
+            RESUMED.wait(&mut state);
+        }
+        let stopped = state.stopped;
+        drop(state);
+        if stopped || to.write_all(&buffer[..len]).is_err() {
             return;
         }
     }

@@ -140,7 +140,7 @@ TEST(a_message_that_does_not_fit_in_memory_is_an_error) {
   CHECK_EQ(say_hello(fd, 1), WELCOME);
   CHECK_EQ(setrlimit(RLIMIT_AS, &(struct rlimit){(rlim_t)4 << 30, (rlim_t)4 << 30}), 0);
   CHECK_EQ(write(fd, "\1\0\0\0\0\2\0\0\0", 9), 9);
-  CHECK_ERROR(receive(trainer, PATIENCE_MS), PCOORD_ERR_SYSTEM, "bytes for a message");
+  CHECK_ERROR(receive(trainer, PATIENCE_MS), PCOORD_ERR_SYSTEM, "bytes: Out of memory");
   close(fd);
   pcoord_channel_destroy(trainer);
 }

@@ -15,6 +15,7 @@ enum { TIMEOUT_MS = 60000, STEP_US = 5000 };
 static pcoord_job_t *job;
 static unsigned rank, life;
 static uint64_t step;
+static int lock;
 
 static void must(pcoord_status_t status) {
   if (status != PCOORD_OK) exit(pcoord_fail(pcoord_last_error()));
@@ -89,6 +90,39 @@ static void set_to_life(const char *key) {
   must(pcoord_store_set(store(), key, value, (size_t)len, TIMEOUT_MS));
 }
 
+// Listens for a simulator, which dies with no goodbye.
+static void lose_simulator(void) {
+  pcoord_channel_t *channel;
+  const void *data;
+  size_t len;
+  must(pcoord_channel_listen("shm://", NULL, &channel));
+  if (fork() == 0) {
+    must(pcoord_channel_connect(pcoord_channel_address(channel), NULL, TIMEOUT_MS, &channel));
+    _exit(9);
+  }
+  if (pcoord_channel_recv(channel, TIMEOUT_MS, &data, &len) != PCOORD_ERR_PEER_LOST) abort();
+}
+
+// A store that is this rank's own affair, and not the job's.
+static void lose_own_store(void) {
+  pcoord_server_t *server;
+  pcoord_store_t *own;
+  must(pcoord_server_start("127.0.0.1:0", NULL, &server));
+  must(pcoord_store_connect(pcoord_server_address(server), NULL, TIMEOUT_MS, &own));
+  must(pcoord_server_shutdown(server, 0));
+  if (pcoord_store_set(own, "k", "", 0, TIMEOUT_MS) != PCOORD_ERR_PEER_LOST) abort();
+}
+
+// Goes on after a collective has told of a lost rank.
+static void await_loss(void) {
+  if (pcoord_store_barrier(store(), "loss", TIMEOUT_MS) != PCOORD_ERR_PEER_LOST) abort();
+}
+
+static void meet_within(int64_t timeout_ms) {
+  puts("waiting");
+  must(pcoord_store_barrier(store(), "soon", timeout_ms));
+}
+
 static void act(const char *verb, const char *text) {
 #define ON(name) if (strcmp(verb, name) == 0 && ++known)
   int known = 0, number = atoi(text);
@@ -96,6 +130,10 @@ static void act(const char *verb, const char *text) {
   ON("leave") must(pcoord_job_shutdown(job, TIMEOUT_MS));
   ON("info") print_info();
   ON("barrier") must(pcoord_store_barrier(store(), text, TIMEOUT_MS));
+  ON("meet-within") meet_within(number);
+  ON("await-loss") await_loss();
+  ON("lose-simulator") lose_simulator();
+  ON("lose-own-store") lose_own_store();
   ON("set") set_to_life(text);
   ON("get") print_value(text, TIMEOUT_MS);
   ON("peek") print_value(text, 0);
@@ -107,8 +145,10 @@ static void act(const char *verb, const char *text) {
   ON("say") puts(text);
   ON("complain") fprintf(stderr, "%s\n", text);
   ON("pid") printf("pid %d\n", getpid());
+  ON("await-file") while (access(text, F_OK) != 0) usleep(STEP_US);
+  ON("unlock") close(lock);
   ON("sleep") usleep((useconds_t)number * 1000);
-  ON("lock") flock(open(text, O_RDWR | O_CREAT, 0600), LOCK_EX);
+  ON("lock") flock(lock = open(text, O_RDWR | O_CREAT, 0600), LOCK_EX);
   ON("ignore-term") signal(SIGTERM, SIG_IGN);
   ON("signals") report_signals(number);
   ON("report") pcoord_fail(text);

@@ -1,18 +1,15 @@
-"""The flags, variables and output of `pcoord run`, and `pcoord status`."""
+"""The flags and variables of `pcoord run`, and `pcoord status`."""
 
 import json
 import os
-import pty
 import resource
-import select
 import signal
 import socket
-import subprocess
 import sys
 import time
 import unittest
 
-from launching import ENVIRONMENT, PATIENCE, PCOORD, LaunchTest, actor, has_ended, shell
+from launching import PATIENCE, LaunchTest, actor, shell
 
 
 class Flags(LaunchTest):
@@ -105,60 +102,6 @@ class Flags(LaunchTest):
 
         job = self.launch("-n", 64, *actor("join barrier:a say:up"), preexec_fn=lower)
         self.assertEqual(sorted(job.ends_with(0).lines), [f"[{n:2}] up" for n in range(64)])
-
-
-class Output(LaunchTest):
-    def test_no_line_is_lost_mixed_or_moved_to_the_other_stream(self):
-        done = self.pcoord("run", "-n", 4, *shell("seq 20000; printf 'no newline' >&2"))
-        for rank in range(4):
-            ours = [line[4:] for line in done.stdout.splitlines() if line[:4] == f"[{rank}] "]
-            self.assertEqual(ours, [str(number) for number in range(1, 20001)])
-        self.assertEqual(sorted(done.stderr.splitlines()), [f"[{n}] no newline" for n in range(4)])
-
-    def test_without_labels_bytes_pass_unchanged(self):
-        data = bytes(range(256)) * 4096 + b"\n"
-        done = self.pcoord("run", "--no-labels", "cat", input=data, text=False)
-        self.assertEqual(done.stdout, data)
-
-    def test_logs_have_each_stream_of_each_attempt(self):
-        logs = self.folder / "new/logs"
-        script = actor("say:out complain:err join *@0=exit:1")
-        self.launch("-n", 2, "--log-dir", logs, "--max-restarts", 1, *script).ends_with(0)
-        self.assertEqual((logs / "rank-1.out").read_text(), "out\nout\n")
-        self.assertEqual((logs / "rank-0.err").read_text(), "err\nerr\n")
-
-    def test_a_terminal_gets_colour_and_live_progress_bars(self):
-        ours, theirs = pty.openpty()
-        script = shell(r"[ -t 2 ] && printf '\r10%%\r20%%' >&2; exec sleep 600")
-        options = {"stdout": theirs, "stderr": theirs, "env": {**ENVIRONMENT, "TERM": "xterm"}}
-        with subprocess.Popen([PCOORD, "run", *script], **options) as launcher:
-            shown = b""
-            while b"20%" not in shown and select.select([ours], [], [], PATIENCE)[0]:
-                shown += os.read(ours, 4096)
-            launcher.kill()
-        label = b"\x1b[36m[0]\x1b[0m "
-        self.assertTrue(shown.endswith(b"\r" + label + b"10%\r" + label + b"20%"), shown)
-
-    def start_piped(self, *args):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        launcher = subprocess.Popen([PCOORD, "run", "-n", "2", *args], env=ENVIRONMENT, **pipes)
-        self.addCleanup(launcher.__exit__, None, None, None)
-        self.addCleanup(launcher.kill)
-        return launcher
-
-    def test_piping_into_head_ends_the_job_quietly(self):
-        launcher = self.start_piped(*shell("exec yes $$"))
-        rank = int(launcher.stdout.readline().split()[1])
-        launcher.stdout.close()
-        self.assertEqual(launcher.wait(PATIENCE), 128 + signal.SIGPIPE)
-        self.assertEqual(launcher.stderr.read(), b"")
-        self.assertTrue(has_ended(rank, timeout=0))
-
-    def test_a_reader_who_stops_reading_cannot_keep_the_job_alive(self):
-        launcher = self.start_piped("yes")
-        launcher.stdout.readline()
-        launcher.terminate()
-        self.assertEqual(launcher.wait(PATIENCE), 128 + signal.SIGTERM)
 
 
 class Status(LaunchTest):

@@ -57,6 +57,38 @@ class Blame(LaunchTest):
         with ThreadPoolExecutor(2) as pool:
             self.assertEqual(len(list(pool.map(run, range(1000), cases))), 1000)
 
+    def check_rank_one_is_blamed(self, before, after="sleep:300"):
+        """Rank 0 fails because a link to rank 1 closes, and ends first."""
+        link = f"lock:{self.folder}/link"
+        script = f"ignore-term join 1={link} barrier:a 0={link} 0=fail:closed"
+        job = self.launch("-n", 2, *actor(f"{script} {before} report:NaN unlock {after} exit:3"))
+        self.assertEqual(job.ends_with(3).outcomes, ["failed_later", "cause"], job.text)
+
+    def test_the_loss_of_what_is_no_rank_excuses_nobody(self):
+        self.check_rank_one_is_blamed("lose-simulator")
+        self.check_rank_one_is_blamed("lose-own-store")
+
+    def test_a_loss_that_follows_a_failure_does_not_excuse_it(self):
+        self.check_rank_one_is_blamed("", after="await-loss")
+
+    def test_each_loss_excuses_and_not_only_the_first(self):
+        # The first is of a rank that is restarted, and so long ago that it explains nothing.
+        first = "1@0=exit:1 0=await-loss 0=get:back 0=sleep:10100 1=set:back barrier:b"
+        script = actor(f"ignore-term join {first} 1=leave 1=sleep:200 1=exit:7 barrier:c")
+        job = self.launch("-n", 2, "--restart", "failed", "--max-restarts", 1, *script)
+        self.assertEqual(job.ends_with(7).outcomes, ["lost_peer", "cause"])
+
+    def test_a_timeout_that_watches_nothing_says_so_once(self):
+        go = self.folder / "go"
+        job = self.launch("-n", 2, "--progress-timeout", "20ms", *actor(f"await-file:{go}"))
+        job.expect("ranks 0-1 did not join .* not watched by --progress-timeout")
+        go.touch()
+        self.assertEqual(len(job.ends_with(0).lines), 1)
+        for flag in "--progress-timeout", "--heartbeat-timeout":
+            (line,) = self.launch(flag, "1h", "true").ends_with(0).lines
+            self.assertIn(f"not watched by {flag}", line)
+            self.assertEqual(self.launch(flag, "1h", *actor("join")).ends_with(0).lines, [])
+
     def test_a_rank_that_is_slow_to_exit_is_still_the_cause(self):
         script = "join barrier:a 3=report:no-data 3=leave 3=sleep:200 3=exit:7 0=barrier:b hang"
         job = self.launch("-n", 4, *actor(script)).ends_with(7)

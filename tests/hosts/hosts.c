@@ -2,8 +2,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <grp.h>
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/time.h>
@@ -133,6 +135,42 @@ TEST(a_host_that_forks) {
   check_it_works();
   CHECK(monotonic_ms() - start < PATIENCE_MS);
   CHECK(lingerer > 0 && kill(lingerer, SIGKILL) == 0 && waitpid(lingerer, NULL, 0) == lingerer);
+}
+
+static atomic_bool is_busy = true;
+
+static void discard_log(uint32_t level, const char *message, void *user) {
+  (void)level, (void)message, (void)user;
+}
+
+static void use_global_state(void) {
+  CHECK_OK(pcoord_log_to(PCOORD_LOG_DEBUG, discard_log, NULL));
+  pcoord_fail("this is no failure");
+  check_it_works();
+}
+
+static void *keep_using_it(void *unused) {
+  while (is_busy) use_global_state();
+  return unused;
+}
+
+// The first fork comes during the library's first call.
+TEST(a_fork_beside_a_busy_thread_finds_no_lock_held) {
+  pthread_t thread;
+  CHECK_EQ(pthread_create(&thread, NULL, keep_using_it, NULL), 0);
+  int forks = 0, status;
+  for (int64_t end = monotonic_ms() + 1000; forks < 10 || monotonic_ms() < end; forks++) {
+    pid_t user = fork();
+    if (user == 0) {
+      alarm(PATIENCE_MS / 1000);
+      use_global_state();
+      _exit(0);
+    }
+    CHECK_EQ(waitpid(user, &status, 0), user);
+    CHECK_EQ(status, 0);
+  }
+  is_busy = false;
+  pthread_join(thread, NULL);
 }
 
 static pid_t main_thread;

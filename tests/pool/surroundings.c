@@ -88,6 +88,52 @@ TEST(an_interrupt_to_the_foreground_group_spares_the_workers) {
   pcoord_pool_destroy(pool);
 }
 
+static const int warnings[] = {SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, 0};
+
+TEST(a_schedulers_signals_end_no_worker_and_spoil_no_task) {
+  pcoord_pool_options_t options = puppet_options();
+  pcoord_pool_t *pool = create(&options);
+  for (int tag = 0; tag < 10; tag++) submit(pool, tag, HOLD, 8);
+  EVENTUALLY(stage->holding == 2);
+  for (const int *signal = warnings; *signal; signal++)
+    CHECK(kill(stage->pids[0], *signal) == 0 && kill(stage->pids[1], *signal) == 0);
+  stage->go = 1;
+  for (int tag = 0; tag < 10; tag++) take_tag(pool);
+  CHECK_OK(pcoord_pool_shutdown(pool, PATIENCE_MS));
+  CHECK(stats_of(pool).deaths == 0 && stage->finis == 2);
+  pcoord_pool_destroy(pool);
+}
+
+// Succeeds if a shell that it starts dies of SIGTERM. With tag 1, it raises that itself.
+static int terminate(pcoord_task_t *task) {
+  if (task->tag == 1) raise(SIGTERM);
+  int status = system("kill -TERM $$; exit 0");
+  return !(WIFSIGNALED(status) && WTERMSIG(status) == SIGTERM);
+}
+
+static const pcoord_worker_t terminator = {sizeof terminator, "terminator", terminate, NULL, NULL};
+
+BEFORE_MAIN(register_terminator_and_warn_early) {
+  CHECK_OK(pcoord_register(&terminator));
+  if (getenv("WARNED_BEFORE_MAIN")) CHECK_EQ(system("kill -TERM $PPID; kill -USR1 $PPID"), 0);
+}
+
+TEST(a_worker_is_spared_from_its_start_but_can_still_end_itself_and_its_programs) {
+  pcoord_pool_options_t options = PCOORD_OPTIONS(pcoord_pool_options_t);
+  options.worker = &terminator;
+  options.mode = PCOORD_POOL_PROCESSES;
+  options.workers = 1;
+  options.env = (const char *const[]){"WARNED_BEFORE_MAIN=1", NULL};
+  pcoord_pool_t *pool = create(&options);
+  CHECK_OK(pcoord_pool_submit(pool, 0, NULL, 0, PATIENCE_MS));
+  take_tag(pool);
+  CHECK_OK(pcoord_pool_submit(pool, 1, NULL, 0, PATIENCE_MS));
+  const pcoord_result_t *result = take(pool, PCOORD_ERR_CRASHED);
+  CHECK_CONTAINS(result->error, "SIGTERM");
+  pcoord_result_release(result);
+  pcoord_pool_destroy(pool);
+}
+
 // How many of a process's mappings have both texts in their line.
 static int mappings_with(int pid, const char *first, const char *second) {
   char line[512];

@@ -78,7 +78,7 @@ TEST(a_frozen_server_holds_no_call_past_its_deadline) {
   CHECK_ERROR(pcoord_store_queue_pop(store, "q", 20, &value), PCOORD_ERR_TIMEOUT, "did not answer");
   CHECK_STATUS(pcoord_store_set(store, "big", big, 32 << 20, 20), PCOORD_ERR_TIMEOUT);
   CHECK_STATUS(pcoord_store_get(store, "big", 20, &value), PCOORD_ERR_TIMEOUT);
-  CHECK_ERROR(pcoord_store_barrier(member, "b", 20), PCOORD_ERR_PEER_LOST, "within 250 ms");
+  CHECK_ERROR(pcoord_store_barrier(member, "b", 20), PCOORD_ERR_TIMEOUT, "may still count");
   CHECK_ERROR(pcoord_store_connect(address, NULL, 20, &late), PCOORD_ERR_TIMEOUT, "frozen");
   CHECK_OK(pcoord_store_shutdown(leaver));
   check_ends_with(getting, PCOORD_ERR_CLOSED, "");
@@ -93,7 +93,19 @@ TEST(a_frozen_server_holds_no_call_past_its_deadline) {
   CHECK_OK(pcoord_store_queue_pop(store, "q", T, &value));
   CHECK(strcmp(value->data, "item") == 0);
   pcoord_buffer_release(value);
-  CHECK_STATUS(pcoord_store_set(member, "for", "good", 4, T), PCOORD_ERR_PEER_LOST);
+  set_text(member, "still", "a member");
+}
+
+TEST(a_rank_that_gave_up_connecting_to_a_stalled_server_is_not_lost) {
+  pid_t server = start_server_process("", "");
+  pcoord_store_t *early = join(0, 2), *late;
+  blocked_t *meeting = block_in(early, barrier_forever);
+  pcoord_store_options_t options = rank_options(1, 2);
+  freeze(server);
+  CHECK_STATUS(pcoord_store_connect(address, &options, 20, &late), PCOORD_ERR_TIMEOUT);
+  CHECK(kill(server, SIGCONT) == 0);
+  CHECK_OK(barrier_forever(join(1, 2)));
+  check_ends_with(meeting, PCOORD_OK, "");
 }
 
 static pcoord_status_t barrier_for_2_s(pcoord_store_t *store) {

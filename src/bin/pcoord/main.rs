@@ -5,9 +5,12 @@ mod launch;
 mod manual;
 mod store;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use pcoord::Result;
+use pcoord::error::Doing;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -70,7 +73,10 @@ fn report_misuse(error: &clap::Error) -> ExitCode {
     use clap::error::ErrorKind::{
         DisplayHelpOnMissingArgumentOrSubcommand as BareCommand, MissingRequiredArgument,
     };
-    if !error.use_stderr() || error.kind() == BareCommand {
+    if !error.use_stderr() {
+        return conclude(print(error.to_string().as_bytes()).map(|()| ExitCode::SUCCESS));
+    }
+    if error.kind() == BareCommand {
         error.exit();
     }
     let unknown = error.get(clap::error::ContextKind::InvalidArg).map(ToString::to_string);
@@ -88,9 +94,17 @@ fn report_misuse(error: &clap::Error) -> ExitCode {
     ExitCode::from(2)
 }
 
+/// A reader that has had enough, such as `head`, is no failure.
+fn print(bytes: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout();
+    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.doing("writing to standard output"),
+    }
+}
+
 fn complain(message: &str) {
-    use std::io::Write;
-    let _ = writeln!(std::io::stderr(), "pcoord: {}", pcoord::text::printable(message));
+    let _ = writeln!(io::stderr(), "pcoord: {}", pcoord::text::printable(message));
 }
 
 fn main() -> ExitCode {
@@ -103,6 +117,10 @@ fn main() -> ExitCode {
         Ok(Cli { command: Command::Store(command) }) => command.execute(),
         Ok(Cli { command: Command::Manual(command) }) => command.execute(Cli::command()),
     };
+    conclude(outcome)
+}
+
+fn conclude(outcome: Result<ExitCode>) -> ExitCode {
     outcome.unwrap_or_else(|error| {
         complain(&error.message);
         ExitCode::FAILURE

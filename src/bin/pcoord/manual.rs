@@ -1,6 +1,5 @@
 //! Shell completions and manual pages, made from the same definitions as `--help`.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -24,7 +23,7 @@ impl Command {
                 // Clap panics if its writer fails, as a closed pipe does.
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut cli, "pcoord", &mut script);
-                std::io::stdout().write_all(&script).doing("printing the script")?;
+                crate::print(&script)?;
             }
             Self::Manual { folder } => std::fs::create_dir_all(&folder)
                 .and_then(|()| clap_mangen::generate_to(cli, &folder))

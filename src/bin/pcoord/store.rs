@@ -1,7 +1,7 @@
 //! The store commands: `serve`, and `get`, `set`, `keys` and `barrier` for shell scripts.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -18,6 +18,8 @@ use pcoord::store::{Limits, Notice, Server, ServerOptions, Store, StoreOptions};
 use pcoord::text::{printable, quoted};
 use pcoord::units::{parse_duration, parse_size, show_duration};
 use pcoord::{Deadline, Kind, Result, bail};
+
+use crate::print;
 
 const LONGEST_TOKEN: u64 = 4096;
 /// How long a command waits for its server before it says so.
@@ -232,15 +234,6 @@ impl Client {
 
     fn connect(&self) -> Result<(Store, Deadline)> {
         self.connect_as(0, 0)
-    }
-}
-
-/// A reader that has had enough, such as `head`, is no failure.
-fn print(bytes: &[u8]) -> Result<()> {
-    let mut stdout = io::stdout();
-    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
-        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.doing("writing to standard output"),
     }
 }
 

@@ -18,6 +18,11 @@ pub fn label(rank: u32, world_size: u32, coloured: bool) -> Vec<u8> {
     }
 }
 
+/// The time, in front of any label.
+pub fn time_label() -> Vec<u8> {
+    format!("{} ", humantime::format_rfc3339_millis(std::time::SystemTime::now())).into_bytes()
+}
+
 /// A line that was begun and not ended.
 struct OpenLine {
     owner: SourceId,
@@ -62,6 +67,11 @@ impl Screen {
             self.open =
                 (!piece.ends_with(b"\n")).then_some(OpenLine { owner: source, returned, is_bar });
         }
+    }
+
+    /// Whether someone may be typing at a prompt of `source`, and waiting to see each letter.
+    pub fn is_prompting(&self, source: SourceId) -> bool {
+        self.terminal && self.open.as_ref().is_some_and(|line| line.owner == source && !line.is_bar)
     }
 
     /// Ends the line that `source` left open, if it did.

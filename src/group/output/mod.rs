@@ -1,16 +1,19 @@
 //! Relays the ranks' output on a thread of its own, so that a reader who stops reading holds up the
 //! ranks but never their supervision.
 
+mod colours;
 mod labels;
 mod last_words;
+mod log;
 mod stream;
+mod writer;
 
 use std::collections::HashMap;
-use std::fs::{File, OpenOptions};
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -19,32 +22,35 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use super::config::{Config, Lines};
 use super::ending::Moment;
-use super::mailbox::{Input, Mailbox};
-use crate::error::{Doing, describe};
+use super::mailbox::Mailbox;
+use crate::error::Doing;
 use crate::process::{self, Child, Stdio};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event;
 use crate::sys::sync::Mutex;
-use crate::text::quoted;
+use crate::text::quoted_path;
 use crate::{Result, sys};
+use colours::ColourFilter;
 use labels::{Screen, SourceId};
 pub use last_words::LastWords;
+use log::Log;
 use stream::Stream;
+use writer::{Console, Destination, Writer};
 
 const LAUNCHER: SourceId = u64::MAX;
 const READ_BYTES: usize = 16 << 10;
 /// More than any pipe holds, yet a descendant that keeps writing cannot hold up a drain.
 const MOST_READS_IN_A_DRAIN: usize = 512;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Console {
-    Stdout,
-    Stderr,
-}
-
-enum Destination {
-    Console(Console),
-    Log(Arc<File>),
+/// Whose output a pair of streams is.
+#[derive(Clone, Copy)]
+pub struct Source {
+    pub rank: u32,
+    pub world_size: u32,
+    pub attempt: u32,
+    pub restarts: u32,
+    /// Its stdout is a pseudo-terminal.
+    pub has_terminal: bool,
 }
 
 /// The streams of one process.
@@ -58,6 +64,7 @@ pub struct Output {
     shared: Arc<Shared>,
     labelled: bool,
     coloured: bool,
+    timestamps: bool,
     log_dir: Option<PathBuf>,
     next_id: SourceId,
 }
@@ -66,6 +73,7 @@ struct Shared {
     epoll: Epoll,
     wake: Event,
     flushed: Event,
+    untold_loss: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -75,6 +83,7 @@ struct State {
     /// One for each console, or one for both if they are the same file.
     screens: Vec<Screen>,
     unwritten: Vec<(Destination, Vec<u8>)>,
+    timestamps: bool,
     closing: bool,
 }
 
@@ -95,12 +104,14 @@ impl Output {
             tails: HashMap::new(),
             screens,
             unwritten: Vec::new(),
+            timestamps: config.timestamps,
             closing: false,
         };
         let shared = Arc::new(Shared {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).doing("creating an epoll set")?,
             wake: Event::new()?,
             flushed: Event::new()?,
+            untold_loss: AtomicBool::new(false),
             state: Mutex::new(state),
         });
         shared.watch(&shared.wake, LAUNCHER)?;
@@ -109,12 +120,14 @@ impl Output {
         let coloured = config.variables.get("NO_COLOR").is_none()
             && config.variables.get("TERM") != Some("dumb");
         let labelled = config.lines == Lines::Labelled;
-        Ok(Some(Self { shared, labelled, coloured, log_dir: config.log_dir.clone(), next_id: 0 }))
+        let (timestamps, log_dir) = (config.timestamps, config.log_dir.clone());
+        Ok(Some(Self { shared, labelled, coloured, timestamps, log_dir, next_id: 0 }))
     }
 
     pub fn prepare_log_dir(&self) -> Result<()> {
         let Some(dir) = &self.log_dir else { return Ok(()) };
-        std::fs::create_dir_all(dir).doing(format_args!("creating the log folder {}", shown(dir)))
+        std::fs::create_dir_all(dir)
+            .doing(format_args!("creating the log folder {}", quoted_path(dir)))
     }
 
     /// A rank's stdout and stderr. C buffers stdout by the block unless it is a terminal, which
@@ -125,15 +138,34 @@ impl Output {
         }
         let terminal = |size: Option<(u16, u16)>| {
             let (columns, rows) = size.unwrap_or((0, 0));
-            let label_columns = if self.labelled { 7 } else { 0 };
-            Stdio::Pty { columns: columns.saturating_sub(label_columns), rows }
+            Stdio::Pty { columns, rows }
         };
-        let stderr_size = sys::group::terminal_size(io::stderr().as_fd());
+        let stderr_size = self.room_on(Console::Stderr);
         let stderr = if stderr_size.is_some() { terminal(stderr_size) } else { Stdio::Pipe };
-        (terminal(sys::group::terminal_size(io::stdout().as_fd())), stderr)
+        (terminal(self.room_on(Console::Stdout)), stderr)
     }
 
-    pub fn attach(&mut self, child: &Child, rank: u32, world_size: u32) -> Result<Streams> {
+    /// The columns and rows that a terminal has beside the labels.
+    fn room_on(&self, console: Console) -> Option<(u16, u16)> {
+        let (columns, rows) = match console {
+            Console::Stdout => sys::group::terminal_size(io::stdout().as_fd()),
+            Console::Stderr => sys::group::terminal_size(io::stderr().as_fd()),
+        }?;
+        let label = if self.labelled { 7 } else { 0 };
+        let time = if self.timestamps { labels::time_label().len() as u16 } else { 0 };
+        Some((columns.saturating_sub(label + time), rows))
+    }
+
+    /// Passes a new size of our terminal on to the ranks'.
+    pub fn resize(&self) {
+        for stream in self.shared.state.lock().streams.values() {
+            if let Some(size) = self.room_on(stream.console) {
+                let _ = sys::group::set_terminal_size(stream.fd.as_fd(), size);
+            }
+        }
+    }
+
+    pub fn attach(&mut self, child: &Child, source: Source) -> Result<Streams> {
         let streams = Streams { stdout: self.next_id, stderr: self.next_id + 1 };
         self.next_id += 2;
         self.shared.state.lock().tails.insert(streams.stderr, LastWords::default());
@@ -142,8 +174,12 @@ impl Output {
             (streams.stderr, process::Stream::Stderr, Console::Stderr),
         ] {
             if let Some(fd) = child.take_pipe(stream) {
-                let stream = self.open(fd, console, rank, world_size)?;
+                let mut stream = self.open(fd, console, source)?;
                 let mut state = self.shared.state.lock();
+                if let Some(log) = stream.log.as_mut().filter(|_| self.timestamps) {
+                    state.unwritten.push(log.entry(heading(source, child.pid()).as_bytes(), true));
+                    self.shared.wake.set();
+                }
                 self.shared.watch(&stream.fd, id)?;
                 state.streams.insert(id, stream);
             }
@@ -151,22 +187,32 @@ impl Output {
         Ok(streams)
     }
 
-    fn open(&self, fd: OwnedFd, console: Console, rank: u32, world_size: u32) -> Result<Stream> {
+    fn open(&self, fd: OwnedFd, console: Console, source: Source) -> Result<Stream> {
         fcntl(&fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).doing("preparing a rank's output")?;
-        let (terminal, suffix) = match console {
+        let Source { rank, world_size, .. } = source;
+        let (console_is_terminal, suffix) = match console {
             Console::Stdout => (io::stdout().is_terminal(), "out"),
             Console::Stderr => (io::stderr().is_terminal(), "err"),
         };
-        let log = self.log_dir.as_ref().map(|dir| {
-            let path = dir.join(format!("rank-{rank}.{suffix}"));
-            let file = OpenOptions::new().create(true).append(true).open(&path);
-            file.map(Arc::new).doing(format_args!("opening the log {}", shown(&path)))
-        });
-        let label = match self.labelled {
-            true => labels::label(rank, world_size, terminal && self.coloured),
-            false => Vec::new(),
-        };
-        Ok(Stream { fd, console, label, log: log.transpose()?, held: Default::default() })
+        let open_log =
+            |dir: &PathBuf| Log::open(&dir.join(format!("rank-{rank}.{suffix}")), self.timestamps);
+        Ok(Stream {
+            fd,
+            console,
+            console_is_terminal,
+            label: match self.labelled {
+                true => labels::label(rank, world_size, console_is_terminal && self.coloured),
+                false => Vec::new(),
+            },
+            log: self.log_dir.as_ref().map(open_log).transpose()?,
+            filter: source.has_terminal.then(ColourFilter::default),
+            held: Default::default(),
+        })
+    }
+
+    /// True if output was lost, and the user could not be told.
+    pub fn has_untold_loss(&self) -> bool {
+        self.shared.untold_loss.load(Relaxed)
     }
 
     /// Takes in what an ended process wrote, and returns the end of its stderr.
@@ -221,7 +267,7 @@ impl Shared {
 
     fn run(&self, supervisor: Option<Mailbox>) {
         let mut events = [EpollEvent::empty(); 64];
-        let mut writer = Writer { supervisor, log_failed: false };
+        let mut writer = Writer::new(supervisor);
         let mut next_due: Option<Instant> = None;
         loop {
             let millis = next_due.map(|due| (due - Instant::now()).as_millis() + 1);
@@ -241,6 +287,7 @@ impl Shared {
                 writer.write(&destination, &bytes);
             }
             if closing {
+                self.untold_loss.store(writer.has_untold_loss(), Relaxed);
                 return self.flushed.set();
             }
         }
@@ -258,13 +305,16 @@ impl Shared {
                 return false;
             }
         };
-        if let Some(log) = &stream.log {
-            state.unwritten.push((Destination::Log(log.clone()), bytes.to_vec()));
-        }
+        let plain = stream.filter.as_mut().map_or(bytes.into(), |filter| filter.pass(bytes));
+        state.unwritten.extend(stream.log.as_mut().map(|log| log.entry(&plain, false)));
         if let Some(tail) = state.tails.get_mut(&id) {
-            tail.push(bytes);
+            tail.push(&plain);
         }
-        let ready = stream.held.push(bytes, Instant::now());
+        let shown = if stream.console_is_terminal { bytes } else { &plain };
+        let mut ready = stream.held.push(shown, Instant::now());
+        if screen_of(&mut state.screens, stream.console).is_prompting(id) {
+            ready.append(&mut stream.held.take());
+        }
         state.show(id, &ready, false);
         true
     }
@@ -281,7 +331,12 @@ impl Shared {
         let Some(stream) = state.streams.get_mut(&id) else { return };
         // A child between clone and exec has a copy, so closing alone might not end the watch.
         let _ = self.epoll.delete(&stream.fd);
-        let rest = stream.held.take();
+        let mut rest = stream.held.take();
+        let unfinished_code = stream.filter.as_mut().map(ColourFilter::finish).unwrap_or_default();
+        state.unwritten.extend(stream.log.as_mut().map(|log| log.entry(&unfinished_code, true)));
+        if !stream.console_is_terminal {
+            rest.extend(unfinished_code);
+        }
         state.show(id, &rest, true);
         state.streams.remove(&id);
     }
@@ -297,11 +352,12 @@ impl State {
         {
             self.unwritten.push((Destination::Console(console), Vec::new()));
         }
-        let index = (console as usize).min(self.screens.len() - 1);
+        let timed_label = self.timestamps.then(|| [&labels::time_label(), label].concat());
+        let screen = screen_of(&mut self.screens, console);
         if let Some((_, out)) = self.unwritten.last_mut() {
-            self.screens[index].show(id, label, text, out);
+            screen.show(id, timed_label.as_deref().unwrap_or(label), text, out);
             if is_last {
-                self.screens[index].close(id, out);
+                screen.close(id, out);
             }
         }
     }
@@ -324,43 +380,12 @@ impl State {
     }
 }
 
-struct Writer {
-    /// Told when our reader has gone, as `head` does.
-    supervisor: Option<Mailbox>,
-    log_failed: bool,
+fn screen_of(screens: &mut [Screen], console: Console) -> &mut Screen {
+    &mut screens[(console as usize).min(screens.len() - 1)]
 }
 
-impl Writer {
-    fn write(&mut self, destination: &Destination, bytes: &[u8]) {
-        if bytes.is_empty() {
-            return;
-        }
-        let written = match destination {
-            Destination::Console(Console::Stdout) => {
-                sys::fd::write_all(io::stdout().as_fd(), bytes)
-            }
-            Destination::Console(Console::Stderr) => {
-                sys::fd::write_all(io::stderr().as_fd(), bytes)
-            }
-            Destination::Log(file) => sys::fd::write_all(file.as_fd(), bytes),
-        };
-        match (destination, written) {
-            (Destination::Log(_), Err(error)) if !self.log_failed => {
-                self.log_failed = true;
-                let text =
-                    format!("pcoord: the ranks' logs are incomplete: {}\n", describe(&error));
-                self.write(&Destination::Console(Console::Stderr), text.as_bytes());
-            }
-            (Destination::Console(_), Err(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
-                if let Some(supervisor) = self.supervisor.take() {
-                    supervisor.post(Input::Interrupt { signal: libc::SIGPIPE, grace: None });
-                }
-            }
-            _ => {}
-        }
-    }
-}
-
-fn shown(path: &Path) -> String {
-    quoted(path.as_os_str().as_encoded_bytes())
+/// The line in a log at which a process's output begins.
+fn heading(Source { rank, attempt, restarts, .. }: Source, pid: i32) -> String {
+    let restart = if restarts > 0 { format!(", restart {restarts}") } else { String::new() };
+    format!("pcoord: attempt {attempt}{restart}: rank {rank} is pid {pid}\n")
 }

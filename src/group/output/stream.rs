@@ -1,12 +1,12 @@
 //! One stream of one rank: reads it, and holds back an unfinished line for a moment.
 
-use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::Console;
+use super::colours::ColourFilter;
 use super::labels::redraws;
+use super::log::Log;
+use super::writer::Console;
 use crate::sys::clock::Instant;
 
 /// An unfinished line is shown when no more of it has come for this long ...
@@ -20,7 +20,10 @@ pub struct Stream {
     pub fd: OwnedFd,
     pub console: Console,
     pub label: Vec<u8>,
-    pub log: Option<Arc<File>>,
+    pub log: Option<Log>,
+    /// For a rank that was led to believe that it writes to a terminal.
+    pub filter: Option<ColourFilter>,
+    pub console_is_terminal: bool,
     pub held: HeldLine,
 }
 

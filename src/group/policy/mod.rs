@@ -213,6 +213,9 @@ impl Policy {
             Event::NodeLost { node, why, last_heard } => self.node_lost(node, why, last_heard, now),
             Event::Interrupted { signal } => {
                 self.evidence.interrupted.get_or_insert(signal);
+                let endings =
+                    self.evidence.slots.iter_mut().filter_map(|slot| slot.ending.as_mut());
+                endings.for_each(|ending| ending.credit_to_interruption(signal, now));
                 self.stop(signal, None, now);
                 if matches!(self.phase, Phase::AwaitingStacks { .. }) {
                     self.phase = Phase::AwaitingStacks { until: now };
@@ -260,7 +263,10 @@ impl Policy {
         self.actions.push_back(Action::StartAll { attempt: self.attempt });
     }
 
-    fn rank_ended(&mut self, ending: Ending, told_of: Option<u32>, now: Moment) {
+    fn rank_ended(&mut self, mut ending: Ending, told_of: Option<u32>, now: Moment) {
+        if let Some(signal) = self.evidence.interrupted {
+            ending.credit_to_interruption(signal, now);
+        }
         let rank = ending.rank;
         let Some(slot) = self.evidence.running_slot(rank) else { return };
         let failed = !ending.succeeded() || slot.accusation.is_some();

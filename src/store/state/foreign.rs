@@ -86,6 +86,7 @@ impl Foreign<'_> {
 
     /// True if each is present. Otherwise parks until each has been.
     pub fn wait(&mut self, id: u32, keys: &[&[u8]]) -> Result<bool> {
+        self.state.memory.prepare_entries(keys.len(), keys.iter().map(|key| key.len()).sum())?;
         let missing: BTreeSet<Bytes> = keys
             .iter()
             .filter(|key| !self.is_present(key))

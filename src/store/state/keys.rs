@@ -123,6 +123,7 @@ impl State {
     }
 
     pub(super) fn wait(&mut self, caller: Caller, keys: &[&[u8]]) -> Result<Option<Reply>> {
+        self.memory.prepare_entries(keys.len(), keys.iter().map(|key| key.len()).sum())?;
         let missing: BTreeSet<Bytes> = keys
             .iter()
             .filter(|key| self.value(caller.job, key).is_none())
@@ -145,6 +146,8 @@ impl State {
     }
 
     pub(super) fn set_many(&mut self, job: JobId, pairs: &[(&[u8], &[u8])]) -> Result<()> {
+        let bytes = pairs.iter().map(|(key, value)| key.len() + value.len()).sum();
+        self.memory.prepare_entries(pairs.len(), bytes)?;
         let latest: HashMap<&[u8], &[u8]> = pairs.iter().copied().collect();
         let old = latest.keys().filter_map(|key| Some(cost(key, self.value(job, key)?))).sum();
         let new = latest.iter().map(|(key, value)| cost(key, value)).sum();

@@ -2,8 +2,9 @@
 
 use bytes::Bytes;
 
+use super::ENTRY_COST;
 use crate::sys::allocate;
-use crate::{Kind, Result};
+use crate::{Result, bail};
 
 /// Small allocations cannot fail gracefully, so under `ulimit -v` the store stops growing while there
 /// is still this much room. It looks again after each `STEP`, which cannot use that room up.
@@ -27,19 +28,38 @@ impl Memory {
     /// Counts `more` bytes in place of `less`, if they fit.
     pub fn exchange(&mut self, less: usize, more: usize) -> Result<()> {
         let needed = (self.used - less).saturating_add(more);
-        let refusal =
-            |why| Kind::Limit.error(format!("the store would hold {needed} bytes, {why}"));
         if needed > self.limit && more > less {
-            return Err(refusal(format!("and its limit is {}", self.limit)));
+            bail!(Limit, "the store would hold {needed} bytes, and its limit is {}", self.limit);
         }
         if needed > self.vouched_for && more > less {
-            if !allocate::has_address_space(HEADROOM) {
-                return Err(refusal("and has no memory for more (ulimit -v)".to_owned()));
-            }
+            self.check_headroom(0)?;
             self.vouched_for = needed + STEP;
         }
         self.used += more;
         self.give_back(less);
+        Ok(())
+    }
+
+    /// For a request that is about to make `count` entries of `bytes` in all.
+    pub fn prepare_entries(&self, count: usize, bytes: usize) -> Result<()> {
+        if count * ENTRY_COST + bytes < STEP {
+            return Ok(());
+        }
+        // When glibc has no room for another heap, it maps a page for each small allocation.
+        const PAGES_FOR_AN_ENTRY: usize = 8 << 10;
+        const ROOM_FOR_A_HEAP: usize = 128 << 20;
+        let small = (count * PAGES_FOR_AN_ENTRY).min(ROOM_FOR_A_HEAP + 2 * count * ENTRY_COST);
+        self.check_headroom(small + bytes)
+    }
+
+    fn check_headroom(&self, more: usize) -> Result<()> {
+        if !allocate::has_address_space(HEADROOM + more) {
+            bail!(
+                Limit,
+                "the store holds {} bytes, and has no memory for more (ulimit -v)",
+                self.used
+            );
+        }
         Ok(())
     }
 

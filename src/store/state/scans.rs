@@ -1,12 +1,10 @@
 //! Requests whose work grows with the store. They are served a slice at a time, with other clients'
 //! requests in between.
 
-use std::ops::Bound::{Excluded, Included, Unbounded};
-
-use bytes::Bytes;
+use std::ops::Bound::{Included, Unbounded};
 
 use super::{Action, Caller, ClientId, JobId, State};
-use crate::net::codec::Writer;
+use crate::net::codec::{Reader, Writer};
 use crate::store::limits::{max_payload, within};
 use crate::store::request::Reply;
 use crate::store::status::JobStatus;
@@ -55,28 +53,31 @@ pub(super) enum Work {
 /// A place among the keys under a prefix.
 pub(super) struct Cursor {
     prefix: Vec<u8>,
-    last: Option<Bytes>,
+    next: Option<Vec<u8>>,
 }
 
 /// Keys that start with a zero byte are found only by a prefix that does too.
-fn is_hidden(key: &[u8], prefix: &[u8]) -> bool {
-    prefix.is_empty() && key.first() == Some(&0)
+fn is_hidden(key: &[u8]) -> bool {
+    key.first() == Some(&0)
 }
 
 impl Work {
     pub fn list(prefix: &[u8]) -> Self {
-        let all: KeyEncoder = |key, out| !out.blob(key).is_empty();
-        let visible: KeyEncoder = |key, out| !is_hidden(key, b"") && !out.blob(key).is_empty();
+        fn all(key: &[u8], out: &mut Vec<u8>) -> bool {
+            out.blob(key);
+            true
+        }
+        let visible: KeyEncoder = |key, out| !is_hidden(key) && all(key, out);
         Self::list_with(prefix, if prefix.is_empty() { visible } else { all })
     }
 
     pub fn list_with(prefix: &[u8], encode: KeyEncoder) -> Self {
-        let keys = Cursor { prefix: prefix.to_vec(), last: None };
+        let keys = Cursor { prefix: prefix.to_vec(), next: None };
         Self::List { keys, encode, count: 0, encoded: Vec::new() }
     }
 
     pub fn delete(prefix: &[u8]) -> Self {
-        Self::Delete { keys: Cursor { prefix: prefix.to_vec(), last: None }, count: 0 }
+        Self::Delete { keys: Cursor { prefix: prefix.to_vec(), next: None }, count: 0 }
     }
 
     /// From a status that lacks its members.
@@ -150,17 +151,28 @@ impl State {
         use std::mem::take;
         match work {
             Work::List { keys, encode, count, encoded } => {
-                let (slice, is_last) = self.next_keys(job, keys, false);
-                allocate::grow(encoded, slice.iter().map(|key| KEY_FRAMING + key.len()).sum())?;
-                *count += slice.iter().filter(|key| encode(key, encoded)).count() as u64;
+                let is_last = self.walk(job, keys, |key, _| {
+                    allocate::grow(encoded, KEY_FRAMING + key.len())?;
+                    *count += u64::from(encode(key, encoded));
+                    Ok(key.len())
+                })?;
                 let limit = max_payload(self.settings.limits.max_value);
                 within("the list of keys so far", encoded.len(), limit)?;
                 Ok(is_last.then(|| Reply::Listing { count: *count, encoded: take(encoded).into() }))
             }
             Work::Delete { keys, count } => {
-                let (slice, is_last) = self.next_keys(job, keys, true);
-                let doomed = slice.iter().filter(|key| !is_hidden(key, &keys.prefix));
-                *count += doomed.map(|key| i64::from(self.delete(job, key))).sum::<i64>();
+                let (mut doomed, sees_hidden) = (Vec::new(), !keys.prefix.is_empty());
+                let is_last = self.walk(job, keys, |key, value| {
+                    if sees_hidden || !is_hidden(key) {
+                        allocate::grow(&mut doomed, KEY_FRAMING + key.len())?;
+                        doomed.blob(key);
+                    }
+                    Ok(key.len() + value.len())
+                })?;
+                let mut doomed = Reader(&doomed);
+                while !doomed.0.is_empty() {
+                    *count += i64::from(self.delete(job, doomed.blob()?));
+                }
                 Ok(is_last.then_some(Reply::Number(*count)))
             }
             Work::DeleteQueues { prefix } => {
@@ -188,20 +200,25 @@ impl State {
         }
     }
 
-    /// The next slice of keys, and whether it is the last.
-    fn next_keys(&self, job: JobId, cursor: &mut Cursor, frees_values: bool) -> (Vec<Bytes>, bool) {
-        let start = cursor.last.as_deref().map_or(Included(&cursor.prefix[..]), Excluded);
-        let entries = self.jobs[job].values.range::<[u8], _>((start, Unbounded));
-        let (mut slice, mut bytes) = (Vec::new(), 0);
-        for (key, value) in entries.take_while(|(key, _)| key.starts_with(&cursor.prefix)) {
-            if slice.len() == SLICE || bytes > SLICE_BYTES {
-                cursor.last = slice.last().cloned();
-                return (slice, false);
+    /// Shows the next slice of keys and values to `visit`, which says how many bytes each costs it.
+    /// True if that slice was the last.
+    fn walk(
+        &self,
+        job: JobId,
+        cursor: &mut Cursor,
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<usize>,
+    ) -> Result<bool> {
+        let start = cursor.next.as_deref().unwrap_or(&cursor.prefix);
+        let entries = self.jobs[job].values.range::<[u8], _>((Included(start), Unbounded));
+        let entries = entries.take_while(|(key, _)| key.starts_with(&cursor.prefix));
+        let mut bytes = 0;
+        for (count, (key, value)) in entries.enumerate() {
+            if count == SLICE || bytes > SLICE_BYTES {
+                cursor.next = Some(key.to_vec());
+                return Ok(false);
             }
-            bytes += key.len() + if frees_values { value.bytes.len() } else { 0 };
-            // A clone would make the stored key a shared one for good, at 24 bytes more.
-            slice.push(Bytes::copy_from_slice(key));
+            bytes += visit(key, &value.bytes)?;
         }
-        (slice, true)
+        Ok(true)
     }
 }

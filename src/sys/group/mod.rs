@@ -3,14 +3,12 @@
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use nix::sys::signal::{Signal, killpg};
+use nix::sys::signal::Signal;
 use nix::unistd::{ForkResult, Pid};
 
+use super::procfs::Process;
 use crate::error::Doing;
 use crate::{Result, bail};
-
-/// The kernel's PF_EXITING.
-const EXITING: u64 = 4;
 
 /// Columns and rows, or `None` if this is no terminal.
 pub fn terminal_size(fd: BorrowedFd<'_>) -> Option<(u16, u16)> {
@@ -20,28 +18,19 @@ pub fn terminal_size(fd: BorrowedFd<'_>) -> Option<(u16, u16)> {
     is_terminal.then_some((size.ws_col, size.ws_row))
 }
 
-/// A number from /proc/PID/stat, counting from the state, which follows the name.
-fn stat_field(pid: impl std::fmt::Display, index: usize) -> Option<u64> {
-    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let fields = &stat[stat.iter().rposition(|&byte| byte == b')')? + 1..];
-    str::from_utf8(fields).ok()?.split_ascii_whitespace().nth(index)?.parse().ok()
-}
-
-pub fn parent_of(pid: i32) -> Option<i32> {
-    stat_field(pid, 1).map(|parent| parent as i32)
+pub fn set_terminal_size(fd: BorrowedFd<'_>, (columns, rows): (u16, u16)) -> nix::Result<()> {
+    let size = libc::winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: the request reads one `winsize`.
+    nix::Error::result(unsafe { libc::ioctl(fd.as_raw_fd(), libc::TIOCSWINSZ, &size) }).map(drop)
 }
 
 /// Whether the kernel has begun to take the process down, or has finished: another thread may have
 /// reaped it and not yet said so.
 pub fn is_exiting(pid: i32) -> bool {
-    match stat_field(pid, 6) {
-        Some(flags) => flags & EXITING != 0,
+    match Process::read(pid) {
+        Some(process) => process.is_exiting(),
         None => nix::sys::signal::kill(Pid::from_raw(pid), None) == Err(nix::Error::ESRCH),
     }
-}
-
-pub fn group_exists(leader: i32) -> bool {
-    killpg(Pid::from_raw(leader), None).is_ok()
 }
 
 pub fn is_ignored(signal: Signal) -> bool {
@@ -61,7 +50,7 @@ pub fn keep_exit_statuses() {
 
 /// Forks a process that has one thread. Returns the child's pid, and `None` in the child.
 pub fn fork_alone() -> Result<Option<Pid>> {
-    if let Some(threads @ 2..) = stat_field("self", 17) {
+    if let Some(threads @ 2..) = Process::read(std::process::id() as i32).map(|it| it.threads) {
         bail!(Internal, "cannot fork a process that has {threads} threads");
     }
     // SAFETY: there is no other thread, so the child inherits no lock that is held.

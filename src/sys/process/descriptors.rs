@@ -5,7 +5,6 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 
-use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::pty;
 use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
@@ -30,9 +29,7 @@ pub fn terminal(columns: u16, rows: u16) -> io::Result<(OwnedFd, OwnedFd)> {
     let mut settings = tcgetattr(&slave)?;
     settings.output_flags.remove(OutputFlags::OPOST);
     tcsetattr(&slave, SetArg::TCSANOW, &settings)?;
-    let size = libc::winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: the request reads one `winsize`.
-    Errno::result(unsafe { libc::ioctl(slave.as_raw_fd(), libc::TIOCSWINSZ, &size) })?;
+    crate::sys::group::set_terminal_size(slave.as_fd(), (columns, rows))?;
     Ok((above_stdio(master.into())?, above_stdio(slave.into())?))
 }
 

@@ -36,6 +36,8 @@ pub struct Launch<'a> {
     /// One bit for each CPU, or empty to inherit.
     pub cpu_mask: &'a [u64],
     pub new_session: bool,
+    /// The signal mask that the program starts with.
+    pub blocked_signals: u64,
     pub lifeline: &'a Lifeline,
 }
 
@@ -206,14 +208,14 @@ unsafe fn prepare(launch: &Launch) -> Result<(), (Step, Errno)> {
         if let Some(cwd) = launch.cwd {
             raw!(SYS_chdir, cwd.as_ptr()).map_err(during(Step::Directory))?;
         }
-        reset_signals();
+        reset_signals(launch.blocked_signals);
     }
     Ok(())
 }
 
 /// # Safety
 /// Only for the child.
-unsafe fn reset_signals() {
+unsafe fn reset_signals(mask: u64) {
     let set = |signal: c_int, handler: libc::sighandler_t| {
         // The kernel's `sigaction` begins with the handler; the rest is zero.
         let action = [handler, 0, 0, 0];
@@ -227,7 +229,7 @@ unsafe fn reset_signals() {
     for signal in 1..=LAST_SIGNAL {
         set(signal, libc::SIG_DFL);
     }
-    swap_signal_mask(0);
+    swap_signal_mask(mask);
 }
 
 /// # Safety

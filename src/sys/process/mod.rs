@@ -8,3 +8,4 @@ pub mod outermost;
 pub mod page;
 pub mod startup;
 pub mod wait;
+pub mod warnings;

@@ -48,9 +48,17 @@ pub fn is_withheld(pidfd: BorrowedFd) -> bool {
 }
 
 /// Some child of this process that has ended and is not yet reaped.
-pub fn any_ended() -> Option<i32> {
-    let found = waitid(libc::P_ALL, 0, libc::WNOWAIT | libc::WNOHANG);
-    found.ok().flatten().map(|(pid, _)| pid)
+pub fn any_ended() -> Option<(i32, Ending)> {
+    waitid(libc::P_ALL, 0, libc::WNOWAIT | libc::WNOHANG).ok().flatten()
+}
+
+/// A child of this process that has stopped since it was last asked about, and the signal.
+pub fn next_stopped() -> Option<(i32, i32)> {
+    use nix::sys::wait::{Id, WaitPidFlag, WaitStatus};
+    match nix::sys::wait::waitid(Id::All, WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG) {
+        Ok(WaitStatus::Stopped(pid, signal)) => Some((pid.as_raw(), signal as i32)),
+        _ => None,
+    }
 }
 
 /// Reaps a child that has ended or is ending.

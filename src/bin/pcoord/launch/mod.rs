@@ -2,7 +2,6 @@
 
 mod run;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use pcoord::group::status;
@@ -34,7 +33,7 @@ impl Command {
                         jobs.iter().map(status::Snapshot::table).collect::<Vec<_>>().join("\n")
                     }
                 };
-                let _ = std::io::stdout().write_all(text.as_bytes());
+                crate::print(text.as_bytes())?;
                 Ok(ExitCode::SUCCESS)
             }
         }

@@ -56,6 +56,9 @@ pub struct Args {
     /// The time from the signal that stops a rank to SIGKILL
     #[arg(long, default_value = "30s", value_parser = parse_duration, value_name = "DURATION", help_heading = FAILURES)]
     grace: Duration,
+    /// Exit with CODE, not 0, if the ranks stopped well after a signal, so that a scheduler runs the job again
+    #[arg(long, value_parser = clap::value_parser!(i32).range(1..=255), value_name = "CODE", help_heading = FAILURES)]
+    stopped_exit_code: Option<i32>,
     /// End a job whose ranks report no progress for this long
     #[arg(long, value_parser = positive_duration, value_name = "DURATION", help_heading = FAILURES)]
     progress_timeout: Option<Duration>,
@@ -66,6 +69,12 @@ pub struct Args {
     /// Do not put the rank in front of each line
     #[arg(long, help_heading = OUTPUT)]
     no_labels: bool,
+    /// Give the ranks pipes, not pseudo-terminals, and pass on any colour codes that they write
+    #[arg(long, help_heading = OUTPUT)]
+    no_pty: bool,
+    /// Put the time in front of each line, and mark in the logs where each attempt begins
+    #[arg(long, help_heading = OUTPUT)]
+    timestamps: bool,
     /// Also append each rank's output to DIR/rank-N.out and DIR/rank-N.err
     #[arg(long, alias = "log_dir", value_name = "DIR", help_heading = OUTPUT)]
     log_dir: Option<PathBuf>,
@@ -156,9 +165,12 @@ impl Args {
                 no_retry_codes: self.no_retry_codes,
             },
             grace: self.grace,
+            stopped_exit_code: self.stopped_exit_code,
             progress_timeout: self.progress_timeout,
             heartbeat_timeout: self.heartbeat_timeout,
             lines: if self.no_labels { Lines::Bare } else { Lines::Labelled },
+            pty: !self.no_pty,
+            timestamps: self.timestamps,
             log_dir: self.log_dir,
             torch_store: !self.no_torch_store,
             master_addr: topology.master_addr,

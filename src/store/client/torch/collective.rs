@@ -40,6 +40,10 @@ impl Torch {
                 let place = (torch.rank, torch.world_size);
                 let round = torch.on_a_line(&caller, deadline, torch.patience, |line| {
                     Round::find(line, name, place, collective)
+                });
+                let round = round.map_err(|error| match error.kind {
+                    Kind::Timeout => torch.fall_out(error),
+                    _ => error,
                 })?;
                 torch.take_part(&round, &data, &caller, deadline)
             }));
@@ -63,6 +67,13 @@ impl Torch {
         })
     }
 
+    /// For a server that has been silent for too long, or has gone, in the middle of a round.
+    fn fall_out(&self, error: Error) -> Error {
+        let why = format!("this rank's arrival may or may not count: {error}");
+        let lasting = self.out_of_step.get_or_init(|| Kind::PeerLost.error(why));
+        if error.kind == Kind::Closed { error } else { lasting.clone() }
+    }
+
     fn take_part(
         &self,
         round: &Round,
@@ -70,12 +81,7 @@ impl Torch {
         caller: &Caller<'_>,
         deadline: Deadline,
     ) -> Result<Reply> {
-        let patience = self.patience;
-        let fall_out = |error: Error| {
-            let why = format!("this rank's arrival may or may not count: {error}");
-            let lasting = self.out_of_step.get_or_init(|| Kind::PeerLost.error(why));
-            if error.kind == Kind::Closed { error } else { lasting.clone() }
-        };
+        let (patience, fall_out) = (self.patience, |error| self.fall_out(error));
         self.on_a_line(caller, deadline, patience, |line| {
             caller.to_the_end(|| round.arrive(line, data))
         })

@@ -1,0 +1,47 @@
+//! Says, once, that a timeout which the user set is watching nothing: it needs ranks that join.
+
+use std::time::Duration;
+
+use super::config::Config;
+use crate::store::{JobStatus, MemberState};
+use crate::sys::clock::Instant;
+use crate::text::numbered;
+use crate::units::show_duration;
+
+pub struct Unwatched {
+    pub due: Instant,
+    timeout: Duration,
+    flag: &'static str,
+}
+
+impl Unwatched {
+    pub fn new(config: &Config) -> Option<Self> {
+        let progress = config.progress_timeout.map(|timeout| (timeout, "--progress-timeout"));
+        let heartbeat = config.heartbeat_timeout.map(|timeout| (timeout, "--heartbeat-timeout"));
+        let (timeout, flag) = progress.or(heartbeat)?;
+        Some(Self { due: Instant::now() + timeout, timeout, flag })
+    }
+
+    pub fn while_running(self, status: &JobStatus) -> Option<String> {
+        let absent = status.members.iter().filter(|member| member.state == MemberState::Absent);
+        let mut absent = absent.map(|member| member.rank).peekable();
+        absent.peek()?;
+        Some(format!(
+            "{} did not join the launcher's store within {}; the job is not watched by {} until \
+             every rank has called pcoord_job_join",
+            numbered("rank", absent),
+            show_duration(self.timeout),
+            self.flag
+        ))
+    }
+
+    pub fn at_the_end(self, status: &JobStatus) -> Option<String> {
+        status.members.iter().all(|member| member.pid == 0).then(|| {
+            format!(
+                "no rank joined the launcher's store; a program is not watched by {} unless it \
+                 calls pcoord_job_join",
+                self.flag
+            )
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! Finds the program behind a wrapper, such as a script that lacks `exec`, so that signals reach it.
+
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXFSZ};
+
+use crate::sys::procfs::{Process, Table};
+
+const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "ksh93", "mksh", "busybox"];
+
+/// A signal after which the job goes on.
+pub fn is_warning(signal: i32) -> bool {
+    matches!(signal, SIGUSR1 | SIGUSR2)
+}
+
+pub fn is_stopping(signal: i32) -> bool {
+    matches!(signal, SIGHUP | SIGINT | SIGTERM)
+}
+
+/// Who gets a signal that is meant for `process`: itself, the programs behind it, or both. A parent
+/// comes before its children.
+pub fn recipients(process: Process, signal: i32, table: &Table) -> Vec<Process> {
+    if !is_warning(signal) && !is_stopping(signal) {
+        return vec![process];
+    }
+    let found = candidates(process, signal, table);
+    // A warning kills whatever does not handle it. Some that do, with sigwait, cannot be told apart.
+    let only_handlers = is_warning(signal) && found.iter().any(|found| handles(found, signal));
+    let is_wanted = |found: &Process| {
+        handles(found, signal) || !only_handlers && (found.pid == process.pid || !is_filter(found))
+    };
+    let wanted: Vec<_> = found.into_iter().filter(is_wanted).collect();
+    if wanted.is_empty() { vec![process] } else { wanted }
+}
+
+/// The programs that a rank has left in its process group, and that `signal` is meant for.
+pub fn orphaned_programs(group: i32, signal: i32, table: &Table) -> Vec<Process> {
+    let members: Vec<_> = table.all().filter(|process| process.group == group).collect();
+    let is_orphan = |member: &&Process| members.iter().all(|other| other.pid != member.parent);
+    let found = members.iter().filter(is_orphan).flat_map(|it| candidates(*it, signal, table));
+    found.filter(|it| handles(it, signal) || is_stopping(signal) && !is_filter(it)).collect()
+}
+
+fn candidates(process: Process, signal: i32, table: &Table) -> Vec<Process> {
+    let behind = |is_searched: &dyn Fn(&Process) -> bool| -> Vec<Process> {
+        let children = table.children(process.pid).filter(is_searched);
+        children.flat_map(|child| candidates(child, signal, table)).collect()
+    };
+    let handlers = |mut found: Vec<Process>| {
+        found.retain(|found| handles(found, signal));
+        found
+    };
+    let (mut found, includes_it) = if !is_shell(&process) {
+        // Its children in other groups are its own workers and simulators.
+        let is_searched = is_warning(signal) && !handles(&process, signal);
+        let found = match is_searched {
+            true => handlers(behind(&|child| child.group == process.group)),
+            false => Vec::new(),
+        };
+        (found, false)
+    } else if handles(&process, signal) {
+        // A trap can pass the signal to a job in the background, which ignores SIGQUIT. It cannot run
+        // while a command is in the foreground. Bash catches all signals just to run an EXIT trap.
+        let found = handlers(behind(&|child| !child.ignores(SIGQUIT)));
+        let may_die = process.catches(SIGVTALRM) && process.catches(SIGXFSZ);
+        (found, is_stopping(signal) || !may_die)
+    } else {
+        // A stopping signal ends the script too, or it would go on to its next command.
+        (behind(&|_| true), is_stopping(signal))
+    };
+    if includes_it || found.is_empty() {
+        found.insert(0, process);
+    }
+    found
+}
+
+fn handles(process: &Process, signal: i32) -> bool {
+    match is_shell(process) {
+        // Shells catch SIGINT for themselves, and block signals while they start a command.
+        true => process.catches(signal) && signal != SIGINT,
+        false => process.catches(signal) || process.blocks(signal),
+    }
+}
+
+fn is_shell(process: &Process) -> bool {
+    let program = std::fs::read_link(format!("/proc/{}/exe", process.pid)).unwrap_or_default();
+    program.file_name().is_some_and(|name| SHELLS.iter().any(|shell| name == *shell))
+}
+
+/// A program such as `tee`, which ends by itself once it has passed on the last of a pipe.
+fn is_filter(process: &Process) -> bool {
+    let pipe = |path: &str| {
+        let input = std::fs::metadata(path).ok()?;
+        input.file_type().is_fifo().then(|| input.ino())
+    };
+    let input = pipe(&format!("/proc/{}/fd/0", process.pid));
+    input.is_some() && input != pipe("/proc/self/fd/0")
+}
