@@ -2,9 +2,9 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use crossbeam::channel::{RecvTimeoutError, bounded};
 use nix::poll::PollFlags;
 
 use super::endpoint::{Endpoint, socket_name};
@@ -24,7 +24,7 @@ const PATIENCE_WITH_AN_OCCUPANT: Duration = Duration::from_millis(500);
 pub fn dial(endpoint: Endpoint, options: &Options, deadline: Deadline) -> Result<Session> {
     let Some(hook) = &options.poll else { return keep_trying(&endpoint, options, deadline, None) };
     // A thread does the blocking, so that this one is free to run the callback.
-    let (sender, receiver) = bounded(1);
+    let (sender, receiver) = mpsc::channel();
     let cancel = Arc::new(Event::new()?);
     let (options, cancelled) = (Options { poll: None, ..options.clone() }, cancel.clone());
     sys::thread::spawn("pcoord-connect", move || {

@@ -4,9 +4,8 @@ use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
-
-use crossbeam::channel::{Receiver, bounded};
 
 use super::authority::{Authority, Ready};
 use super::config::Cluster;
@@ -300,7 +299,7 @@ struct Call {
 
 impl Call {
     fn begin(context: &Context, cluster: &Cluster, greeting: &Greeting) -> Result<Self> {
-        let (sender, outcome) = bounded(1);
+        let (sender, outcome) = mpsc::channel();
         let call = Self { outcome, cancel: Arc::new(Event::new()?) };
         let (cluster, cancel, mailbox) =
             (cluster.clone(), call.cancel.clone(), context.mailbox.clone());

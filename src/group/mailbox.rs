@@ -1,11 +1,10 @@
 //! How other threads reach the supervisor.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 use std::time::Duration;
-
-use crossbeam::channel::Sender;
-use crossbeam::queue::SegQueue;
 
 use super::ending::Moment;
 use super::message::Note;
@@ -13,6 +12,7 @@ use super::status::Snapshot;
 use crate::Result;
 use crate::store::Notice;
 use crate::sys::event::Event;
+use crate::sys::sync::Mutex;
 
 pub enum Input {
     Exited {
@@ -45,29 +45,26 @@ pub enum Input {
 }
 
 #[derive(Clone)]
-pub struct Mailbox(Arc<(SegQueue<Input>, Event)>);
+pub struct Mailbox(Arc<(Mutex<VecDeque<Input>>, Event)>);
 
 impl Mailbox {
     pub fn new() -> Result<Self> {
-        Ok(Self(Arc::new((SegQueue::new(), Event::new()?))))
+        Ok(Self(Arc::new((Mutex::default(), Event::new()?))))
     }
 
     pub fn post(&self, input: Input) {
-        self.0.0.push(input);
-        self.wake();
-    }
-
-    fn wake(&self) {
-        self.0.1.set();
+        let (inputs, has_mail) = &*self.0;
+        inputs.lock().push_back(input);
+        has_mail.set();
     }
 
     pub fn take(&self) -> Option<Input> {
-        self.0.0.pop().or_else(|| {
-            self.0.1.clear();
-            let input = self.0.0.pop();
-            // Its wake-up, and that of any behind it, may just have been cleared.
-            input.inspect(|_| self.wake())
-        })
+        let (inputs, has_mail) = &*self.0;
+        let mut inputs = inputs.lock();
+        if inputs.is_empty() {
+            has_mail.clear();
+        }
+        inputs.pop_front()
     }
 }
 

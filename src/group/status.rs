@@ -5,9 +5,9 @@
 use std::fmt::Write as _;
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use crossbeam::channel::Sender;
 use serde::{Deserialize, Serialize};
 
 use super::variables::Place;
@@ -190,7 +190,7 @@ impl Window {
             return Ok(());
         }
         be_patient(&stream)?;
-        let (sender, receiver) = crossbeam::channel::bounded(1);
+        let (sender, receiver) = std::sync::mpsc::channel();
         ask(sender);
         let (launcher_pid, command) = (self.launcher_pid, self.command.clone());
         sys::thread::spawn("pcoord-status", move || {

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
 use std::time::Duration;
-
-use crossbeam::channel::Sender;
 
 use super::Milestones;
 use super::authority::{Authority, Ready};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crossbeam::sync::Unparker;
+use crossbeam_utils::sync::Unparker;
 
 use crate::Result;
 use crate::pool::items::Items;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crossbeam::sync::Parker;
+use crossbeam_utils::sync::Parker;
 
 use super::Loader;
 use super::inbox::Inbox;

@@ -84,7 +84,7 @@ impl Address {
             Self::Named { host, port } => (host, *port),
         };
         // getaddrinfo takes no deadline, so a thread that we can abandon waits for it.
-        let (sender, receiver) = crossbeam::channel::bounded(1);
+        let (sender, receiver) = std::sync::mpsc::channel();
         let name = host.clone();
         sys::thread::spawn("pcoord-resolve", move || {
             let _ = sender.send((name, port).to_socket_addrs().map(Vec::from_iter));

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 use std::time::Duration;
 
-use crossbeam::sync::{Parker, Unparker};
+use crossbeam_utils::sync::{Parker, Unparker};
 
 use super::host::Launcher;
 use super::options::{Host, Options};

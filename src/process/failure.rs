@@ -161,7 +161,7 @@ mod tests {
 
     #[test]
     fn the_hook_sees_the_failures_of_the_process_alone() {
-        let (sender, seen) = crossbeam::channel::unbounded();
+        let (sender, seen) = std::sync::mpsc::channel();
         set_failure_hook(move |message| drop(sender.send(message.to_owned())));
         call_worker(|| fail("hook: task"));
         fail("hook: process");

@@ -2,7 +2,7 @@
 //!
 //! Files are read, never mapped: a linker that truncates one meanwhile must not crash the host.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -29,7 +29,7 @@ pub(super) struct Place {
 }
 
 /// For each address that is found, its function preceded by any that were inlined there.
-pub(super) type Places = BTreeMap<u64, Vec<Place>>;
+pub(super) type Places = HashMap<u64, Vec<Place>>;
 
 /// Looks up the addresses of one stack.
 pub(super) struct Symbolizer {

@@ -6,9 +6,8 @@ mod reactor;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
-
-use crossbeam::channel::{self, Sender};
 
 use self::doors::Doors;
 use self::reactor::{Command, Reactor};
@@ -73,7 +72,7 @@ impl Server {
         let doors = Doors::open(&Address::parse(address)?, options.tcp_only)?;
         let local_addr = doors.address();
         let bell = Arc::new(Bell::new()?);
-        let (commands, inbox) = channel::unbounded();
+        let (commands, inbox) = mpsc::channel();
         let reactor = Reactor::new(state, doors, options, inbox, Arc::clone(&bell))?;
         let thread = sys::thread::spawn("pcoord-store", move || reactor.run())?;
         Ok(Self {
@@ -150,7 +149,7 @@ impl Server {
         body: impl FnOnce(&mut State, ClientId, Instant) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let claim = Claim { job: job.to_owned(), ..Claim::default() };
-        let (answer, answered) = channel::bounded(1);
+        let (answer, answered) = mpsc::channel();
         self.send(Command::Visit(Box::new(move |state, now| {
             let client = state.connect(now);
             let outcome = state.admit(client, &claim, now).and_then(|_| body(state, client, now));

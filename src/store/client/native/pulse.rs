@@ -3,11 +3,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
-
-use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
 
 use super::connection::Connection;
 use crate::store::state::BEATS_PER_TIMEOUT;
@@ -126,7 +125,7 @@ impl Pulse {
         if let Some(pulse) = current.upgrade() {
             return Ok(pulse);
         }
-        let (tasks, inbox) = channel::unbounded();
+        let (tasks, inbox) = mpsc::channel();
         let thread = sys::thread::spawn("pcoord-pulse", move || run(&inbox))?;
         let pulse = Arc::new(Self { running: Some((tasks, thread)), owner_pid });
         *current = Arc::downgrade(&pulse);
