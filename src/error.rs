@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io;
+use std::ops::{Deref, DerefMut};
 
 use nix::sys::resource::{Resource, getrlimit};
 
@@ -57,14 +58,33 @@ impl Kind {
     /// `Kind::Timeout.error(format!("key {key} was not set"))`
     #[cold]
     pub fn error(self, message: impl Into<String>) -> Error {
-        Error { kind: self, message: message.into() }
+        Error(Box::new(Details { kind: self, message: message.into() }))
     }
 }
 
+/// Boxed, since a small `Result` is returned in registers and is quicker to compile.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Error {
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Details {
     pub kind: Kind,
     pub message: String,
+}
+
+impl Deref for Error {
+    type Target = Details;
+
+    #[inline]
+    fn deref(&self) -> &Details {
+        &self.0
+    }
+}
+
+impl DerefMut for Error {
+    fn deref_mut(&mut self) -> &mut Details {
+        &mut self.0
+    }
 }
 
 impl Display for Error {

@@ -31,7 +31,7 @@ pub fn attach(node: &Node, place: &Place, deadline: Deadline) -> Result<()> {
         };
         if !backoff.pause(deadline, Some(node.closed.as_fd())) {
             node.check_open()?;
-            return Err(Kind::Unreachable.error(why.message));
+            return Err(Kind::Unreachable.error(why.to_string()));
         }
     }
 }

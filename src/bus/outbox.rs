@@ -1,6 +1,6 @@
 //! Everything between `emit` and the rings: who wants an event, and whether all of them have room.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -103,7 +103,7 @@ pub enum Emitted {
 pub struct Outbox {
     noun: &'static str,
     outlets: Vec<Outlet>,
-    absent: VecDeque<Absent>,
+    absent: Vec<Absent>,
     /// Every id that may be sent to, linked now or not.
     known: HashSet<u32>,
     /// Events that peers may have missed, in all.
@@ -112,7 +112,7 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new(noun: &'static str) -> Self {
-        Self { noun, outlets: vec![], absent: VecDeque::new(), known: HashSet::new(), missed: 0 }
+        Self { noun, outlets: vec![], absent: vec![], known: HashSet::new(), missed: 0 }
     }
 
     /// Returns how many events the peer missed since it was lost.
@@ -120,7 +120,7 @@ impl Outbox {
         let earlier = self.absent.iter().position(|absent| absent.id == outlet.id);
         self.expect(outlet.id);
         self.outlets.push(outlet);
-        earlier.and_then(|index| self.absent.remove(index)).map_or(0, |absent| absent.missed)
+        earlier.map_or(0, |index| self.absent.remove(index).missed)
     }
 
     pub fn expect(&mut self, id: u32) {
@@ -133,9 +133,9 @@ impl Outbox {
         let Outlet { writer, filter, emitted, .. } = self.outlets.remove(index);
         if is_lost {
             if self.absent.len() == MOST_ABSENT {
-                self.absent.pop_front();
+                self.absent.remove(0);
             }
-            self.absent.push_back(Absent { id, filter, missed: 0 });
+            self.absent.push(Absent { id, filter, missed: 0 });
         }
         let missed = emitted.saturating_sub(writer.ring.taken().load(Relaxed));
         self.missed += missed;
@@ -219,9 +219,10 @@ impl Outbox {
                 far => far.tell(Bell::Events),
             }
         }
-        for absent in self.absent.iter_mut().filter(|absent| wants(absent.id, &absent.filter)) {
-            absent.missed += 1;
-            self.missed += 1;
+        for absent in &mut self.absent {
+            let missed = u64::from(wants(absent.id, &absent.filter));
+            absent.missed += missed;
+            self.missed += missed;
         }
         Ok(Emitted::Yes { unsent, unfinished: needs_copy })
     }

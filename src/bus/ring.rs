@@ -287,47 +287,73 @@ impl Reader {
     /// event would wake it for every event.
     #[inline(always)]
     pub fn take(&mut self, made_room: impl Fn()) -> Result<Option<Event>> {
-        let (header, mut body) = match self.partial.take() {
-            Some(partial) => partial,
-            None => {
-                let Some(header) = self.next_header()? else { return Ok(None) };
-                let Ok(body) = allocate::with_capacity(header.body_len() + SPARE_BYTES) else {
-                    bail!(Limit, "there is no memory for an event of {} bytes", header.data_len);
-                };
-                self.skip(HEADER_LEN);
-                if self.unread > 2 * FETCH_AHEAD {
-                    let ahead = self.ring.address(self.tail + FETCH_AHEAD as u64);
-                    prefetch(ahead);
-                    prefetch(ahead.wrapping_add(64));
-                }
-                (header, body)
-            }
+        if self.partial.is_some() {
+            return self.take_pieces(&made_room);
+        }
+        let Some(header) = self.next_header()? else { return Ok(None) };
+        let Ok(mut body) = allocate::with_capacity(header.body_len() + SPARE_BYTES) else {
+            bail!(Limit, "there is no memory for an event of {} bytes", header.data_len);
         };
+        self.skip(HEADER_LEN);
+        if self.unread < header.body_len() {
+            self.partial = Some((header, body));
+            return self.take_pieces(&made_room);
+        }
+        if self.unread > 2 * FETCH_AHEAD {
+            let ahead = self.ring.address(self.tail + FETCH_AHEAD as u64);
+            prefetch(ahead);
+            prefetch(ahead.wrapping_add(64));
+        }
+        self.append(&mut body, header.body_len());
+        self.finish(header, body, &made_room).map(Some)
+    }
+
+    /// Goes on with a large event.
+    #[inline(never)]
+    fn take_pieces(&mut self, made_room: &dyn Fn()) -> Result<Option<Event>> {
+        let Some((header, mut body)) = self.partial.take() else { return Ok(None) };
         loop {
             let missing = header.body_len() - body.len();
             let is_last = self.has(missing)?;
             let len = missing.min(self.unread);
-            for span in self.ring.spans(self.tail, len).into_iter().filter(|span| span.1 > 0) {
-                sys::append(&mut body, &self.ring.region, span);
-            }
-            self.skip(len);
+            self.append(&mut body, len);
             if is_last {
-                header.check_body(&body)?;
-                self.taken += 1;
-                self.ring.taken().store(self.taken, Relaxed);
+                return self.finish(header, body, made_room).map(Some);
             }
-            self.ring.tail().store(self.tail, Release);
-            if self.tail - self.announced >= self.ring.capacity as u64 / 8 {
-                self.announced = self.tail;
-                made_room();
-            }
-            if is_last {
-                return Ok(Some(Event::message(self.sender, header.data_len as usize, body)));
-            }
+            self.free(made_room);
             if len == 0 {
                 self.partial = Some((header, body));
                 return Ok(None);
             }
+        }
+    }
+
+    #[inline(always)]
+    fn append(&mut self, body: &mut Vec<u8>, len: usize) {
+        let [first, wrapped] = self.ring.spans(self.tail, len);
+        sys::append(body, &self.ring.region, first);
+        if wrapped.1 > 0 {
+            sys::append(body, &self.ring.region, wrapped);
+        }
+        self.skip(len);
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, header: Header, body: Vec<u8>, made_room: &dyn Fn()) -> Result<Event> {
+        header.check_body(&body)?;
+        self.taken += 1;
+        self.ring.taken().store(self.taken, Relaxed);
+        self.free(made_room);
+        Ok(Event::message(self.sender, header.data_len as usize, body))
+    }
+
+    /// Gives the writer the room of what has been read.
+    #[inline(always)]
+    fn free(&mut self, made_room: &dyn Fn()) {
+        self.ring.tail().store(self.tail, Release);
+        if self.tail - self.announced >= self.ring.capacity as u64 / 8 {
+            self.announced = self.tail;
+            made_room();
         }
     }
 }

@@ -58,7 +58,7 @@ fn keep_trying(
             }
             Kind::AddressInUse => {
                 let until = *patience.get_or_insert(Deadline::after(PATIENCE_WITH_AN_OCCUPANT));
-                (deadline.min(until), Kind::Refused.error(error.message))
+                (deadline.min(until), Kind::Refused.error(error.to_string()))
             }
             Kind::Timeout => bail!(
                 Timeout,

@@ -26,6 +26,6 @@ pub fn allowance(bytes: usize) -> Duration {
 pub fn with_odds<T>(change: impl FnOnce(&mut Odds) -> T) -> T {
     let mut odds = ODDS.get();
     let outcome = change(&mut odds);
-    ODDS.set(odds);
+    ODDS.replace(odds);
     outcome
 }

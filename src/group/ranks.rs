@@ -183,9 +183,15 @@ impl Ranks {
         Ok(command)
     }
 
+    /// `pcoord run` looks behind wrappers. A host that runs a group is promised the rank alone.
     pub fn signal(&self, signal: i32) {
         let table = Table::default();
-        self.running.values().for_each(|rank| drop(rank.signal(signal, &table)));
+        for rank in self.running.values() {
+            match self.config.owns_process {
+                true => drop(rank.signal(signal, &table)),
+                false => drop(rank.child.signal(signal)),
+            }
+        }
     }
 
     pub fn signal_groups(&self, signal: i32) {
@@ -299,7 +305,7 @@ impl Ranks {
     fn script_fault(&self) -> Option<String> {
         let Target::Program(argv) = &self.config.target else { return None };
         let script = self.config.cwd.clone().unwrap_or_default().join(argv.first()?);
-        misformatted_script(&script).map(|fault| fault.message)
+        misformatted_script(&script).map(|fault| fault.to_string())
     }
 
     /// Sends the rank's stack as a note. That reads its program files, so it is done on a thread.

@@ -32,7 +32,7 @@ pub fn run(config: Config, mailbox: &Mailbox, milestones: &Milestones) {
         .and_then(|outcome| outcome);
     let report = outcome.unwrap_or_else(|error| {
         let _ = milestones.started.set(Err(error.clone()));
-        Report::of_launcher(error.message)
+        Report::of_launcher(error.to_string())
     });
     let _ = milestones.started.set(report.as_result());
     context.flush(&report, context.interrupted || report.interrupted_by.is_some());

@@ -110,6 +110,7 @@ impl Ledger {
     }
 
     /// Catches up with the workers.
+    #[inline]
     pub fn harvest(&mut self, flights: &mut Flights) {
         flights.harvest(|slot, landing| match landing {
             Landing::Abandoned => self.free.push(slot),

@@ -30,6 +30,7 @@ thread_local! {
 }
 
 /// Gone once a thread's last destructors run.
+#[inline]
 fn swap_scope(scope: Scope) -> Scope {
     SCOPE.try_with(|current| current.replace(scope)).unwrap_or_default()
 }

@@ -1,5 +1,6 @@
 //! Library threads, and panics that neither print nor reach the host.
 
+use std::any::Any;
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::thread::{Builder, JoinHandle};
@@ -64,17 +65,18 @@ pub fn catch_panic<T>(body: impl FnOnce() -> T) -> Result<T> {
     if !PREPARED.is_done() {
         prepare();
     }
-    let outcome = CATCHING.with(|catching| {
-        let outer = catching.replace(true);
-        let outcome = panic::catch_unwind(AssertUnwindSafe(body));
-        catching.set(outer);
-        outcome
-    });
-    outcome.map_err(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Kind::Internal.error(format!("a bug in pcoord: {text}"))
-    })
+    // Inside `CATCHING.with`, the body would not be inlined into its caller.
+    let outer = CATCHING.replace(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(body));
+    CATCHING.replace(outer);
+    outcome.map_err(bug)
+}
+
+#[cold]
+fn bug(panic: Box<dyn Any + Send>) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    Kind::Internal.error(format!("a bug in pcoord: {text}"))
 }
 
 /// For the first call into the library.

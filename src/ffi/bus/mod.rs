@@ -293,9 +293,9 @@ pub unsafe extern "C" fn pcoord_bus_recv(
 pub unsafe extern "C" fn pcoord_event_release(event: *const pcoord_event_t) {
     barrier::value("pcoord_event_release", (), || {
         if !event.is_null() {
-            // SAFETY: every such event is the first field of an `OwnedEvent`, which is moved out of
-            // the memory that it owns before it frees that.
-            drop(unsafe { event.cast::<OwnedEvent>().read() });
+            // SAFETY: every such event is the first field of an `OwnedEvent`, whose `Event` is moved
+            // out of the memory that it owns before it frees that.
+            drop(unsafe { (&raw const (*event.cast::<OwnedEvent>()).event).read() });
         }
         Ok(())
     })

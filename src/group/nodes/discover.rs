@@ -229,7 +229,7 @@ mod tests {
                 format!("{} {:?} {}", cluster.nodes, cluster.node_rank, cluster.meeting_point)
             }
             Ok(None) => "alone".to_owned(),
-            Err(error) => error.message,
+            Err(error) => error.to_string(),
         }
     }
 

@@ -89,7 +89,7 @@ impl Plan {
                 return Err(Kind::Invalid.error(message));
             }
             (carried, venue) => {
-                reasons.extend(carried.err().map(|obstacle| obstacle.message));
+                reasons.extend(carried.err().map(|obstacle| obstacle.to_string()));
                 venue.map_or(Route::Unguided, Route::Venue)
             }
         };

@@ -80,7 +80,7 @@ impl Store {
             }
         };
         if matches!(error.kind, Kind::PeerLost | Kind::Protocol) && !self.is_closed() {
-            callback(&Event { kind: EventKind::StoreLost, rank: None, why: error.message });
+            callback(&Event { kind: EventKind::StoreLost, rank: None, why: error.to_string() });
         } else if error.kind != Kind::Closed {
             log::warn!("the job's ranks cannot be watched: {error}");
         }

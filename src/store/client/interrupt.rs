@@ -125,9 +125,9 @@ impl Caller<'_> {
         let limit = deadline.at_least(GRACE).min(Deadline::after(patience));
         let socket = self.connect_once(address, limit).map_err(|error| match error.kind {
             Kind::Unreachable if deadline.expired() && limit.expired() => {
-                Kind::Timeout.error(error.message)
+                Kind::Timeout.error(error.to_string())
             }
-            Kind::Unreachable => Kind::PeerLost.error(error.message),
+            Kind::Unreachable => Kind::PeerLost.error(error.to_string()),
             _ => error,
         })?;
         tcp::detect_dead_host(&socket, patience).doing("setting up a socket")?;

@@ -223,7 +223,7 @@ impl Reactor {
                 let why = self.shortage();
                 knock = self.doors.turn_away(door, &why);
                 if !matches!(knock, Knock::Nobody) {
-                    self.warn(why.message, now);
+                    self.warn(why.to_string(), now);
                 }
             }
             match knock {

@@ -46,6 +46,7 @@ impl Shape {
         self.group.saturating_mul(self.max_output).saturating_add(LINE - 1) / LINE * LINE
     }
 
+    #[inline]
     pub fn output_offset(&self, slot: usize) -> usize {
         match self.group {
             1 => slot * self.buffer_bytes(),

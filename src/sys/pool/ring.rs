@@ -126,6 +126,7 @@ impl<W: Word> Ring<'_, W> {
     }
 
     /// Claims the oldest waiting task. `cursor` is this worker's own place in the ring.
+    #[inline]
     pub fn claim<'s>(
         &self,
         cursor: &mut u64,

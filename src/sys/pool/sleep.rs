@@ -39,6 +39,7 @@ impl<W: Word, G: Gate> Sleepers<'_, W, G> {
     }
 
     /// Wakes up to `wanted` workers: the lowest first, so that few caches are in use.
+    #[inline]
     pub fn wake(&self, mut wanted: usize) {
         W::fence();
         for (index, word) in self.bits.iter().enumerate() {

@@ -69,7 +69,7 @@ impl Link {
 
     /// Ends every call, now and later, with `PeerLost`. The heartbeat stops, so the others learn of it.
     pub fn fall_out(&self, why: Error) -> Error {
-        let why = Kind::PeerLost.error(why.message);
+        let why = Kind::PeerLost.error(why.to_string());
         if !self.interrupts.is_shut_down() {
             self.fate.get_or_init(|| why.clone());
             self.close();
@@ -121,7 +121,7 @@ impl Link {
             // Whatever broke one connection has probably broken the others.
             self.hang_up();
             if !terms.caller.pause(&mut backoff, give_up)? || give_up.expired() {
-                return Err(Kind::Timeout.error(error.message));
+                return Err(Kind::Timeout.error(error.to_string()));
             }
         }
     }
