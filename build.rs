@@ -7,6 +7,7 @@ mod header;
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libpcoord.so.0");
+    println!("cargo::rustc-link-arg=-Wl,-z,now");
     // A "library.so:symbol" worker binds to the command's copy of these, which runs its tasks.
     for name in ["pcoord_fail", "pcoord_task_output", "pcoord_task_cancelled"] {
         println!(
