@@ -13,9 +13,8 @@ pub fn now() -> Moment {
     Duration::from_nanos(crate::process::monotonic_ns())
 }
 
-/// When it will be `instant`, unless the job is suspended first.
 pub fn moment_of(instant: Instant) -> Moment {
-    now() + (instant - Instant::now())
+    Moment::from_nanos(instant.as_monotonic_ns())
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -114,14 +114,14 @@ impl Leader {
         {
             self.policy.handle(Event::Accused { rank, accusation }, now());
         }
-        let failed_ago = now().saturating_sub(ending.at);
         let status =
             (!ending.succeeded() && !ending.obeyed()).then(|| self.store_status()).flatten();
         let member = status.and_then(|status| status.members.into_iter().nth(rank as usize));
-        let MemberStatus { told_of, told_ago, .. } = member.unwrap_or_default();
+        let MemberStatus { told_of, told, .. } = member.unwrap_or_default();
         // News that came after its failure, or long before, explains nothing.
-        let had_just_heard = told_ago
-            .is_some_and(|told| failed_ago <= told.end && told.start < failed_ago + AFTERSHOCK);
+        let had_just_heard = told.is_some_and(|told| {
+            (moment_of(told.start)..moment_of(told.end) + AFTERSHOCK).contains(&ending.at)
+        });
         // Where ranks restart singly, a loss is something that the others live through.
         ending.lost_peer |= had_just_heard && self.config.rules.restart == Restart::All;
         self.policy.handle(Event::Ended { ending, told_of }, now());

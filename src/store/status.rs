@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::sys::clock::Instant;
+
 /// A failure this soon after news of a lost rank is taken to follow from it.
 pub const AFTERSHOCK: Duration = Duration::from_secs(10);
 
@@ -107,10 +109,10 @@ pub struct MemberStatus {
     pub gone_order: Option<u32>,
     /// The first rank whose going it was told of, which makes its own failure a consequence.
     pub told_of: Option<u32>,
-    /// How long ago it was last told of a going, and first told with no gap of [`AFTERSHOCK`] since.
+    /// From the first to the last time that it was told of a going, with no gap of [`AFTERSHOCK`].
     /// Only the server's owner gets this.
     #[serde(skip)]
-    pub told_ago: Option<Range<Duration>>,
+    pub told: Option<Range<Instant>>,
     /// Why it was lost.
     pub why: String,
 }

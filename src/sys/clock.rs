@@ -23,6 +23,12 @@ const VERSION: &str = "1";
 static NEVER_SUSPENDED: AtomicU64 = AtomicU64::new(0);
 static SUSPENDED_NS: AtomicPtr<AtomicU64> = AtomicPtr::new((&raw const NEVER_SUSPENDED).cast_mut());
 
+#[inline]
+fn suspended_ns() -> &'static AtomicU64 {
+    // SAFETY: it points to a static, or into a mapping that is never unmapped.
+    unsafe { &*SUSPENDED_NS.load(Acquire) }
+}
+
 /// `CLOCK_MONOTONIC`, which goes on during a suspension, and is the same for every process.
 #[inline]
 pub fn monotonic_ns() -> u64 {
@@ -42,8 +48,7 @@ impl Instant {
 
     #[inline]
     pub fn now() -> Self {
-        // SAFETY: it points to a static, or into a mapping that is never unmapped.
-        let suspended = unsafe { &*SUSPENDED_NS.load(Acquire) };
+        let suspended = suspended_ns();
         loop {
             let (before, now) = (suspended.load(Acquire), monotonic_ns());
             // A suspension may fall between any two of these steps.
@@ -56,6 +61,11 @@ impl Instant {
     #[inline]
     pub fn as_nanos(self) -> u64 {
         self.0
+    }
+
+    /// What `monotonic_ns` reads at this instant, unless a suspension lies between it and now.
+    pub fn as_monotonic_ns(self) -> u64 {
+        self.0.saturating_add(suspended_ns().load(Acquire))
     }
 
     #[inline]

@@ -182,7 +182,7 @@ impl State {
             waits: waits.collect(),
             gone_order: seat.gone_order,
             told_of: seat.told_of,
-            told_ago: seat.told.as_ref().map(|told| now - told.end..now - told.start),
+            told: seat.told.clone(),
             why: seat.why.clone(),
         }
     }

@@ -370,10 +370,11 @@ fn a_status_says_since_when_a_rank_has_known_of_losses() {
     let mut rig = Rig::new(2, Settings::default());
     let [told, lost] = [0, 1].map(|rank| rig.join(rank));
     rig.state.disconnect(lost, rig.now);
+    let latest_run = rig.now + Duration::from_secs(20)..rig.now + Duration::from_secs(24);
     for seconds in [20, 4, 3] {
         rig.refused(told, &GET);
         rig.pass(seconds);
     }
     let status = rig.state.status(told, rig.now).unwrap();
-    assert_eq!(status.members[0].told_ago, Some(Duration::from_secs(3)..Duration::from_secs(7)));
+    assert_eq!(status.members[0].told, Some(latest_run));
 }
