@@ -29,6 +29,13 @@ spec:
   parallelism: 2
   # pcoord restarts ranks. When a pod is lost all pods fail, and each counts against this limit.
   backoffLimit: 4
+  # Pods that saved their work when they were evicted run again, and do not count.
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onExitCodes:
+          operator: In
+          values: [75]
   template:
     spec:
       subdomain: train
@@ -40,7 +47,7 @@ spec:
           # Yours: it needs pcoord on PATH and the trainer in its working directory.
           image: train:latest
           command: ["pcoord", "run", "--nnodes=2", "-n", "gpu", "--max-restarts=3", "--grace=110s"]
-          args: ["--", "./train"]
+          args: ["--stopped-exit-code=75", "--", "./train"]
           env:
             - name: PCOORD_TOKEN
               valueFrom:

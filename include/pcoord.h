@@ -392,8 +392,9 @@ pcoord_status_t pcoord_store_queue_len(pcoord_store_t *store,
 // Waits until every rank has called it with this name.
 //
 // For every collective: a name may be reused for ever, and the server decides each round.
-// PCOORD_ERR_TIMEOUT lists the absent ranks and means that this rank's arrival was withdrawn; if
-// the server does not confirm that within 250 ms, the result is PCOORD_ERR_PEER_LOST, for good.
+// PCOORD_ERR_TIMEOUT lists the absent ranks and means that this rank's arrival was withdrawn. If
+// a stalled server does not confirm that within 250 ms, the message says that the arrival may still
+// count: make the same call again, which gives that round's result or else arrives anew.
 // While a rank is lost or has left they fail at once with PCOORD_ERR_PEER_LOST and name it, but a
 // completed round stays a success. A mismatched kind, root or len is PCOORD_ERR_INVALID for all.
 pcoord_status_t pcoord_store_barrier(pcoord_store_t *store,
@@ -592,7 +593,8 @@ void pcoord_dispatch(void);
 // Workers are threads of this process.
 #define PCOORD_POOL_THREADS 0
 
-// Workers are child processes: a crash costs one task.
+// Workers are child processes: a crash costs one task. They outlive the signals with which a
+// scheduler warns a whole job, such as SIGTERM and SIGUSR1.
 #define PCOORD_POOL_PROCESSES 1
 
 // One worker, which runs each task inside a wait, on the caller's thread.
@@ -1107,6 +1109,7 @@ typedef struct pcoord_group_options_t {
   // later one twice as long, up to a minute.
   int64_t backoff_ms;
   // After a failure, the time from the others' SIGTERM to their SIGKILL. Default: 30 s.
+  // What a rank leaves in its process group gets 1 s to finish, then SIGTERM and this grace.
   int64_t grace_ms;
   // A rank that has joined and makes no progress for this long has failed. Default: no limit.
   int64_t progress_timeout_ms;

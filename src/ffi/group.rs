@@ -74,6 +74,7 @@ pub struct pcoord_group_options_t {
     /// later one twice as long, up to a minute.
     pub backoff_ms: i64,
     /// After a failure, the time from the others' SIGTERM to their SIGKILL. Default: 30 s.
+    /// What a rank leaves in its process group gets 1 s to finish, then SIGTERM and this grace.
     pub grace_ms: i64,
     /// A rank that has joined and makes no progress for this long has failed. Default: no limit.
     pub progress_timeout_ms: i64,

@@ -163,6 +163,21 @@ TEST(a_signal_reaches_the_ranks) {
   pcoord_group_destroy(group);
 }
 
+TEST(a_signal_is_not_passed_on_behind_a_script) {
+  // The inner shell has a handler, so `pcoord run` would choose it.
+  int ready[2];
+  CHECK(pipe(ready) == 0 && dup2(ready[1], STDOUT_FILENO) == STDOUT_FILENO);
+  const char *argv[] = {"sh", "-c", "sh -c 'trap : USR2; echo; sleep 600'; exit", NULL};
+  pcoord_group_options_t options = two_programs(argv);
+  options.ranks = 1;
+  CHECK_OK(pcoord_group_start(&options, &group));
+  char line_end;
+  CHECK(read(ready[0], &line_end, 1) == 1);
+  CHECK_OK(pcoord_group_signal(group, SIGUSR2));
+  CHECK_ERROR(pcoord_group_join(group, PATIENCE_MS, NULL), PCOORD_ERR_CRASHED, "SIGUSR2");
+  pcoord_group_destroy(group);
+}
+
 TEST(the_hosts_children_and_descriptors_are_left_alone) {
   pcoord_group_options_t options = two_programs((const char *[]){"true", NULL});
   pid_t own = fork();

@@ -11,7 +11,8 @@ use crate::{Result, bail, units};
 
 /// Workers are threads of this process.
 pub const PCOORD_POOL_THREADS: u32 = 0;
-/// Workers are child processes: a crash costs one task.
+/// Workers are child processes: a crash costs one task. They outlive the signals with which a
+/// scheduler warns a whole job, such as SIGTERM and SIGUSR1.
 pub const PCOORD_POOL_PROCESSES: u32 = 1;
 /// One worker, which runs each task inside a wait, on the caller's thread.
 pub const PCOORD_POOL_INLINE: u32 = 2;

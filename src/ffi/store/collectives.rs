@@ -15,8 +15,9 @@ pub const PCOORD_NO_COLOR: i32 = -1;
 /// Waits until every rank has called it with this name.
 ///
 /// For every collective: a name may be reused for ever, and the server decides each round.
-/// PCOORD_ERR_TIMEOUT lists the absent ranks and means that this rank's arrival was withdrawn; if
-/// the server does not confirm that within 250 ms, the result is PCOORD_ERR_PEER_LOST, for good.
+/// PCOORD_ERR_TIMEOUT lists the absent ranks and means that this rank's arrival was withdrawn. If
+/// a stalled server does not confirm that within 250 ms, the message says that the arrival may still
+/// count: make the same call again, which gives that round's result or else arrives anew.
 /// While a rank is lost or has left they fail at once with PCOORD_ERR_PEER_LOST and name it, but a
 /// completed round stays a success. A mismatched kind, root or len is PCOORD_ERR_INVALID for all.
 #[unsafe(no_mangle)]
