@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::pace::{self, Spinner};
 use super::seed;
 use crate::process::worker::{Instance, Output, Task, Worker};
-use crate::sys::clock::Instant;
 use crate::sys::cpu::prefetch_to_write;
 use crate::sys::pool::atomics::Word;
 use crate::sys::pool::board::{Author, Board, Desk, Slot};
@@ -76,7 +75,7 @@ impl Runner {
         let board = &self.memory.board;
         let desk = &board.desks()[self.index as usize];
         if board.shape().timed {
-            desk.task_started.store(Instant::now().as_nanos(), Relaxed);
+            desk.task_started.store(board.owner_time(), Relaxed);
         }
         let expected = self.cursor;
         let state_of = |slot| board.slots().get(slot).map(|slot: &Slot| &slot.state);
@@ -87,7 +86,7 @@ impl Runner {
             self.fetch_ahead(claim.ticket + FETCH_AHEAD);
         }
         if self.streak == 0 {
-            desk.busy_since.store(Instant::now().as_nanos(), Relaxed);
+            desk.busy_since.store(board.owner_time(), Relaxed);
         }
         self.streak += 1;
         if board.shape().announce_claims {
@@ -159,7 +158,7 @@ impl Runner {
     pub fn end_streak(&mut self) {
         let board = &self.memory.board;
         let desk = &board.desks()[self.index as usize];
-        let spent = Instant::now().as_nanos().saturating_sub(desk.busy_since.load(Relaxed));
+        let spent = board.owner_time().saturating_sub(desk.busy_since.load(Relaxed));
         desk.busy_since.store(0, Relaxed);
         desk.busy_before.store(desk.busy_before.load(Relaxed).wrapping_add(spent), Relaxed);
         let brief = spent < std::mem::take(&mut self.streak) * pace::BRIEF_TASK.as_nanos() as u64;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::ring::{MAX_SLOTS, Ring};
 use super::sleep::{Bell, Sleepers};
+use crate::sys::clock;
 use crate::sys::memory::Mapping;
 use crate::{Result, bail};
 
@@ -102,6 +103,9 @@ pub struct Notices {
     pub brief: AtomicU32,
     /// Non-zero while the consumer is so far behind that a new task is not urgent.
     pub unhurried: AtomicU32,
+    /// Non-zero if the owner's clock stands still while the job is suspended. An owner linked with
+    /// another release may read `CLOCK_MONOTONIC`.
+    pub job_clock: AtomicU32,
 }
 
 #[repr(C)]
@@ -117,7 +121,7 @@ struct Header {
     gates: [AtomicU32; MAX_WORKERS],
 }
 
-/// What one worker says about itself. Times are monotonic nanoseconds.
+/// What one worker says about itself. Times are from [`Board::owner_time`].
 #[repr(C, align(128))]
 pub struct Desk {
     /// Zero until init has returned; then `READY`, or the kind of its error.
@@ -217,6 +221,7 @@ impl Board {
         assert!(mapping.size() >= Self::bytes_needed(&shape));
         let board = Self { mapping, offsets: Offsets::new(&shape), shape };
         board.header().format.store(FORMAT, Relaxed);
+        board.notices().job_clock.store(1, Relaxed);
         for (word, value) in board.header().shape.iter().zip(shape.to_words()) {
             word.store(value, Relaxed);
         }
@@ -265,6 +270,15 @@ impl Board {
     #[inline]
     pub fn notices(&self) -> &Notices {
         &self.header().notices.0
+    }
+
+    /// Nanoseconds on the owner's clock.
+    #[inline]
+    pub fn owner_time(&self) -> u64 {
+        match self.notices().job_clock.load(Relaxed) {
+            0 => clock::monotonic_ns(),
+            _ => clock::Instant::now().as_nanos(),
+        }
     }
 
     #[inline]
