@@ -70,9 +70,10 @@ impl Keeper {
 
     /// Stops every process of the job and then this one, and resumes them when this one is resumed.
     fn suspend(&self, signal: Signal) {
+        // It is blocked, so it waits, and a SIGCONT that comes meanwhile cancels it.
+        let _ = raise(signal);
         let stopped = self.stop_job();
         self.clock.stand_still_during(|| {
-            let _ = raise(signal);
             let _ = SigSet::from(signal).thread_unblock();
             let _ = SigSet::from(signal).thread_block();
             // With no shell above us the kernel does not stop us, and the rank will ask again at once.
@@ -81,7 +82,10 @@ impl Keeper {
             }
         });
         // Children first, so that no parent sees one that is still stopped.
-        stopped.iter().rev().for_each(|process| process.signal(libc::SIGCONT));
+        // Then parents first: a program that asked for the terminal while its wrapper was stopped must
+        // ask again, since only the wrapper's stop is seen.
+        let order = stopped.iter().rev().chain(&stopped);
+        order.for_each(|process| process.signal(libc::SIGCONT));
     }
 
     /// Searches again until there is nobody new, since any of them may have been starting a child.

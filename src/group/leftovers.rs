@@ -64,6 +64,12 @@ impl Leftovers {
         }
     }
 
+    /// Begins to end what one rank has left.
+    pub fn end(&mut self, rank: u32, schedule: Schedule) {
+        let groups = self.groups.iter_mut().filter(|group| group.rank == rank);
+        groups.for_each(|group| _ = group.schedule.get_or_insert(schedule));
+    }
+
     /// Begins to end them all. No rank may be running.
     pub fn end_all(&mut self, schedule: Schedule) {
         self.groups.iter_mut().for_each(|group| _ = group.schedule.get_or_insert(schedule));

@@ -10,13 +10,16 @@ use super::ending::Moment;
 use super::message::Note;
 use super::status::Snapshot;
 use crate::Result;
+use crate::process::Exit;
 use crate::store::Notice;
 use crate::sys::event::Event;
 use crate::sys::sync::Mutex;
 
 pub enum Input {
+    /// A rank's own process has ended.
     Exited {
         rank: u32,
+        exit: Arc<Exit>,
     },
     /// A child of this process was stopped by a signal.
     Stopped {

@@ -119,8 +119,15 @@ impl Rank {
 
     /// Whether its end may come with no word from its own process.
     pub fn is_ending(&self) -> bool {
-        self.exited_at.is_some()
-            || self.stop.as_ref().is_some_and(|stop| matches!(stop.next, Next::GiveUp(_)))
+        self.exited_at.is_some() || self.give_up_at().is_some()
+    }
+
+    /// `None` until SIGKILL has been sent.
+    fn give_up_at(&self) -> Option<Instant> {
+        match self.stop.as_ref()?.next {
+            Next::GiveUp(at) => Some(at),
+            _ => None,
+        }
     }
 
     /// If a signal that the job can outlive has killed a wrapper, follows the programs behind it and
@@ -145,16 +152,15 @@ impl Rank {
     }
 
     /// Whether there is no more to wait for.
-    pub fn is_over(&self) -> bool {
-        let killed = self.stop.as_ref().and_then(|stop| match stop.next {
-            Next::GiveUp(at) => Some(at),
-            _ => None,
-        });
+    pub fn is_over(&self, is_subreaper: bool) -> bool {
+        let killed = self.give_up_at();
         let (Some(exit), Some(exited_at)) = (self.child.exit(), self.exited_at) else {
             return killed.is_some_and(|give_up_at| give_up_at <= Instant::now());
         };
-        // Our own zombie is about to be reaped, and only that tells how it ended.
-        let lasts = |now: Process| now.is_alive() || now.parent == std::process::id() as i32;
+        // A subreaper is about to reap its zombie, and only that tells how it ended.
+        let lasts = |now: Process| {
+            now.is_alive() || is_subreaper && now.parent == std::process::id() as i32
+        };
         let has_program = || self.programs.iter().filter_map(Process::again).any(lasts);
         let may_say_more =
             || !exit.success() && exited_at.elapsed() < LAST_LINES_TIME && self.child.has_group();
@@ -165,7 +171,8 @@ impl Rank {
     /// has succeeded if its programs did.
     pub fn exit(&self, by_programs: bool) -> Option<Exit> {
         let exit = Exit::clone(&*self.child.exit()?);
-        let ending = |program: &Process| process::orphan_ending(program.pid);
+        let killed = self.give_up_at().map(|_| process::Ending::Signal(libc::SIGKILL));
+        let ending = |program: &Process| process::orphan_ending(program.pid).or(killed);
         let endings: Vec<_> = self.programs.iter().filter_map(ending).collect();
         let failure = endings.iter().find(|ending| **ending != process::Ending::Code(0));
         let is_orderly = self.stop.as_ref().is_some_and(|stop| stop.orderly);

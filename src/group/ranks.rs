@@ -15,7 +15,7 @@ use super::output::{Output, Source};
 use super::rank::Rank;
 use super::variables::{self, Place};
 use super::wrappers::is_warning;
-use crate::process::{Command, Exit, Stack, Stdio, misformatted_script, signal_name};
+use crate::process::{Command, Stack, Stdio, misformatted_script, signal_name};
 use crate::store::AFTERSHOCK;
 use crate::sys::clock::Instant;
 use crate::sys::procfs::Table;
@@ -89,6 +89,7 @@ impl Ranks {
     /// A rank of another node is none of our business.
     pub fn start(&mut self, rank: u32, restarts: u32, output: Option<&mut Output>) {
         if self.place.layout.ranks(self.place.node).contains(&rank) {
+            self.leftovers.end(rank, Schedule::new(self.grace, None));
             self.due.push_back((rank, restarts));
             self.advance(output);
         }
@@ -101,7 +102,10 @@ impl Ranks {
             match self.spawn(rank, restarts, output.as_deref_mut()) {
                 Ok(process) => {
                     let mailbox = self.mailbox.clone();
-                    process.child.on_exit(move |_| mailbox.post(Input::Exited { rank }));
+                    let post = move |exit: &Arc<_>| {
+                        mailbox.post(Input::Exited { rank, exit: Arc::clone(exit) })
+                    };
+                    process.child.on_exit(post);
                     self.notes.push(Note::Started { rank, pid: process.child.pid() });
                     self.running.insert(rank, process);
                 }
@@ -253,11 +257,6 @@ impl Ranks {
         self.start_due(output);
     }
 
-    /// How a rank's own process ended, until that has been reported.
-    pub fn exit_of(&self, rank: u32) -> Option<Arc<Exit>> {
-        self.running.get(&rank)?.child.exit()
-    }
-
     /// Reports the rank's end, if there is no more to wait for.
     pub fn look_at(&mut self, number: u32, output: Option<&Output>) {
         let Some(rank) = self.running.get_mut(&number) else { return };
@@ -267,7 +266,7 @@ impl Ranks {
             self.notices
                 .push(format!("{signal} killed the wrapper of rank {number}; its program goes on"));
         }
-        if rank.is_over()
+        if rank.is_over(self.config.owns_process)
             && let Some(rank) = self.running.remove(&number)
         {
             self.report_end(number, rank, output);

@@ -19,6 +19,7 @@ use super::report::Report;
 use super::status::Snapshot;
 use super::terminal::Terminal;
 use super::wrappers::is_warning;
+use crate::process::Exit;
 use crate::{Result, sys};
 
 pub fn run(config: Config, mailbox: &Mailbox, milestones: &Milestones) {
@@ -73,6 +74,7 @@ impl Supervisor<'_> {
         loop {
             self.authority.advance(&ready);
             self.advance_ranks();
+            self.terminal.iter_mut().for_each(Terminal::advance);
             // Orders go before the next input, so that the first failure stops the others at once.
             loop {
                 if let Some(report) = self.follow_orders()? {
@@ -84,7 +86,9 @@ impl Supervisor<'_> {
                     None => break,
                 }
             }
-            let timer = self.authority.next_timer().into_iter().chain(self.ranks_timer()).min();
+            let look = self.terminal.as_ref().and_then(Terminal::next_timer).map(moment_of);
+            let timers = [self.authority.next_timer(), self.ranks_timer(), look];
+            let timer = timers.into_iter().flatten().min();
             ready = self.context.wait(self.authority.sockets(), timer)?;
         }
     }
@@ -127,11 +131,8 @@ impl Supervisor<'_> {
     }
 
     /// Ctrl-C reaches only the rank that has the terminal, so its death of that speaks for the job.
-    fn take_terminal_back_from(&mut self, rank: u32) {
-        let Some((terminal, exit)) = self.terminal.as_mut().zip(self.ranks.exit_of(rank)) else {
-            return;
-        };
-        if terminal.is_lent_to(exit.pid) {
+    fn take_terminal_back_after(&mut self, exit: &Exit) {
+        if let Some(terminal) = self.terminal.as_mut().filter(|it| it.is_lent_to(exit.pid)) {
             terminal.end_loan();
             if exit.signal() == Some(libc::SIGINT) || exit.code() == Some(128 + libc::SIGINT) {
                 self.take_input(Input::Interrupt { signal: libc::SIGINT, grace: None });
@@ -141,12 +142,12 @@ impl Supervisor<'_> {
 
     fn take_input(&mut self, input: Input) {
         match input {
-            Input::Exited { rank } => {
-                self.take_terminal_back_from(rank);
+            Input::Exited { rank, exit } => {
+                self.take_terminal_back_after(&exit);
                 self.ranks.look_at(rank, self.context.output.as_ref());
             }
             Input::Stopped { pid, signal } => {
-                self.terminal.iter_mut().for_each(|terminal| terminal.child_stopped(pid, signal))
+                self.terminal.iter_mut().for_each(|terminal| terminal.answer_stop(pid, signal))
             }
             Input::Resized => {
                 self.context.output.iter().for_each(Output::resize);

@@ -4,19 +4,29 @@
 //! its modes. That rank is then lent the terminal, until it ends or is suspended.
 
 use std::fs::File;
+use std::io::IsTerminal;
 use std::os::unix::fs::OpenOptionsExt;
+use std::time::Duration;
 
-use nix::sys::signal::{Signal, killpg};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
-use nix::unistd::{Pid, getpgid, tcgetpgrp, tcsetpgrp};
+use nix::unistd::{Pid, getpgid, getppid, tcgetpgrp, tcsetpgrp};
 
-use crate::sys::procfs::Table;
+use crate::sys::clock::Instant;
+use crate::sys::procfs::{Process, Table};
+
+/// The least time between two searches for a stop that we are not told of.
+const SEARCH_PAUSE: Duration = Duration::from_millis(200);
+/// On a host with many processes, the pause is this many times as long as a search.
+const PAUSE_PER_SEARCH: u32 = 200;
 
 /// The caller must have SIGTTOU blocked.
 pub struct Terminal {
     /// The process group in which the user started the launcher.
     launcher: Pid,
     loan: Option<Loan>,
+    /// `None` if no rank was given a terminal to read.
+    search_at: Option<Instant>,
 }
 
 struct Loan {
@@ -46,26 +56,73 @@ pub fn reclaim(launcher: Pid) -> Option<File> {
 
 impl Terminal {
     pub fn new(launcher: Pid) -> Self {
-        Self { launcher, loan: None }
+        let search_at = std::io::stdin().is_terminal().then(|| Instant::now() + SEARCH_PAUSE);
+        Self { launcher, loan: None, search_at }
     }
 
-    /// Answers the stop of a child of ours.
-    pub fn child_stopped(&mut self, pid: i32, signal: i32) {
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.search_at
+    }
+
+    pub fn advance(&mut self) {
+        let start = Instant::now();
+        if self.search_at.is_some_and(|at| at <= start) {
+            self.search();
+            self.search_at = Some(start + SEARCH_PAUSE.max(start.elapsed() * PAUSE_PER_SEARCH));
+        }
+    }
+
+    /// Only a parent is told of a stop. A wrapper such as `timeout` does not stop with its program,
+    /// and inside a script it leads a group that has no child of ours.
+    fn search(&mut self) {
+        let supervisor = std::process::id() as i32;
+        let job = Table::default().descendants(supervisor);
+        let holder = open().and_then(|terminal| tcgetpgrp(terminal).ok()).map(Pid::as_raw);
+        if !job.iter().any(|process| self.is_lent_to(process.group)) {
+            self.take_back();
+        }
+        // Read afresh, since the whole job may have been suspended during the search.
+        let is_stopped = |process: &Process| process.again().is_some_and(|now| now.state == 'T');
+        for wrapper in job.iter().filter(|process| process.ignores(libc::SIGTTIN)) {
+            let mut programs =
+                job.iter().filter(|it| it.parent == wrapper.pid && it.group == wrapper.group);
+            match (holder == Some(wrapper.group), is_stopped(wrapper)) {
+                (true, true) if wrapper.parent != supervisor => {
+                    self.answer_stop(wrapper.pid, libc::SIGTSTP)
+                }
+                (false, false) if programs.any(is_stopped) => {
+                    self.answer_stop(wrapper.pid, libc::SIGTTIN)
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Acts on the stop of a process of the job.
+    pub fn answer_stop(&mut self, pid: i32, signal: i32) {
         let Ok(group) = getpgid(Some(Pid::from_raw(pid))) else { return };
         match Signal::try_from(signal) {
             // In the background, the whole job waits for `fg`, as any program would.
             Ok(signal @ (Signal::SIGTTIN | Signal::SIGTTOU)) => match self.lend(group) {
                 Some(true) => _ = killpg(group, Signal::SIGCONT),
-                Some(false) => _ = killpg(self.launcher, signal),
+                Some(false) => self.suspend_launcher(signal),
                 None => {}
             },
             // Ctrl-Z reached only the group that has the terminal.
             Ok(Signal::SIGTSTP) if self.is_lent_to(group.as_raw()) => {
                 reclaim(self.launcher);
-                let _ = killpg(self.launcher, Signal::SIGTSTP);
+                self.suspend_launcher(Signal::SIGTSTP);
             }
             _ => {}
         }
+    }
+
+    fn suspend_launcher(&self, signal: Signal) {
+        // A container has such groups. To `killpg`, 0 means our own group and 1 means every process.
+        let _ = match self.launcher.as_raw() {
+            0 | 1 => kill(getppid(), signal),
+            _ => killpg(self.launcher, signal),
+        };
     }
 
     /// False if the job is in the background.
@@ -85,9 +142,14 @@ impl Terminal {
     }
 
     pub fn end_loan(&mut self) {
-        let Some(Loan { modes, .. }) = self.loan.take() else { return };
-        if let Some((terminal, modes)) = reclaim(self.launcher).zip(modes) {
-            let _ = tcsetattr(terminal, SetArg::TCSANOW, &modes);
+        self.take_back();
+        self.loan = None;
+    }
+
+    fn take_back(&self) {
+        let Some(Loan { modes, .. }) = &self.loan else { return };
+        if let Some((terminal, modes)) = reclaim(self.launcher).zip(modes.as_ref()) {
+            let _ = tcsetattr(terminal, SetArg::TCSANOW, modes);
         }
     }
 }

@@ -1,6 +1,7 @@
 """A job at a terminal: pdb, Ctrl-C, Ctrl-Z, fg and bg."""
 
 import fcntl
+import os
 import signal
 import struct
 import sys
@@ -9,21 +10,24 @@ import time
 import unittest
 
 from launching import ACTOR, PCOORD, has_ended
-from terminal import CTRL_C, CTRL_Z, TerminalTest, await_state
+from terminal import CTRL_C, CTRL_Z, TerminalTest, await_state, await_true, has_members
+
+# `timeout` ignores SIGTTIN, and in a script it leads a process group of its own.
+WRAPPERS = "{}", "bash -c '{}; true'", "timeout 600 {}", "sh -c 'timeout 600 {}; true'"
 
 
 class Input(TerminalTest):
-    def start_pdb(self, wrapper=""):
+    def start_pdb(self, wrapper):
         script = (
             "import os\nloss = 6 * 707\nif os.environ['RANK'] == '0':\n    breakpoint()\npass\n"
         )
         (self.folder / "train.py").write_text(script)
         command = f"{sys.executable} train.py"
-        self.run_job(f"-n 2 {wrapper.format(command) or command}")
+        self.run_job(f"-n 2 {wrapper.format(command)}")
         self.expect(r"\(Pdb\) ")
 
     def test_pdb_works_on_rank_zero(self):
-        for wrapper in "", "bash -c '{}; true'":
+        for wrapper in WRAPPERS:
             self.start_pdb(wrapper)
             self.type("p loss\n")
             self.expect("4242")
@@ -31,17 +35,18 @@ class Input(TerminalTest):
             self.check_status(0)
 
     def test_ctrl_z_at_a_prompt_and_fg(self):
-        self.start_pdb()
-        self.type("p loss\n")
-        self.expect(r"(?s)4242.*\(Pdb\) ")
-        self.type(CTRL_Z)
-        self.expect("(?s)Stopped.*ready> ")
-        self.type("fg\n")
-        self.expect("train.py\r\n")
-        self.type("p loss + 1\n")
-        self.expect("4243")
-        self.type("c\n")
-        self.check_status(0)
+        for wrapper in WRAPPERS:
+            self.start_pdb(wrapper)
+            self.type("p loss\n")
+            self.expect(r"(?s)4242.*\(Pdb\) ")
+            self.type(CTRL_Z)
+            self.expect("(?s)Stopped.*ready> ")
+            self.type("fg\n")
+            self.expect("train.py.*\r\n")
+            self.type("p loss + 1\n")
+            self.expect("4243")
+            self.type("c\n")
+            self.check_status(0)
 
     def test_ctrl_c_stops_the_whole_job_while_rank_zero_has_the_terminal(self):
         self.run_job("-n 2 --max-restarts 3 sh -c '[ $RANK = 0 ] && exec tr a b; exec sleep 600'")
@@ -52,16 +57,36 @@ class Input(TerminalTest):
         self.expect("the job was stopped by SIGINT")
         self.check_status(130)
 
+    def test_ctrl_c_works_once_the_process_that_had_the_terminal_is_gone(self):
+        killed = """[ -e go ] && echo pid $$ && exec sleep 600
+            [ $RANK = 0 ] && trap '' TERM && cat up && read line && touch go && exec sleep 600
+            : >up; until [ -e go ]; do sleep 0.01; done; exit 1"""
+        os.mkfifo(self.folder / "up")
+        for flags, script in (
+            ("-n 2 --grace 50ms --max-restarts 1", killed),
+            ("", "timeout 600 head -1; echo pid $$; exec sleep 600"),
+        ):
+            (self.folder / "rank").write_text(script)
+            self.run_job(f"{flags} sh rank")
+            self.expect("sh rank\r\n")
+            self.type("line\n")
+            self.pids(1)
+            await_true(lambda: has_members(os.tcgetpgrp(self.terminal)))
+            self.type(CTRL_C)
+            self.expect("the job was stopped by SIGINT")
+            self.check_status(130)
+
     def test_a_job_in_the_background_takes_no_input_until_fg(self):
-        self.run_job("tr a b", end=" &")
-        self.expect("Stopped")
-        self.type("echo $((6 * 7))\n")
-        self.expect("(?s)42.*ready> ")
-        self.type("fg\n")
-        self.expect("tr a b\r\n")
-        self.type("aaa\n\x04")
-        self.expect("bbb")
-        self.check_status(0)
+        for wrapper in WRAPPERS:
+            self.run_job(wrapper.format("tr a b"), end=" &")
+            self.expect("Stopped")
+            self.type("echo $((6 * 7))\n")
+            self.expect("(?s)42.*ready> ")
+            self.type("fg\n")
+            self.expect("tr a b.*\r\n")
+            self.type("aaa\n\x04")
+            self.expect("bbb")
+            self.check_status(0)
 
     def test_a_script_gets_its_terminal_back_as_it_was(self):
         rank = "sh -c 'stty -echo; kill -KILL $$'"

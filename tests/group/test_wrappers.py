@@ -144,6 +144,13 @@ class StoppedExitCode(WrapperTest):
             job.signal(SIGTERM)
             job.ends_with(code)
 
+    def test_a_program_that_outlasts_the_grace_has_not_stopped_well_though_its_helper_has(self):
+        helper = f"stdbuf -oL {ACTOR} signals:{SIGTERM:d}"
+        job = self.bash(f"{helper} & {self.saver}; true", *self.FLAG, "--grace", "500ms")
+        job.expect("listening", 2)
+        job.signal(SIGTERM)
+        job.ends_with(128 + SIGTERM)
+
 
 class Leftovers(WrapperTest):
     def test_a_slow_tee_passes_on_the_last_lines_however_the_rank_ends(self):
@@ -162,6 +169,12 @@ class Leftovers(WrapperTest):
             self.let_it_save(job, SIGTERM)
             self.assertEqual(job.ends_with(0).find("] (saved|restarted)"), ["saved", "restarted"])
             (self.folder / "ready").unlink()
+
+    def test_a_restart_ends_what_a_stalled_rank_left_though_it_exited_with_zero(self):
+        script = f"""[ -e ran ] && exec echo restarted
+            touch ran; trap 'exit 0' ABRT; {ACTOR} join progress hang & wait"""
+        flags = "--progress-timeout", "500ms", "--restart", "failed", "--max-restarts", 1
+        self.assertIn("[0] restarted", self.bash(script, *flags).ends_with(0).lines)
 
     def test_what_ignores_sigterm_is_killed_after_the_grace_or_a_second_ctrl_c(self):
         script = "trap '' TERM; sleep 600 & echo member $!; setsid sleep 600 & echo member $!"
