@@ -30,7 +30,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use self::dial::ROUND_TRIP;
@@ -50,6 +49,7 @@ use crate::job::Job;
 use crate::net::{Token, random_bytes};
 use crate::sys::fork::Birthplace;
 use crate::sys::sync::Mutex;
+use crate::sys::thread::Thread;
 use crate::text::{numbered, quoted};
 use crate::{Deadline, Result, bail, sys};
 
@@ -85,11 +85,11 @@ pub struct Bus {
     node: Arc<Node>,
     address: String,
     handlers: Arc<Handlers>,
-    reactor: Mutex<Option<JoinHandle<()>>>,
+    reactor: Mutex<Option<Thread>>,
     /// How the reactor ended.
     outcome: Arc<OnceLock<Result<()>>>,
     membership: Mutex<Option<Membership>>,
-    dispatcher: Mutex<Option<JoinHandle<()>>>,
+    dispatcher: Mutex<Option<Thread>>,
     is_dispatching: AtomicBool,
     birthplace: Birthplace,
 }
@@ -336,7 +336,7 @@ impl Bus {
         });
         let mut reactor = self.reactor.lock();
         if let Some(thread) = reactor.take() {
-            let _ = thread.join();
+            thread.join();
         }
         if let Some(membership) = self.membership.lock().take() {
             membership.resign();
@@ -350,8 +350,8 @@ impl Bus {
             log::debug!("closing the bus: {why}");
         }
         let dispatcher = self.dispatcher.lock().take();
-        if let Some(thread) = dispatcher.filter(|it| it.thread().id() != thread::current().id()) {
-            let _ = thread.join();
+        if let Some(thread) = dispatcher {
+            thread.join();
         }
         self.handlers.await_poll();
     }

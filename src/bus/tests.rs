@@ -157,7 +157,7 @@ fn a_nudge_lost_during_a_shutdown_does_not_strand_a_large_event() {
     let sender = open(0, vec![]);
     let [receiver, bystander] = [1, 2].map(|id| open(id, vec![sender.address().to_owned()]));
     sender.emit(Some(1), b"large", &[7; 20_000], PATIENCE).unwrap();
-    thread::scope(|scope| {
+    std::thread::scope(|scope| {
         scope.spawn(|| sender.shutdown(soon()).unwrap());
         assert_eq!(next_from(&bystander, 0).kind, EventKind::Left);
         // As the bystander would, had it been reading when the sender hung up.

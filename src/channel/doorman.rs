@@ -7,7 +7,6 @@ use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Weak};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -22,6 +21,7 @@ use crate::net::{self, Spare, Token, local, stream};
 use crate::sys::event::Event;
 use crate::sys::global::PerProcess;
 use crate::sys::sync::Mutex;
+use crate::sys::thread::Thread;
 use crate::{Deadline, Error, Kind, Result, bail, sys};
 
 const TIME_FOR_A_HANDSHAKE: Duration = Duration::from_secs(30);
@@ -77,7 +77,7 @@ impl Drop for OpenDoor {
 struct Doorman {
     hall: Arc<Mutex<Hall>>,
     stop: Event,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
     pid: u32,
 }
 
@@ -117,7 +117,7 @@ impl Drop for Doorman {
             return std::mem::forget(thread);
         }
         self.stop.set();
-        let _ = thread.map(JoinHandle::join);
+        thread.into_iter().for_each(Thread::join);
     }
 }
 

@@ -38,7 +38,6 @@ mod wrappers;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 pub use config::{Cluster, Config, Lines, Target};
@@ -46,6 +45,7 @@ pub use hardware::RankCount;
 pub use policy::{Restart, Rules};
 
 use crate::sys::event::Event;
+use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, bail, sys};
 use mailbox::{Input, Mailbox};
 use report::Report;
@@ -53,7 +53,7 @@ use report::Report;
 pub struct Group {
     mailbox: Mailbox,
     milestones: Arc<Milestones>,
-    supervisor: Option<JoinHandle<()>>,
+    supervisor: Option<Thread>,
 }
 
 /// What the supervisor tells the group's owner.
@@ -124,7 +124,7 @@ impl Drop for Group {
     fn drop(&mut self) {
         self.mailbox.post(Input::Abandon);
         if let Some(supervisor) = self.supervisor.take() {
-            let _ = supervisor.join();
+            supervisor.join();
         }
     }
 }

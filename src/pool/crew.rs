@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::options::{Mode, Options};
@@ -17,7 +16,7 @@ use crate::sys::pool::memory::Memory;
 use crate::sys::pool::ring::{Phase, State};
 use crate::sys::pool::sleep::ANY_TASK;
 use crate::sys::sync::Mutex;
-use crate::sys::thread;
+use crate::sys::thread::{self, Thread};
 use crate::{Deadline, Error, Kind, Result, bail, text};
 
 /// How long a thread that has no task, or that is told to give up its init, gets to end.
@@ -36,7 +35,7 @@ pub struct Crew {
     pub shared: Arc<Shared>,
     staff: Staff,
     /// With processes, the first is the supervisor.
-    threads: Mutex<Vec<JoinHandle<()>>>,
+    threads: Mutex<Vec<Thread>>,
 }
 
 impl Crew {
@@ -206,7 +205,7 @@ impl Crew {
         drop(live_threads);
         for thread in self.threads.lock().drain(..) {
             // Panics were caught in the thread.
-            let _ = thread.join();
+            thread.join();
         }
         Ok(())
     }
@@ -221,7 +220,7 @@ impl Crew {
             Staff::Processes(orders)
                 if !orders.await_dismissal(Deadline::after(Duration::ZERO)) =>
             {
-                self.threads.lock().drain(..).skip(1).for_each(|thread| drop(thread.join()));
+                self.threads.lock().drain(..).skip(1).for_each(Thread::join);
             }
             _ => drop(self.shutdown(Deadline::Never)),
         }

@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, Weak};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout};
@@ -19,6 +18,7 @@ use crate::sys::global::PerProcess;
 use crate::sys::process::descriptors::standard_stream;
 use crate::sys::process::wait;
 use crate::sys::sync::{Condvar, Mutex, MutexGuard};
+use crate::sys::thread::Thread;
 use crate::sys::{fd, thread};
 use crate::{Deadline, Result};
 
@@ -62,10 +62,10 @@ struct Table {
     /// Drains that are out of the epoll set until the backlog has room.
     paused: Vec<u64>,
     /// A thread for each child that no pidfd speaks for, and the keys that they have seen end.
-    waiters: HashMap<u64, JoinHandle<()>>,
+    waiters: HashMap<u64, Thread>,
     ended: Vec<u64>,
     backlog: Backlog,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
     /// False once the thread has decided to end.
     thread_is_serving: bool,
 }
@@ -170,7 +170,7 @@ impl Drop for Monitor {
         let ending = table.is_idle() && !IS_MONITOR_THREAD.get();
         let thread = table.thread.take().filter(|_| ending);
         drop(table);
-        thread.map(JoinHandle::join);
+        thread.into_iter().for_each(Thread::join);
     }
 }
 
@@ -189,7 +189,7 @@ impl Core {
         tail: &Option<TailSource>,
     ) -> Result<()> {
         if !table.thread_is_serving {
-            table.thread.take().map(JoinHandle::join);
+            table.thread.take().into_iter().for_each(Thread::join);
             let core = self.clone();
             table.thread = Some(thread::spawn("pcoord-children", move || core.serve())?);
             table.thread_is_serving = true;
@@ -311,7 +311,7 @@ impl Core {
         }
         let (file, waiter) = (table.file_tails.remove(&key), table.waiters.remove(&key));
         drop(guard);
-        waiter.map(JoinHandle::join);
+        waiter.into_iter().for_each(Thread::join);
         let tail = file.map_or(tail, |file| file.read());
         self.forward();
         // Closing alone would leave it in the set while a fork of the host holds a copy.

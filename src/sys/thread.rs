@@ -1,10 +1,16 @@
 //! Library threads, and panics that neither print nor reach the host.
+//!
+//! They are plain POSIX threads. One of `std::thread` takes a global lock as it ends, which a fork of
+//! the host could find held.
 
 use std::any::Any;
 use std::cell::Cell;
+use std::ffi::{CString, c_void};
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::panic::{self, AssertUnwindSafe};
-use std::thread::{Builder, JoinHandle};
+use std::{io, ptr};
 
+use nix::sys::pthread::pthread_self;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
 use super::global::Once;
@@ -22,14 +28,67 @@ thread_local! {
     static CATCHING: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Dropping it leaves the thread running.
+#[derive(Debug)]
+pub struct Thread(libc::pthread_t);
+
+impl Thread {
+    /// Waits for its end, unless it is the caller.
+    pub fn join(self) {
+        if self.0 != pthread_self() {
+            // SAFETY: this handle is the only one, and is not dropped, so nothing detaches it.
+            unsafe { libc::pthread_join(ManuallyDrop::new(self).0, ptr::null_mut()) };
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // SAFETY: this handle is the only one, and it has not been joined.
+        unsafe { libc::pthread_detach(self.0) };
+    }
+}
+
+struct Start {
+    name: CString,
+    body: Box<dyn FnOnce() + Send>,
+}
+
+extern "C" fn run(start: *mut c_void) -> *mut c_void {
+    // SAFETY: `create` gave this box to this thread alone.
+    let Start { name, body } = *unsafe { Box::from_raw(start.cast::<Start>()) };
+    let _ = nix::sys::prctl::set_name(&name);
+    if let Err(error) = catch_panic(body) {
+        log::error!("a library thread ended: {error}");
+    }
+    ptr::null_mut()
+}
+
+fn create(start: Start) -> io::Result<Thread> {
+    let start = Box::into_raw(Box::new(start));
+    let (mut id, mut attributes) = (0, MaybeUninit::uninit());
+    // SAFETY: the attributes are initialised before use. The box is taken back only if no thread has it.
+    unsafe {
+        libc::pthread_attr_init(attributes.as_mut_ptr());
+        libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), STACK_BYTES);
+        let code = libc::pthread_create(&mut id, attributes.as_ptr(), run, start.cast());
+        libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        if code != 0 {
+            drop(Box::from_raw(start));
+            return Err(io::Error::from_raw_os_error(code));
+        }
+    }
+    Ok(Thread(id))
+}
+
 /// Starts a thread that takes none of the host's signals, and logs a panic instead of printing it.
 /// Linux keeps the first 15 bytes of the name.
-pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Thread> {
     spawn_boxed(name, Box::new(body))
 }
 
 /// Not generic, so that it is compiled once.
-fn spawn_boxed(name: &str, body: Box<dyn FnOnce() + Send>) -> Result<JoinHandle<()>> {
+fn spawn_boxed(name: &str, body: Box<dyn FnOnce() + Send>) -> Result<Thread> {
     let refused = || {
         Kind::System.error(format!(
             "starting thread {name}: there is no memory for its stack of 8 MiB (ulimit -v), or \
@@ -47,11 +106,7 @@ fn spawn_boxed(name: &str, body: Box<dyn FnOnce() + Send>) -> Result<JoinHandle<
     // The thread inherits the mask, so no signal can land before its first instruction.
     let before =
         all_but_faults.thread_swap_mask(SigmaskHow::SIG_SETMASK).doing("blocking signals")?;
-    let thread = Builder::new().name(name.replace('\0', "")).stack_size(STACK_BYTES).spawn(|| {
-        if let Err(error) = catch_panic(body) {
-            log::error!("a library thread ended: {error}");
-        }
-    });
+    let thread = create(Start { name: CString::new(name).unwrap_or_default(), body });
     before.thread_set_mask().doing("restoring the signal mask")?;
     thread.map_err(|cause| match cause.raw_os_error() {
         Some(libc::EAGAIN) => refused(),
@@ -109,5 +164,13 @@ mod tests {
         assert!(mask.contains(Signal::SIGINT) && mask.contains(Signal::SIGPIPE));
         assert!(!mask.contains(Signal::SIGSEGV));
         assert!(!SigSet::thread_get_mask().unwrap().contains(Signal::SIGINT));
+    }
+
+    #[test]
+    fn library_threads_are_named_and_unknown_to_std() {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        let names = || (nix::sys::prctl::get_name(), std::thread::current().name().is_some());
+        spawn("longer-than-fifteen", move || sender.send(names()).unwrap()).unwrap().join();
+        assert_eq!(receiver.try_recv(), Ok((Ok(c"longer-than-fif".to_owned()), false)));
     }
 }

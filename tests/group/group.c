@@ -164,31 +164,29 @@ TEST(a_signal_reaches_the_ranks) {
   pcoord_group_destroy(group);
 }
 
-TEST(a_signal_is_not_passed_on_behind_a_script) {
-  // The inner shell has a handler, so `pcoord run` would choose it.
+// Starts one rank, and waits until it has written a line.
+static void start_script(const char *script) {
   int ready[2];
   CHECK(pipe(ready) == 0 && dup2(ready[1], STDOUT_FILENO) == STDOUT_FILENO);
-  const char *argv[] = {"sh", "-c", "sh -c 'trap : USR2; echo; sleep 600'; exit", NULL};
+  const char *argv[] = {"sh", "-c", script, NULL};
   pcoord_group_options_t options = two_programs(argv);
   options.ranks = 1;
   CHECK_OK(pcoord_group_start(&options, &group));
   char line_end;
   CHECK(read(ready[0], &line_end, 1) == 1);
+}
+
+TEST(a_signal_is_not_passed_on_behind_a_script) {
+  // The inner shell has a handler, so `pcoord run` would choose it.
+  start_script("sh -c 'trap : USR2; echo; sleep 600'; exit");
   CHECK_OK(pcoord_group_signal(group, SIGUSR2));
   CHECK_ERROR(pcoord_group_join(group, PATIENCE_MS, NULL), PCOORD_ERR_CRASHED, "SIGUSR2");
   pcoord_group_destroy(group);
 }
 
 TEST(shutdown_does_not_wait_for_a_zombie_that_is_the_hosts_to_reap) {
-  int ready[2];
   CHECK(prctl(PR_SET_CHILD_SUBREAPER, 1) == 0);
-  CHECK(pipe(ready) == 0 && dup2(ready[1], STDOUT_FILENO) == STDOUT_FILENO);
-  const char *argv[] = {"sh", "-c", "sh -c 'echo; exec sleep 600'; exit", NULL};
-  pcoord_group_options_t options = two_programs(argv);
-  options.ranks = 1;
-  CHECK_OK(pcoord_group_start(&options, &group));
-  char line_end;
-  CHECK(read(ready[0], &line_end, 1) == 1);
+  start_script("sh -c 'echo; exec sleep 600'; exit");
   CHECK_OK(pcoord_group_shutdown(group, PCOORD_FOREVER));
   pcoord_group_destroy(group);
 }

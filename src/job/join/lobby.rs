@@ -5,12 +5,12 @@
 //! need not agree on how many runs there have been.
 
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::net::Backoff;
 use crate::store::Store;
 use crate::sys::event::Event;
+use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, bail, sys};
 
 const TICKETS: &str = "tickets";
@@ -103,14 +103,14 @@ impl Lobby {
 
 pub struct Answering {
     stop: Arc<Event>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
 }
 
 impl Answering {
     /// Returns once no further answer can be written.
     pub fn finish(mut self) {
         self.stop.set();
-        self.thread.take().map(JoinHandle::join);
+        self.thread.take().into_iter().for_each(Thread::join);
     }
 }
 

@@ -1,12 +1,12 @@
 //! Job control: progress, status, stopping, and news of other ranks.
 
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::Store;
 use crate::store::limits::{MAX_REASON, truncated};
 use crate::store::request::{Reply, Request};
 use crate::store::status::{Event, EventKind, Interest, JobStatus, Verdict};
+use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, sys};
 
 impl Store {
@@ -90,7 +90,7 @@ impl Store {
 /// Dropping it stops the callbacks, and waits for one that is running on another thread.
 pub struct Watch {
     view: Store,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
     /// A forked child has the handle but not the thread.
     owner_pid: u32,
 }
@@ -102,9 +102,6 @@ impl Drop for Watch {
             return std::mem::forget(thread);
         }
         self.view.shutdown();
-        if thread.thread().id() != std::thread::current().id() {
-            // The thread logs its own panic.
-            let _ = thread.join();
-        }
+        thread.join();
     }
 }

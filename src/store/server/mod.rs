@@ -7,7 +7,6 @@ mod reactor;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
-use std::thread::JoinHandle;
 
 use self::doors::Doors;
 use self::reactor::{Command, Reactor};
@@ -19,6 +18,7 @@ use crate::net::{Address, Token};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event as Bell;
 use crate::sys::sync::Mutex;
+use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, bail, sys};
 
 /// What a server tells its owner.
@@ -55,7 +55,7 @@ pub struct Server {
     local_addr: SocketAddr,
     commands: Sender<Command>,
     bell: Arc<Bell>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Mutex<Option<Thread>>,
     /// A forked child has the handle but not the thread.
     owner_pid: u32,
 }
@@ -103,7 +103,7 @@ impl Server {
         let mut thread = self.thread.lock();
         if let Some(thread) = thread.take() {
             // The thread logs its own panic.
-            let _ = thread.join();
+            thread.join();
         }
     }
 

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Weak};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::connection::Connection;
@@ -14,6 +13,7 @@ use crate::store::wire::native::requests::Message;
 use crate::sys::clock::Instant;
 use crate::sys::global::PerProcess;
 use crate::sys::sync::Mutex;
+use crate::sys::thread::Thread;
 use crate::{Result, sys};
 
 const LEAST_REPORT_INTERVAL: Duration = Duration::from_millis(100);
@@ -112,7 +112,7 @@ fn run(inbox: &Receiver<Planned>) {
 
 /// The thread. It ends when the last connection drops this.
 pub(super) struct Pulse {
-    running: Option<(Sender<Planned>, JoinHandle<()>)>,
+    running: Option<(Sender<Planned>, Thread)>,
     /// A forked child has the handle but not the thread.
     owner_pid: u32,
 }
@@ -150,7 +150,7 @@ impl Drop for Pulse {
             Some((tasks, thread)) if std::process::id() == self.owner_pid => {
                 drop(tasks);
                 // The thread logs its own panic.
-                let _ = thread.join();
+                thread.join();
             }
             inherited => std::mem::forget(inherited),
         }

@@ -16,7 +16,6 @@ pub(crate) mod url;
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use self::connection::{Connection, Terms};
@@ -33,6 +32,7 @@ use crate::net::Backoff;
 use crate::store::limits::{Limits, MAX_NAME, check_sizes, checked_heartbeat_timeout, truncated};
 use crate::store::request::{Reply, Request};
 use crate::sys::sync::Mutex;
+use crate::sys::thread::Thread;
 use crate::text::printable;
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, sys};
@@ -43,7 +43,7 @@ const FAREWELL_TIME: Duration = Duration::from_secs(1);
 pub(super) struct Redis {
     link: Arc<Link>,
     progress: Arc<Progress>,
-    listener: Mutex<Option<JoinHandle<()>>>,
+    listener: Mutex<Option<Thread>>,
     local_ip: IpAddr,
     /// A forked child shares the sockets, and must not speak for its parent.
     owner_pid: u32,
@@ -243,7 +243,7 @@ impl Backend for Redis {
             self.tell(&Operation::new("leave").with(lanes));
         }
         // The thread logs its own panic.
-        let _ = thread.join();
+        thread.join();
         self.link.hang_up();
     }
 
