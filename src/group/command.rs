@@ -6,7 +6,7 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use nix::poll::{PollFd, PollFlags};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
+use nix::sys::stat::{FileStat, fstat, stat};
 use nix::unistd::{Pid, getpgrp, getpid, pipe2, setpgid};
 
 use super::context::say;
@@ -70,7 +71,17 @@ pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
 
 /// Before the job starts, so that a bad path costs no run and no earlier report is taken for this one.
 fn create_report(path: &Path) -> Result<File> {
-    File::create(path).doing(format_args!("creating the report {}", quoted_path(path)))
+    // Opening /dev/stdout anew would erase the log behind it.
+    let identity = |file: FileStat| (file.st_dev, file.st_ino);
+    let existing = stat(path).ok().map(identity);
+    let (stdout, stderr) = (std::io::stdout(), std::io::stderr());
+    let is_same =
+        |stream: &BorrowedFd| fstat(stream).is_ok_and(|it| Some(identity(it)) == existing);
+    match [stdout.as_fd(), stderr.as_fd()].into_iter().find(is_same) {
+        Some(stream) => stream.try_clone_to_owned().map(File::from),
+        None => File::create(path),
+    }
+    .doing(format_args!("creating the report {}", quoted_path(path)))
 }
 
 fn become_subreaper() -> Result<()> {

@@ -11,6 +11,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, getpgrp};
 
 use super::signals::{Arrival, SUSPENDING};
+use super::wrappers::is_stopping;
 use super::{strays, terminal};
 use crate::process::signal_name;
 use crate::sys::clock::JobClock;
@@ -31,16 +32,28 @@ pub struct Keeper {
 impl Keeper {
     /// Returns the supervisor's exit code.
     pub fn run(mut self, signals: &SignalFd) -> Result<i32> {
+        let (mut is_ending, mut saw_ctrl_c) = (false, false);
         loop {
             let Some(arrival) = Arrival::read(signals) else { continue };
             match Signal::try_from(arrival.signal) {
                 Ok(Signal::SIGCHLD) => {
                     if let Some(code) = self.reap()? {
+                        // A shell ends its loop or script only if we die of it.
+                        if saw_ctrl_c && code == 128 + libc::SIGINT {
+                            let _ = raise(Signal::SIGINT);
+                            let _ = SigSet::from(Signal::SIGINT).thread_unblock();
+                        }
                         return Ok(code);
                     }
                 }
+                // Nobody would resume a job that was told to end in the background.
+                Ok(Signal::SIGTTIN | Signal::SIGTTOU) if is_ending => {}
                 Ok(signal) if SUSPENDING.contains(&signal) => self.suspend(signal),
-                _ => _ = self.to_supervisor.write_all(&arrival.to_bytes()),
+                _ => {
+                    is_ending |= is_stopping(arrival.signal);
+                    saw_ctrl_c |= arrival.is_ctrl_c();
+                    let _ = self.to_supervisor.write_all(&arrival.to_bytes());
+                }
             }
         }
     }

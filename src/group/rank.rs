@@ -168,17 +168,20 @@ impl Rank {
     }
 
     /// How it ended; `None` if it has outlived SIGKILL. With `by_programs`, a wrapper that was stopped
-    /// has succeeded if its programs did.
+    /// has ended as its programs did.
     pub fn exit(&self, by_programs: bool) -> Option<Exit> {
         let exit = Exit::clone(&*self.child.exit()?);
         let killed = self.give_up_at().map(|_| process::Ending::Signal(libc::SIGKILL));
         let ending = |program: &Process| process::orphan_ending(program.pid).or(killed);
         let endings: Vec<_> = self.programs.iter().filter_map(ending).collect();
-        let failure = endings.iter().find(|ending| **ending != process::Ending::Code(0));
+        // One that died as its wrapper did, such as a `sleep`, says least.
+        let failures = endings.iter().filter(|ending| **ending != process::Ending::Code(0));
+        let failure = failures.min_by_key(|ending| **ending == exit.ending);
         let is_orderly = self.stop.as_ref().is_some_and(|stop| stop.orderly);
         let ending = match exit.signal() {
-            Some(signal) if is_warning(signal) => failure.or(endings.first()),
-            Some(_) if by_programs && is_orderly && failure.is_none() => endings.first(),
+            Some(signal) if is_warning(signal) || by_programs && is_orderly => {
+                failure.or(endings.first())
+            }
             _ => None,
         };
         Some(match ending {

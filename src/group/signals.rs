@@ -16,6 +16,8 @@ pub const SUSPENDING: [Signal; 3] = [SIGTSTP, SIGTTIN, SIGTTOU];
 const OTHERS: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGWINCH, SIGCHLD];
 /// One sender's signal that reaches both processes within this time is one signal.
 const ECHO_TIME: Duration = Duration::from_secs(1);
+/// A SIGINT this soon after the first signal is a copy from a program such as `timeout`, not a person's.
+const COPY_TIME: Duration = Duration::from_millis(100);
 
 /// Blocks them, so that they arrive on the descriptor. With SIGTTOU blocked, the supervisor can also
 /// use the terminal from outside its foreground group.
@@ -41,6 +43,11 @@ impl Arrival {
         Some(Self { signal: info.ssi_signo as i32, sender: info.ssi_pid })
     }
 
+    /// The kernel has no pid.
+    pub fn is_ctrl_c(self) -> bool {
+        self.signal == libc::SIGINT && self.sender == 0
+    }
+
     pub fn to_bytes(self) -> [u8; 8] {
         (u64::from(self.sender) << 32 | self.signal as u64).to_ne_bytes()
     }
@@ -61,7 +68,7 @@ pub enum Route {
 pub struct Forwarder {
     /// Signals that may yet arrive by the other route.
     recent: Vec<(Arrival, Route, Instant)>,
-    interrupted: bool,
+    interrupted_at: Option<Instant>,
 }
 
 impl Forwarder {
@@ -79,9 +86,13 @@ impl Forwarder {
             libc::SIGWINCH => group.mailbox.post(Input::Resized),
             // The keeper suspends the job.
             libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => {}
-            libc::SIGINT if self.interrupted => group.interrupt(libc::SIGKILL, None),
+            libc::SIGINT if let Some(first) = self.interrupted_at => {
+                if first.elapsed() >= COPY_TIME {
+                    group.interrupt(libc::SIGKILL, None);
+                }
+            }
             signal => {
-                self.interrupted = true;
+                self.interrupted_at.get_or_insert_with(Instant::now);
                 group.interrupt(signal, None);
             }
         }

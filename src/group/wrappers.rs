@@ -25,10 +25,13 @@ pub fn recipients(process: Process, signal: i32, table: &Table) -> Vec<Process> 
     }
     let found = candidates(process, signal, table);
     // A warning kills whatever does not handle it. Some that do, with sigwait, cannot be told apart.
-    let only_handlers = is_warning(signal) && found.iter().any(|found| handles(found, signal));
-    let is_wanted = |found: &Process| {
-        handles(found, signal) || !only_handlers && (found.pid == process.pid || !is_filter(found))
-    };
+    let is_handled = found.iter().any(|found| handles(found, signal));
+    let only_handlers = is_warning(signal) && is_handled;
+    // Bash goes on after SIGINT unless the last command of the pipeline has died of it.
+    let spares_filters = is_handled || signal != SIGINT;
+    let is_spared =
+        |found: &Process| spares_filters && found.pid != process.pid && is_filter(found);
+    let is_wanted = |found: &Process| handles(found, signal) || !only_handlers && !is_spared(found);
     let wanted: Vec<_> = found.into_iter().filter(is_wanted).collect();
     if wanted.is_empty() { vec![process] } else { wanted }
 }

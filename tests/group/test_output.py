@@ -128,6 +128,11 @@ class Losses(LaunchTest):
             self.assertEqual(code, 1, args)
             self.assertIn("No space left", said)
 
+    def test_a_report_to_stdout_follows_what_the_log_holds(self):
+        script = f"echo earlier >log; {PCOORD} run --report /dev/stdout echo ran >>log"
+        subprocess.run(["sh", "-c", script], cwd=self.folder, env=ENVIRONMENT, check=True)
+        self.assertRegex((self.folder / "log").read_text(), r"(?s)^earlier\n.*\] ran\n\{.*\}\n$")
+
     def test_a_report_that_cannot_be_written_hides_no_failure(self):
         for script, code in ("exit:3", 3), ("exit:0", 1):
             done = self.pcoord("run", "--report", "/dev/full", *actor(script))

@@ -75,7 +75,9 @@ class Signals(LaunchTest):
         job.expect("listening", 2)
         os.killpg(job.pid, SIGINT)
         job.expect(f"signal {SIGINT:d}", 2)
-        os.killpg(job.pid, SIGINT)
+        # One that comes at once is taken for a copy.
+        while not has_ended(job.pid, timeout=0.05):
+            os.killpg(job.pid, SIGINT)
         job.ends_with(128 + SIGINT)
         self.assertEqual([rank["signal"] for rank in job.report["ranks"]], [SIGKILL] * 2)
 

@@ -88,6 +88,27 @@ class Input(TerminalTest):
             self.expect("bbb")
             self.check_status(0)
 
+    def test_ctrl_c_ends_a_loop_of_jobs(self):
+        (self.folder / "rank").write_text("echo pid $$; exec sleep 600")
+        (self.folder / "script").write_text(f"for i in 1 2; do {PCOORD} run sh rank; done")
+        self.type("bash script\n")
+        self.pids(1)
+        self.type(CTRL_C)
+        self.check_status(130)
+
+    def test_a_copy_of_ctrl_c_from_a_wrapper_of_the_launcher_leaves_the_grace(self):
+        self.type(f"timeout 600 {PCOORD} run {ACTOR} signals:{signal.SIGINT:d} sleep:300\n")
+        self.expect("listening")
+        self.type(CTRL_C)
+        self.check_status(0)
+
+    def test_a_job_that_waits_for_the_terminal_in_the_background_can_be_ended(self):
+        (self.folder / "rank").write_text("trap '' TERM; read line")
+        self.run_job("--grace 100ms sh rank", end=" &")
+        self.expect("Stopped")
+        self.type("kill %1\n")
+        self.expect("Exit 143")
+
     def test_a_script_gets_its_terminal_back_as_it_was(self):
         rank = "sh -c 'stty -echo; kill -KILL $$'"
         script = f'{PCOORD} run {rank}; echo after; read line; stty -a | grep -o " echo " | tr e E'

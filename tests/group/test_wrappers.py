@@ -92,10 +92,11 @@ class Warnings(WrapperTest):
             self.assertIn("saved", (self.folder / "log").read_text())
 
     def test_ctrl_c_ends_a_program_with_no_handler_behind_bash(self):
-        job = self.bash(f"{ACTOR} say:up hang; echo next", "--grace", "1h")
-        job.expect("up")
-        job.signal(SIGINT)
-        self.assertNotIn("next", job.ends_with(128 + SIGINT).text)
+        for pipe in "", "| tee log":
+            job = self.bash(f"stdbuf -oL {ACTOR} say:up hang {pipe}; echo next", "--grace", "1h")
+            job.expect("up")
+            job.signal(SIGINT)
+            self.assertNotIn("next", job.ends_with(128 + SIGINT).text)
 
     def test_a_rank_that_the_scheduler_killed_first_has_not_failed(self):
         job = self.launch("-n", 2, *actor(f"pid 0=hang signals:{SIGUSR1:d}"))
@@ -149,7 +150,14 @@ class StoppedExitCode(WrapperTest):
         job = self.bash(f"{helper} & {self.saver}; true", *self.FLAG, "--grace", "500ms")
         job.expect("listening", 2)
         job.signal(SIGTERM)
-        job.ends_with(128 + SIGTERM)
+        self.assertEqual(job.ends_with(128 + SIGTERM).report["ranks"][0]["signal"], SIGKILL)
+
+    def test_a_checkpoint_that_fails_behind_a_script_gives_its_own_code(self):
+        job = self.bash(f"sleep 600 & {self.saver}; true", *self.FLAG, env={"CODE": "3"})
+        job.expect("listening")
+        job.signal(SIGTERM)
+        self.let_it_save(job, SIGTERM)
+        self.assertEqual(job.ends_with(3).report["result"], "failed")
 
 
 class Leftovers(WrapperTest):
