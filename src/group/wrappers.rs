@@ -46,7 +46,8 @@ pub fn orphaned_programs(group: i32, signal: i32, table: &Table) -> Vec<Process>
 
 fn candidates(process: Process, signal: i32, table: &Table) -> Vec<Process> {
     let behind = |is_searched: &dyn Fn(&Process) -> bool| -> Vec<Process> {
-        let children = table.children(process.pid).filter(is_searched);
+        // A pipeline's last command comes first, or it could see the end of its input and succeed.
+        let children = table.children(process.pid).filter(is_searched).rev();
         children.flat_map(|child| candidates(child, signal, table)).collect()
     };
     let handlers = |mut found: Vec<Process>| {

@@ -93,12 +93,12 @@ pub fn pids() -> impl Iterator<Item = i32> {
 pub struct Table(OnceCell<Vec<Process>>);
 
 impl Table {
-    pub fn all(&self) -> impl Iterator<Item = Process> {
+    pub fn all(&self) -> impl DoubleEndedIterator<Item = Process> {
         let read = || pids().filter_map(Process::read).filter(Process::is_alive).collect();
         self.0.get_or_init(read).iter().copied()
     }
 
-    pub fn children(&self, parent: i32) -> impl Iterator<Item = Process> {
+    pub fn children(&self, parent: i32) -> impl DoubleEndedIterator<Item = Process> {
         self.all().filter(move |process| process.parent == parent)
     }
 
