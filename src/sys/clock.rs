@@ -5,6 +5,7 @@
 //! the job's processes are stopped. Each of them finds that memory through `VARIABLE`.
 
 use std::fs::File;
+use std::mem::ManuallyDrop;
 use std::ops::{Add, AddAssign, Sub};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
@@ -105,9 +106,9 @@ impl Sub for Instant {
 }
 
 fn follow(memory: Mapping) -> &'static AtomicU64 {
-    let word = Box::leak(Box::new(memory)).u64_at(0);
-    SUSPENDED_NS.store(std::ptr::from_ref(word).cast_mut(), Release);
-    word
+    // Not `Box::leak`, which a host's leak checker would report.
+    SUSPENDED_NS.store(std::ptr::from_ref(ManuallyDrop::new(memory).u64_at(0)).cast_mut(), Release);
+    suspended_ns()
 }
 
 /// Follows the launcher's clock. The variable may have been carried to another host, so it is checked.

@@ -101,11 +101,12 @@ class Warnings(WrapperTest):
     def test_a_rank_that_the_scheduler_killed_first_has_not_failed(self):
         job = self.launch("-n", 2, *actor(f"pid 0=hang signals:{SIGUSR1:d}"))
         job.expect("listening")
-        os.kill(job.pids(2)[0], SIGTERM)
+        os.kill(job.pids(2)[0], SIGINT)
         job.expect(f"signal {SIGTERM:d}")
-        job.signal(SIGTERM)
-        os.kill(job.pids(2)[1], SIGUSR1)
-        self.assertEqual(job.ends_with(128 + SIGTERM).report["result"], "interrupted")
+        # The lower number is taken first, so rank 1 ends only once the job has been interrupted.
+        job.signal(SIGINT)
+        job.signal(SIGUSR1)
+        self.assertEqual(job.ends_with(128 + SIGINT).report["result"], "interrupted")
 
 
 class StoppedExitCode(WrapperTest):
