@@ -204,7 +204,6 @@ impl Crew {
         }
         drop(live_threads);
         for thread in self.threads.lock().drain(..) {
-            // Panics were caught in the thread.
             thread.join();
         }
         Ok(())

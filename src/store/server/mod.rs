@@ -102,7 +102,6 @@ impl Server {
         self.send(Command::Stop(linger));
         let mut thread = self.thread.lock();
         if let Some(thread) = thread.take() {
-            // The thread logs its own panic.
             thread.join();
         }
     }

@@ -149,7 +149,6 @@ impl Drop for Pulse {
         match self.running.take() {
             Some((tasks, thread)) if std::process::id() == self.owner_pid => {
                 drop(tasks);
-                // The thread logs its own panic.
                 thread.join();
             }
             inherited => std::mem::forget(inherited),

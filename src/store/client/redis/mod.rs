@@ -242,7 +242,6 @@ impl Backend for Redis {
             let lanes = self.link.lanes.drain(Deadline::after(GRACE * 2));
             self.tell(&Operation::new("leave").with(lanes));
         }
-        // The thread logs its own panic.
         thread.join();
         self.link.hang_up();
     }
