@@ -11,8 +11,8 @@ pub mod error;
 pub mod ffi;
 #[cfg(any(feature = "fuzz", all(test, feature = "redis", feature = "unity")))]
 pub mod fuzz;
-pub mod group;
 pub mod job;
+pub mod launcher;
 pub mod loader;
 pub mod net;
 pub mod pool;

@@ -13,8 +13,8 @@ use super::process::pcoord_exit_t;
 use super::registry::registered_name;
 use super::status::pcoord_status_t;
 use super::worker::pcoord_worker_t;
-use crate::group::report::{Outcome, RankReport, Report};
-use crate::group::{Config, Group, Lines, Restart, Rules, Target};
+use crate::launcher::report::{Outcome, RankReport, Report};
+use crate::launcher::{Config, Group, Lines, Restart, Rules, Target};
 use crate::{Deadline, Result, bail, text};
 
 /// After a failure, restart every rank, with a fresh store.

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::{accepted, scripted_peer};
-use crate::group::nodes::Choices;
+use crate::job::detect::{Placement, Variables, detect_among};
 use crate::job::join::card::Card;
 use crate::job::join::pmi::Pmi;
-use crate::job::launcher::{Placement, Variables, detect_among};
+use crate::launcher::nodes::Choices;
 
 pub fn run(input: &[u8]) {
     let text = String::from_utf8_lossy(input);

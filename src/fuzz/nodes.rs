@@ -6,15 +6,15 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use super::{as_tcp, assert_printable, scripted_peer};
-use crate::group::authority::{Authority, Ready};
-use crate::group::ending::{Ending, Moment};
-use crate::group::follower::Follower;
-use crate::group::layout::Layout;
-use crate::group::message::{Note, Order};
-use crate::group::nodes::{Briefing, Link};
-use crate::group::policy::{Action, Event, Policy};
-use crate::group::report::Report;
-use crate::group::{Restart, Rules};
+use crate::launcher::authority::{Authority, Ready};
+use crate::launcher::ending::{Ending, Moment};
+use crate::launcher::follower::Follower;
+use crate::launcher::layout::Layout;
+use crate::launcher::message::{Note, Order};
+use crate::launcher::nodes::{Briefing, Link};
+use crate::launcher::policy::{Action, Event, Policy};
+use crate::launcher::report::Report;
+use crate::launcher::{Restart, Rules};
 use crate::net::codec::Writer;
 
 pub fn run(input: &[u8]) {

@@ -1,9 +1,9 @@
 //! This process as one rank of a job, under any launcher or none.
 
+pub mod detect;
 pub mod hostlist;
 pub mod interface;
 pub(crate) mod join;
-pub mod launcher;
 
 use std::net::IpAddr;
 use std::sync::Arc;

@@ -1,6 +1,7 @@
 //! What happens in a fork of the host: it can tell that it is one, it finds no global lock held, and
 //! it lets go of our sockets and lifelines.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -57,6 +58,44 @@ impl Birthplace {
     #[inline]
     pub fn check(self) -> Result<()> {
         if self.is_here() { Ok(()) } else { Err(inherited()) }
+    }
+}
+
+/// A value that belongs to the process that made it. A fork gets an error in its place and never
+/// drops it, since the threads, children and peers behind it are still the parent's.
+pub struct ProcessLocal<T = ()> {
+    value: ManuallyDrop<T>,
+    forks_above: u64,
+}
+
+impl<T> ProcessLocal<T> {
+    pub fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(value), forks_above: FORKS_ABOVE.load(Relaxed) }
+    }
+
+    /// Makes no system call.
+    #[inline]
+    pub fn is_here(&self) -> bool {
+        self.forks_above == FORKS_ABOVE.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn get(&self) -> Result<&T> {
+        if self.is_here() { Ok(&self.value) } else { Err(inherited()) }
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self) -> Result<&mut T> {
+        if self.is_here() { Ok(&mut self.value) } else { Err(inherited()) }
+    }
+}
+
+impl<T> Drop for ProcessLocal<T> {
+    fn drop(&mut self) {
+        if self.is_here() {
+            // SAFETY: the value is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.value) };
+        }
     }
 }
 

@@ -110,7 +110,7 @@ pub unsafe extern "C" fn pcoord_store_connect(
                 "options.heartbeat_timeout_ms",
             )?,
             tcp_only: flags & PCOORD_STORE_TCP_ONLY != 0,
-            among_ranks: crate::job::launcher::pcoord::is_own_place(given.rank, given.world_size),
+            among_ranks: crate::job::detect::pcoord::is_own_place(given.rank, given.world_size),
             ..StoreOptions::default()
         };
         let deadline = args::deadline(timeout_ms, "timeout_ms")?;

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use sha2::{Digest, Sha256};
 
 use crate::job::Info;
-use crate::job::launcher::Placement;
+use crate::job::detect::Placement;
 use crate::net::codec::{Reader, Writer};
 use crate::store::Store;
 use crate::{Deadline, Result};

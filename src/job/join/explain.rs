@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::handover::PMIX_LIBRARY;
 use super::plan::{HEARTBEAT_TIMEOUT, PORT, Plan, Route};
 use super::seat;
+use crate::job::detect::{LAUNCHERS, OVERRIDE, Placement, Variables, Venue, pcoord};
 use crate::job::interface::{self, Interfaces};
-use crate::job::launcher::{LAUNCHERS, OVERRIDE, Placement, Variables, Venue, pcoord};
 use crate::store::client::redact;
 use crate::text::printable;
 

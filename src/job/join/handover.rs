@@ -7,7 +7,7 @@ use std::ffi::CStr;
 use std::time::Duration;
 
 use super::pmi::Pmi;
-use crate::job::launcher::{PmiServer, Variables};
+use crate::job::detect::{PmiServer, Variables};
 use crate::sys::global::{Inherited, PerProcess};
 use crate::sys::launcher::{at_exit, inherited_socket, mpi, pmix};
 use crate::sys::sync::{Condvar, Mutex};

@@ -20,8 +20,8 @@ use plan::{Plan, Route};
 use seat::Seat;
 
 use super::Info;
+use super::detect::{Placement, Variables, torchrun};
 use super::interface::Interfaces;
-use super::launcher::{Placement, Variables, torchrun};
 use crate::net::Token;
 use crate::store::{Server, Store, StoreOptions};
 use crate::{Deadline, Kind, Result};

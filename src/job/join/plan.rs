@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::handover::Channel;
+use crate::job::detect::{self, Carrier, Detection, Placement, Variables, Venue, pcoord};
 use crate::job::interface::{self, Interfaces};
-use crate::job::launcher::{self, Carrier, Detection, Placement, Variables, Venue, pcoord};
 use crate::net::{Address, Token};
 use crate::units::parse_duration;
 use crate::{Kind, Result, bail};
@@ -46,7 +46,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(variables: &Variables, store: Option<&str>) -> Result<Self> {
-        let Detection { launcher, mut reasons, launch } = launcher::detect(variables)?;
+        let Detection { launcher, mut reasons, launch } = detect::detect(variables)?;
         let supervisor = match &launch.carrier {
             Some(Carrier::Supervisor(address)) => Some(address.as_str()),
             _ => None,

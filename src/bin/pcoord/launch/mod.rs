@@ -4,7 +4,7 @@ mod run;
 
 use std::process::ExitCode;
 
-use pcoord::group::status;
+use pcoord::launcher::status;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

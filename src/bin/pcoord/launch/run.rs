@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use pcoord::group::nodes::Choices;
-use pcoord::group::{Config, Lines, RankCount, Restart, Rules, Target, command};
+use pcoord::launcher::nodes::Choices;
+use pcoord::launcher::{Config, Lines, RankCount, Restart, Rules, Target, command};
 use pcoord::units::parse_duration;
 use pcoord::{Result, bail};
 

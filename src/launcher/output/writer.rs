@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use crate::error::describe;
-use crate::group::mailbox::{Input, Mailbox};
+use crate::launcher::mailbox::{Input, Mailbox};
 use crate::sys;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -13,8 +13,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::describe;
-use crate::group::authority::Ready;
-use crate::group::ending::{Moment, now};
+use crate::launcher::authority::Ready;
+use crate::launcher::ending::{Moment, now};
 use crate::net::codec::{Reader, Writer};
 use crate::net::stream;
 use crate::text::malformed;

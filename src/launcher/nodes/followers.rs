@@ -9,11 +9,11 @@ use serde::Serialize;
 use super::door::Door;
 use super::link::Link;
 use super::{Greeting, Welcome};
-use crate::group::authority::Ready;
-use crate::group::config::MOST_RANKS_ON_A_NODE;
-use crate::group::ending::{Moment, now};
-use crate::group::layout::Layout;
-use crate::group::message::Note;
+use crate::launcher::authority::Ready;
+use crate::launcher::config::MOST_RANKS_ON_A_NODE;
+use crate::launcher::ending::{Moment, now};
+use crate::launcher::layout::Layout;
+use crate::launcher::message::Note;
 use crate::text::quoted;
 use crate::{Deadline, Result, bail, sys};
 

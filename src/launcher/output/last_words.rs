@@ -1,6 +1,6 @@
 //! What a rank's stderr says about its failure.
 
-use crate::group::ending::{Moment, now};
+use crate::launcher::ending::{Moment, now};
 use crate::process::Tail;
 
 const TRACEBACK: &[u8] = b"Traceback (most recent call last):";

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::attempt::Attempt;
 use super::layout::Layout;
-use crate::job::launcher::{Variables, pcoord as names};
+use crate::job::detect::{Variables, pcoord as names};
 use crate::net::Token;
 use crate::process::Command;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::unistd::Pid;
 
 use super::policy::Rules;
-use crate::job::launcher::Variables;
+use crate::job::detect::Variables;
 use crate::net::{Address, Token};
 use crate::process::{Command, Surroundings};
 use crate::{Result, bail};

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::group::{Cluster, RankCount};
+use crate::job::detect::pcoord;
 use crate::job::hostlist;
-use crate::job::launcher::pcoord;
+use crate::launcher::{Cluster, RankCount};
 use crate::net::{Address, Token};
 use crate::text::quoted;
 use crate::{Kind, Result, bail};

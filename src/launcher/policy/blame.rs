@@ -1,9 +1,9 @@
 //! Tells the first cause of a failure from its consequences.
 
 use super::Accusation;
-use crate::group::ending::{Ending, Moment};
-use crate::group::layout::Layout;
-use crate::group::report::{Cause, CauseKind, JobResult, Outcome, RankReport, Report, cut};
+use crate::launcher::ending::{Ending, Moment};
+use crate::launcher::layout::Layout;
+use crate::launcher::report::{Cause, CauseKind, JobResult, Outcome, RankReport, Report, cut};
 use crate::text::printable;
 
 /// The exit code for a hang, as timeout(1) has it.

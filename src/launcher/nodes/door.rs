@@ -9,8 +9,8 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags};
 
 use super::{Greeting, SERVICE};
-use crate::group::authority::Ready;
-use crate::group::ending::{Moment, now};
+use crate::launcher::authority::Ready;
+use crate::launcher::ending::{Moment, now};
 use crate::net::handshake::{self, ServerStep};
 use crate::net::{Token, stream, tcp};
 use crate::{Error, Kind, Result, text};

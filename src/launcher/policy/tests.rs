@@ -1,7 +1,7 @@
 use libc::{SIGABRT, SIGINT, SIGKILL, SIGSEGV, SIGTERM};
 
 use super::*;
-use crate::group::report::{JobResult, Outcome};
+use crate::launcher::report::{JobResult, Outcome};
 
 fn ms(millis: u64) -> Moment {
     Duration::from_millis(millis)
