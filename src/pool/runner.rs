@@ -7,7 +7,6 @@ use super::pace::{self, Spinner};
 use super::seed;
 use crate::process::worker::{Instance, Output, Task, Worker};
 use crate::sys::cpu::prefetch_to_write;
-use crate::sys::pool::atomics::Word;
 use crate::sys::pool::board::{Author, Board, Desk, Slot};
 use crate::sys::pool::memory::{Memory, SpillView};
 use crate::sys::pool::ring::{Claim, Phase, State};
@@ -145,7 +144,7 @@ impl Runner {
             }
         };
         let running = State::new(claim.ticket, self.index, Phase::Running);
-        if !slot.state.replace(running.0, running.with(phase).0) {
+        if !running.advance(&slot.state, running.with(phase)) {
             // The kill is on its way, and must not cost a second task.
             while State(slot.state.load(Relaxed)) == running.with(Phase::Expired) {
                 std::thread::sleep(pace::NAP);

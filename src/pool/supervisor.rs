@@ -13,7 +13,6 @@ use super::shared::Shared;
 use super::{pace, runner};
 use crate::process::{Child, Exit};
 use crate::sys::clock::Instant;
-use crate::sys::pool::atomics::Word;
 use crate::sys::pool::memory::Descriptors;
 use crate::sys::pool::ring::{Phase, State};
 use crate::sys::sync::{Condvar, Mutex};
@@ -305,7 +304,7 @@ impl Supervisor {
                 _ => continue,
             };
             // Once the state has changed, the worker cannot move on to a task that is not to blame.
-            if left.is_zero() && slot.state.replace(state.0, state.with(Phase::Expired).0) {
+            if left.is_zero() && state.advance(&slot.state, state.with(Phase::Expired)) {
                 self.seats[index].child.iter().for_each(Child::kill);
             }
             soonest = Some(soonest.map_or(left, |soonest| soonest.min(left)));

@@ -1,6 +1,7 @@
 //! Safe wrappers over Linux. With `ffi`, the only home of `unsafe`.
 
 pub mod allocate;
+pub mod atomics;
 pub mod bus;
 pub mod clock;
 pub mod cpu;
@@ -14,6 +15,8 @@ pub mod launcher;
 mod load;
 pub mod logging;
 pub mod memory;
+#[cfg(test)]
+pub mod model;
 pub mod pool;
 pub mod process;
 pub mod procfs;

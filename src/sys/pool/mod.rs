@@ -1,7 +1,6 @@
 //! The memory that a pool shares with its workers, and the lock-free protocols that run in it.
 
 pub mod arena;
-pub mod atomics;
 pub mod board;
 pub mod library;
 pub mod memory;

@@ -4,9 +4,9 @@
 //! and finished by another. Whatever instruction a worker dies at, the state therefore says
 //! exactly which task it took with it, and nothing else is left half done.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::atomics::Word;
+use crate::sys::atomics::Atomic;
 
 /// The bits below a ticket, in a ring entry or a state.
 const LOW_BITS: u32 = 20;
@@ -63,6 +63,12 @@ impl State {
     pub fn with(self, phase: Phase) -> Self {
         Self(self.0 >> PHASE_BITS << PHASE_BITS | phase as u64)
     }
+
+    /// Puts `next` in `word` if that holds this state, and returns whether it did.
+    #[inline]
+    pub fn advance(self, word: &impl Atomic<u64>, next: Self) -> bool {
+        word.compare_exchange(self.0, next.0, AcqRel, Acquire).is_ok()
+    }
 }
 
 /// How far the truncated ticket in `word` is ahead of `ticket`.
@@ -85,7 +91,7 @@ pub struct Ring<'a, W> {
     pub head: &'a W,
 }
 
-impl<W: Word> Ring<'_, W> {
+impl<W: Atomic<u64>> Ring<'_, W> {
     /// Chosen so that zeroed entries read as old ones.
     pub fn first_ticket(&self) -> u64 {
         self.entries.len() as u64
@@ -105,7 +111,7 @@ impl<W: Word> Ring<'_, W> {
     /// a waiting task must never fall a whole lap behind.
     pub fn revoke(&self, ticket: u64, state: &W) -> bool {
         let queued = State::queued(ticket);
-        state.replace(queued.0, queued.with(Phase::Free).0)
+        queued.advance(state, queued.with(Phase::Free))
     }
 
     /// Whether [`Ring::claim`] is worth calling.
@@ -150,8 +156,7 @@ impl<W: Word> Ring<'_, W> {
             *cursor = ticket + 1;
             let slot = entry as usize % MAX_SLOTS;
             let running = State::new(ticket, worker, Phase::Running);
-            if state_of(slot).is_some_and(|state| state.replace(State::queued(ticket).0, running.0))
-            {
+            if state_of(slot).is_some_and(|state| State::queued(ticket).advance(state, running)) {
                 self.head.store(ticket + 1, Relaxed);
                 return Some(Claim { slot, ticket });
             }

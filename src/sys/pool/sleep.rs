@@ -3,10 +3,17 @@
 //! Each side announces itself, fences, and looks once more; the other side publishes, fences, and
 //! looks for an announcement. One of the two must see the other.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use super::atomics::{Gate, Word};
+use crate::Deadline;
+use crate::sys::atomics::{Atomic, Futex};
+
+/// Each futex counts its wake-ups, so that one who read it earlier does not go to sleep.
+fn wake(futex: &impl Futex) {
+    futex.fetch_add(1, Release);
+    futex.wake_all();
+}
 
 /// A set of sleeping workers, one bit each. A count could not be repaired after a death.
 pub struct Sleepers<'a, W, G> {
@@ -14,16 +21,16 @@ pub struct Sleepers<'a, W, G> {
     pub gates: &'a [G],
 }
 
-impl<W: Word, G: Gate> Sleepers<'_, W, G> {
+impl<W: Atomic<u64>, G: Futex> Sleepers<'_, W, G> {
     /// Sleeps until woken, unless `has_news`, which must only look and not claim: a wake-up spent
     /// on a worker that already has a task would leave the next task waiting.
     pub fn sleep(&self, worker: usize, limit: Option<Duration>, has_news: impl FnOnce() -> bool) {
         let gate = &self.gates[worker];
-        let seen = gate.openings();
-        self.bits[worker / 64].set_bits(1 << (worker % 64));
+        let seen = gate.load(Acquire);
+        self.bits[worker / 64].fetch_or(1 << (worker % 64), AcqRel);
         W::fence();
         if !has_news() {
-            gate.wait(seen, limit);
+            gate.wait(seen, Deadline::within(limit));
         }
         self.remove(worker);
     }
@@ -31,7 +38,7 @@ impl<W: Word, G: Gate> Sleepers<'_, W, G> {
     /// Returns whether the worker was in the set.
     pub fn remove(&self, worker: usize) -> bool {
         let bit = 1 << (worker % 64);
-        self.bits[worker / 64].clear_bits(bit) & bit != 0
+        self.bits[worker / 64].fetch_and(!bit, AcqRel) & bit != 0
     }
 
     pub fn count(&self) -> usize {
@@ -48,7 +55,7 @@ impl<W: Word, G: Gate> Sleepers<'_, W, G> {
                 let worker = index * 64 + bits.trailing_zeros() as usize;
                 bits &= bits - 1;
                 if let Some(gate) = self.gates.get(worker).filter(|_| self.remove(worker)) {
-                    gate.open();
+                    wake(gate);
                     wanted -= 1;
                 }
             }
@@ -68,17 +75,17 @@ pub struct Bell<'a, W, G> {
     pub gate: &'a G,
 }
 
-impl<W: Word, G: Gate> Bell<'_, W, G> {
+impl<W: Atomic<u64>, G: Futex> Bell<'_, W, G> {
     /// Asks to be woken for `ticket`. Look once more, then pass the result to [`Bell::wait`].
     pub fn listen(&self, ticket: u64) -> u32 {
-        let seen = self.gate.openings();
-        self.wanted.raise_to(!ticket);
+        let seen = self.gate.load(Acquire);
+        self.wanted.fetch_max(!ticket, AcqRel);
         W::fence();
         seen
     }
 
     pub fn wait(&self, seen: u32, limit: Option<Duration>) {
-        self.gate.wait(seen, limit);
+        self.gate.wait(seen, Deadline::within(limit));
     }
 
     /// Call after the state that `ticket` stands for has been written.
@@ -96,7 +103,7 @@ impl<W: Word, G: Gate> Bell<'_, W, G> {
 
     /// Wakes every listener. Also makes good an announcement that a death cut short.
     pub fn ring(&self) {
-        self.wanted.clear_bits(u64::MAX);
-        self.gate.open();
+        self.wanted.fetch_and(0, AcqRel);
+        wake(self.gate);
     }
 }

@@ -1,0 +1,87 @@
+//! What a lock-free protocol is written against, so that loom can stand in: see `sys::model`.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use super::futex;
+use crate::Deadline;
+
+/// An atomic `T`. The methods are those of the standard library.
+pub trait Atomic<T> {
+    fn load(&self, order: Ordering) -> T;
+    fn store(&self, value: T, order: Ordering);
+    fn swap(&self, value: T, order: Ordering) -> T;
+    fn fetch_add(&self, value: T, order: Ordering) -> T;
+    fn fetch_or(&self, value: T, order: Ordering) -> T;
+    fn fetch_and(&self, value: T, order: Ordering) -> T;
+    fn fetch_max(&self, value: T, order: Ordering) -> T;
+    fn compare_exchange(&self, old: T, new: T, set: Ordering, get: Ordering) -> Result<T, T>;
+    /// A sequentially consistent fence.
+    fn fence();
+}
+
+/// A word to sleep on.
+pub trait Futex: Atomic<u32> {
+    /// Sleeps while the word holds `expected`. May return early.
+    fn wait(&self, expected: u32, deadline: Deadline);
+    fn wake_all(&self);
+}
+
+/// The methods that write, for a type whose `$part` has them. Always inlined, since an ordering
+/// that is not a constant is matched at run time.
+macro_rules! writes {
+    ($int:ty $(, $part:ident)?) => {
+        writes!(@ $int, [$($part)?], swap);
+        writes!(@ $int, [$($part)?], fetch_add);
+        writes!(@ $int, [$($part)?], fetch_or);
+        writes!(@ $int, [$($part)?], fetch_and);
+        writes!(@ $int, [$($part)?], fetch_max);
+        #[inline(always)]
+        fn store(&self, value: $int, order: Ordering) {
+            self$(.$part)?.store(value, order);
+        }
+        #[inline(always)]
+        fn compare_exchange(
+            &self, old: $int, new: $int, set: Ordering, get: Ordering,
+        ) -> Result<$int, $int> {
+            self$(.$part)?.compare_exchange(old, new, set, get)
+        }
+    };
+    (@ $int:ty, [$($part:ident)?], $method:ident) => {
+        #[inline(always)]
+        fn $method(&self, value: $int, order: Ordering) -> $int {
+            self$(.$part)?.$method(value, order)
+        }
+    };
+}
+#[cfg(test)]
+pub(super) use writes;
+
+macro_rules! real {
+    ($atomic:ty, $int:ty) => {
+        impl Atomic<$int> for $atomic {
+            writes!($int);
+            #[inline(always)]
+            fn load(&self, order: Ordering) -> $int {
+                self.load(order)
+            }
+            #[inline(always)]
+            fn fence() {
+                std::sync::atomic::fence(Ordering::SeqCst);
+            }
+        }
+    };
+}
+real!(AtomicU32, u32);
+real!(AtomicU64, u64);
+
+impl Futex for AtomicU32 {
+    #[inline]
+    fn wait(&self, expected: u32, deadline: Deadline) {
+        futex::wait(self, expected, deadline);
+    }
+
+    #[inline]
+    fn wake_all(&self) {
+        futex::wake_all(self);
+    }
+}
