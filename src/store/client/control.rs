@@ -6,6 +6,7 @@ use super::Store;
 use crate::store::limits::{MAX_REASON, truncated};
 use crate::store::request::{Reply, Request};
 use crate::store::status::{Event, EventKind, Interest, JobStatus, Verdict};
+use crate::sys::fork::ProcessLocal;
 use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, sys};
 
@@ -61,7 +62,7 @@ impl Store {
         let view = self.view("")?;
         let watched = view.clone();
         let thread = sys::thread::spawn("pcoord-watch", move || watched.relay(interest, callback))?;
-        Ok(Watch { view, thread: Some(thread), owner_pid: std::process::id() })
+        Ok(Watch { _watcher: ProcessLocal::new(Watcher { view, thread: Some(thread) }) })
     }
 
     fn relay(&self, interest: Interest, mut callback: impl FnMut(&Event)) {
@@ -89,19 +90,19 @@ impl Store {
 
 /// Dropping it stops the callbacks, and waits for one that is running on another thread.
 pub struct Watch {
-    view: Store,
-    thread: Option<Thread>,
-    /// A forked child has the handle but not the thread.
-    owner_pid: u32,
+    _watcher: ProcessLocal<Watcher>,
 }
 
-impl Drop for Watch {
+struct Watcher {
+    view: Store,
+    thread: Option<Thread>,
+}
+
+impl Drop for Watcher {
     fn drop(&mut self) {
-        let Some(thread) = self.thread.take() else { return };
-        if std::process::id() != self.owner_pid {
-            return std::mem::forget(thread);
-        }
         self.view.shutdown();
-        thread.join();
+        if let Some(thread) = self.thread.take() {
+            thread.join();
+        }
     }
 }

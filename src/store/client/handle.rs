@@ -11,7 +11,7 @@ use super::unconfirmed::Unconfirmed;
 use crate::net::stream::cancelled;
 use crate::store::describe::quoted;
 use crate::store::request::{Reply, Request, WHOLE_JOB, group_prefix};
-use crate::sys::fork::Birthplace;
+use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
 use crate::{Deadline, Error, Kind, Result};
 
@@ -24,13 +24,14 @@ struct Session {
     backend: Box<dyn Backend>,
     unconfirmed: Arc<Unconfirmed>,
     among_ranks: bool,
-    birthplace: Birthplace,
+    /// A fork may find the lock of `unconfirmed` held.
+    process: ProcessLocal,
 }
 
 impl Session {
     fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
         if let Request::Arrive { group, name, collective, .. } = *request
-            && self.birthplace.is_here()
+            && self.process.is_here()
             && let Some(reply) = self.unconfirmed.resume((group, name), collective, call)?
         {
             return Ok(reply);
@@ -40,7 +41,7 @@ impl Session {
 
     fn wake(&self) {
         self.backend.wake();
-        if self.birthplace.is_here() {
+        if self.process.is_here() {
             self.unconfirmed.wake();
         }
     }
@@ -124,7 +125,7 @@ impl Store {
             backend: dial(address, options, deadline)?,
             unconfirmed: Arc::default(),
             among_ranks: options.among_ranks,
-            birthplace: Birthplace::here(),
+            process: ProcessLocal::new(()),
         });
         let rank = if options.world_size == 0 { 0 } else { options.rank };
         let place = Place { group: WHOLE_JOB, rank, size: options.world_size };

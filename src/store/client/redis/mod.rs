@@ -31,6 +31,7 @@ use crate::error::Doing;
 use crate::net::Backoff;
 use crate::store::limits::{Limits, MAX_NAME, check_sizes, checked_heartbeat_timeout, truncated};
 use crate::store::request::{Reply, Request};
+use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
 use crate::text::printable;
@@ -43,10 +44,9 @@ const FAREWELL_TIME: Duration = Duration::from_secs(1);
 pub(super) struct Redis {
     link: Arc<Link>,
     progress: Arc<Progress>,
-    listener: Mutex<Option<Thread>>,
+    /// A fork has no such thread, and must not speak for its parent.
+    listener: ProcessLocal<Mutex<Option<Thread>>>,
     local_ip: IpAddr,
-    /// A forked child shares the sockets, and must not speak for its parent.
-    owner_pid: u32,
 }
 
 fn claim(link: &Link, options: &StoreOptions) -> Operation {
@@ -103,12 +103,8 @@ impl Redis {
             let (link, progress, world_size) = &shared;
             Listener { link, progress, world_size: *world_size }.run(subscription);
         })?;
-        let listener = Mutex::new(Some(listener));
-        Ok(Self { link, progress, listener, local_ip, owner_pid: std::process::id() })
-    }
-
-    fn in_owner(&self) -> bool {
-        std::process::id() == self.owner_pid
+        let listener = ProcessLocal::new(Mutex::new(Some(listener)));
+        Ok(Self { link, progress, listener, local_ip })
     }
 
     /// For what must be said although the handle is being shut down.
@@ -215,9 +211,7 @@ impl Redis {
 
 impl Backend for Redis {
     fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
-        if !self.in_owner() {
-            return Err(crate::sys::fork::inherited());
-        }
+        self.listener.get()?;
         self.serve(request, call).map_err(|error| match error.kind {
             Kind::Closed if !call.is_closed() => self.link.fate().unwrap_or(error),
             _ => error,
@@ -225,18 +219,16 @@ impl Backend for Redis {
     }
 
     fn wake(&self) {
-        if self.in_owner() {
+        if self.listener.is_here() {
             self.link.interrupts.wake();
             self.link.lanes.wake();
         }
     }
 
     fn shutdown(&self) {
-        if !self.in_owner() {
-            return std::mem::forget(self.listener.try_lock().and_then(|mut thread| thread.take()));
-        }
+        let Ok(listener) = self.listener.get() else { return };
         // Held throughout, so that no caller returns before the job has been left.
-        let mut listener = self.listener.lock();
+        let mut listener = listener.lock();
         let Some(thread) = listener.take() else { return };
         if self.link.close() {
             let lanes = self.link.lanes.drain(Deadline::after(GRACE * 2));
@@ -247,7 +239,7 @@ impl Backend for Redis {
     }
 
     fn release(&self, group: u32) {
-        if self.in_owner() && !self.link.interrupts.is_shut_down() {
+        if self.listener.is_here() && !self.link.interrupts.is_shut_down() {
             self.tell(&Operation::new("release_group").with(group));
         }
     }
