@@ -192,7 +192,7 @@ impl Link {
         inbox.add_stream(id, Reader::new(rings.incoming, id, node.me.max_event), far);
         members.by_id.entry(id).and_modify(|member| member.is_active = true);
         drop((inbox, members));
-        node.spinner.local_links.fetch_add(self.is_local().into(), Relaxed);
+        node.local_links.fetch_add(self.is_local().into(), Relaxed);
         self.stage = Stage::Active;
         node.announce_change();
     }
@@ -380,7 +380,7 @@ impl Link {
             if kind == EventKind::Lost && node.me.generation.is_some() {
                 crate::process::note_peer_lost();
             }
-            node.spinner.local_links.fetch_sub(self.is_local().into(), Relaxed);
+            node.local_links.fetch_sub(self.is_local().into(), Relaxed);
             let missed = node.outbox.lock().remove(id, kind == EventKind::Lost);
             node.inbox.lock().add_notice(Event::notice(kind, id, &text, missed));
         }

@@ -5,6 +5,7 @@
 //! them (`inbox`), each on its caller's thread. One thread for each node (`reactor`) looks after
 //! the sockets, so that subscriptions and departures are seen whatever the caller is doing.
 
+mod batch;
 mod bell;
 mod dial;
 pub(crate) mod door;
@@ -17,7 +18,6 @@ mod members;
 mod node;
 mod options;
 mod outbox;
-mod pacing;
 pub(crate) mod pattern;
 mod ranks;
 mod reactor;
@@ -47,7 +47,7 @@ use self::ranks::Membership;
 use self::reactor::Reactor;
 use crate::job::Job;
 use crate::net::{Token, random_bytes};
-use crate::sys::fork::Birthplace;
+use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
 use crate::text::{numbered, quoted};
@@ -81,6 +81,7 @@ struct Identity {
     neighbours: usize,
 }
 
+/// It comes in a `ProcessLocal`, since a fork has none of its threads but shares its rings.
 pub struct Bus {
     node: Arc<Node>,
     address: String,
@@ -91,18 +92,25 @@ pub struct Bus {
     membership: Mutex<Option<Membership>>,
     dispatcher: Mutex<Option<Thread>>,
     is_dispatching: AtomicBool,
-    birthplace: Birthplace,
 }
 
 impl Bus {
     /// Opens this rank's node. Returns once it is linked to every live neighbour.
-    pub fn in_job(options: &Options, job: &Job, deadline: Deadline) -> Result<Self> {
+    pub fn in_job(options: &Options, job: &Job, deadline: Deadline) -> Result<ProcessLocal<Self>> {
         options.check()?;
-        ranks::open(options, job, deadline)
+        ranks::open(options, job, deadline).map(ProcessLocal::new)
     }
 
     /// Opens a node with no job. Returns once it is linked to all that it attaches to.
-    pub fn standalone(options: &Options, own: &Standalone, deadline: Deadline) -> Result<Self> {
+    pub fn standalone(
+        options: &Options,
+        own: &Standalone,
+        deadline: Deadline,
+    ) -> Result<ProcessLocal<Self>> {
+        Self::open_standalone(options, own, deadline).map(ProcessLocal::new)
+    }
+
+    fn open_standalone(options: &Options, own: &Standalone, deadline: Deadline) -> Result<Self> {
         options.check()?;
         let listen = own.listen.as_ref().map(|address| Place::parse(address, options.transport));
         let listen = listen.transpose().map_err(|why| why.context("listen"))?;
@@ -154,7 +162,6 @@ impl Bus {
             membership: Mutex::new(None),
             dispatcher: Mutex::new(None),
             is_dispatching: AtomicBool::new(false),
-            birthplace: Birthplace::here(),
         })
     }
 
@@ -319,15 +326,8 @@ impl Bus {
         Stats { peers: peers.collect(), missed: outbox.missed, unhandled }
     }
 
-    /// A forked child has none of the bus's threads, but shares its rings.
-    #[inline]
-    pub fn check_owner(&self) -> Result<()> {
-        self.birthplace.check()
-    }
-
     /// Delivers what was emitted, until `linger` at most. `Timeout` names who may lack some.
     pub fn shutdown(&self, linger: Deadline) -> Result<()> {
-        self.check_owner()?;
         let linger = linger.at_least(ROUND_TRIP);
         self.node.close();
         self.handlers.wake();

@@ -4,14 +4,15 @@
 //! own lock comes last.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use mio::Waker;
 
+use super::batch::Batcher;
 use super::bell::{Bell, Bells};
 use super::event::Event;
 use super::format::frame::Frame;
@@ -21,20 +22,22 @@ use super::link::Link;
 use super::members::{Holder, Members, Subscriptions};
 use super::options::{Options, Transport};
 use super::outbox::{Emitted, Outbox, Outlet};
-use super::pacing::{Batcher, Spinner};
 use super::pattern::Filter;
 use super::ring::{Reader, Rings};
 use super::wire::Far;
 use crate::net::{Token, stream};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event as Flag;
+use crate::sys::spin::{Pause, Policy, Spinner, Traffic};
 use crate::sys::sync::{Condvar, Mutex};
 use crate::text::{numbered, quoted};
-use crate::{Deadline, Result, bail};
+use crate::{Deadline, Result, bail, sys};
 
 /// Readers announce room only in eighths of a ring, so a blocked emit also looks by itself, at
 /// intervals that grow from the first of these to the second.
 const RECHECKS: (Duration, Duration) = (Duration::from_millis(4), Duration::from_secs(1));
+/// About what a sleep and its wake-up cost.
+const SPIN_TIME: Duration = Duration::from_micros(30);
 /// Between two looks of a spin. Each look takes a cache line from the peer, and one whose queue is
 /// full is in no hurry for more.
 const PAUSES_FOR_AN_EVENT: u32 = 8;
@@ -63,7 +66,9 @@ pub struct Node {
     pub changed: Condvar,
     pub requests: Mutex<Requests>,
     pub waker: Arc<Waker>,
-    pub spinner: Spinner,
+    spinner: Spinner,
+    cpus: usize,
+    pub local_links: AtomicUsize,
     pub batcher: Batcher,
     is_closed: AtomicBool,
     /// Set with `is_closed`, for waits on sockets.
@@ -105,6 +110,8 @@ impl Node {
             requests: Mutex::default(),
             waker,
             spinner: Spinner::new(),
+            cpus: sys::cpu::usable(),
+            local_links: AtomicUsize::new(0),
             batcher: Batcher::new()?,
             is_closed: AtomicBool::new(false),
             closed: Flag::new()?,
@@ -233,7 +240,7 @@ impl Node {
     ) -> Result<()> {
         self.before_waiting();
         let attempt = || Ok(self.try_emit(&mut self.outbox.lock(), to, frame)?.then_some(()));
-        if !deadline.expired() && self.spinner.spin(PAUSES_FOR_ROOM, attempt)?.is_some() {
+        if !deadline.expired() && self.spin(PAUSES_FOR_ROOM, attempt)?.is_some() {
             return Ok(());
         }
         let (mut interval, start) = (RECHECKS.0, Instant::now());
@@ -281,6 +288,20 @@ impl Node {
         self.batcher.note_sent();
     }
 
+    fn spin<T>(
+        &self,
+        pauses: u32,
+        mut attempt: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        // Over TCP, spinning would take the processor from the thread that it waits for.
+        if !(1..self.cpus).contains(&self.local_links.load(Relaxed)) {
+            return Ok(None);
+        }
+        let policy =
+            Policy { traffic: Traffic::Stream, pause: Pause::Hints(pauses), window: SPIN_TIME };
+        self.spinner.spin(policy, || attempt().transpose()).transpose()
+    }
+
     fn before_waiting(&self) {
         if self.batcher.is_holding() {
             self.send_held(&self.outbox.lock());
@@ -314,7 +335,7 @@ impl Node {
     fn recv_by(&self, deadline: Deadline) -> Result<Event> {
         if !deadline.expired() {
             self.before_waiting();
-            if let Some(event) = self.spinner.spin(PAUSES_FOR_AN_EVENT, || self.try_recv())? {
+            if let Some(event) = self.spin(PAUSES_FOR_AN_EVENT, || self.try_recv())? {
                 return Ok(event);
             }
         }

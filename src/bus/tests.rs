@@ -21,7 +21,7 @@ fn open(id: u32, transport: Transport, attach: &[&Bus]) -> Bus {
     };
     let attach = attach.iter().map(|bus| bus.address().to_owned()).collect();
     let own = Standalone { id, listen: Some("127.0.0.1:0".into()), attach, token: None };
-    Bus::standalone(&options, &own, soon()).unwrap()
+    Bus::open_standalone(&options, &own, soon()).unwrap()
 }
 
 fn next_from(bus: &Bus, sender: u32) -> Event {
@@ -152,7 +152,7 @@ fn a_nudge_lost_during_a_shutdown_does_not_strand_a_large_event() {
     let options = Options { max_queued_bytes: 4096, ..Options::default() };
     let open = |id, attach| {
         let own = Standalone { id, listen: Some("shm://".into()), attach, token: None };
-        Bus::standalone(&options, &own, soon()).unwrap()
+        Bus::open_standalone(&options, &own, soon()).unwrap()
     };
     let sender = open(0, vec![]);
     let [receiver, bystander] = [1, 2].map(|id| open(id, vec![sender.address().to_owned()]));

@@ -15,6 +15,7 @@ use super::options::{self, Options};
 use super::status::pcoord_status_t;
 use crate::bus::{self, Bus, Event, Standalone, Topology, Transport};
 use crate::net::Token;
+use crate::sys::fork::ProcessLocal;
 use crate::{Result, bail, text};
 
 /// Every node hears every other.
@@ -45,7 +46,7 @@ pub const PCOORD_EVENT_LOST: u32 = 3;
 
 /// One node of a bus, which carries named events between processes.
 pub struct pcoord_bus_t {
-    bus: Bus,
+    bus: ProcessLocal<Bus>,
     address: CString,
 }
 
@@ -139,8 +140,7 @@ impl OwnedEvent {
 #[inline]
 unsafe fn bus_of<'a>(bus: *const pcoord_bus_t) -> Result<&'a Bus> {
     // SAFETY: the caller's contract.
-    let bus = &unsafe { args::handle(bus, "bus") }?.bus;
-    bus.check_owner().map(|()| bus)
+    unsafe { args::handle(bus, "bus") }?.bus.get()
 }
 
 unsafe fn byte_strings(list: *const *const c_char) -> Vec<Vec<u8>> {
@@ -226,7 +226,7 @@ pub unsafe extern "C" fn pcoord_bus_open(
                 Bus::in_job(&common, &job.job, deadline)?
             }
         };
-        out.give(pcoord_bus_t { address: text::c_string(bus.address()), bus });
+        out.give(pcoord_bus_t { address: text::c_string(bus.get()?.address()), bus });
         Ok(())
     })
 }
@@ -335,12 +335,11 @@ pub unsafe extern "C" fn pcoord_bus_shutdown(
 pub unsafe extern "C" fn pcoord_bus_destroy(bus: *mut pcoord_bus_t) {
     barrier::value("pcoord_bus_destroy", (), || {
         // SAFETY: the header's contract.
-        let Some(handle) = (unsafe { bus.as_ref() }).filter(|it| it.bus.check_owner().is_ok())
-        else {
+        let Some(Ok(running)) = (unsafe { bus.as_ref() }).map(|it| it.bus.get()) else {
             return Ok(());
         };
         // A running handler may use the handle, so it is freed only once that has returned.
-        handle.bus.finish();
+        running.finish();
         // SAFETY: the header's contract.
         drop(unsafe { args::take(bus) });
         Ok(())

@@ -1,56 +1,15 @@
-//! Two bets on what happens next: spinning before a sleep, and holding back a burst over TCP.
+//! Holding back a burst of events over TCP.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use crossbeam_utils::atomic::AtomicCell;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use crate::error::Doing;
 use crate::sys::clock::Instant;
-use crate::sys::spin::Odds;
 use crate::{Result, sys};
-
-/// About what a sleep and its wake-up cost.
-const SPIN_TIME: Duration = Duration::from_micros(30);
-
-pub struct Spinner {
-    cpus: usize,
-    /// Over TCP, spinning would take the processor from the thread that it waits for.
-    pub local_links: AtomicUsize,
-    /// Threads that race here only blur the record.
-    odds: AtomicCell<Odds>,
-}
-
-impl Spinner {
-    pub fn new() -> Self {
-        let (local_links, odds) = Default::default();
-        Self { cpus: sys::cpu::usable(), local_links, odds }
-    }
-
-    pub fn spin<T>(
-        &self,
-        pauses: u32,
-        mut attempt: impl FnMut() -> Result<Option<T>>,
-    ) -> Result<Option<T>> {
-        if !(1..self.cpus).contains(&self.local_links.load(Relaxed)) {
-            return Ok(None);
-        }
-        let (mut odds, mut found) = (self.odds.load(), None);
-        if odds.should_try() {
-            let start = Instant::now();
-            while found.is_none() && start.elapsed() < SPIN_TIME {
-                (0..pauses).for_each(|_| std::hint::spin_loop());
-                found = attempt()?;
-            }
-            odds.note_stream(found.is_some());
-        }
-        self.odds.store(odds);
-        Ok(found)
-    }
-}
 
 /// An event that comes this soon after a send is taken for part of a burst.
 const BURST_GAP: Duration = Duration::from_micros(20);
