@@ -29,8 +29,8 @@ pub struct Batcher {
 impl Batcher {
     pub fn new() -> Result<Self> {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
-        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).doing("creating a timer")?;
-        let timer = sys::bus::timer_above_stdio(timer).doing("creating a timer")?;
+        let timer = sys::fd::making_above_stdio(|| TimerFd::new(ClockId::CLOCK_MONOTONIC, flags));
+        let timer = timer.doing("creating a timer")?;
         let (last_send_ns, is_timing, is_holding) = Default::default();
         Ok(Self { timer, origin: Instant::now(), last_send_ns, is_timing, is_holding })
     }

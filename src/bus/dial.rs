@@ -4,13 +4,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
-use super::door::{PATIENCE_WITH_A_HOST, Place, socket_name};
+use super::address::{BusAddress, PATIENCE_WITH_A_HOST, socket_name};
 use super::format::SERVICE;
 use super::format::greeting::Greeting;
-use super::link::Link;
+use super::link::PeerLink;
 use super::members::Members;
 use super::node::Node;
 use super::options::Transport;
+use super::reactor::RunningNode;
 use crate::error::Doing;
 use crate::net::handshake::Client;
 use crate::net::stream::Blocking;
@@ -22,10 +23,10 @@ use crate::{Deadline, Kind, Result, bail};
 pub const ROUND_TRIP: Duration = Duration::from_millis(250);
 
 /// Retries until the deadline, since a node may start before the one that it attaches to.
-pub fn attach(node: &Node, place: &Place, deadline: Deadline) -> Result<()> {
-    let mut backoff = Backoff::default();
+pub fn attach(running: &RunningNode, target: &BusAddress, deadline: Deadline) -> Result<()> {
+    let (node, mut backoff) = (&running.node, Backoff::default());
     loop {
-        let why = match call(node, place, deadline.at_least(ROUND_TRIP)) {
+        let why = match call(running, target, deadline.at_least(ROUND_TRIP)) {
             Err(why) if matches!(why.kind, Kind::Unreachable | Kind::PeerLost) => why,
             outcome => return outcome,
         };
@@ -37,9 +38,10 @@ pub fn attach(node: &Node, place: &Place, deadline: Deadline) -> Result<()> {
 }
 
 /// One attempt to link. When it succeeds, each side has the other's subscriptions in force.
-pub fn call(node: &Node, place: &Place, deadline: Deadline) -> Result<()> {
+pub fn call(running: &RunningNode, target: &BusAddress, deadline: Deadline) -> Result<()> {
+    let node = &running.node;
     node.check_open()?;
-    let (socket, transport, peer) = connect(node, place, deadline)?;
+    let (socket, transport, peer) = connect(node, target, deadline)?;
     node.check_peer(&peer, Some(transport))?;
     let (noun, id, instance) = (node.noun, peer.id, peer.instance);
     let member = |members: &Members| {
@@ -49,9 +51,9 @@ pub fn call(node: &Node, place: &Place, deadline: Deadline) -> Result<()> {
     if member(&node.members.lock()) == Some(true) {
         return Ok(());
     }
-    let link = Link::new(node, socket, transport, peer, None)?;
+    let link = PeerLink::new(node, socket, transport, peer, None)?;
     let wire = link.wire.clone();
-    node.request(|requests| requests.dialled.push(link));
+    running.add(link);
 
     // The peer may have called us meanwhile, and that link serves as well as this one.
     let mut is_linked = false;
@@ -74,12 +76,12 @@ pub fn call(node: &Node, place: &Place, deadline: Deadline) -> Result<()> {
 
 fn connect(
     node: &Node,
-    place: &Place,
+    target: &BusAddress,
     deadline: Deadline,
 ) -> Result<(OwnedFd, Transport, Greeting)> {
-    let address = match place {
-        Place::Tcp(address) => address,
-        Place::Local(name) => {
+    let address = match target {
+        BusAddress::Tcp(address) => address,
+        BusAddress::Local(name) => {
             let stream = local::connect_once(&socket_name(name))?;
             if !local::peer(&stream)?.is_same_user() {
                 bail!(Refused, "the listener {} belongs to another user", quoted(name));
@@ -93,7 +95,7 @@ fn connect(
     let peer = greet(node, &stream, deadline)?;
     if node.me.transport.allows(Transport::Local) && !peer.local_name.is_empty() {
         // The name is random, so it answers only on the peer's host.
-        match connect(node, &Place::Local(peer.local_name.clone()), deadline) {
+        match connect(node, &BusAddress::Local(peer.local_name.clone()), deadline) {
             Err(why) if matches!(why.kind, Kind::Unreachable | Kind::Refused) => {}
             outcome => return outcome,
         }

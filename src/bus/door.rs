@@ -4,62 +4,17 @@ use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
-use std::time::Duration;
 
+use super::address::{BusAddress, LOCAL_SCHEME, PATIENCE_WITH_A_HOST, socket_name};
 use super::format::SERVICE;
 use super::format::greeting::Greeting;
-use super::link::{Link, TIME_TO_START};
+use super::link::{PeerLink, TIME_TO_START};
 use super::node::Node;
 use super::options::Transport;
 use crate::error::Doing;
 use crate::net::handshake::{Server, ServerStep};
-use crate::net::{Address, local, random_hex, stream, tcp};
-use crate::text::quoted;
-use crate::{Deadline, Kind, Result, bail};
-
-pub const LOCAL_SCHEME: &str = "shm://";
-const LONGEST_LOCAL_NAME: usize = 80;
-/// How long a peer's host may be silent on an idle link before the peer is lost.
-pub const PATIENCE_WITH_A_HOST: Duration = Duration::from_secs(60);
-
-pub fn socket_name(local_name: &str) -> String {
-    format!("pcoord-bus/{local_name}")
-}
-
-/// Somewhere to listen or to call.
-#[derive(Clone, Debug)]
-pub enum Place {
-    Local(String),
-    Tcp(Address),
-}
-
-impl Place {
-    pub fn parse(text: &str, transport: Transport) -> Result<Self> {
-        let Some(name) = text.trim().strip_prefix(LOCAL_SCHEME) else {
-            return Address::parse(text).map(Self::Tcp);
-        };
-        if name.len() > LONGEST_LOCAL_NAME {
-            let (shown, len) = (quoted(name), name.len());
-            bail!(Limit, "the name {shown} has {len} bytes; the limit is {LONGEST_LOCAL_NAME}");
-        }
-        if transport == Transport::Tcp {
-            bail!(Invalid, "address {} is local, but the transport is TCP", quoted(text));
-        }
-        Ok(Self::Local(name.to_owned()))
-    }
-
-    pub fn parse_peer(text: &str, transport: Transport) -> Result<Self> {
-        match Self::parse(text, transport)? {
-            Self::Local(name) if name.is_empty() => {
-                bail!(Invalid, "address {} has no name", quoted(text))
-            }
-            Self::Tcp(address) if address.port() == 0 => {
-                bail!(Invalid, "address {} has port 0, where nobody listens", quoted(text))
-            }
-            place => Ok(place),
-        }
-    }
-}
+use crate::net::{local, random_hex, stream, tcp};
+use crate::{Deadline, Kind, Result};
 
 pub enum Door {
     Local(UnixListener),
@@ -77,17 +32,17 @@ pub struct Doors {
 
 impl Doors {
     /// A TCP door has a local one beside it, to which the handshake leads callers on this host.
-    pub fn open(place: &Place, transport: Transport) -> Result<Self> {
+    pub fn open(place: &BusAddress, transport: Transport) -> Result<Self> {
         let mut this = Self::default();
         if transport.allows(Transport::Local) {
             this.local_name = match place {
-                Place::Local(name) if !name.is_empty() => name.clone(),
+                BusAddress::Local(name) if !name.is_empty() => name.clone(),
                 _ => random_hex()?,
             };
             this.doors.push(Door::Local(local::listen(&socket_name(&this.local_name))?));
             this.address = format!("{LOCAL_SCHEME}{}", this.local_name);
         }
-        if let Place::Tcp(address) = place {
+        if let BusAddress::Tcp(address) = place {
             let listener = tcp::listen(address)?;
             this.address = listener.local_addr().doing("reading the bound address")?.to_string();
             this.doors.push(Door::Tcp(listener));
@@ -176,8 +131,8 @@ impl Stranger {
         }
     }
 
-    pub fn welcome(self, node: &Node, peer: Greeting) -> Result<Link> {
+    pub fn welcome(self, node: &Node, peer: Greeting) -> Result<PeerLink> {
         let welcome = self.handshake.welcome(&node.me.encode());
-        Link::new(node, self.socket, self.transport, peer, Some(welcome))
+        PeerLink::new(node, self.socket, self.transport, peer, Some(welcome))
     }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::bell::Bell;
 use super::event::{Event, EventKind};
 use super::ring::Reader;
-use super::wire::Far;
+use super::waker::Awaited;
+use super::wire::OtherEnd;
 use crate::{Error, Kind};
 
 /// How many events one peer may deliver before the next has its turn.
@@ -17,7 +17,7 @@ const MOST_NOTICES: usize = 16384;
 struct Stream {
     reader: Reader,
     /// `None` once the link has ended.
-    far: Option<Far>,
+    other_end: Option<OtherEnd>,
     /// Nothing more is read after this.
     fault: Option<Error>,
 }
@@ -37,18 +37,20 @@ impl Source {
     #[inline(always)]
     fn take(&mut self, noun: &str) -> Option<Event> {
         if let Item::Stream(stream) = self.items.front_mut()? {
-            let Stream { reader, far, fault } = &mut **stream;
+            let Stream { reader, other_end, fault } = &mut **stream;
             if fault.is_none() {
-                match reader.take(|| far.iter().for_each(|far| far.tell(Bell::Room))) {
+                match reader
+                    .take(|| other_end.iter().for_each(|other_end| other_end.tell(Awaited::Room)))
+                {
                     Ok(Some(event)) => return Some(event),
                     Ok(None) => {}
                     Err(why) => {
-                        far.iter().for_each(|far| far.sever(why.clone()));
+                        other_end.iter().for_each(|other_end| other_end.sever(why.clone()));
                         *fault = Some(why);
                     }
                 }
             }
-            if far.is_some() {
+            if other_end.is_some() {
                 return None;
             }
         }
@@ -76,7 +78,7 @@ impl Source {
 
     fn is_ready(&mut self) -> bool {
         match self.items.front_mut() {
-            Some(Item::Stream(stream)) if stream.far.is_some() => {
+            Some(Item::Stream(stream)) if stream.other_end.is_some() => {
                 stream.fault.is_none() && stream.reader.is_ready()
             }
             item => item.is_some(),
@@ -84,7 +86,7 @@ impl Source {
     }
 }
 
-pub struct Inbox {
+pub struct EventInbox {
     noun: &'static str,
     sources: Vec<Source>,
     current: usize,
@@ -96,7 +98,7 @@ pub struct Inbox {
     pub is_signalled: bool,
 }
 
-impl Inbox {
+impl EventInbox {
     pub fn new(noun: &'static str) -> Self {
         let (sources, is_signalled) = (Vec::new(), false);
         Self { noun, sources, current: 0, taken_in_turn: 0, notices: 0, forgotten: 0, is_signalled }
@@ -110,8 +112,8 @@ impl Inbox {
         &mut self.sources[index].items
     }
 
-    pub fn add_stream(&mut self, id: u32, reader: Reader, far: Far) {
-        let stream = Stream { reader, far: Some(far), fault: None };
+    pub fn add_stream(&mut self, id: u32, reader: Reader, other_end: OtherEnd) {
+        let stream = Stream { reader, other_end: Some(other_end), fault: None };
         self.items(id).push_back(Item::Stream(Box::new(stream)));
     }
 
@@ -119,7 +121,7 @@ impl Inbox {
     pub fn add_notice(&mut self, notice: Event) {
         let items = self.items(notice.sender);
         if let Some(Item::Stream(stream)) = items.back_mut() {
-            stream.far = None;
+            stream.other_end = None;
             if !stream.reader.is_ready() && stream.reader.is_at_boundary() && stream.fault.is_none()
             {
                 items.pop_back();
@@ -189,7 +191,7 @@ mod tests {
 
     #[test]
     fn a_node_that_never_receives_keeps_only_the_latest_notices() {
-        let (mut inbox, count) = (Inbox::new("node"), 3 * MOST_NOTICES as u64);
+        let (mut inbox, count) = (EventInbox::new("node"), 3 * MOST_NOTICES as u64);
         for serial in 0..count {
             inbox.add_notice(Event::notice(EventKind::Left, 1, "", serial));
         }

@@ -14,7 +14,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use super::bell::{Bell, Bells};
 use super::event::{Event, EventKind};
 use super::format::control::{self, Control};
 use super::format::greeting::Greeting;
@@ -25,7 +24,8 @@ use super::options::Transport;
 use super::outbox::Outlet;
 use super::pattern::Filter;
 use super::ring::{Reader, Rings};
-use super::wire::{Far, Wire};
+use super::waker::{Awaited, Wakers};
+use super::wire::{OtherEnd, Wire};
 use crate::error::{Doing, describe};
 use crate::net::{local, stream};
 use crate::{Deadline, Error, Kind, Result, bail};
@@ -48,7 +48,7 @@ enum Stage {
     Active,
 }
 
-/// Why `Link::receive` stopped.
+/// Why `PeerLink::receive` stopped.
 pub enum Pause {
     Drained,
     TurnIsOver,
@@ -64,14 +64,14 @@ pub enum Ending {
     Released,
 }
 
-pub struct Link {
+pub struct PeerLink {
     pub wire: Arc<Wire>,
     pub peer: Arc<Greeting>,
     pub start_by: Deadline,
     stage: Stage,
     is_caller: bool,
     rings: Option<Rings>,
-    far: Option<Far>,
+    other_end: Option<OtherEnd>,
     /// Received and not yet acted on.
     input: Vec<u8>,
     descriptors: Vec<OwnedFd>,
@@ -82,7 +82,7 @@ pub struct Link {
     pub has_said_goodbye: bool,
 }
 
-impl Link {
+impl PeerLink {
     /// `welcome` is the callee's last handshake message; the caller has none.
     pub fn new(
         node: &Node,
@@ -106,7 +106,7 @@ impl Link {
             stage: Stage::Greeted,
             is_caller,
             rings,
-            far: None,
+            other_end: None,
             input: Vec::new(),
             descriptors: Vec::new(),
             head: 0,
@@ -139,7 +139,7 @@ impl Link {
         }
         let mut message = Vec::new();
         Control::Offer.encode(&mut message);
-        let memory: Vec<_> = [node.bells_memfd.as_fd()].into_iter().chain(region).collect();
+        let memory: Vec<_> = [node.wakers_memfd.as_fd()].into_iter().chain(region).collect();
         // The socket is empty, so this cannot block.
         let socket = UnixStream::from(self.wire.socket.try_clone().doing("passing shared memory")?);
         match local::send_with_fds(&socket, &message, &memory) {
@@ -152,12 +152,12 @@ impl Link {
         let transport = if self.is_local() { Transport::Local } else { Transport::Tcp };
         node.check_peer(&self.peer, Some(transport))?;
         let wire = self.wire.clone();
-        self.far = Some(match (&std::mem::take(&mut self.descriptors)[..], &self.rings) {
-            ([], _) if !self.is_local() => Far::Tcp(wire),
-            ([bells], Some(_)) => Far::Local(wire, Bells::open(bells)?),
-            ([bells, region], None) => {
+        self.other_end = Some(match (&std::mem::take(&mut self.descriptors)[..], &self.rings) {
+            ([], _) if !self.is_local() => OtherEnd::Tcp(wire),
+            ([wakers], Some(_)) => OtherEnd::Local(wire, Wakers::open(wakers)?),
+            ([wakers, region], None) => {
                 self.rings = Some(Rings::open(region, node.me.queue_with(&self.peer))?);
-                Far::Local(wire, Bells::open(bells)?)
+                OtherEnd::Local(wire, Wakers::open(wakers)?)
             }
             _ => bail!(Protocol, "its offer came without its shared memory"),
         });
@@ -181,15 +181,18 @@ impl Link {
     }
 
     fn activate(&mut self, node: &Node, filter: Filter) {
-        let (Some(rings), Some(far)) = (self.rings.take(), self.far.take()) else { return };
+        let (Some(rings), Some(other_end)) = (self.rings.take(), self.other_end.take()) else {
+            return;
+        };
         let (id, mut members) = (self.peer.id, node.members.lock());
-        let outlet = Outlet::new(id, rings.outgoing, far.clone(), filter, self.peer.max_event);
+        let outlet =
+            Outlet::new(id, rings.outgoing, other_end.clone(), filter, self.peer.max_event);
         let missed = node.outbox.lock().add(outlet);
         let text = format!("{} {id} joined", node.noun);
         log::debug!("{text} by {}", if self.is_local() { "shared memory" } else { "TCP" });
         let mut inbox = node.inbox.lock();
         inbox.add_notice(Event::notice(EventKind::Joined, id, &text, missed));
-        inbox.add_stream(id, Reader::new(rings.incoming, id, node.me.max_event), far);
+        inbox.add_stream(id, Reader::new(rings.incoming, id, node.me.max_event), other_end);
         members.by_id.entry(id).and_modify(|member| member.is_active = true);
         drop((inbox, members));
         node.local_links.fetch_add(self.is_local().into(), Relaxed);
@@ -267,7 +270,7 @@ impl Link {
         if let Some(Rings { incoming, .. }) = &self.wire.mirrored
             && incoming.head().swap(self.head, Release) != self.head
         {
-            node.bells.ring(Bell::Events, || node.update_descriptor(&mut node.inbox.lock()));
+            node.wakers.of(Awaited::Events).wake(|| node.update_descriptor(&mut node.inbox.lock()));
         }
         outcome
     }
@@ -307,7 +310,7 @@ impl Link {
                 if self.is_active() {
                     node.outbox.lock().set_filter(id, Filter::new(patterns));
                     // An emit may be waiting for a peer that no longer wants its event.
-                    node.bells.wake_all();
+                    node.wakers.wake_all();
                 } else {
                     self.activate(node, Filter::new(patterns));
                 }
@@ -333,14 +336,14 @@ impl Link {
                 }
                 outgoing.taken().store(taken, Relaxed);
                 outgoing.tail().store(tail, Release);
-                node.bells.ring(Bell::Room, || node.pass_pieces(&mut node.outbox.lock()));
+                node.wakers.of(Awaited::Room).wake(|| node.pass_pieces(&mut node.outbox.lock()));
             }
             (Control::Nudge, Stage::Active, Some(_)) => _ = self.wire.flush(),
             (Control::Nudge, Stage::Active, None) => node.heed_nudge(),
             (Control::Leaving, Stage::Enlisted | Stage::Active, _) => {
                 self.peer_is_leaving = true;
                 node.outbox.lock().stop_emitting_to(id);
-                node.bells.wake_all();
+                node.wakers.wake_all();
             }
             (Control::Goodbye, Stage::Enlisted | Stage::Active, _) => {
                 return Ok(Some(Ending::Left));

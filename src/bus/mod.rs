@@ -5,16 +5,18 @@
 //! them (`inbox`), each on its caller's thread. One thread for each node (`reactor`) looks after
 //! the sockets, so that subscriptions and departures are seen whatever the caller is doing.
 
+pub(crate) mod address;
 mod batch;
-mod bell;
 mod dial;
-pub(crate) mod door;
+mod door;
 mod event;
 pub mod format;
 mod handlers;
 mod inbox;
 mod link;
 mod members;
+#[cfg(test)]
+mod model;
 mod node;
 mod options;
 mod outbox;
@@ -24,16 +26,18 @@ mod reactor;
 pub(crate) mod ring;
 #[cfg(test)]
 mod tests;
+mod waker;
 mod wire;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use self::address::BusAddress;
 use self::dial::ROUND_TRIP;
-use self::door::{Doors, Place};
+use self::door::Doors;
 use self::event::RESERVED_PREFIX;
 pub use self::event::{Event, EventKind, SPARE_BYTES};
 use self::format::frame::Frame;
@@ -44,7 +48,7 @@ use self::members::Holder;
 use self::node::Node;
 pub use self::options::{Options, Standalone, Topology, Transport};
 use self::ranks::Membership;
-use self::reactor::Reactor;
+use self::reactor::RunningNode;
 use crate::job::Job;
 use crate::net::{Token, random_bytes};
 use crate::sys::fork::ProcessLocal;
@@ -86,9 +90,7 @@ pub struct Bus {
     node: Arc<Node>,
     address: String,
     handlers: Arc<Handlers>,
-    reactor: Mutex<Option<Thread>>,
-    /// How the reactor ended.
-    outcome: Arc<OnceLock<Result<()>>>,
+    running: RunningNode,
     membership: Mutex<Option<Membership>>,
     dispatcher: Mutex<Option<Thread>>,
     is_dispatching: AtomicBool,
@@ -112,10 +114,12 @@ impl Bus {
 
     fn open_standalone(options: &Options, own: &Standalone, deadline: Deadline) -> Result<Self> {
         options.check()?;
-        let listen = own.listen.as_ref().map(|address| Place::parse(address, options.transport));
+        let listen =
+            own.listen.as_ref().map(|address| BusAddress::parse(address, options.transport));
         let listen = listen.transpose().map_err(|why| why.context("listen"))?;
         for address in &own.attach {
-            Place::parse_peer(address, options.transport).map_err(|why| why.context("attach"))?;
+            BusAddress::parse_peer(address, options.transport)
+                .map_err(|why| why.context("attach"))?;
         }
         let identity = Identity {
             bus: options.name.clone(),
@@ -124,7 +128,7 @@ impl Bus {
             token: own.token.clone(),
             neighbours: own.attach.len(),
         };
-        let doors = listen.map(|place| Doors::open(&place, options.transport)).transpose()?;
+        let doors = listen.map(|address| Doors::open(&address, options.transport)).transpose()?;
         let bus = Self::start(options, identity, doors.unwrap_or_default())?;
         own.attach.iter().try_for_each(|address| bus.attach(address, deadline))?;
         Ok(bus)
@@ -145,20 +149,12 @@ impl Bus {
             local_name,
             labels: options.labels.clone(),
         };
-        let (poll, waker) = reactor::new_poll()?;
-        let node = Arc::new(Node::new(me, identity.token, options, waker)?);
-        let mut reactor = Reactor::new(node.clone(), poll, doors)?;
-        let outcome = Arc::new(OnceLock::new());
-        let ended = outcome.clone();
-        let thread = sys::thread::spawn("pcoord-bus", move || {
-            ended.get_or_init(|| sys::thread::catch_panic(|| reactor.run())?);
-        })?;
+        let running = RunningNode::start(me, identity.token, options, doors)?;
         Ok(Self {
-            node,
+            node: running.node.clone(),
+            running,
             address,
             handlers: Arc::default(),
-            reactor: Mutex::new(Some(thread)),
-            outcome,
             membership: Mutex::new(None),
             dispatcher: Mutex::new(None),
             is_dispatching: AtomicBool::new(false),
@@ -178,8 +174,8 @@ impl Bus {
         if me.topology == Topology::Alone {
             bail!(Invalid, "PCOORD_BUS_ALONE links nobody");
         }
-        let place = Place::parse_peer(address, me.transport)?;
-        dial::attach(&self.node, &place, deadline)
+        let target = BusAddress::parse_peer(address, me.transport)?;
+        dial::attach(&self.running, &target, deadline)
             .map_err(|why| why.context(format_args!("attaching to {}", quoted(address))))
     }
 
@@ -331,17 +327,11 @@ impl Bus {
         let linger = linger.at_least(ROUND_TRIP);
         self.node.close();
         self.handlers.wake();
-        self.node.request(|requests| {
-            requests.leave_by = Some(linger.min(requests.leave_by.unwrap_or(linger)));
-        });
-        let mut reactor = self.reactor.lock();
-        if let Some(thread) = reactor.take() {
-            thread.join();
-        }
-        if let Some(membership) = self.membership.lock().take() {
-            membership.resign();
-        }
-        self.outcome.get().cloned().unwrap_or(Ok(()))
+        self.running.leave(linger, || {
+            if let Some(membership) = self.membership.lock().take() {
+                membership.resign();
+            }
+        })
     }
 
     /// Shuts down as dropping does, and waits for a handler that another thread is running.

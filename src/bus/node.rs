@@ -3,6 +3,7 @@
 //! `members` is locked before `outbox` or `inbox`, those two are never held together, and a wire's
 //! own lock comes last.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -10,28 +11,26 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
-use mio::Waker;
 
 use super::batch::Batcher;
-use super::bell::{Bell, Bells};
 use super::event::Event;
 use super::format::frame::Frame;
 use super::format::greeting::Greeting;
-use super::inbox::Inbox;
-use super::link::Link;
+use super::inbox::EventInbox;
 use super::members::{Holder, Members, Subscriptions};
 use super::options::{Options, Transport};
 use super::outbox::{Emitted, Outbox, Outlet};
 use super::pattern::Filter;
 use super::ring::{Reader, Rings};
-use super::wire::Far;
+use super::waker::{Awaited, Wakers};
+use super::wire::OtherEnd;
 use crate::net::{Token, stream};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event as Flag;
 use crate::sys::spin::{Pause, Policy, Spinner, Traffic};
 use crate::sys::sync::{Condvar, Mutex};
 use crate::text::{numbered, quoted};
-use crate::{Deadline, Result, bail, sys};
+use crate::{Deadline, Kind, Result, bail, sys};
 
 /// Readers announce room only in eighths of a ring, so a blocked emit also looks by itself, at
 /// intervals that grow from the first of these to the second.
@@ -44,28 +43,19 @@ const PAUSES_FOR_AN_EVENT: u32 = 8;
 const PAUSES_FOR_ROOM: u32 = 256;
 const WAIT_WORTH_A_WARNING: Duration = Duration::from_secs(10);
 
-/// What callers ask of the node's thread.
-#[derive(Default)]
-pub struct Requests {
-    pub dialled: Vec<Link>,
-    /// Leave, and give up on delivering at this time.
-    pub leave_by: Option<Deadline>,
-}
-
 pub struct Node {
     pub me: Greeting,
     /// What ids are called in messages: "rank" or "node".
     pub noun: &'static str,
     pub token: Option<Token>,
-    pub bells: Bells,
-    pub bells_memfd: OwnedFd,
+    pub wakers: Wakers,
+    pub wakers_memfd: OwnedFd,
     pub outbox: CachePadded<Mutex<Outbox>>,
-    pub inbox: CachePadded<Mutex<Inbox>>,
+    pub inbox: CachePadded<Mutex<EventInbox>>,
     pub members: Mutex<Members>,
     /// Notified when `members` changes, a link ends, or the node is shut down.
     pub changed: Condvar,
-    pub requests: Mutex<Requests>,
-    pub waker: Arc<Waker>,
+    reactor: Arc<mio::Waker>,
     spinner: Spinner,
     cpus: usize,
     pub local_links: AtomicUsize,
@@ -81,34 +71,37 @@ impl Node {
         me: Greeting,
         token: Option<Token>,
         options: &Options,
-        waker: Waker,
+        reactor: mio::Waker,
     ) -> Result<Self> {
         let noun = if me.generation.is_some() { "rank" } else { "node" };
-        let ((bells, bells_memfd), waker) = (Bells::create()?, Arc::new(waker));
-        let (mut outbox, mut inbox) = (Outbox::new(noun), Inbox::new(noun));
+        let ((wakers, wakers_memfd), reactor) = (Wakers::create()?, Arc::new(reactor));
+        let (mut outbox, mut inbox) = (Outbox::new(noun), EventInbox::new(noun));
         let mut members = Members::default();
         for pattern in &options.subscribe {
             members.subscriptions.add(pattern, Holder::Caller)?;
         }
         if options.hear_self {
             let ring = Rings::create(me.queue)?.0.outgoing;
-            let far = Far::Own(waker.clone(), bells.clone());
+            let other_end = OtherEnd::Own(reactor.clone(), wakers.clone());
             let filter = Filter::new(members.subscriptions.patterns());
-            inbox.add_stream(me.id, Reader::new(ring.clone(), me.id, me.max_event), far.clone());
-            outbox.add(Outlet::new(me.id, ring, far, filter, me.max_event));
+            inbox.add_stream(
+                me.id,
+                Reader::new(ring.clone(), me.id, me.max_event),
+                other_end.clone(),
+            );
+            outbox.add(Outlet::new(me.id, ring, other_end, filter, me.max_event));
         }
         Ok(Self {
             me,
             noun,
             token,
-            bells,
-            bells_memfd,
+            wakers,
+            wakers_memfd,
             outbox: Mutex::new(outbox).into(),
             inbox: Mutex::new(inbox).into(),
             members: Mutex::new(members),
             changed: Condvar::default(),
-            requests: Mutex::default(),
-            waker,
+            reactor,
             spinner: Spinner::new(),
             cpus: sys::cpu::usable(),
             local_links: AtomicUsize::new(0),
@@ -135,13 +128,12 @@ impl Node {
     pub fn announce_change(&self) {
         drop(self.members.lock());
         self.changed.notify_all();
-        self.bells.wake_all();
+        self.wakers.wake_all();
         self.update_descriptor(&mut self.inbox.lock());
     }
 
-    pub fn request(&self, change: impl FnOnce(&mut Requests)) {
-        change(&mut self.requests.lock());
-        let _ = self.waker.wake();
+    pub fn wake_reactor(&self) {
+        let _ = self.reactor.wake();
     }
 
     /// Whether the two may be linked at all, by the given transport if it is settled.
@@ -245,19 +237,20 @@ impl Node {
         }
         let (mut interval, start) = (RECHECKS.0, Instant::now());
         let (mut recheck, mut has_warned) = (Deadline::after(interval), false);
-        loop {
-            let prepared = self.bells.prepare_to_sleep(Bell::Room);
+        let mut look = || {
             let mut outbox = self.outbox.lock();
             self.pass_pieces(&mut outbox);
-            if self.try_emit(&mut outbox, to, frame)? {
-                return Ok(());
+            match self.try_emit(&mut outbox, to, frame) {
+                Ok(false) => {}
+                outcome => return Break(outcome.map(drop)),
             }
             let is_late = deadline.expired();
             if is_late || recheck.expired() {
                 let laggards = numbered(self.noun, outbox.press_laggards(frame.size()));
                 drop(outbox);
                 if is_late {
-                    bail!(Timeout, "the queue to {laggards} is full; the event went to nobody");
+                    let why = format!("the queue to {laggards} is full; the event went to nobody");
+                    return Break(Err(Kind::Timeout.error(why)));
                 }
                 if !has_warned && start.elapsed() >= WAIT_WORTH_A_WARNING {
                     log::warn!("event {} waits for {laggards} to receive", quoted(frame.name));
@@ -265,20 +258,23 @@ impl Node {
                 }
                 interval = RECHECKS.1.min(interval * 2);
                 recheck = Deadline::after(interval);
-            } else {
-                drop(outbox);
             }
-            self.bells.sleep(Bell::Room, prepared, deadline.min(recheck));
+            Continue(deadline.min(recheck))
+        };
+        loop {
+            if let Some(outcome) = self.wakers.of(Awaited::Room).look_or_sleep(&mut look) {
+                return outcome;
+            }
         }
     }
 
     /// Moves large events on, and has the node's thread told when they can move further.
     pub fn pass_pieces(&self, outbox: &mut Outbox) {
         if outbox.has_pieces() {
-            self.bells.request_nudge(Bell::Room);
+            self.wakers.of(Awaited::Room).request_nudge();
             if outbox.pass_pieces() {
                 // Another large event may be waiting, and so may a shutdown.
-                self.bells.ring(Bell::Room, || _ = self.waker.wake());
+                self.wakers.of(Awaited::Room).wake(|| self.wake_reactor());
             }
         }
     }
@@ -340,11 +336,10 @@ impl Node {
             }
         }
         while !deadline.expired() {
-            let prepared = self.bells.prepare_to_sleep(Bell::Events);
-            if let Some(event) = self.try_recv()? {
-                return Ok(event);
+            let look = || self.try_recv().transpose().map_or(Continue(deadline), Break);
+            if let Some(outcome) = self.wakers.of(Awaited::Events).look_or_sleep(look) {
+                return outcome;
             }
-            self.bells.sleep(Bell::Events, prepared, deadline);
             if let Some(event) = self.try_recv()? {
                 return Ok(event);
             }
@@ -367,10 +362,10 @@ impl Node {
     }
 
     #[inline]
-    pub fn update_descriptor(&self, inbox: &mut Inbox) {
+    pub fn update_descriptor(&self, inbox: &mut EventInbox) {
         let Some(flag) = self.descriptor.get() else { return };
         let is_ready = inbox.is_ready() || {
-            self.bells.request_nudge(Bell::Events);
+            self.wakers.of(Awaited::Events).request_nudge();
             inbox.is_ready() || self.check_open().is_err()
         };
         match (std::mem::replace(&mut inbox.is_signalled, is_ready), is_ready) {
@@ -380,7 +375,7 @@ impl Node {
         }
     }
 
-    /// Does what a bell's nudge may have been for.
+    /// Does what a nudge may have been for.
     pub fn heed_nudge(&self) {
         self.pass_pieces(&mut self.outbox.lock());
         self.update_descriptor(&mut self.inbox.lock());

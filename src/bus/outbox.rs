@@ -4,12 +4,12 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::bell::Bell;
 use super::format::control::Control;
 use super::format::frame::Frame;
 use super::pattern::Filter;
 use super::ring::{Ring, Writer};
-use super::wire::Far;
+use super::waker::Awaited;
+use super::wire::OtherEnd;
 use crate::{Result, bail};
 
 /// A burst over TCP is sent whenever this much has gathered.
@@ -21,7 +21,7 @@ const MOST_ABSENT: usize = 256;
 pub struct Outlet {
     id: u32,
     writer: Writer,
-    far: Far,
+    other_end: OtherEnd,
     filter: Filter,
     max_event: usize,
     /// The one large frame that is passing through the ring in pieces, and how much of it has.
@@ -34,10 +34,10 @@ pub struct Outlet {
 }
 
 impl Outlet {
-    pub fn new(id: u32, ring: Ring, far: Far, filter: Filter, max_event: usize) -> Self {
+    pub fn new(id: u32, ring: Ring, other_end: OtherEnd, filter: Filter, max_event: usize) -> Self {
         let writer = Writer::new(ring);
         let (large, emitted, is_open, is_chosen) = (None, 0, true, false);
-        Self { id, writer, far, filter, max_event, large, emitted, is_open, is_chosen }
+        Self { id, writer, other_end, filter, max_event, large, emitted, is_open, is_chosen }
     }
 
     fn close(&mut self) {
@@ -56,7 +56,7 @@ impl Outlet {
 
     fn look_for_room(&mut self, wanted: usize) -> usize {
         self.writer.room(wanted).unwrap_or_else(|why| {
-            self.far.sever(why);
+            self.other_end.sever(why);
             self.close();
             0
         })
@@ -75,7 +75,7 @@ impl Outlet {
         let len = self.room(rest.len()).min(rest.len());
         if len > 0 {
             self.writer.write([&rest[..len]]);
-            self.far.tell(Bell::Events);
+            self.other_end.tell(Awaited::Events);
         }
         if len < rest.len() && self.is_open {
             self.large = Some((frame, done + len));
@@ -151,8 +151,8 @@ impl Outbox {
     }
 
     #[cfg(test)]
-    pub fn ring_to(&mut self, id: u32) -> (&mut Writer, &Far) {
-        self.find(id).map(|outlet| (&mut outlet.writer, &outlet.far)).expect("a link")
+    pub fn ring_to(&mut self, id: u32) -> (&mut Writer, &OtherEnd) {
+        self.find(id).map(|outlet| (&mut outlet.writer, &outlet.other_end)).expect("a link")
     }
 
     pub fn set_filter(&mut self, id: u32, filter: Filter) {
@@ -214,9 +214,9 @@ impl Outbox {
                 continue;
             }
             outlet.writer.write_frame(frame);
-            match &outlet.far {
-                Far::Tcp(wire) if wire.unsent() < BATCH_BYTES => unsent += 1,
-                far => far.tell(Bell::Events),
+            match &outlet.other_end {
+                OtherEnd::Tcp(wire) if wire.unsent() < BATCH_BYTES => unsent += 1,
+                other_end => other_end.tell(Awaited::Events),
             }
         }
         for absent in &mut self.absent {
@@ -233,7 +233,7 @@ impl Outbox {
         for outlet in self.outlets.iter_mut().filter(|outlet| outlet.is_chosen) {
             if !outlet.accepts(size) {
                 laggards.push(outlet.id);
-                if let Far::Tcp(wire) = &outlet.far {
+                if let OtherEnd::Tcp(wire) = &outlet.other_end {
                     wire.send(Control::Nudge);
                 }
             }
@@ -253,7 +253,7 @@ impl Outbox {
 
     pub fn flush(&self) {
         for outlet in &self.outlets {
-            if let Far::Tcp(wire) = &outlet.far
+            if let OtherEnd::Tcp(wire) = &outlet.other_end
                 && wire.unsent() > 0
             {
                 wire.flush();

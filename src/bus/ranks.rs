@@ -10,14 +10,16 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::address::{BusAddress, LOCAL_SCHEME};
 use super::dial::{self, ROUND_TRIP};
-use super::door::{Doors, LOCAL_SCHEME, Place};
+use super::door::Doors;
 use super::event::{Event, EventKind};
 use super::format::greeting::Generation;
 use super::format::roster::{self, Record};
 use super::members::Members;
 use super::node::Node;
 use super::options::{Options, Transport};
+use super::reactor::RunningNode;
 use super::{Bus, Identity};
 use crate::job::Job;
 use crate::net::codec::{Reader, Writer};
@@ -87,8 +89,8 @@ fn open_nth(
         return Bus::start(options, identity, Doors::default());
     }
     let listen = match options.transport {
-        Transport::Local => Place::Local(String::new()),
-        _ => Place::Tcp(Address::Numeric((job.host_ip(), 0).into())),
+        Transport::Local => BusAddress::Local(String::new()),
+        _ => BusAddress::Tcp(Address::Numeric((job.host_ip(), 0).into())),
     };
     let bus = Bus::start(options, identity, Doors::open(&listen, options.transport)?)?;
     let node = &bus.node;
@@ -98,13 +100,20 @@ fn open_nth(
     let listening = Record {
         local_name: node.me.local_name.clone(),
         address: address.to_owned(),
-        ..membership.farewell.clone()
+        ..membership.departure.clone()
     };
     store.append(&membership.key, &listening.encode(), deadline.at_least(ROUND_TRIP))?;
     if generation.restarts > 0 {
         prune_roster(store, &membership.key, deadline.at_least(ROUND_TRIP))?;
     }
-    Meeting { node, membership: &membership, missing: neighbours, failure: None }.run(deadline)?;
+    Linking {
+        running: &bus.running,
+        node,
+        membership: &membership,
+        missing: neighbours,
+        failure: None,
+    }
+    .run(deadline)?;
     *bus.membership.lock() = Some(membership);
     Ok(bus)
 }
@@ -122,7 +131,7 @@ struct News {
 pub struct Membership {
     store: Store,
     key: Vec<u8>,
-    farewell: Record,
+    departure: Record,
     news: Arc<Mutex<News>>,
     /// For the watch's own calls, so that they can be cut short.
     view: Store,
@@ -142,13 +151,14 @@ impl Membership {
                 sever_if_lost(node, store, rank, &event.why);
             }
         })?;
-        let farewell = Record { rank: node.me.id, instance: node.me.instance, ..Record::default() };
-        Ok(Self { store: store.clone(), key, farewell, news, view, _watch: watch })
+        let departure =
+            Record { rank: node.me.id, instance: node.me.instance, ..Record::default() };
+        Ok(Self { store: store.clone(), key, departure, news, view, _watch: watch })
     }
 
     /// Tells ranks that are restarted later not to wait for this one.
     pub fn resign(self) {
-        let _ = self.store.append(&self.key, &self.farewell.encode(), Deadline::after(ROUND_TRIP));
+        let _ = self.store.append(&self.key, &self.departure.encode(), Deadline::after(ROUND_TRIP));
     }
 }
 
@@ -181,15 +191,17 @@ fn sever_if_lost(node: &Node, store: &Store, rank: u32, why: &str) {
     // The news may be old, and the link the replacement's.
     let Ok(status) = store.status(Deadline::Never) else { return };
     let restarts = greeting.generation.unwrap_or_default().restarts;
-    let seat = status.members.get(rank as usize);
-    if seat.is_some_and(|seat| seat.restarts > restarts || seat.state == MemberState::Lost) {
+    let member = status.members.get(rank as usize);
+    if member.is_some_and(|member| member.restarts > restarts || member.state == MemberState::Lost)
+    {
         let cause = why.split_once(" was lost: ").map_or(why, |(_, cause)| cause);
         wire.sever(Kind::PeerLost.error(cause));
     }
 }
 
 /// The work of linking to every live neighbour.
-struct Meeting<'a> {
+struct Linking<'a> {
+    running: &'a RunningNode,
     node: &'a Node,
     membership: &'a Membership,
     missing: Vec<u32>,
@@ -197,7 +209,7 @@ struct Meeting<'a> {
     failure: Option<(u32, Error)>,
 }
 
-impl Meeting<'_> {
+impl Linking<'_> {
     fn run(mut self, deadline: Deadline) -> Result<()> {
         let (mut backoff, mut patience) = (Backoff::default(), FIRST_PATIENCE);
         let mut must_call = true;
@@ -206,7 +218,7 @@ impl Meeting<'_> {
             if must_call {
                 must_call = !self.call_earlier_ranks(deadline, &mut patience)?;
             }
-            self.excuse_the_gone(deadline)?;
+            self.report_those_gone(deadline)?;
             let pause = if must_call { Deadline::after(backoff.next_pause()) } else { deadline };
             let _ = self.node.wait_for_members(pause.min(deadline), |members| {
                 self.missing.retain(|rank| !is_accounted_for(members, *rank));
@@ -263,22 +275,22 @@ impl Meeting<'_> {
 
     /// False if a call must be repeated.
     fn call_earlier_ranks(&mut self, deadline: Deadline, patience: &mut Duration) -> Result<bool> {
-        let Membership { store, key, farewell, .. } = self.membership;
+        let Membership { store, key, departure, .. } = self.membership;
         let roster = store.try_get(key, deadline.at_least(ROUND_TRIP))?.unwrap_or_default();
         let (mut latest, mut is_earlier) = (BTreeMap::new(), true);
         for record in roster::parse(&roster)? {
-            is_earlier &= record.instance != farewell.instance;
+            is_earlier &= record.instance != departure.instance;
             latest.insert(record.rank, (is_earlier, record));
         }
         let mut all_answered = true;
         for &rank in &self.missing {
             match latest.get(&rank) {
                 Some((_, record)) if record.has_left() => {
-                    excuse(self.node, rank, EventKind::Left, &format!("rank {rank} left"));
+                    report_gone(self.node, rank, EventKind::Left, &format!("rank {rank} left"));
                 }
                 Some((true, record)) => {
                     let limit = deadline.at_least(ROUND_TRIP).min(Deadline::after(*patience));
-                    let Err(why) = call(self.node, record, limit) else { continue };
+                    let Err(why) = call(self.running, record, limit) else { continue };
                     match why.kind {
                         Kind::Invalid | Kind::System | Kind::Limit | Kind::Closed => {
                             return Err(why);
@@ -299,7 +311,7 @@ impl Meeting<'_> {
         Ok(all_answered)
     }
 
-    fn excuse_the_gone(&mut self, deadline: Deadline) -> Result<()> {
+    fn report_those_gone(&mut self, deadline: Deadline) -> Result<()> {
         let members = self.node.members.lock();
         self.missing.retain(|rank| !is_accounted_for(&members, *rank));
         drop(members);
@@ -310,11 +322,11 @@ impl Meeting<'_> {
         // The news may be old: a replay of a loss, with the restart still to come.
         let status = self.membership.store.status(deadline.at_least(ROUND_TRIP))?;
         for &rank in &self.missing {
-            let state = status.members.get(rank as usize).map(|seat| seat.state);
+            let state = status.members.get(rank as usize).map(|member| member.state);
             if let (Some((kind, why)), Some(MemberState::Left | MemberState::Lost)) =
                 (gone.get(&rank), state)
             {
-                excuse(self.node, rank, *kind, why);
+                report_gone(self.node, rank, *kind, why);
             }
         }
         Ok(())
@@ -326,18 +338,18 @@ fn is_accounted_for(members: &Members, rank: u32) -> bool {
 }
 
 /// Reports a neighbour that went before it was ever linked.
-fn excuse(node: &Node, rank: u32, kind: EventKind, text: &str) {
+fn report_gone(node: &Node, rank: u32, kind: EventKind, text: &str) {
     let mut members = node.members.lock();
     if !members.by_id.contains_key(&rank) && members.departed.insert(rank) {
         node.inbox.lock().add_notice(Event::notice(kind, rank, text, 0));
     }
 }
 
-fn call(node: &Node, record: &Record, deadline: Deadline) -> Result<()> {
-    let (me, Record { rank, local_name, address, .. }) = (node.me.id, record);
-    let may_be_local = node.me.transport.allows(Transport::Local) && !local_name.is_empty();
+fn call(running: &RunningNode, record: &Record, deadline: Deadline) -> Result<()> {
+    let (me, Record { rank, local_name, address, .. }) = (&running.node.me, record);
+    let may_be_local = me.transport.allows(Transport::Local) && !local_name.is_empty();
     if may_be_local {
-        match dial::call(node, &Place::Local(local_name.clone()), deadline) {
+        match dial::call(running, &BusAddress::Local(local_name.clone()), deadline) {
             Err(why) if matches!(why.kind, Kind::Unreachable | Kind::Refused) => {
                 if address.is_empty() {
                     return Err(why.context("the local transport is forced"));
@@ -347,7 +359,7 @@ fn call(node: &Node, record: &Record, deadline: Deadline) -> Result<()> {
         }
     }
     if address.is_empty() {
-        bail!(Invalid, "rank {rank} and rank {me} force different transports");
+        bail!(Invalid, "rank {rank} and rank {} force different transports", me.id);
     }
-    dial::call(node, &Place::Tcp(Address::parse(address)?), deadline)
+    dial::call(running, &BusAddress::Tcp(Address::parse(address)?), deadline)
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use mio::unix::SourceFd;
@@ -12,11 +12,15 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use super::door::{Door, Stranger};
 use super::format::SERVICE;
 use super::format::control::Control;
-use super::link::{Ending, Link, Pause};
+use super::format::greeting::Greeting;
+use super::link::{Ending, Pause, PeerLink};
 use super::node::Node;
+use super::options::Options;
 use crate::error::Doing;
-use crate::net::Spare;
+use crate::net::{self, Spare};
 use crate::sys::fd::making_above_stdio;
+use crate::sys::sync::Mutex;
+use crate::sys::thread::{self, Thread};
 use crate::text::numbered;
 use crate::{Deadline, Error, Kind, Result, bail};
 
@@ -31,16 +35,68 @@ const MOST_STRANGERS: usize = 512;
 /// unfinished work is looked at. Nothing ticks in an idle node.
 const TICK: Duration = Duration::from_millis(50);
 
-/// The thread's `epoll`, and the waker for it.
-pub fn new_poll() -> Result<(Poll, Waker)> {
-    making_above_stdio(|| {
-        let poll = Poll::new().doing("creating an epoll")?;
-        let waker = Waker::new(poll.registry(), WAKER).doing("creating an eventfd")?;
-        Ok((poll, waker))
-    })
+/// What callers ask of the thread.
+#[derive(Default)]
+struct Requests {
+    dialled: Vec<PeerLink>,
+    /// Leave, and give up on delivering at this time.
+    leave_by: Option<Deadline>,
 }
 
-pub struct Reactor {
+/// A node whose thread has been started.
+pub struct RunningNode {
+    pub node: Arc<Node>,
+    requests: Arc<Mutex<Requests>>,
+    thread: Mutex<Option<Thread>>,
+    /// How the thread ended.
+    outcome: Arc<OnceLock<Result<()>>>,
+}
+
+impl RunningNode {
+    pub fn start(
+        me: Greeting,
+        token: Option<net::Token>,
+        options: &Options,
+        doors: Vec<Door>,
+    ) -> Result<Self> {
+        let (poll, waker) = making_above_stdio(|| {
+            let poll = Poll::new().doing("creating an epoll")?;
+            let waker = Waker::new(poll.registry(), WAKER).doing("creating an eventfd")?;
+            Ok((poll, waker))
+        })?;
+        let node = Arc::new(Node::new(me, token, options, waker)?);
+        let mut reactor = Reactor::new(node.clone(), poll, doors)?;
+        let (requests, outcome) = (reactor.requests.clone(), Arc::new(OnceLock::new()));
+        let ended = outcome.clone();
+        let thread = thread::spawn("pcoord-bus", move || {
+            ended.get_or_init(|| thread::catch_panic(|| reactor.run())?);
+        })?;
+        Ok(Self { node, requests, thread: Mutex::new(Some(thread)), outcome })
+    }
+
+    /// Gives the thread a link that a caller has dialled.
+    pub fn add(&self, link: PeerLink) {
+        self.requests.lock().dialled.push(link);
+        self.node.wake_reactor();
+    }
+
+    /// Ends the thread, and then runs `after`, before any caller of this returns.
+    pub fn leave(&self, linger: Deadline, after: impl FnOnce()) -> Result<()> {
+        let mut requests = self.requests.lock();
+        requests.leave_by = Some(linger.min(requests.leave_by.unwrap_or(linger)));
+        drop(requests);
+        self.node.wake_reactor();
+        let mut running = self.thread.lock();
+        if let Some(thread) = running.take() {
+            thread.join();
+            after();
+        }
+        self.outcome.get().cloned().unwrap_or(Ok(()))
+    }
+}
+
+struct Reactor {
+    requests: Arc<Mutex<Requests>>,
     node: Arc<Node>,
     poll: Poll,
     doors: Vec<Door>,
@@ -48,7 +104,7 @@ pub struct Reactor {
     /// Tokens are never reused, and a stranger keeps its token as a link.
     last_token: usize,
     strangers: HashMap<Token, Stranger>,
-    links: HashMap<Token, Link>,
+    links: HashMap<Token, PeerLink>,
     /// Links whose turn ended before their input did.
     unfinished: Vec<Token>,
     scratch: Vec<u8>,
@@ -58,8 +114,9 @@ pub struct Reactor {
 }
 
 impl Reactor {
-    pub fn new(node: Arc<Node>, poll: Poll, doors: Vec<Door>) -> Result<Self> {
+    fn new(node: Arc<Node>, poll: Poll, doors: Vec<Door>) -> Result<Self> {
         let this = Self {
+            requests: Arc::default(),
             node,
             poll,
             doors,
@@ -92,7 +149,7 @@ impl Reactor {
     }
 
     /// Returns once the node has left: `Timeout` if that cut off events.
-    pub fn run(&mut self) -> Result<()> {
+    fn run(&mut self) -> Result<()> {
         let mut events = Events::with_capacity(256);
         loop {
             let wake_at = self.next_tick.min(self.leave_by.unwrap_or(Deadline::Never));
@@ -147,7 +204,7 @@ impl Reactor {
             self.admit_callers();
         }
         if self.leave_by.is_some() {
-            // A peer that we have hung up on can still answer a bell, and then its nudge is lost.
+            // A peer that we have hung up on can still take our request for a nudge, which is lost.
             self.node.heed_nudge();
         }
         self.strangers.retain(|_, stranger| !stranger.greet_by.expired());
@@ -165,7 +222,7 @@ impl Reactor {
     }
 
     fn heed_requests(&mut self) {
-        let requests = std::mem::take(&mut *self.node.requests.lock());
+        let requests = std::mem::take(&mut *self.requests.lock());
         for link in requests.dialled {
             match self.watch_socket(&link.wire.socket) {
                 Ok(token) if self.leave_by.is_none() => _ = self.links.insert(token, link),
@@ -273,7 +330,7 @@ impl Reactor {
     fn enlist(&mut self, token: Token) -> Pause {
         let (node, peer) = (self.node.clone(), self.links[&token].peer.clone());
         let (noun, id) = (node.noun, peer.id);
-        let is_rival = |link: &Link| link.is_enlisted() && link.peer.id == id;
+        let is_rival = |link: &PeerLink| link.is_enlisted() && link.peer.id == id;
         if let Some(rival) = self.links.iter().find(|(_, link)| is_rival(link)).map(|(t, _)| *t) {
             // It may have ended already.
             self.serve(rival, false);
@@ -327,7 +384,7 @@ impl Reactor {
 
     fn check_delivery(&self) -> Result<()> {
         let mut outbox = self.node.outbox.lock();
-        let mut is_short = |link: &Link| {
+        let mut is_short = |link: &PeerLink| {
             !link.peer_is_leaving
                 && (outbox.is_unfinished(link.peer.id) || !link.wire.is_confirmed())
         };

@@ -13,6 +13,7 @@ use super::event::{Event, SPARE_BYTES};
 use super::format::frame::{Frame, HEADER_LEN, Header};
 use super::format::region::{self, Layout};
 use crate::sys::allocate;
+use crate::sys::atomics::Atomic;
 use crate::sys::bus::{self as sys, Span};
 use crate::sys::cpu::{prefetch, prefetch_to_write};
 use crate::sys::memory::{self, Mapping};
@@ -21,9 +22,44 @@ use crate::{Result, bail};
 /// Bytes of small events that pass while a cache line comes from another core.
 const FETCH_AHEAD: usize = 512;
 
+/// The memory that rings lie in, so that loom can stand in for it: see `model`.
+pub trait Region {
+    type Counter: Atomic<u64>;
+    fn counter(&self, offset: usize) -> &Self::Counter;
+    fn write(&self, offset: usize, bytes: &[u8]);
+    fn read(&self, offset: usize, into: &mut [u8]);
+    fn append_to(&self, bytes: &mut Vec<u8>, span: Span);
+    /// Only to prefetch.
+    fn address(&self, offset: usize) -> *const u8;
+}
+
+impl Region for Arc<Mapping> {
+    type Counter = AtomicU64;
+    #[inline(always)]
+    fn counter(&self, offset: usize) -> &AtomicU64 {
+        self.u64_at(offset)
+    }
+    #[inline(always)]
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        Mapping::write(self, offset, bytes);
+    }
+    #[inline(always)]
+    fn read(&self, offset: usize, into: &mut [u8]) {
+        Mapping::read(self, offset, into);
+    }
+    #[inline(always)]
+    fn append_to(&self, bytes: &mut Vec<u8>, span: Span) {
+        sys::append(bytes, self, span);
+    }
+    #[inline(always)]
+    fn address(&self, offset: usize) -> *const u8 {
+        self.pointer(offset, 0)
+    }
+}
+
 #[derive(Clone, Debug)]
-pub struct Ring {
-    region: Arc<Mapping>,
+pub struct Ring<R = Arc<Mapping>> {
+    region: R,
     layout: Layout,
     capacity: usize,
 }
@@ -57,16 +93,16 @@ impl Rings {
 
     fn within(mapping: Mapping, capacity: usize, outgoing: usize) -> Self {
         let mapping = Arc::new(mapping);
-        let ring = |direction| Ring {
-            region: mapping.clone(),
-            layout: region::layout(direction, capacity),
-            capacity,
-        };
+        let ring = |direction| Ring::new(mapping.clone(), direction, capacity);
         Self { outgoing: ring(outgoing), incoming: ring(1 - outgoing) }
     }
 }
 
-impl Ring {
+impl<R: Region> Ring<R> {
+    pub fn new(region: R, direction: usize, capacity: usize) -> Self {
+        Self { region, layout: region::layout(direction, capacity), capacity }
+    }
+
     #[inline]
     pub fn capacity(&self) -> usize {
         self.capacity
@@ -79,18 +115,18 @@ impl Ring {
     }
 
     #[inline]
-    pub fn head(&self) -> &AtomicU64 {
-        self.region.u64_at(self.layout.head)
+    pub fn head(&self) -> &R::Counter {
+        self.region.counter(self.layout.head)
     }
 
     #[inline]
-    pub fn tail(&self) -> &AtomicU64 {
-        self.region.u64_at(self.layout.tail)
+    pub fn tail(&self) -> &R::Counter {
+        self.region.counter(self.layout.tail)
     }
 
     #[inline]
-    pub fn taken(&self) -> &AtomicU64 {
-        self.region.u64_at(self.layout.taken)
+    pub fn taken(&self) -> &R::Counter {
+        self.region.counter(self.layout.taken)
     }
 
     #[inline]
@@ -102,7 +138,7 @@ impl Ring {
 
     #[inline]
     fn address(&self, position: u64) -> *const u8 {
-        self.region.pointer(self.spans(position, 0)[0].0, 0)
+        self.region.address(self.spans(position, 0)[0].0)
     }
 
     #[inline]
@@ -126,7 +162,9 @@ impl Ring {
             }
         }
     }
+}
 
+impl Ring {
     /// Sends `prefix`, and then `len` of the ring's bytes.
     pub fn send(
         &self,
@@ -151,15 +189,15 @@ impl Ring {
 }
 
 #[derive(Debug)]
-pub struct Writer {
-    pub ring: Ring,
+pub struct Writer<R = Arc<Mapping>> {
+    pub ring: Ring<R>,
     head: u64,
     /// The room that the reader is known to have left.
     room: usize,
 }
 
-impl Writer {
-    pub fn new(ring: Ring) -> Self {
+impl<R: Region> Writer<R> {
+    pub fn new(ring: Ring<R>) -> Self {
         Self { head: 0, room: ring.capacity, ring }
     }
 
@@ -223,8 +261,8 @@ impl Writer {
 
 /// Turns a ring's bytes back into events.
 #[derive(Debug)]
-pub struct Reader {
-    ring: Ring,
+pub struct Reader<R = Arc<Mapping>> {
+    ring: Ring<R>,
     sender: u32,
     max_event: usize,
     tail: u64,
@@ -237,8 +275,8 @@ pub struct Reader {
     partial: Option<(Header, Vec<u8>)>,
 }
 
-impl Reader {
-    pub fn new(ring: Ring, sender: u32, max_event: usize) -> Self {
+impl<R: Region> Reader<R> {
+    pub fn new(ring: Ring<R>, sender: u32, max_event: usize) -> Self {
         Self { ring, sender, max_event, tail: 0, unread: 0, taken: 0, announced: 0, partial: None }
     }
 
@@ -331,9 +369,9 @@ impl Reader {
     #[inline(always)]
     fn append(&mut self, body: &mut Vec<u8>, len: usize) {
         let [first, wrapped] = self.ring.spans(self.tail, len);
-        sys::append(body, &self.ring.region, first);
+        self.ring.region.append_to(body, first);
         if wrapped.1 > 0 {
-            sys::append(body, &self.ring.region, wrapped);
+            self.ring.region.append_to(body, wrapped);
         }
         self.skip(len);
     }

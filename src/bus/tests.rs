@@ -60,9 +60,9 @@ fn send_control(bus: &Bus, control: Control) {
 
 fn write_raw(bus: &Bus, bytes: &[u8]) {
     let mut outbox = bus.node.outbox.lock();
-    let (writer, far) = outbox.ring_to(0);
+    let (writer, other_end) = outbox.ring_to(0);
     writer.write([bytes]);
-    far.tell(bell::Bell::Events);
+    other_end.tell(waker::Awaited::Events);
 }
 
 #[test]
@@ -96,9 +96,9 @@ fn a_malformed_event_costs_only_its_link() {
     }
     costs_only_its_link(Transport::Local, "counters are garbled", |bus| {
         let mut outbox = bus.node.outbox.lock();
-        let (writer, far) = outbox.ring_to(0);
+        let (writer, other_end) = outbox.ring_to(0);
         writer.ring.head().store(u64::MAX, Relaxed);
-        far.tell(bell::Bell::Events);
+        other_end.tell(waker::Awaited::Events);
     });
 }
 
@@ -117,12 +117,12 @@ fn a_goodbye_in_the_middle_of_an_event_is_a_loss() {
 fn an_offer_with_the_wrong_memory_is_refused() {
     let victim = open(0, Transport::Local, &[]);
     let culprit = open(1, Transport::Local, &[]);
-    let socket = local::connect_once(&door::socket_name(&victim.node.me.local_name)).unwrap();
+    let socket = local::connect_once(&address::socket_name(&victim.node.me.local_name)).unwrap();
     let link = Blocking { socket: socket.as_fd(), deadline: soon(), cancel: None };
     let greeting = culprit.node.me.encode();
     let client = crate::net::handshake::Client::new(&format::SERVICE, None, &greeting).unwrap();
     client.run(&link).unwrap();
-    let (mut offer, page) = (Vec::new(), culprit.node.bells_memfd.as_fd());
+    let (mut offer, page) = (Vec::new(), culprit.node.wakers_memfd.as_fd());
     Control::Offer.encode(&mut offer);
     local::send_with_fds(&socket, &offer, &[page, page]).unwrap();
 
@@ -161,7 +161,7 @@ fn a_nudge_lost_during_a_shutdown_does_not_strand_a_large_event() {
         scope.spawn(|| sender.shutdown(soon()).unwrap());
         assert_eq!(next_from(&bystander, 0).kind, EventKind::Left);
         // As the bystander would, had it been reading when the sender hung up.
-        sender.node.bells.ring(bell::Bell::Room, || ());
+        sender.node.wakers.of(waker::Awaited::Room).wake(|| ());
         assert_eq!(next_from(&receiver, 0).data(), [7; 20_000]);
     });
 }

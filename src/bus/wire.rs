@@ -11,12 +11,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use mio::Waker;
 use socket2::SockRef;
 
-use super::bell::{Bell, Bells};
 use super::format::control::Control;
 use super::ring::Rings;
+use super::waker::{Awaited, Wakers};
 use crate::Error;
 use crate::net::stream;
 use crate::sys::sync::Mutex;
@@ -169,20 +168,20 @@ impl Wire {
 
 /// The other end of a ring, and the way to tell it of a change.
 #[derive(Clone, Debug)]
-pub enum Far {
-    Local(Arc<Wire>, Bells),
+pub enum OtherEnd {
+    Local(Arc<Wire>, Wakers),
     Tcp(Arc<Wire>),
     /// A node that hears itself.
-    Own(Arc<Waker>, Bells),
+    Own(Arc<mio::Waker>, Wakers),
 }
 
-impl Far {
+impl OtherEnd {
     #[inline]
-    pub fn tell(&self, bell: Bell) {
+    pub fn tell(&self, awaited: Awaited) {
         match self {
-            Self::Local(wire, bells) => bells.ring(bell, || wire.send(Control::Nudge)),
+            Self::Local(wire, wakers) => wakers.of(awaited).wake(|| wire.send(Control::Nudge)),
             Self::Tcp(wire) => _ = wire.flush(),
-            Self::Own(waker, bells) => bells.ring(bell, || _ = waker.wake()),
+            Self::Own(reactor, wakers) => wakers.of(awaited).wake(|| _ = reactor.wake()),
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{accepted, assert_printable};
 use crate::bus::Transport;
-use crate::bus::door::Place;
+use crate::bus::address::BusAddress;
 use crate::channel::endpoint::Endpoint;
 use crate::channel::unity::side::Uuid;
 use crate::job::hostlist::{self, MOST_HOSTS};
@@ -41,7 +41,8 @@ fn addresses(text: &str) {
         accepted(endpoint.for_worker(text.len() as u32));
         assert_eq!(Endpoint::parse(&endpoint.to_string()), Ok(endpoint));
     }
-    if let Some(Place::Tcp(address)) = accepted(Place::parse_peer(text, Transport::Auto)) {
+    if let Some(BusAddress::Tcp(address)) = accepted(BusAddress::parse_peer(text, Transport::Auto))
+    {
         assert_ne!(address.port(), 0);
     }
 }

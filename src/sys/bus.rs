@@ -1,9 +1,7 @@
 //! Moves bytes between a shared mapping and a socket or a vector, with no copy in between.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd};
-
-use nix::sys::timerfd::TimerFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use super::memory::Mapping;
 
@@ -63,11 +61,4 @@ pub fn recv(
     let mut parts = [part(mapping, spans[0]), part(mapping, spans[1]), overflow];
     // SAFETY: every part is writable for its length, and nothing borrows a mapping's bytes.
     count(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message(&mut parts), 0) })
-}
-
-/// As `fd::above_stdio`, which needs conversions that a `TimerFd` lacks.
-pub fn timer_above_stdio(timer: TimerFd) -> io::Result<TimerFd> {
-    let copy = super::fd::above_stdio(timer.as_fd().try_clone_to_owned()?)?;
-    // SAFETY: the copy is a timer too, and its ownership passes on.
-    Ok(unsafe { TimerFd::from_raw_fd(copy.into_raw_fd()) })
 }
