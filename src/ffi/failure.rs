@@ -58,8 +58,7 @@ pub unsafe extern "C" fn pcoord_fail(message: *const c_char) -> c_int {
     barrier::value("pcoord_fail", 1, || {
         // SAFETY: the header's contract.
         let message = unsafe { args::optional_c_bytes(message) }.unwrap_or_default();
-        crate::job::detect::torchrun::forward_failures();
-        crate::process::report_failure(&String::from_utf8_lossy(message));
+        crate::job::report_failure(&String::from_utf8_lossy(message));
         Ok(1)
     })
 }

@@ -1,9 +1,6 @@
 //! `pcoord_job_*`.
 
 use std::ffi::{CString, c_char, c_void};
-use std::sync::Arc;
-use std::thread::{self, ThreadId};
-use std::time::Duration;
 
 use super::args::{self, Out, UserPointer};
 use super::barrier;
@@ -11,46 +8,14 @@ use super::options::{self, Options};
 use super::status::pcoord_status_t;
 use super::store::pcoord_store_t;
 use crate::job::Job;
-use crate::store::Watch;
-use crate::sys::sync::{Condvar, Mutex};
-use crate::{Deadline, text};
-
-const DESTROY_LINGER: Duration = Duration::from_secs(60);
+use crate::text;
 
 /// This process as one rank of a job, under any launcher or none. Thread-safe.
 pub struct pcoord_job_t {
-    peer_lost: Mutex<Option<Watch>>,
-    callers: Arc<Callers>,
     pub(crate) job: Job,
     store: pcoord_store_t,
     info: pcoord_job_info_t,
     _launcher: CString,
-}
-
-/// The threads that are in the callback. One that unregisters itself outlives its watch.
-#[derive(Default)]
-struct Callers {
-    threads: Mutex<Vec<ThreadId>>,
-    returned: Condvar,
-}
-
-impl Callers {
-    fn run(&self, callback: impl FnOnce()) {
-        let me = thread::current().id();
-        self.threads.lock().push(me);
-        callback();
-        self.threads.lock().retain(|thread| *thread != me);
-        self.returned.notify_all();
-    }
-
-    /// Returns at once inside the callback.
-    fn wait_until_idle(&self) {
-        let me = thread::current().id();
-        let mut threads = self.threads.lock();
-        while !threads.is_empty() && !threads.contains(&me) {
-            self.returned.wait(&mut threads);
-        }
-    }
 }
 
 /// Options for pcoord_job_join.
@@ -89,8 +54,6 @@ impl pcoord_job_t {
         let info = job.info();
         let launcher = text::c_string(info.launcher);
         Self {
-            peer_lost: Mutex::new(None),
-            callers: Arc::default(),
             store: pcoord_store_t::of_job(job.store().clone()),
             info: pcoord_job_info_t {
                 rank: info.rank,
@@ -106,13 +69,6 @@ impl pcoord_job_t {
             _launcher: launcher,
             job,
         }
-    }
-
-    /// Dropping a watch waits for its callback, which may call us, so the lock is released first.
-    fn unregister(&self) {
-        let watch = self.peer_lost.lock().take();
-        drop(watch);
-        self.callers.wait_until_idle();
     }
 }
 
@@ -256,16 +212,13 @@ pub unsafe extern "C" fn pcoord_job_on_peer_lost(
     barrier::status("pcoord_job_on_peer_lost", || {
         // SAFETY: the header's contract.
         let job = unsafe { args::handle(job, "job") }?;
-        job.unregister();
-        let Some(callback) = callback else { return Ok(()) };
-        let (user, callers) = (UserPointer(user), job.callers.clone());
-        let watch = job.job.on_peer_lost(move |rank, why| {
+        let user = UserPointer(user);
+        job.job.on_peer_lost(callback.map(|callback| {
             // SAFETY: the caller vouched for the callback, and the text outlives the call.
-            callers.run(|| unsafe { callback(rank, text::c_string(why).as_ptr(), user.get()) })
-        })?;
-        let raced = job.peer_lost.lock().replace(watch);
-        drop(raced);
-        Ok(())
+            move |rank, why: &str| unsafe {
+                callback(rank, text::c_string(why).as_ptr(), user.get())
+            }
+        }))
     })
 }
 
@@ -290,10 +243,7 @@ pub unsafe extern "C" fn pcoord_job_destroy(job: *mut pcoord_job_t) {
     barrier::value("pcoord_job_destroy", (), || {
         // SAFETY: the header's contract.
         if let Some(job) = unsafe { job.as_ref() } {
-            // First, so that a callback that is blocked in the store returns.
-            job.job.store().shutdown();
-            job.unregister();
-            job.job.shutdown(Deadline::after(DESTROY_LINGER));
+            job.job.finish();
         }
         // SAFETY: the header's contract, and no callback can be using the handle any more.
         drop(unsafe { args::take(job) });

@@ -1,11 +1,11 @@
-//! What a launcher or a cluster's engine tells a rank: PMI lines, rank 0's card, and variables.
+//! What a launcher or a cluster's engine tells a rank: PMI lines, rank 0's address, and variables.
 
 use std::collections::BTreeMap;
 
 use super::{accepted, scripted_peer};
 use crate::job::detect::{Placement, Variables, detect_among};
-use crate::job::join::card::Card;
 use crate::job::join::pmi::Pmi;
+use crate::job::join::published::PublishedAddress;
 use crate::launcher::nodes::Choices;
 
 pub fn run(input: &[u8]) {
@@ -17,8 +17,11 @@ pub fn run(input: &[u8]) {
             assert!(text.contains(&format!("value={value}")) && !value.contains([' ', '\n']));
         }
     }
-    if let Some(card) = accepted(Card::decode(&text)) {
-        assert!(Card::decode(&Card::encode(Ok(&card))).unwrap() == card);
+    if let Some(published) = accepted(PublishedAddress::decode(&text)) {
+        assert!(
+            PublishedAddress::decode(&PublishedAddress::encode(Ok(&published))).unwrap()
+                == published
+        );
     }
     let variables: BTreeMap<String, String> = (text.lines())
         .filter_map(|line| line.split_once('='))
@@ -33,7 +36,7 @@ pub fn run(input: &[u8]) {
         for place in [local_rank.zip(local_size), node_rank.zip(node_count)] {
             assert!(place.is_none_or(|(index, count)| index < count && count <= world_size));
         }
-        accepted(detection.launch.venue);
+        accepted(detection.launch.known_address);
     }
     let topology = accepted(Choices::default().resolve_in(&variables));
     if let Some(cluster) = topology.and_then(|topology| topology.cluster) {

@@ -4,6 +4,7 @@ pub mod detect;
 pub mod hostlist;
 pub mod interface;
 pub(crate) mod join;
+mod peer_lost;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -12,12 +13,14 @@ use std::time::Duration;
 
 pub use join::Explanation;
 
+use self::peer_lost::PeerLostListener;
 use crate::net::Token;
-use crate::store::{Interest, Store, Watch};
+use crate::store::Store;
 use crate::{Deadline, Result, bail, process};
 
 /// What a peer-lost listener is given in place of a rank, when it is the store that was lost.
 pub const THE_STORE: u32 = u32::MAX;
+const LINGER_TO_FINISH: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Info {
@@ -39,6 +42,7 @@ pub struct Info {
 pub struct Job(Arc<Shared>);
 
 struct Shared {
+    peer_lost: PeerLostListener,
     joined: join::Joined,
     stop_requested: AtomicBool,
 }
@@ -47,7 +51,8 @@ impl Job {
     /// Returns once every rank has joined. `store` overrides `PCOORD_STORE` and the launcher's.
     pub fn join(store: Option<&str>, deadline: Deadline) -> Result<Self> {
         let joined = join::join(store, deadline)?;
-        Ok(Self(Arc::new(Shared { joined, stop_requested: AtomicBool::new(false) })))
+        let (peer_lost, stop_requested) = Default::default();
+        Ok(Self(Arc::new(Shared { peer_lost, joined, stop_requested })))
     }
 
     pub fn info(&self) -> &Info {
@@ -76,12 +81,14 @@ impl Job {
         self.store().pause(length);
     }
 
-    /// Runs `listener` on a thread of its own for each loss, earlier ones included, until the
-    /// returned watch is dropped.
-    pub fn on_peer_lost(&self, listener: impl Fn(u32, &str) + Send + 'static) -> Result<Watch> {
-        self.store().watch(Interest::Losses, move |event| {
-            listener(event.rank.unwrap_or(THE_STORE), &event.why);
-        })
+    /// Runs `listener` on a thread of its own for each loss, earlier ones included. It replaces the
+    /// previous one, after waiting for a call of that.
+    pub fn on_peer_lost(
+        &self,
+        listener: Option<impl Fn(u32, &str) + Send + 'static>,
+    ) -> Result<()> {
+        self.0.peer_lost.clear();
+        listener.map_or(Ok(()), |listener| self.0.peer_lost.set(self.store(), listener))
     }
 
     /// Safe in a signal handler: the request travels with the next `should_stop`.
@@ -109,4 +116,18 @@ impl Job {
             server.shutdown(linger);
         }
     }
+
+    /// Shuts down with the usual linger, once a running listener has returned.
+    pub fn finish(&self) {
+        // First, so that a listener that is blocked in the store returns.
+        self.store().shutdown();
+        self.0.peer_lost.clear();
+        self.shutdown(Deadline::after(LINGER_TO_FINISH));
+    }
+}
+
+/// Tells whoever started this process or task why it fails, whether or not it has joined a job.
+pub fn report_failure(message: &str) {
+    detect::torchrun::forward_failures();
+    process::report_failure(message);
 }

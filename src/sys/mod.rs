@@ -11,12 +11,12 @@ pub mod fork;
 pub mod futex;
 pub mod global;
 pub mod group;
-pub mod launcher;
 mod load;
 pub mod logging;
 pub mod memory;
 #[cfg(test)]
 pub mod model;
+pub mod mpi_libraries;
 pub mod pool;
 pub mod process;
 pub mod procfs;

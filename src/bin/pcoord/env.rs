@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::Subcommand;
 use pcoord::error::Doing;
 use pcoord::job::Explanation;
-use pcoord::{Kind, Result, sys};
+use pcoord::{Result, sys};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -26,14 +26,10 @@ impl Command {
     pub fn execute(self) -> Result<ExitCode> {
         let Self::Env { json } = self;
         let explanation = Explanation::of_this_process();
-        let text = if json {
-            serde_json::to_string(&explanation).doing("writing JSON")? + "\n"
-        } else {
-            explanation.to_string()
-        };
+        let text = if json { explanation.to_json()? } else { explanation.to_string() };
         // One write, so that the lines of ranks that share a terminal stay together.
         sys::fd::write_all(std::io::stdout().as_fd(), text.as_bytes())
             .doing("writing to standard output")?;
-        explanation.error.map_or(Ok(ExitCode::SUCCESS), |why| Err(Kind::Invalid.error(why)))
+        explanation.check().map(|()| ExitCode::SUCCESS)
     }
 }

@@ -25,9 +25,9 @@ fn read(variables: &Variables) -> Result<Launch> {
     let placement =
         Placement::checked(variables, WORLD, position(variables, LOCAL)?, (None, None))?;
     let carrier = pmi_carrier(variables, PmiServer::Hydra)?;
-    let mut venue = plain::venue(variables, &placement);
+    let mut known_address = plain::known_address(variables, &placement);
     if carrier.is_none() {
-        venue = venue.map_err(|error| error.context("PMI_FD is not set"));
+        known_address = known_address.map_err(|error| error.context("PMI_FD is not set"));
     }
-    Ok(Launch { placement, identity: "hydra".into(), carrier, venue })
+    Ok(Launch { placement, identity: "hydra".into(), carrier, known_address })
 }

@@ -52,7 +52,7 @@ pub struct Launch {
     pub identity: String,
     pub carrier: Option<Carrier>,
     /// For when there is no carrier, or it cannot be used. An error says what is lacking.
-    pub venue: Result<Venue>,
+    pub known_address: Result<KnownAddress>,
 }
 
 /// The launcher's own means of passing a few bytes from rank 0 to the others.
@@ -76,9 +76,9 @@ pub enum PmiServer {
     Slurm,
 }
 
-/// A place to meet that every rank can work out by itself.
+/// An address of the store that every rank can work out by itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Venue {
+pub struct KnownAddress {
     /// Names or addresses that the hosting rank may have; none if all ranks are on this node.
     pub hosts: Vec<String>,
     /// `None`: one of the ports that follow from the job's identity.

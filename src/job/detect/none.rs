@@ -1,6 +1,6 @@
 //! No launcher: a job of one, unless something shows that there should be more.
 
-use super::{Launch, Launcher, OVERRIDE, Placement, Variables, Venue};
+use super::{KnownAddress, Launch, Launcher, OVERRIDE, Placement, Variables};
 use crate::text::quoted;
 use crate::{Result, bail};
 
@@ -41,6 +41,6 @@ fn read(variables: &Variables) -> Result<Launch> {
         placement: Placement::ALONE,
         identity: "alone".into(),
         carrier: None,
-        venue: Ok(Venue { hosts: Vec::new(), port: None, hosted_here: true }),
+        known_address: Ok(KnownAddress { hosts: Vec::new(), port: None, hosted_here: true }),
     })
 }

@@ -1,7 +1,7 @@
 //! Open MPI's `mpirun`.
 
 use super::placement::position;
-use super::{Carrier, Launch, Launcher, Placement, Variables, Venue, plain};
+use super::{Carrier, KnownAddress, Launch, Launcher, Placement, Variables, plain};
 use crate::{Result, bail};
 
 const WORLD: [&str; 2] = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
@@ -24,17 +24,17 @@ fn read(variables: &Variables) -> Result<Launch> {
         bail!(Invalid, "{pmix_rank} contradicts {}={}", WORLD[0], placement.rank);
     }
     let namespace = variables.get("PMIX_NAMESPACE");
-    let venue = match namespace {
+    let known_address = match namespace {
         Some(_) if placement.is_on_one_node() => {
-            Ok(Venue { hosts: Vec::new(), port: None, hosted_here: placement.rank == 0 })
+            Ok(KnownAddress { hosts: Vec::new(), port: None, hosted_here: placement.rank == 0 })
         }
-        Some(_) => plain::venue(variables, &placement),
-        None => plain::venue(variables, &placement)
+        Some(_) => plain::known_address(variables, &placement),
+        None => plain::known_address(variables, &placement)
             .map_err(|error| error.context("PMIX_NAMESPACE is not set")),
     };
     // Version 4's namespace has 16 bits for the mpirun, which its server's address makes unique.
     let server = variables.get("OMPI_MCA_orte_hnp_uri").and_then(|uri| uri.rsplit(':').next());
     let identity =
         format!("openmpi/{}/{}", namespace.unwrap_or_default(), server.unwrap_or_default());
-    Ok(Launch { placement, identity, carrier: namespace.map(|_| Carrier::Pmix), venue })
+    Ok(Launch { placement, identity, carrier: namespace.map(|_| Carrier::Pmix), known_address })
 }

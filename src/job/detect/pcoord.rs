@@ -49,7 +49,7 @@ fn read(variables: &Variables) -> Result<Launch> {
         },
         identity: identity(variables, attempt),
         carrier: Some(Carrier::Supervisor(own_store(variables).unwrap_or_default().to_owned())),
-        venue: Err(Kind::Invalid.error("pcoord run hosts the store")),
+        known_address: Err(Kind::Invalid.error("pcoord run hosts the store")),
     })
 }
 

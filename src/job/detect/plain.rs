@@ -1,7 +1,7 @@
 //! `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`, set by a script or an operator.
 
 use super::placement::position;
-use super::{Launch, Launcher, Placement, Variables, Venue, pcoord};
+use super::{KnownAddress, Launch, Launcher, Placement, Variables, pcoord};
 use crate::net::Address;
 use crate::{Result, bail};
 
@@ -39,15 +39,15 @@ pub(super) fn master(variables: &Variables) -> Result<Address> {
 }
 
 /// Rank 0 hosts because it is rank 0, whether or not it knows the name as its own.
-pub(super) fn venue(variables: &Variables, placement: &Placement) -> Result<Venue> {
+pub(super) fn known_address(variables: &Variables, placement: &Placement) -> Result<KnownAddress> {
     let master = master(variables)?;
     let hosted_here = placement.rank == 0;
-    Ok(Venue { hosts: vec![master.host()], port: Some(master.port()), hosted_here })
+    Ok(KnownAddress { hosts: vec![master.host()], port: Some(master.port()), hosted_here })
 }
 
 fn read(variables: &Variables) -> Result<Launch> {
     let placement = placement(variables)?;
-    let venue = venue(variables, &placement)
+    let known_address = known_address(variables, &placement)
         .map_err(|error| error.context(format_args!("WORLD_SIZE={}", placement.world_size)));
     if let Ok(Some(pods)) = variables.optional_number("PET_NNODES")
         && pods.value < placement.world_size
@@ -64,5 +64,5 @@ fn read(variables: &Variables) -> Result<Launch> {
         Some(run) => format!("env/{run}"),
         None => "env".to_owned(),
     };
-    Ok(Launch { placement, identity, carrier: None, venue })
+    Ok(Launch { placement, identity, carrier: None, known_address })
 }

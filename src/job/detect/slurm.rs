@@ -1,7 +1,9 @@
 //! Slurm's `srun`. Only a step's variables count: the others describe the whole allocation.
 
 use super::variables::Number;
-use super::{Carrier, Launch, Launcher, Placement, PmiServer, Variables, Venue, pmi_carrier};
+use super::{
+    Carrier, KnownAddress, Launch, Launcher, Placement, PmiServer, Variables, pmi_carrier,
+};
 use crate::job::hostlist;
 use crate::text::quoted;
 use crate::{Result, bail};
@@ -60,8 +62,8 @@ fn read(variables: &Variables) -> Result<Launch> {
     }
     // Rank 0 need not be on the first host.
     let hosted_here = node.value == 0 && local_rank.value == 0;
-    let venue = Ok(Venue { hosts, port: None, hosted_here });
-    Ok(Launch { placement, identity, carrier: carrier(variables, &step)?, venue })
+    let known_address = Ok(KnownAddress { hosts, port: None, hosted_here });
+    Ok(Launch { placement, identity, carrier: carrier(variables, &step)?, known_address })
 }
 
 fn first_host(variables: &Variables, nodes: Number) -> Result<String> {

@@ -38,13 +38,13 @@ fn nested(layers: &[&str]) -> Result<&'static str> {
     Ok(detect_among(&variables(layers), ancestors)?.launcher.name)
 }
 
-fn venue(layers: &[&str]) -> Venue {
-    found(layers).launch.venue.unwrap()
+fn known_address(layers: &[&str]) -> KnownAddress {
+    found(layers).launch.known_address.unwrap()
 }
 
 #[track_caller]
 fn assert_refused(layers: &[&str], parts: &[&str]) {
-    let error = attempt(layers).and_then(|found| found.launch.venue).unwrap_err();
+    let error = attempt(layers).and_then(|found| found.launch.known_address).unwrap_err();
     assert_eq!(error.kind, Kind::Invalid);
     assert!(parts.iter().all(|part| error.message.contains(part)), "{error}");
 }
@@ -123,8 +123,8 @@ fn srun_s_pmi_plugins_are_not_mistaken_for_mpi_launchers() {
 
 #[test]
 fn the_first_task_of_the_first_host_hosts_whatever_its_rank() {
-    assert!(venue(&[SRUN, "SLURM_PROCID=2 SLURM_NODEID=0"]).hosted_here);
-    assert!(!venue(&[SRUN, "SLURM_PROCID=0"]).hosted_here);
+    assert!(known_address(&[SRUN, "SLURM_PROCID=2 SLURM_NODEID=0"]).hosted_here);
+    assert!(!known_address(&[SRUN, "SLURM_PROCID=0"]).hosted_here);
     let cyclic = found(&[SRUN, "SLURM_PROCID=3 SLURM_NODEID=0 SLURM_LOCALID=2"]).launch.placement;
     assert_eq!((cyclic.local_rank, cyclic.local_size), (Some(2), Some(3)));
 }
@@ -133,7 +133,7 @@ fn the_first_task_of_the_first_host_hosts_whatever_its_rank() {
 fn neither_the_allocation_nor_the_launcher_s_host_is_where_ranks_meet() {
     let others =
         "SLURM_NODELIST=a[1-9] SLURM_JOB_NODELIST=a[1-9] SLURM_LAUNCH_NODE_IPADDR=10.0.0.9";
-    assert_eq!(venue(&[SRUN, others]).hosts, ["n01"]);
+    assert_eq!(known_address(&[SRUN, others]).hosts, ["n01"]);
     assert_refused(&[MPIRUN, "OMPI_MCA_orte_hnp_uri=1.0;tcp://10.0.0.9:5"], &["MASTER_ADDR"]);
 }
 
@@ -147,7 +147,7 @@ fn no_rank_of_torchrun_binds_the_master_port() {
     let agent = Carrier::Agent(Address::parse("n01:29500").unwrap());
     assert_eq!(found(&[TORCHRUN]).launch.carrier, Some(agent));
     let unshared = found(&[TORCHRUN, "TORCHELASTIC_USE_AGENT_STORE=False"]).launch;
-    assert_eq!((unshared.carrier, unshared.venue.unwrap().port), (None, None));
+    assert_eq!((unshared.carrier, unshared.known_address.unwrap().port), (None, None));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::SystemTime;
 
-use super::{Carrier, Launch, Launcher, Placement, Variables, Venue, pcoord, plain};
+use super::{Carrier, KnownAddress, Launch, Launcher, Placement, Variables, pcoord, plain};
 use crate::Result;
 use crate::text::printable;
 
@@ -38,10 +38,10 @@ fn read(variables: &Variables) -> Result<Launch> {
     let identity = format!("torchrun/{run}/{}", master.port());
     // MASTER_PORT is the agent's, or else is left free for the program's own use of PyTorch.
     let hosts = if placement.is_on_one_node() { Vec::new() } else { vec![master.host()] };
-    let venue = Venue { hosts, port: None, hosted_here: placement.rank == 0 };
+    let known_address = KnownAddress { hosts, port: None, hosted_here: placement.rank == 0 };
     let carrier =
         (variables.get(USE_AGENT_STORE) == Some("True")).then_some(Carrier::Agent(master));
-    Ok(Launch { placement, identity, carrier, venue: Ok(venue) })
+    Ok(Launch { placement, identity, carrier, known_address: Ok(known_address) })
 }
 
 /// From now on, what this process gives `pcoord_fail` also reaches torchrun's summary.

@@ -5,13 +5,15 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::handover::PMIX_LIBRARY;
+use super::connect;
 use super::plan::{HEARTBEAT_TIMEOUT, PORT, Plan, Route};
-use super::seat;
-use crate::job::detect::{LAUNCHERS, OVERRIDE, Placement, Variables, Venue, pcoord};
+use super::pmi_exchange::PMIX_LIBRARY;
+use crate::error::Doing;
+use crate::job::detect::{KnownAddress, LAUNCHERS, OVERRIDE, Placement, Variables, pcoord};
 use crate::job::interface::{self, Interfaces};
 use crate::store::client::redact;
 use crate::text::printable;
+use crate::{Kind, Result};
 
 const VERSION: u32 = 1;
 
@@ -21,7 +23,7 @@ pub struct Explanation {
     #[serde(flatten)]
     findings: Option<Findings>,
     /// Why a join would fail.
-    pub error: Option<String>,
+    error: Option<String>,
     /// Those that are set and bear on a join, with secrets hidden.
     variables: BTreeMap<&'static str, String>,
 }
@@ -43,7 +45,7 @@ impl Explanation {
         let variables = Variables::of_this_process();
         let findings = Plan::new(&variables, None).and_then(|plan| {
             let interfaces = Interfaces::of_this_host()?;
-            let addresses = seat::offered_addresses(&plan, &interfaces);
+            let addresses = connect::offered_addresses(&plan, &interfaces);
             Ok(Findings {
                 launcher: plan.launcher,
                 placement: plan.placement,
@@ -56,6 +58,16 @@ impl Explanation {
         });
         let error = findings.as_ref().err().map(ToString::to_string);
         Self { version: VERSION, findings: findings.ok(), error, variables: shown(&variables) }
+    }
+
+    /// One line.
+    pub fn to_json(&self) -> Result<String> {
+        Ok(serde_json::to_string(self).doing("writing JSON")? + "\n")
+    }
+
+    /// An error if a join would fail.
+    pub fn check(&self) -> Result<()> {
+        self.error.as_ref().map_or(Ok(()), |why| Err(Kind::Invalid.error(why)))
     }
 }
 
@@ -89,22 +101,22 @@ fn describe_store(plan: &Plan, interfaces: &Interfaces) -> String {
         (_, Route::Agent(agent)) => {
             format!("served by {server}, and published through torchrun's store at {agent}")
         }
-        (_, Route::Handover(channel)) => {
+        (_, Route::Pmi(channel)) => {
             format!("served by {server}, and published through {}", channel.name())
         }
-        (_, Route::Venue(venue)) => describe_venue(plan, venue, interfaces),
+        (_, Route::KnownAddress(known)) => describe_known_address(plan, known, interfaces),
     }
 }
 
-fn describe_venue(plan: &Plan, venue: &Venue, interfaces: &Interfaces) -> String {
-    let ports: Vec<_> = seat::venue_ports(plan, venue).iter().map(u16::to_string).collect();
+fn describe_known_address(plan: &Plan, known: &KnownAddress, interfaces: &Interfaces) -> String {
+    let ports: Vec<_> = connect::known_ports(plan, known).iter().map(u16::to_string).collect();
     let ports = match &ports[..] {
         [only] => format!("port {only}"),
         several => format!("the first free port of {}", several.join(", ")),
     };
-    match (venue.hosted_here, &venue.hosts[..]) {
+    match (known.hosted_here, &known.hosts[..]) {
         (true, _) => {
-            format!("served by this rank on {}, at {ports}", seat::venue_ip(venue, interfaces))
+            format!("served by this rank on {}, at {ports}", connect::known_ip(known, interfaces))
         }
         (false, []) => format!("served by another rank on this node, at {ports}"),
         (false, hosts) => format!("served by another rank on {}, at {ports}", hosts.join(" or ")),
@@ -114,7 +126,7 @@ fn describe_venue(plan: &Plan, venue: &Venue, interfaces: &Interfaces) -> String
 fn describe_token(plan: &Plan) -> &'static str {
     match (&plan.token, &plan.outside, &plan.route) {
         (Some(_), ..) => "from PCOORD_TOKEN",
-        (None, None, Route::Alone | Route::Handover(_)) => "random",
+        (None, None, Route::Alone | Route::Pmi(_)) => "random",
         (None, None, Route::Agent(_)) => {
             "random, but passed through torchrun's store, which has no authentication"
         }

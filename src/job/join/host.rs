@@ -1,4 +1,4 @@
-//! The store that one of the ranks serves, and the sign by which the others know it as theirs.
+//! The store that one of the ranks serves, and the record by which the others know it as theirs.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
@@ -14,8 +14,8 @@ use crate::text::printable;
 use crate::{Deadline, Error, Kind, Result};
 
 /// The zero byte hides it from the job's listings.
-pub const SIGN_KEY: &[u8] = b"\0pcoord/sign";
-pub const SIGN_VERSION: u32 = 1;
+pub const RECORD_KEY: &[u8] = b"\0pcoord/sign";
+pub const RECORD_VERSION: u32 = 1;
 pub const OUT_OF_TIME: &str = "it ran out of time to join";
 /// Below the ephemeral ports, and clear of those of torchrun and of `pcoord run`.
 const DERIVED_PORTS: Range<u16> = 10_300..20_000;
@@ -24,7 +24,7 @@ const TIME_TO_REACH_OURSELVES: Duration = Duration::from_secs(30);
 const TIME_TO_SAY_WHY: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
-pub struct Sign {
+pub struct HostRecord {
     pub version: u32,
     pub identity: String,
     /// False once every rank has joined.
@@ -47,7 +47,7 @@ pub struct Host {
     pub server: Server,
     /// This rank's own membership.
     pub store: Store,
-    sign: Sign,
+    record: HostRecord,
 }
 
 impl Host {
@@ -80,8 +80,8 @@ impl Host {
         let store =
             Store::connect(&own.to_string(), &member, Deadline::after(TIME_TO_REACH_OURSELVES))?;
         let claim = member.claim();
-        let sign = Sign {
-            version: SIGN_VERSION,
+        let record = HostRecord {
+            version: RECORD_VERSION,
             identity: identity.to_owned(),
             open: true,
             hosted_by: format!(
@@ -94,21 +94,21 @@ impl Host {
                 .chosen_ip
                 .filter(|chosen| ip.is_unspecified() && (ip.is_ipv6() || chosen.is_ipv4())),
         };
-        log::info!("{} serves the job's store at {}", sign.hosted_by, server.address());
-        let host = Self { server, store, sign };
-        host.post_sign()?;
+        log::info!("{} serves the job's store at {}", record.hosted_by, server.address());
+        let host = Self { server, store, record };
+        host.write_record()?;
         Ok(host)
     }
 
-    fn post_sign(&self) -> Result<()> {
-        let sign = serde_json::to_vec(&self.sign).unwrap_or_default();
-        self.store.set(SIGN_KEY, &sign, Deadline::after(TIME_TO_REACH_OURSELVES))
+    fn write_record(&self) -> Result<()> {
+        let record = serde_json::to_vec(&self.record).unwrap_or_default();
+        self.store.set(RECORD_KEY, &record, Deadline::after(TIME_TO_REACH_OURSELVES))
     }
 
-    /// Keeps the ranks of a later run, or of a later join, from taking the seats of those who go.
-    pub fn close_doors(&mut self) -> Result<()> {
-        self.sign.open = false;
-        self.post_sign()
+    /// Keeps the ranks of a later run, or of a later join, from claiming the ranks of those who go.
+    pub fn mark_formed(&mut self) -> Result<()> {
+        self.record.open = false;
+        self.write_record()
     }
 
     /// Tells the ranks that have come why the job did not form, before the store goes.

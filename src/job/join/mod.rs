@@ -1,23 +1,23 @@
 //! From a launcher's variables to a member of the job's store.
 
-pub(crate) mod card;
-mod census;
+mod connect;
 mod explain;
-mod handover;
 mod host;
-mod lobby;
 mod plan;
 pub(crate) mod pmi;
+mod pmi_exchange;
+pub(crate) mod published;
+mod rank_nodes;
 mod search;
-mod seat;
+mod store_exchange;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use census::Census;
+use connect::JobConnection;
 pub use explain::Explanation;
 use plan::{Plan, Route};
-use seat::Seat;
+use rank_nodes::RankNodes;
 
 use super::Info;
 use super::detect::{Placement, Variables, torchrun};
@@ -42,7 +42,7 @@ pub(super) struct Joined {
 
 impl Drop for Joined {
     fn drop(&mut self) {
-        handover::end_if_mpi_has_started();
+        pmi_exchange::end_if_mpi_has_started();
     }
 }
 
@@ -52,15 +52,21 @@ pub(super) fn join(store: Option<&str>, deadline: Deadline) -> Result<Joined> {
     log::info!("the launcher is {}: {}", plan.launcher, plan.reasons.join("; "));
     let route = std::mem::replace(&mut plan.route, Route::Unguided);
     let Placement { rank, world_size, .. } = plan.placement;
-    let joined = seat::take(&plan, route, deadline).and_then(|mut seat| {
-        match form(&plan, &mut seat, deadline) {
+    let joined = connect::to_job(&plan, route, deadline).and_then(|mut connection| {
+        match form(&plan, &mut connection, deadline) {
             Ok((info, host_ip)) => {
                 log::info!("rank {rank} has joined; its address for peers is {host_ip}");
-                let server = seat.host.map(|host| host.server);
-                Ok(Joined { info, store: seat.store, server, token: seat.token, host_ip })
+                let server = connection.host.map(|host| host.server);
+                Ok(Joined {
+                    info,
+                    store: connection.store,
+                    server,
+                    token: connection.token,
+                    host_ip,
+                })
             }
             Err(error) => {
-                if let Some(host) = seat.host {
+                if let Some(host) = connection.host {
                     host.give_up(&error);
                 }
                 Err(error)
@@ -83,13 +89,13 @@ fn membership(plan: &Plan) -> StoreOptions {
     }
 }
 
-/// Waits for the other ranks, and learns this one's place and address among them.
-fn form(plan: &Plan, seat: &mut Seat, deadline: Deadline) -> Result<(Info, IpAddr)> {
+/// Waits for the other ranks, and learns this one's placement and address among them.
+fn form(plan: &Plan, connection: &mut JobConnection, deadline: Deadline) -> Result<(Info, IpAddr)> {
     let given = &plan.placement;
     if given.restarts == 0 && given.world_size > 1 {
-        seat.store.wait_for_members(deadline).map_err(|mut error| {
+        connection.store.wait_for_members(deadline).map_err(|mut error| {
             // Ranks that were given one timeout get one status, though the host's ran out first.
-            if seat.host.is_none()
+            if connection.host.is_none()
                 && error.message.contains(host::OUT_OF_TIME)
                 && deadline <= Deadline::after(TIME_TO_FINISH)
             {
@@ -99,25 +105,29 @@ fn form(plan: &Plan, seat: &mut Seat, deadline: Deadline) -> Result<(Info, IpAdd
         })?;
     }
     let deadline = deadline.at_least(TIME_TO_FINISH);
-    // All this comes before the census, which no rank passes alone and so cannot join again yet.
-    if let Some(answering) = seat.answering.take() {
+    // All this comes before the gathering, which no rank passes alone and so cannot join again yet.
+    if let Some(answering) = connection.answering.take() {
         answering.finish();
     }
-    if let Some(lobby) = seat.lobby.take() {
-        lobby.clear(deadline)?;
+    if let Some(exchange) = connection.exchange.take() {
+        exchange.clear(deadline)?;
     }
-    if let Some(host) = &mut seat.host {
-        host.close_doors()?;
+    if let Some(host) = &mut connection.host {
+        host.mark_formed()?;
     }
 
     // Our own launcher says everything, and a rank that it restarts has nobody to count with.
     if let Some(info) = stated_in_full(plan).filter(|_| plan.launcher == "pcoord") {
-        let host_ip = host_ip(plan, seat, info.node_count == 1, None)?;
+        let host_ip = host_ip(plan, connection, info.node_count == 1, None)?;
         return Ok((info, host_ip));
     }
-    let census = Census::take(&seat.store, given.attempt, seat.host.is_some(), deadline)?;
-    let proven = census.proven_address(&seat.store, seat.dialled, deadline)?;
-    Ok((census.complete(plan.launcher, given), host_ip(plan, seat, census.is_one_node(), proven)?))
+    let rank_nodes =
+        RankNodes::gather(&connection.store, given.attempt, connection.host.is_some(), deadline)?;
+    let proven = rank_nodes.proven_address(&connection.store, connection.dialled, deadline)?;
+    Ok((
+        rank_nodes.complete(plan.launcher, given),
+        host_ip(plan, connection, rank_nodes.is_one_node(), proven)?,
+    ))
 }
 
 fn stated_in_full(plan: &Plan) -> Option<Info> {
@@ -136,8 +146,13 @@ fn stated_in_full(plan: &Plan) -> Option<Info> {
 }
 
 /// The address to give peers: the user's choice, or else one that has been seen to work.
-fn host_ip(plan: &Plan, seat: &Seat, is_one_node: bool, proven: Option<IpAddr>) -> Result<IpAddr> {
-    let toward_store = seat.store.local_ip();
+fn host_ip(
+    plan: &Plan,
+    connection: &JobConnection,
+    is_one_node: bool,
+    proven: Option<IpAddr>,
+) -> Result<IpAddr> {
+    let toward_store = connection.store.local_ip();
     match plan.chosen_ip {
         Some(ip) => Ok(ip),
         None if is_one_node => {

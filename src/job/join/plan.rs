@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::handover::Channel;
-use crate::job::detect::{self, Carrier, Detection, Placement, Variables, Venue, pcoord};
+use super::pmi_exchange::PmiChannel;
+use crate::job::detect::{self, Carrier, Detection, KnownAddress, Placement, Variables, pcoord};
 use crate::job::interface::{self, Interfaces};
 use crate::net::{Address, Token};
 use crate::units::parse_duration;
@@ -20,11 +20,11 @@ pub enum Route {
     /// `pcoord run` hosts the store at this address.
     Supervisor(String),
     Alone,
-    /// Rank 0 hands out a card through torchrun's store.
+    /// Rank 0 publishes its address through torchrun's store.
     Agent(Address),
-    /// Rank 0 hands out a card through PMI or PMIx.
-    Handover(Channel),
-    Venue(Venue),
+    /// Rank 0 publishes its address through PMI or PMIx.
+    Pmi(PmiChannel),
+    KnownAddress(KnownAddress),
     /// The ranks have nothing in common but the outside store.
     Unguided,
 }
@@ -37,7 +37,7 @@ pub struct Plan {
     pub route: Route,
     /// A store that the user has named. It may hold a password.
     pub outside: Option<String>,
-    /// For the store that the job will use. Without one, a card brings a random one.
+    /// For the store that the job will use. Without one, rank 0 publishes a random one.
     pub token: Option<Token>,
     pub chosen_ip: Option<IpAddr>,
     pub chosen_port: Option<u16>,
@@ -75,22 +75,22 @@ impl Plan {
             Some(Carrier::Supervisor(address)) => Some(Ok(Route::Supervisor(address))),
             _ if launch.placement.world_size == 1 => Some(Ok(Route::Alone)),
             Some(Carrier::Agent(address)) => Some(Ok(Route::Agent(address))),
-            Some(Carrier::Pmix) => Some(Channel::pmix(variables).map(Route::Handover)),
+            Some(Carrier::Pmix) => Some(PmiChannel::pmix(variables).map(Route::Pmi)),
             Some(Carrier::Pmi { descriptor, server }) => {
-                Some(Channel::pmi(descriptor, server).map(Route::Handover))
+                Some(PmiChannel::pmi(descriptor, server).map(Route::Pmi))
             }
             None => None,
         };
-        let route = match (carried.transpose(), launch.venue) {
+        let route = match (carried.transpose(), launch.known_address) {
             (Ok(Some(route)), _) => route,
             (Ok(None), Err(lack)) if outside.is_none() => return Err(lack),
             (Err(obstacle), Err(lack)) if outside.is_none() => {
                 let message = format!("{obstacle}; and as for meeting without it, {lack}");
                 return Err(Kind::Invalid.error(message));
             }
-            (carried, venue) => {
+            (carried, known) => {
                 reasons.extend(carried.err().map(|obstacle| obstacle.to_string()));
-                venue.map_or(Route::Unguided, Route::Venue)
+                known.map_or(Route::Unguided, Route::KnownAddress)
             }
         };
         let choices = variables.get(interface::VARIABLE);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::host::{SIGN_KEY, SIGN_VERSION, Sign};
+use super::host::{HostRecord, RECORD_KEY, RECORD_VERSION};
 use crate::net::{Address, Backoff, tcp};
 use crate::store::{MemberState, Store, StoreOptions};
 use crate::text::{printable, quoted};
@@ -23,19 +23,19 @@ pub struct Search<'a> {
     pub member: StoreOptions,
 }
 
-/// What the latest try at each place came to. A port of `None` stands for the whole host.
+/// What the latest try at each address came to. A port of `None` stands for the whole host.
 type Findings = BTreeMap<(String, Option<u16>), Error>;
 
 /// The last try is often cut short, and must not hide what a store said before.
-fn note(findings: &mut Findings, place: SocketAddr, error: Error) {
-    let key = (place.ip().to_string(), Some(place.port()));
+fn note(findings: &mut Findings, address: SocketAddr, error: Error) {
+    let key = (address.ip().to_string(), Some(address.port()));
     if error.kind != Kind::Timeout || findings.get(&key).is_none_or(|it| it.kind != Kind::Refused) {
         findings.insert(key, error);
     }
 }
 
-enum Visit {
-    Ours(Sign),
+enum Probe {
+    Ours(HostRecord),
     NotOurs(Error),
 }
 
@@ -54,17 +54,17 @@ impl Search<'_> {
                         Err(error) => drop(findings.insert((host.clone(), None), error)),
                     }
                 }
-                for mut place in resolved.get(host).into_iter().flatten().copied() {
+                for mut address in resolved.get(host).into_iter().flatten().copied() {
                     for &port in &self.ports {
-                        place.set_port(port);
+                        address.set_port(port);
                         let limit = deadline.min(Deadline::after(patience));
-                        let error = match self.visit(place, limit)? {
-                            Visit::Ours(sign) => return self.enter(place, sign, deadline),
-                            Visit::NotOurs(error) => error,
+                        let error = match self.probe(address, limit)? {
+                            Probe::Ours(record) => return self.enter(address, record, deadline),
+                            Probe::NotOurs(error) => error,
                         };
                         met_silence |= limit.expired();
                         let is_unrouted = error.kind == Kind::Unreachable && limit.expired();
-                        note(&mut findings, place, error);
+                        note(&mut findings, address, error);
                         if is_unrouted {
                             break;
                         }
@@ -81,43 +81,43 @@ impl Search<'_> {
     }
 
     /// Looks before it claims a rank, which another job's store would hold against that job.
-    fn visit(&self, place: SocketAddr, limit: Deadline) -> Result<Visit> {
-        let visitor = StoreOptions { token: self.member.token.clone(), ..StoreOptions::default() };
+    fn probe(&self, address: SocketAddr, limit: Deadline) -> Result<Probe> {
+        let observer = StoreOptions { token: self.member.token.clone(), ..StoreOptions::default() };
         // A store's client would wait out its deadline on a closed port.
-        let outcome = tcp::connect_once(&place.into(), limit, None).map(drop).and_then(|()| {
-            let store = Store::connect(&place.to_string(), &visitor, limit)?;
-            Ok((store.try_get(SIGN_KEY, limit)?, store))
+        let outcome = tcp::connect_once(&address.into(), limit, None).map(drop).and_then(|()| {
+            let store = Store::connect(&address.to_string(), &observer, limit)?;
+            Ok((store.try_get(RECORD_KEY, limit)?, store))
         });
-        let is_only_place = self.hosts.len() == 1 && self.ports.len() == 1;
-        let (sign, store) = match outcome {
+        let is_only_address = self.hosts.len() == 1 && self.ports.len() == 1;
+        let (record, store) = match outcome {
             Ok(found) => found,
             Err(error) if error.kind == Kind::System => return Err(error),
-            Err(error) if error.kind == Kind::Refused && is_only_place => return Err(error),
-            Err(error) => return Ok(Visit::NotOurs(error)),
+            Err(error) if error.kind == Kind::Refused && is_only_address => return Err(error),
+            Err(error) => return Ok(Probe::NotOurs(error)),
         };
-        let sign = sign.and_then(|sign| serde_json::from_slice::<Sign>(&sign).ok());
-        let whose = match sign.filter(|sign| sign.version == SIGN_VERSION) {
+        let record = record.and_then(|record| serde_json::from_slice::<HostRecord>(&record).ok());
+        let whose = match record.filter(|record| record.version == RECORD_VERSION) {
             None => "is not one that a rank serves (PCOORD_STORE can name such a store)".to_owned(),
-            Some(sign) if sign.identity != self.identity => {
+            Some(record) if record.identity != self.identity => {
                 format!(
                     "is that of the job {}, not {}",
-                    quoted(&sign.identity),
+                    quoted(&record.identity),
                     quoted(self.identity)
                 )
             }
-            Some(sign) if sign.open => return Ok(Visit::Ours(sign)),
-            Some(sign) => {
-                self.refuse_if_seat_is_held(&store, place, limit)?;
-                format!("is that of an earlier run, served by {}", printable(sign.hosted_by))
+            Some(record) if record.open => return Ok(Probe::Ours(record)),
+            Some(record) => {
+                self.refuse_if_rank_is_held(&store, address, limit)?;
+                format!("is that of an earlier run, served by {}", printable(record.hosted_by))
             }
         };
-        Ok(Visit::NotOurs(Kind::Refused.error(format!("the store at {place} {whose}"))))
+        Ok(Probe::NotOurs(Kind::Refused.error(format!("the store at {address} {whose}"))))
     }
 
-    fn refuse_if_seat_is_held(
+    fn refuse_if_rank_is_held(
         &self,
         store: &Store,
-        place: SocketAddr,
+        address: SocketAddr,
         limit: Deadline,
     ) -> Result<()> {
         let members = store.status(limit).map(|status| status.members).unwrap_or_default();
@@ -125,7 +125,7 @@ impl Search<'_> {
         match members.get(own.rank as usize) {
             Some(holder) if holder.state == MemberState::Connected => bail!(
                 Refused,
-                "the job at {place} has formed with host {}, pid {} as rank {}, so host {}, pid {} \
+                "the job at {address} has formed with host {}, pid {} as rank {}, so host {}, pid {} \
                  cannot be that rank",
                 printable(&holder.host),
                 holder.pid,
@@ -139,16 +139,16 @@ impl Search<'_> {
 
     fn enter(
         &self,
-        mut place: SocketAddr,
-        sign: Sign,
+        mut address: SocketAddr,
+        record: HostRecord,
         deadline: Deadline,
     ) -> Result<(Store, SocketAddr)> {
-        place.set_ip(sign.preferred.unwrap_or(place.ip()));
+        address.set_ip(record.preferred.unwrap_or(address.ip()));
         let member =
-            StoreOptions { hosted_by: Some(printable(sign.hosted_by)), ..self.member.clone() };
+            StoreOptions { hosted_by: Some(printable(record.hosted_by)), ..self.member.clone() };
         // The store was there a moment ago, so it is not worth waiting for without end.
         let limit = deadline.min(Deadline::after(super::TIME_TO_REACH_A_LIVE_STORE));
-        Ok((Store::connect(&place.to_string(), &member, limit)?, place))
+        Ok((Store::connect(&address.to_string(), &member, limit)?, address))
     }
 
     /// Every listener that was not ours, and one closed port for each address.

@@ -25,15 +25,15 @@ fn answer_key(ticket: i64) -> String {
 }
 
 #[derive(Clone)]
-pub struct Lobby {
+pub struct StoreExchange {
     keys: Store,
     /// A view ends with the handle that it was made from.
     _connection: Store,
 }
 
-impl Lobby {
+impl StoreExchange {
     pub fn new(store: Store, identity: &str) -> Result<Self> {
-        // The length keeps one lobby's keys from being a prefix of another's.
+        // The length keeps one exchange's keys from being a prefix of another's.
         let keys = store.view(format!("pcoord/lobby/1/{}/{identity}/", identity.len()))?;
         Ok(Self { keys, _connection: store })
     }
@@ -58,7 +58,7 @@ impl Lobby {
     pub fn answer(self, answer: String, job: Store) -> Result<Answering> {
         let stop = Arc::new(Event::new()?);
         let stopped = Arc::clone(&stop);
-        let thread = sys::thread::spawn("pcoord-lobby", move || {
+        let thread = sys::thread::spawn("pcoord-answers", move || {
             while let Err(error) = self.answer_until(answer.as_bytes(), &stopped) {
                 if stopped.wait(Deadline::after(Duration::ZERO)) {
                     break;
@@ -131,31 +131,32 @@ mod tests {
         let soon = || Deadline::after(Duration::from_secs(30));
         let server = Server::start("127.0.0.1:0", ServerOptions::default()).unwrap();
         let store = Store::connect(server.address(), &StoreOptions::default(), soon()).unwrap();
-        let lobby = || Lobby::new(store.clone(), "job").unwrap();
+        let exchange = || StoreExchange::new(store.clone(), "job").unwrap();
 
-        let killed_rank = lobby().keys.add(TICKETS, 1, soon()).unwrap();
-        let earlier = lobby().answer("old".into(), store.clone()).unwrap();
-        assert_eq!(lobby().keys.get(answer_key(killed_rank), soon()).unwrap(), "old");
+        let killed_rank = exchange().keys.add(TICKETS, 1, soon()).unwrap();
+        let earlier = exchange().answer("old".into(), store.clone()).unwrap();
+        assert_eq!(exchange().keys.get(answer_key(killed_rank), soon()).unwrap(), "old");
         earlier.finish();
 
-        let error = lobby().ask(Deadline::after(Duration::from_secs(1))).unwrap_err();
+        let error = exchange().ask(Deadline::after(Duration::from_secs(1))).unwrap_err();
         assert!(error.kind == Kind::Timeout && error.message.contains("rank 0"), "{error}");
-        let later = lobby().answer("new".into(), store.clone()).unwrap();
-        assert_eq!(lobby().ask(soon()).unwrap(), "new");
+        let later = exchange().answer("new".into(), store.clone()).unwrap();
+        assert_eq!(exchange().ask(soon()).unwrap(), "new");
         later.finish();
-        lobby().clear(soon()).unwrap();
+        exchange().clear(soon()).unwrap();
         assert!(store.list("", soon()).unwrap().is_empty());
     }
 
     #[test]
-    fn a_lobby_that_is_lost_ends_the_wait_for_members() {
+    fn an_exchange_that_is_lost_ends_the_wait_for_members() {
         let soon = || Deadline::after(Duration::from_secs(30));
         let start = || Server::start("127.0.0.1:0", ServerOptions::default()).unwrap();
         let (agent, server) = (start(), start());
         let keys = Store::connect(agent.address(), &StoreOptions::default(), soon()).unwrap();
         let member = StoreOptions { world_size: 2, ..StoreOptions::default() };
         let job = Store::connect(server.address(), &member, soon()).unwrap();
-        let _answering = Lobby::new(keys, "job").unwrap().answer("x".into(), job.clone()).unwrap();
+        let _answering =
+            StoreExchange::new(keys, "job").unwrap().answer("x".into(), job.clone()).unwrap();
         drop(agent);
         let error = job.wait_for_members(soon()).unwrap_err();
         assert!(error.message.contains("can no longer tell"), "{error}");

@@ -1,4 +1,4 @@
-//! What the ranks work out together once all have joined.
+//! Which node each rank is on, which the ranks work out together once all have joined.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
@@ -11,7 +11,7 @@ use crate::net::codec::{Reader, Writer};
 use crate::store::Store;
 use crate::{Deadline, Result};
 
-const ROLL_CALL: &str = "pcoord/census/1";
+const NODES_CALL: &str = "pcoord/census/1";
 const ADDRESS_CALL: &str = "pcoord/address/1";
 
 /// The same for the processes that share a host name, a kernel and a loopback interface.
@@ -31,13 +31,13 @@ struct Entry {
 }
 
 /// An entry for each rank.
-pub struct Census(Vec<Entry>);
+pub struct RankNodes(Vec<Entry>);
 
-impl Census {
-    pub fn take(store: &Store, attempt: u32, serves: bool, deadline: Deadline) -> Result<Self> {
+impl RankNodes {
+    pub fn gather(store: &Store, attempt: u32, serves: bool, deadline: Deadline) -> Result<Self> {
         let mut own = Vec::new();
         own.u64(node_id()).u32(attempt).u8(serves.into());
-        let all = store.allgather(ROLL_CALL, &own, deadline)?;
+        let all = store.allgather(NODES_CALL, &own, deadline)?;
         let entries = all.chunks(own.len()).map(Reader).map(|mut entry| {
             Ok(Entry { node: entry.u64()?, attempt: entry.u32()?, serves: entry.u8()? != 0 })
         });
@@ -101,24 +101,24 @@ impl Census {
 mod tests {
     use super::*;
 
-    fn place(rank: u32, given: Placement) -> [u32; 5] {
+    fn completed(rank: u32, given: Placement) -> [u32; 5] {
         let entries = [(9, 0), (5, 1), (9, 0), (9, 0)];
-        let census =
-            Census(entries.map(|(node, attempt)| Entry { node, attempt, serves: false }).into());
-        let info = census.complete("env", &Placement { rank, world_size: 4, ..given });
+        let rank_nodes =
+            RankNodes(entries.map(|(node, attempt)| Entry { node, attempt, serves: false }).into());
+        let info = rank_nodes.complete("env", &Placement { rank, world_size: 4, ..given });
         [info.local_rank, info.local_size, info.node_rank, info.node_count, info.attempt]
     }
 
     #[test]
     fn local_ranks_are_right_on_uneven_interleaved_nodes() {
-        assert_eq!(place(1, Placement::default()), [0, 1, 1, 2, 1]);
-        assert_eq!(place(3, Placement::default()), [2, 3, 0, 2, 1]);
+        assert_eq!(completed(1, Placement::default()), [0, 1, 1, 2, 1]);
+        assert_eq!(completed(3, Placement::default()), [2, 3, 0, 2, 1]);
     }
 
     #[test]
     fn what_the_launcher_says_is_kept_and_stays_below_its_count() {
         assert_eq!(
-            place(1, Placement { local_rank: Some(3), ..Placement::default() }),
+            completed(1, Placement { local_rank: Some(3), ..Placement::default() }),
             [3, 4, 1, 2, 1]
         );
     }

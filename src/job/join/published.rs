@@ -9,10 +9,10 @@ use crate::{Error, Kind, Result, bail};
 const VERSION: &str = "1";
 /// With these two, the text stays under the 1,024 bytes that PMI allows a value.
 pub const MOST_ADDRESSES: usize = 16;
-const LONGEST_EXCUSE: usize = 480;
+const LONGEST_REASON: usize = 480;
 
 #[derive(Clone, PartialEq, Eq)]
-pub struct Card {
+pub struct PublishedAddress {
     /// Random, so it is the job's alone.
     pub identity: String,
     /// Empty if the ranks have a token from the user, which is never published.
@@ -21,17 +21,17 @@ pub struct Card {
     pub addresses: Vec<IpAddr>,
 }
 
-impl Card {
+impl PublishedAddress {
     /// PMI takes no space or equals sign. A failure is sent too, or the others would wait for ever.
-    pub fn encode(card: Result<&Self, &Error>) -> String {
-        match card {
+    pub fn encode(published: Result<&Self, &Error>) -> String {
+        match published {
             Ok(Self { identity, secret, port, addresses }) => {
                 let addresses: Vec<_> = addresses.iter().map(IpAddr::to_string).collect();
                 format!("{VERSION}/{identity}/{secret}/{port}/{}", addresses.join(","))
             }
             Err(error) => {
-                let excuse = error.message.bytes().take(LONGEST_EXCUSE);
-                excuse.fold(format!("{VERSION}/"), |mut text, byte| {
+                let reason = error.message.bytes().take(LONGEST_REASON);
+                reason.fold(format!("{VERSION}/"), |mut text, byte| {
                     let _ = write!(text, "{byte:02x}");
                     text
                 })
@@ -41,7 +41,7 @@ impl Card {
 
     pub fn decode(text: &str) -> Result<Self> {
         let fields: Vec<_> = text.split('/').collect();
-        let card = match fields[..] {
+        let published = match fields[..] {
             // A later release may add fields.
             [VERSION, identity, secret, port, addresses, ..] => {
                 let addresses = addresses.split_terminator(',').map(|ip| ip.parse().ok()).collect();
@@ -52,14 +52,14 @@ impl Card {
                     addresses,
                 })
             }
-            [VERSION, excuse] => {
-                let byte = |at| u8::from_str_radix(excuse.get(at..at + 2)?, 16).ok();
-                let excuse: Vec<_> = (0..).step_by(2).map_while(byte).collect();
-                bail!(PeerLost, "rank 0 could not open the job's store: {}", printable(excuse))
+            [VERSION, reason] => {
+                let byte = |at| u8::from_str_radix(reason.get(at..at + 2)?, 16).ok();
+                let reason: Vec<_> = (0..).step_by(2).map_while(byte).collect();
+                bail!(PeerLost, "rank 0 could not open the job's store: {}", printable(reason))
             }
             _ => None,
         };
-        card.ok_or_else(|| {
+        published.ok_or_else(|| {
             Kind::Protocol.error(
                 "what rank 0 published is not understood: use one pcoord release on all ranks",
             )
@@ -72,30 +72,36 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_largest_card_fits_a_pmi_value_and_comes_back() {
+    fn the_largest_fits_a_pmi_value_and_comes_back() {
         let addresses = vec![[0xabcd_u16; 8].into(); MOST_ADDRESSES];
-        let full =
-            Card { identity: "a".repeat(32), secret: "b".repeat(32), port: 65535, addresses };
-        let bare = Card { secret: String::new(), addresses: Vec::new(), ..full.clone() };
-        for card in [full, bare] {
-            let text = Card::encode(Ok(&card));
+        let full = PublishedAddress {
+            identity: "a".repeat(32),
+            secret: "b".repeat(32),
+            port: 65535,
+            addresses,
+        };
+        let bare =
+            PublishedAddress { secret: String::new(), addresses: Vec::new(), ..full.clone() };
+        for published in [full, bare] {
+            let text = PublishedAddress::encode(Ok(&published));
             assert!(text.len() < 1024 && !text.contains([' ', '=']));
-            assert!(Card::decode(&text).unwrap() == card);
+            assert!(PublishedAddress::decode(&text).unwrap() == published);
         }
     }
 
     #[test]
     fn rank_0_s_failure_reaches_the_others() {
-        let text = Card::encode(Err(&Kind::Invalid.error("no such interface ".repeat(99))));
+        let text =
+            PublishedAddress::encode(Err(&Kind::Invalid.error("no such interface ".repeat(99))));
         assert!(text.len() < 1024 && !text.contains(' '));
-        let error = Card::decode(&text).err().unwrap();
+        let error = PublishedAddress::decode(&text).err().unwrap();
         assert!(error.kind == Kind::PeerLost && error.message.contains("no such interface"));
     }
 
     #[test]
     fn another_version_is_refused() {
         for text in ["", "2/a/b/1/::1", "1/a/b/port/::1", "1/a/b/1/host"] {
-            assert_eq!(Card::decode(text).err().unwrap().kind, Kind::Protocol);
+            assert_eq!(PublishedAddress::decode(text).err().unwrap().kind, Kind::Protocol);
         }
     }
 }

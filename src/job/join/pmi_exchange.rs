@@ -1,7 +1,7 @@
-//! Passing rank 0's card through PMI or PMIx.
+//! Passing rank 0's address through PMI or PMIx.
 //!
 //! Neither can be opened twice or given a deadline. So a process does this once, on a thread that a
-//! join can stop waiting for, and later joins use the same card.
+//! join can stop waiting for, and later joins use the same address.
 
 use std::ffi::CStr;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::pmi::Pmi;
 use crate::job::detect::{PmiServer, Variables};
 use crate::sys::global::{Inherited, PerProcess};
-use crate::sys::launcher::{at_exit, inherited_socket, mpi, pmix};
+use crate::sys::mpi_libraries::{at_exit, inherited_socket, mpi, pmix};
 use crate::sys::sync::{Condvar, Mutex};
 use crate::text::c_string;
 use crate::{Deadline, Kind, Result, bail, sys};
@@ -21,30 +21,30 @@ const PMIX_IN_OPEN_MPI_4: &str = "openmpi/mca_pmix_pmix3x.so";
 const KEY: &CStr = c"pcoord.card";
 const TIME_TO_FINALIZE: Duration = Duration::from_secs(5);
 
-struct Handover {
+struct Exchange {
     /// What this process published, if it is rank 0.
     offer: Option<String>,
     outcome: Option<Result<String>>,
 }
 
-static HANDOVER: Inherited<Option<Handover>> = Inherited::new(None);
+static EXCHANGE: Inherited<Option<Exchange>> = Inherited::new(None);
 /// Locked by a join while it starts the exchange or looks for its outcome.
 static FINISHED: PerProcess<(Mutex<()>, Condvar)> = PerProcess::new();
 /// A connection that MPI may yet take over. A forked child must not speak for its parent.
 static LEFT_OPEN: PerProcess<Mutex<Option<Connection>>> = PerProcess::new();
 
 fn has_begun() -> bool {
-    HANDOVER.with(|handover| handover.is_some())
+    EXCHANGE.with(|exchange| exchange.is_some())
 }
 
-pub enum Channel {
+pub enum PmiChannel {
     Pmix(pmix::Library),
     Pmi(Pmi),
     /// An earlier join has used it.
     Used,
 }
 
-impl Channel {
+impl PmiChannel {
     pub fn pmix(variables: &Variables) -> Result<Self> {
         if has_begun() {
             return Ok(Self::Used);
@@ -93,17 +93,17 @@ impl Channel {
         let mut guard = lock.lock();
         if !has_begun() {
             let published = offer.clone();
-            sys::thread::spawn("pcoord-handover", move || {
+            sys::thread::spawn("pcoord-pmi", move || {
                 let outcome = sys::thread::catch_panic(|| self.exchange(published.as_deref()));
                 let outcome = Some(outcome.and_then(|outcome| outcome));
                 let _guard = lock.lock();
-                HANDOVER.with(|handover| *handover = Some(Handover { offer: published, outcome }));
+                EXCHANGE.with(|exchange| *exchange = Some(Exchange { offer: published, outcome }));
                 finished.notify_all();
             })?;
-            HANDOVER.with(|handover| *handover = Some(Handover { offer, outcome: None }));
+            EXCHANGE.with(|exchange| *exchange = Some(Exchange { offer, outcome: None }));
         }
         loop {
-            if let Some(outcome) = HANDOVER.with(|handover| handover.as_ref()?.outcome.clone()) {
+            if let Some(outcome) = EXCHANGE.with(|exchange| exchange.as_ref()?.outcome.clone()) {
                 return outcome.map_err(|error| error.context(format_args!("asking {name}")));
             }
             if !deadline.wait(finished, &mut guard) {
@@ -122,14 +122,14 @@ impl Channel {
                 let client = library.connect()?;
                 offer.map_or(Ok(()), |offer| client.put(KEY, &c_string(offer)))?;
                 client.fence()?;
-                let card = client.get(0, KEY)?;
+                let shared = client.get(0, KEY)?;
                 release(Connection::Pmix(client));
-                Ok(card)
+                Ok(shared)
             }
             Self::Pmi(pmi) => {
-                let card = pmi.share(&KEY.to_string_lossy(), offer)?;
+                let shared = pmi.share(&KEY.to_string_lossy(), offer)?;
                 release(Connection::Pmi(pmi));
-                Ok(card)
+                Ok(shared)
             }
             Self::Used => bail!(Internal, "a channel was used twice"),
         }
@@ -162,7 +162,7 @@ fn find_pmix(variables: &Variables) -> Result<pmix::Library> {
 
 /// What an earlier join of this process has published.
 pub fn earlier_offer() -> Option<String> {
-    HANDOVER.with(|handover| handover.as_ref()?.offer.clone())
+    EXCHANGE.with(|exchange| exchange.as_ref()?.offer.clone())
 }
 
 enum Connection {

@@ -1,0 +1,275 @@
+//! Following the plan as far as this rank's own connection to the job's store.
+
+use std::net::IpAddr;
+
+use super::host::{Host, derived_ports};
+use super::plan::{Plan, Route};
+use super::pmi_exchange::{self, PmiChannel};
+use super::published::{MOST_ADDRESSES, PublishedAddress};
+use super::search::Search;
+use super::store_exchange::{Answering, StoreExchange};
+use super::{TIME_TO_REACH_A_LIVE_STORE, membership, rank_nodes};
+use crate::job::detect::KnownAddress;
+use crate::job::interface::{self, Interfaces};
+use crate::net::{Address, Token, random_hex};
+use crate::store::{Store, StoreOptions};
+use crate::{Deadline, Kind, Result, bail};
+
+pub struct JobConnection {
+    pub store: Store,
+    pub token: Option<Token>,
+    pub host: Option<Host>,
+    /// The address of the serving rank's node, as this rank reached it.
+    pub dialled: Option<IpAddr>,
+    /// Rank 0 goes on answering until all have joined.
+    pub answering: Option<Answering>,
+    /// To be emptied then, since its store lives on.
+    pub exchange: Option<StoreExchange>,
+}
+
+impl JobConnection {
+    fn new(store: Store, token: Option<Token>) -> Self {
+        Self { store, token, host: None, dialled: None, answering: None, exchange: None }
+    }
+
+    fn at(plan: &Plan, address: &str, job: String, deadline: Deadline) -> Result<Self> {
+        let member = StoreOptions { token: plan.token.clone(), job, ..membership(plan) };
+        Ok(Self::new(Store::connect(address, &member, deadline)?, member.token))
+    }
+
+    fn hosting(
+        plan: &Plan,
+        identity: &str,
+        token: Option<Token>,
+        ip: IpAddr,
+        ports: &[u16],
+    ) -> Result<Self> {
+        let host = Host::start(plan, identity, token.clone(), ip, ports)?;
+        let connection = Self::new(host.store.clone(), token);
+        Ok(Self { host: Some(host), ..connection })
+    }
+
+    fn found_by(search: Search<'_>, deadline: Deadline) -> Result<Self> {
+        let token = search.member.token.clone();
+        let (store, address) = search.run(deadline)?;
+        Ok(Self { dialled: Some(address.ip()), ..Self::new(store, token) })
+    }
+}
+
+pub fn to_job(plan: &Plan, route: Route, deadline: Deadline) -> Result<JobConnection> {
+    if let Some(address) = &plan.outside {
+        return outside(plan, route, address, deadline);
+    }
+    match route {
+        Route::Supervisor(address) => JobConnection::at(plan, &address, String::new(), deadline),
+        Route::Alone => serve(plan, None).map(|(connection, _)| connection),
+        Route::Agent(agent) => through_agent(plan, &agent, deadline),
+        Route::Pmi(channel) => through_pmi(plan, channel, deadline),
+        Route::KnownAddress(known) => at_known_address(plan, &known, deadline),
+        Route::Unguided => bail!(Internal, "there is no route to the job, and no outside store"),
+    }
+}
+
+/// The addresses that a serving rank offers.
+pub fn offered_addresses(plan: &Plan, interfaces: &Interfaces) -> Vec<IpAddr> {
+    let outward: Vec<_> = interfaces.outward().map(|each| each.ip).take(MOST_ADDRESSES).collect();
+    match plan.chosen_ip {
+        Some(ip) => vec![ip],
+        None if plan.placement.is_on_one_node() || outward.is_empty() => {
+            vec![interfaces.loopback()]
+        }
+        None => outward,
+    }
+}
+
+/// The port that was published, then those for a later join, by when that one may be taken.
+fn ports_for(plan: &Plan, published: &PublishedAddress) -> Vec<u16> {
+    match plan.chosen_port {
+        Some(port) => vec![port],
+        None => [vec![published.port], derived_ports(&published.identity)].concat(),
+    }
+}
+
+fn token_for(plan: &Plan, published: &PublishedAddress) -> Option<Token> {
+    plan.token.clone().or(Token::new(&published.secret))
+}
+
+/// Rank 0 starts the store, where an earlier join has published it, if one has.
+fn serve(
+    plan: &Plan,
+    earlier: Option<PublishedAddress>,
+) -> Result<(JobConnection, PublishedAddress)> {
+    let interfaces = Interfaces::of_this_host()?;
+    let mut published = match earlier {
+        Some(published) => published,
+        None => PublishedAddress {
+            identity: random_hex()?,
+            secret: if plan.token.is_some() { String::new() } else { random_hex()? },
+            port: 0,
+            addresses: offered_addresses(plan, &interfaces),
+        },
+    };
+    let ip = if let [only] = published.addresses[..] { only } else { interfaces.wildcard() };
+    let connection = JobConnection::hosting(
+        plan,
+        &published.identity,
+        token_for(plan, &published),
+        ip,
+        &ports_for(plan, &published),
+    )?;
+    published.port = connection.host.as_ref().map_or(0, |host| host.server.local_addr().port());
+    Ok((connection, published))
+}
+
+/// `is_fresh`: rank 0 was serving when it published this text, just now.
+fn find_published(
+    plan: &Plan,
+    text: &str,
+    is_fresh: bool,
+    deadline: Deadline,
+) -> Result<JobConnection> {
+    let mut published = PublishedAddress::decode(text)?;
+    Interfaces::of_this_host()?.sort_by_nearness(&mut published.addresses);
+    let search = Search {
+        hosts: published.addresses.iter().map(IpAddr::to_string).collect(),
+        ports: ports_for(plan, &published),
+        identity: &published.identity,
+        member: StoreOptions { token: token_for(plan, &published), ..membership(plan) },
+    };
+    let limit = Deadline::within(is_fresh.then_some(TIME_TO_REACH_A_LIVE_STORE));
+    JobConnection::found_by(search, deadline.min(limit)).map_err(|error| match error.kind {
+        Kind::Unreachable => error.context(format_args!(
+            "rank 0 has gone, or none of its addresses can be reached ({} chooses one)",
+            interface::VARIABLE
+        )),
+        _ => error.context("joining the store of rank 0"),
+    })
+}
+
+fn through_pmi(plan: &Plan, channel: PmiChannel, deadline: Deadline) -> Result<JobConnection> {
+    if plan.placement.rank != 0 {
+        let is_fresh = !matches!(channel, PmiChannel::Used);
+        return find_published(plan, &channel.share(None, deadline)?, is_fresh, deadline);
+    }
+    let earlier =
+        pmi_exchange::earlier_offer().as_deref().map(PublishedAddress::decode).transpose()?;
+    let serving = serve(plan, earlier);
+    let shared = channel.share(
+        Some(PublishedAddress::encode(serving.as_ref().map(|(_, published)| published))),
+        deadline,
+    );
+    serving.and_then(|(connection, _)| shared.map(|_| connection))
+}
+
+fn agent_exchange(plan: &Plan, agent: &Address, deadline: Deadline) -> Result<StoreExchange> {
+    let store = Store::connect(&format!("torch://{agent}"), &StoreOptions::default(), deadline)
+        .map_err(|error| error.context("reaching torchrun's store at MASTER_ADDR:MASTER_PORT"))?;
+    StoreExchange::new(store, &plan.identity)
+}
+
+fn through_agent(plan: &Plan, agent: &Address, deadline: Deadline) -> Result<JobConnection> {
+    let exchange = agent_exchange(plan, agent, deadline)?;
+    if plan.placement.rank != 0 {
+        return find_published(plan, &exchange.ask(deadline)?, true, deadline);
+    }
+    let (connection, published) = serve(plan, None)?;
+    let answering =
+        exchange.answer(PublishedAddress::encode(Ok(&published)), connection.store.clone())?;
+    Ok(JobConnection { answering: Some(answering), ..connection })
+}
+
+pub fn known_ports(plan: &Plan, known: &KnownAddress) -> Vec<u16> {
+    plan.chosen_port.or(known.port).map_or_else(|| derived_ports(&plan.identity), |port| vec![port])
+}
+
+/// A name may be an alias, or resolve to loopback on its own host alone, so it gets every interface.
+pub fn known_ip(known: &KnownAddress, interfaces: &Interfaces) -> IpAddr {
+    match &known.hosts[..] {
+        [] => interfaces.loopback(),
+        [only] if only == "localhost" => interfaces.loopback(),
+        [only] => {
+            let own =
+                only.parse().ok().filter(|ip: &IpAddr| ip.is_loopback() || interfaces.has(*ip));
+            own.unwrap_or_else(|| interfaces.wildcard())
+        }
+        _ => interfaces.wildcard(),
+    }
+}
+
+fn at_known_address(
+    plan: &Plan,
+    known: &KnownAddress,
+    deadline: Deadline,
+) -> Result<JobConnection> {
+    let (interfaces, ports) = (Interfaces::of_this_host()?, known_ports(plan, known));
+    let (identity, token) = (&plan.identity, plan.token.clone());
+    if known.hosted_here {
+        return JobConnection::hosting(plan, identity, token, known_ip(known, &interfaces), &ports);
+    }
+    let hosts = match &known.hosts[..] {
+        [] => vec![interfaces.loopback().to_string()],
+        hosts => hosts.to_vec(),
+    };
+    let search =
+        Search { hosts, ports, identity, member: StoreOptions { token, ..membership(plan) } };
+    JobConnection::found_by(search, deadline).map_err(|error| match plan.launcher {
+        "slurm" => error.context("joining the store of the first task on the step's first node"),
+        _ => error.context("joining the store of rank 0"),
+    })
+}
+
+/// On a store that outlives the job, each run works under a name that no other has had.
+fn outside(plan: &Plan, route: Route, address: &str, deadline: Deadline) -> Result<JobConnection> {
+    let is_first = plan.placement.rank == 0;
+    let own_exchange = |identity: &str| {
+        let observer = StoreOptions {
+            token: plan.token.clone(),
+            job: "pcoord-lobby".into(),
+            ..StoreOptions::default()
+        };
+        StoreExchange::new(Store::connect(address, &observer, deadline)?, identity)
+    };
+    let fresh_name = || random_hex().map(|unique| format!("{}-{unique}", plan.launcher));
+    let exchange_is_outside = !matches!(route, Route::Agent(_));
+    let exchange = match route {
+        Route::Supervisor(_) => {
+            return JobConnection::at(plan, address, plan.identity.clone(), deadline);
+        }
+        Route::Alone => return JobConnection::at(plan, address, fresh_name()?, deadline),
+        Route::Agent(agent) => agent_exchange(plan, &agent, deadline)?,
+        Route::Pmi(channel) => own_exchange(&shared_identity(is_first, channel, deadline)?)?,
+        Route::KnownAddress(known) => own_exchange(&exchange_name(plan, &known))?,
+        Route::Unguided => own_exchange(&plan.identity)?,
+    };
+    if !is_first {
+        return JobConnection::at(plan, address, exchange.ask(deadline)?, deadline);
+    }
+    let name = fresh_name()?;
+    log::info!("the job's name on the outside store is {name}");
+    let connection = JobConnection::at(plan, address, name.clone(), deadline)?;
+    let answering = Some(exchange.clone().answer(name, connection.store.clone())?);
+    Ok(JobConnection { answering, exchange: exchange_is_outside.then_some(exchange), ..connection })
+}
+
+/// A random identity from rank 0, published with no address.
+fn shared_identity(is_first: bool, channel: PmiChannel, deadline: Deadline) -> Result<String> {
+    let published = PublishedAddress {
+        identity: random_hex()?,
+        secret: String::new(),
+        port: 0,
+        addresses: Vec::new(),
+    };
+    let shared =
+        channel.share(is_first.then(|| PublishedAddress::encode(Ok(&published))), deadline)?;
+    Ok(PublishedAddress::decode(&shared)?.identity)
+}
+
+/// Whatever would have kept two jobs apart without an outside store keeps their exchanges apart.
+fn exchange_name(plan: &Plan, known: &KnownAddress) -> String {
+    let is_local = |host: &&String| {
+        *host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    };
+    let host = known.hosts.first().filter(|host| !is_local(host)).cloned();
+    let host = host.unwrap_or_else(|| format!("{:016x}", rank_nodes::node_id()));
+    format!("{}/{host}/{}", plan.identity, known.port.unwrap_or_default())
+}
