@@ -1,7 +1,7 @@
 # The conductor injects faults into jobs whose ranks are soak_rank. `make soak` runs the long form.
 add_executable(soak_rank rank/main.cpp rank/lane.cpp rank/rounds.cpp rank/buses.cpp rank/pool.cpp
                          rank/channels.cpp rank/clients.cpp rank/cuts.cpp usage.cpp)
-add_executable(soak conductor/main.cpp conductor/court.cpp conductor/stage.cpp conductor/relay.cpp
+add_executable(soak conductor/main.cpp conductor/oracle.cpp conductor/stage.cpp conductor/relay.cpp
                     conductor/soak.cpp conductor/part_faults.cpp conductor/job_faults.cpp
                     conductor/leftovers.cpp usage.cpp)
 foreach(program soak soak_rank)

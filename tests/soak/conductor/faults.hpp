@@ -1,4 +1,4 @@
-// The kinds of fault. Each injects one, tells the court who must be blamed, and waits until the
+// The kinds of fault. Each injects one, tells the oracle who must be blamed, and waits until the
 // parts that it hit work again.
 #pragma once
 
@@ -9,7 +9,7 @@ struct Soak {
   // Starts the two jobs that live through the whole run.
   Soak();
 
-  Court court;
+  Oracle oracle;
   // Restarts ranks singly. Its launcher, server and rank 0 never die.
   Stage steady;
   // Restarts all ranks together. Its launcher never dies.

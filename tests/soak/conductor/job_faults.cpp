@@ -9,7 +9,7 @@ namespace {
 constexpr Part kJobBuses[] = {kLocalBus, kTcpBus};
 
 struct Victim {
-  Victim(const Stage &stage, uint32_t rank) : rank(rank), pid(stage.board().ranks[rank]) {}
+  Victim(const Stage &stage, uint32_t rank) : rank(rank), pid(stage.truth().ranks[rank]) {}
   // How the store and the launcher name it.
   Pattern named(const std::string &start, const std::string &fate) const {
     return {start, text("rank %u (host ", rank), pid_in_text(pid) + " " + fate};
@@ -37,7 +37,7 @@ Pattern callback(const Stage &stage, const Victim &victim) {
 // A collective fails only for a rank that is in it while the victim is away.
 void allow_failed_rounds(Soak &soak, const Stage &stage, const Victim &victim) {
   for (uint32_t rank = 0; rank < kRanks; rank++) {
-    soak.court.allow(victim.named(stage.rank_says(rank, "rounds"), "was lost"));
+    soak.oracle.allow(victim.named(stage.rank_says(rank, "rounds"), "was lost"));
   }
 }
 
@@ -45,14 +45,14 @@ void allow_failed_rounds(Soak &soak, const Stage &stage, const Victim &victim) {
 void allow_collapse(Soak &soak, const Stage &stage) {
   for (uint32_t rank = 0; rank < kRanks; rank++) {
     for (const char *topic : {"rounds", "callback", "local-bus", "tcp-bus"}) {
-      soak.court.allow({stage.rank_says(rank, topic), " was lost"});
+      soak.oracle.allow({stage.rank_says(rank, topic), " was lost"});
     }
   }
-  soak.court.allow({stage.launcher_says(), "waiting for rank"});
+  soak.oracle.allow({stage.launcher_says(), "waiting for rank"});
 }
 
 void expect_verdict(Soak &soak, const Stage &stage, const Victim &victim, const std::string &fate) {
-  soak.court.expect(victim.named(stage.launcher_says(text("rank %u ", victim.rank)), fate));
+  soak.oracle.expect(victim.named(stage.launcher_says(text("rank %u ", victim.rank)), fate));
 }
 
 Pattern stack_of(const Stage &stage, const Victim &victim) {
@@ -61,22 +61,22 @@ Pattern stack_of(const Stage &stage, const Victim &victim) {
 
 void expect_death(Soak &soak, const Stage &stage, const Victim &victim, const std::string &fate) {
   expect_verdict(soak, stage, victim, fate);
-  if (stage.board().restart_all) return allow_collapse(soak, stage);
+  if (stage.truth().restart_all) return allow_collapse(soak, stage);
   allow_failed_rounds(soak, stage, victim);
-  if (victim.rank != 0) soak.court.expect(callback(stage, victim));
+  if (victim.rank != 0) soak.oracle.expect(callback(stage, victim));
   for (uint32_t witness = 0; witness < kRanks; witness++) {
     if (witness == victim.rank) continue;
-    for (Part bus : kJobBuses) soak.court.expect(bus_loss(stage, bus, witness, victim.rank));
+    for (Part bus : kJobBuses) soak.oracle.expect(bus_loss(stage, bus, witness, victim.rank));
   }
 }
 
 void allow_last_words(Soak &soak, const Stage &stage, const Victim &victim) {
-  soak.court.allow({stage.rank_says(victim.rank), " was lost", text("[from %d]", victim.pid)});
+  soak.oracle.allow({stage.rank_says(victim.rank), " was lost", text("[from %d]", victim.pid)});
 }
 
 // Strikes in flight, and sees the victim gone with all that it started, and the job at work again.
 void strike(Soak &soak, Stage &stage, const Victim &victim, const std::function<void()> &blow) {
-  const bool all = stage.board().restart_all;
+  const bool all = stage.truth().restart_all;
   std::vector<pid_t> falling = stage.family_of(victim.rank);
   if (all) {
     falling = stage.job_processes();
@@ -87,14 +87,14 @@ void strike(Soak &soak, Stage &stage, const Victim &victim, const std::function<
   soak.catch_in_flight(stage, parts);
   blow();
   stage.set_tempo(parts, Tempo::kIdle);
-  soak.court.await_statements();
-  doomed.await_end(soak.court);
+  soak.oracle.await_statements();
+  doomed.await_end(soak.oracle);
   stage.roll_call(parts);
 }
 
 void end_rank(Soak &soak, Stage &stage, const Victim &victim, int signal) {
   expect_death(soak, stage, victim, killed_by(signal));
-  if (signal != SIGKILL) soak.court.expect(stack_of(stage, victim));
+  if (signal != SIGKILL) soak.oracle.expect(stack_of(stage, victim));
   strike(soak, stage, victim, [&] { soak.send(victim.pid, signal); });
 }
 
@@ -120,7 +120,7 @@ template <Stage Soak::*stage>
 void cut_from_store(Soak &soak) {
   const Victim victim = any_victim(soak, soak.*stage, false);
   expect_death(soak, soak.*stage, victim, "exited with code 1: PCOORD_ERR_PEER_LOST");
-  soak.court.expect({(soak.*stage).rank_says(victim.rank, "rounds"), "the store at", " was lost"});
+  soak.oracle.expect({(soak.*stage).rank_says(victim.rank, "rounds"), "the store at", " was lost"});
   strike(soak, soak.*stage, victim, [&] { request_cut(victim, kRounds); });
 }
 
@@ -132,18 +132,18 @@ void cut_job_bus(Soak &soak) {
   const Part bus = kJobBuses[choice], other_bus = kJobBuses[1 - choice];
   for (uint32_t peer = 0; peer < kRanks; peer++) {
     if (peer == victim.rank) continue;
-    soak.court.expect(bus_loss(stage, bus, peer, victim.rank));
-    soak.court.expect(bus_loss(stage, bus, victim.rank, peer));
+    soak.oracle.expect(bus_loss(stage, bus, peer, victim.rank));
+    soak.oracle.expect(bus_loss(stage, bus, victim.rank, peer));
   }
   soak.catch_in_flight(stage, {bus});
   request_cut(victim, bus);
-  soak.court.adjourn();
+  soak.oracle.end_fault();
 
   expect_verdict(soak, stage, victim, killed_by(SIGKILL));
-  soak.court.expect(callback(stage, victim));
+  soak.oracle.expect(callback(stage, victim));
   allow_failed_rounds(soak, stage, victim);
   for (uint32_t peer = 0; peer < kRanks; peer++) {
-    if (peer != victim.rank) soak.court.expect(bus_loss(stage, other_bus, peer, victim.rank));
+    if (peer != victim.rank) soak.oracle.expect(bus_loss(stage, other_bus, peer, victim.rank));
   }
   strike(soak, stage, victim, [&] { soak.send(victim.pid, SIGKILL); });
 }
@@ -154,12 +154,12 @@ void kill_two_ranks(Soak &soak) {
   const Victim first = any_victim(soak, stage), second(stage, kRanks - first.rank);
   for (const Victim &victim : {first, second}) {
     expect_verdict(soak, stage, victim, killed_by(SIGKILL));
-    soak.court.expect(callback(stage, victim));
+    soak.oracle.expect(callback(stage, victim));
     allow_failed_rounds(soak, stage, victim);
     for (Part bus : kJobBuses) {
-      soak.court.expect(bus_loss(stage, bus, 0, victim.rank));
+      soak.oracle.expect(bus_loss(stage, bus, 0, victim.rank));
       const uint32_t other = kRanks - victim.rank;
-      soak.court.allow(
+      soak.oracle.allow(
           {stage.rank_says(other, kPartNames[bus]) + text("%u hears of %u: ", other, victim.rank),
            " was lost"},
           2);
@@ -181,13 +181,14 @@ void kill_rank_twice(Soak &soak) {
   strike(soak, stage, victim, [&] {
     soak.send(victim.pid, SIGKILL);
     stage.set_tempo(kAllParts, Tempo::kIdle);
-    soak.court.await("a replacement", [&] { return Victim(stage, victim.rank).pid != victim.pid; });
+    soak.oracle.await("a replacement",
+                      [&] { return Victim(stage, victim.rank).pid != victim.pid; });
     const Victim heir(stage, victim.rank);
     expect_verdict(soak, stage, heir, killed_by(SIGKILL));
     allow_failed_rounds(soak, stage, heir);
-    soak.court.allow(callback(stage, heir), 1);
+    soak.oracle.allow(callback(stage, heir), 1);
     for (uint32_t witness = 0; witness < kRanks; witness++) {
-      for (Part bus : kJobBuses) soak.court.allow(bus_loss(stage, bus, witness, heir.rank), 1);
+      for (Part bus : kJobBuses) soak.oracle.allow(bus_loss(stage, bus, witness, heir.rank), 1);
     }
     usleep(soak.random.below(6000));
     soak.send(heir.pid, SIGKILL);
@@ -197,7 +198,7 @@ void kill_rank_twice(Soak &soak) {
 void pause_rank(Soak &soak) {
   Stage &stage = soak.random.coin() ? soak.steady : soak.together;
   const uint32_t rank = soak.random.below(kRanks);
-  soak.pause(stage, rank == 0 ? kAllParts : kJobParts, stage.board().ranks[rank]);
+  soak.pause(stage, rank == 0 ? kAllParts : kJobParts, stage.truth().ranks[rank]);
 }
 
 void freeze_rank(Soak &soak, const char *flag, const std::string &fate) {
@@ -210,7 +211,7 @@ void freeze_rank(Soak &soak, const char *flag, const std::string &fate) {
     expect_death(soak, stage, victim, fate);
     // The launcher wakes it to get its stack.
     allow_last_words(soak, stage, victim);
-    soak.court.allow(stack_of(stage, victim), 1);
+    soak.oracle.allow(stack_of(stage, victim), 1);
     strike(soak, stage, victim, [&] { soak.send(victim.pid, SIGSTOP); });
     stage.finish();
   });
@@ -240,7 +241,7 @@ void kill_rank_for_good(Soak &soak) {
 // Whatever the ranks' children say in their last moment is true as well.
 void allow_downfall(Soak &soak, const Stage &stage) {
   for (uint32_t rank = 0; rank < kRanks; rank++) {
-    soak.court.allow({stage.rank_says(rank), " was lost"});
+    soak.oracle.allow({stage.rank_says(rank), " was lost"});
   }
 }
 
@@ -251,27 +252,27 @@ void kill_launcher(Soak &soak) {
   soak.trial(
       [&](int64_t) { return Settings{"trial", restart_all}; },
       [&](Stage &stage) {
-        const pid_t supervisor = stage.board().supervisor;
+        const pid_t supervisor = stage.truth().supervisor;
         const Doomed doomed(stage.job_processes());
         allow_downfall(soak, stage);
         if (!kills_keeper) {
-          soak.court.expect({"trial launcher: ", "the supervisor (" + pid_in_text(supervisor),
-                             killed_by(SIGKILL)});
+          soak.oracle.expect({"trial launcher: ", "the supervisor (" + pid_in_text(supervisor),
+                              killed_by(SIGKILL)});
         }
-        soak.court.allow({stage.launcher_says("the job was stopped by SIGKILL")}, 1);
+        soak.oracle.allow({stage.launcher_says("the job was stopped by SIGKILL")}, 1);
         soak.catch_in_flight(stage, kAllParts);
         // Stopped first, so that neither can clean up after the other.
         if (kills_keeper && kills_supervisor) soak.freeze(stage.keeper());
         if (kills_supervisor) soak.send(supervisor, SIGKILL);
         if (kills_keeper) soak.send(stage.keeper(), SIGKILL);
         stage.await_launcher(kills_keeper ? -SIGKILL : 1);
-        doomed.await_end(soak.court);
+        doomed.await_end(soak.oracle);
       });
 }
 
 void pause_launcher(Soak &soak) {
   Stage &stage = soak.random.coin() ? soak.steady : soak.together;
-  soak.pause(stage, {kRounds}, stage.board().supervisor);
+  soak.pause(stage, {kRounds}, stage.truth().supervisor);
 }
 
 // The launcher hosts the store, so each rank must name that.
@@ -281,15 +282,15 @@ void freeze_launcher(Soak &soak) {
   };
   soak.trial(settings, [&](Stage &stage) {
     for (uint32_t rank = 0; rank < kRanks; rank++) {
-      soak.court.expect({stage.rank_says(rank, "rounds"), "the store at", "frozen or cut off"});
+      soak.oracle.expect({stage.rank_says(rank, "rounds"), "the store at", "frozen or cut off"});
     }
     allow_downfall(soak, stage);
     soak.catch_in_flight(stage, kJobParts);
-    soak.freeze(stage.board().supervisor);
+    soak.freeze(stage.truth().supervisor);
     stage.set_tempo(kJobParts, Tempo::kIdle);
-    soak.court.await_statements();
-    soak.court.expect({"trial launcher: ", "the supervisor"});
-    soak.send(stage.board().supervisor, SIGKILL);
+    soak.oracle.await_statements();
+    soak.oracle.expect({"trial launcher: ", "the supervisor"});
+    soak.send(stage.truth().supervisor, SIGKILL);
     stage.await_launcher(1);
   });
 }

@@ -55,8 +55,8 @@ Doomed::Doomed(const std::vector<pid_t> &pids) {
   for (pid_t pid : pids) processes_.push_back(identify(pid));
 }
 
-void Doomed::await_end(Court &court) const {
-  court.await([&] {
+void Doomed::await_end(Oracle &oracle) const {
+  oracle.await([&] {
     std::string left;
     for (const Identity &process : processes_) {
       const Identity now = identify(process.pid);
@@ -68,8 +68,8 @@ void Doomed::await_end(Court &court) const {
   });
 }
 
-void require_only_processes(Court &court, const std::vector<pid_t> &wanted) {
-  court.await([&] {
+void require_only_processes(Oracle &oracle, const std::vector<pid_t> &wanted) {
+  oracle.await([&] {
     std::string left;
     for (const Identity &process : descendants()) {
       if (holds(wanted, process.pid)) continue;
@@ -126,8 +126,8 @@ std::string Veteran::growth() const {
   return grown;
 }
 
-void Veteran::require_flat(Court &court) {
-  court.await([&] {
+void Veteran::require_flat(Oracle &oracle) {
+  oracle.await([&] {
     late_ = usage_of(pid_);
     if (late_.descriptors == 0) throw Failure("the " + name_ + " has ended");
     return growth();

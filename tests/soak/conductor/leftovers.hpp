@@ -1,21 +1,21 @@
 // Finds what should not be there: processes, files, and growth in the processes that live on.
 #pragma once
 
-#include "court.hpp"
+#include "oracle.hpp"
 #include "usage.hpp"
 
 // Processes that must end and be reaped. Make it while they still run.
 class Doomed {
  public:
   explicit Doomed(const std::vector<pid_t> &pids);
-  void await_end(Court &court) const;
+  void await_end(Oracle &oracle) const;
 
  private:
   std::vector<Identity> processes_;
 };
 
 // Waits until these are the only descendants of this process, which must be a subreaper.
-void require_only_processes(Court &court, const std::vector<pid_t> &wanted);
+void require_only_processes(Oracle &oracle, const std::vector<pid_t> &wanted);
 void kill_descendants();
 
 // An empty folder that becomes the working, home and temporary one of every process.
@@ -37,7 +37,7 @@ class Veteran {
   Veteran(const std::string &name, pid_t pid) : name_(name), pid_(pid) {}
   void measure_early();
   // A thread or a connection may be on its way out, so this gives it time.
-  void require_flat(Court &court);
+  void require_flat(Oracle &oracle);
 
   static void print_heading();
   void print() const;

@@ -40,8 +40,8 @@ Options parse(int argc, char **argv) {
   return options;
 }
 
-double seconds_since(Court::Clock::time_point start) {
-  return std::chrono::duration<double>(Court::Clock::now() - start).count();
+double seconds_since(Oracle::Clock::time_point start) {
+  return std::chrono::duration<double>(Oracle::Clock::now() - start).count();
 }
 
 class Run {
@@ -89,11 +89,11 @@ class Run {
     while (done_ < count) {
       Tally &tally = choose_kind();
       doing_ = text("fault %ju, %s", uintmax_t{done_ + 1}, tally.kind.name);
-      soak_.court.note("(" + doing_ + ")");
+      soak_.oracle.note("(" + doing_ + ")");
       soak_.random = Random(schedule_.next());
-      const auto start = Court::Clock::now();
+      const auto start = Oracle::Clock::now();
       tally.kind.inject(soak_);
-      soak_.court.adjourn();
+      soak_.oracle.end_fault();
       tally.count++;
       tally.seconds += seconds_since(start);
       if (++done_ % kFaultsBetweenInspections == 0) inspect();
@@ -108,7 +108,7 @@ class Run {
     for (Stage *stage : {&soak_.steady, &soak_.together}) stage->roll_call(kAllParts);
     soak_.require_no_strays();
     scratch_.require_no_files();
-    for (Veteran &veteran : veterans_) veteran.require_flat(soak_.court);
+    for (Veteran &veteran : veterans_) veteran.require_flat(soak_.oracle);
   }
 
   void conduct() {
@@ -117,11 +117,11 @@ class Run {
     inject_until(std::min(warm, options_.faults));
     inspect();
     early_at_ = done_;
-    const Board &steady = soak_.steady.board();
+    const GroundTruth &steady = soak_.steady.truth();
     veterans_ = {{"rank 0", steady.ranks[0]},
                  {"server", steady.server},
                  {"launcher, --restart failed", steady.supervisor},
-                 {"launcher, --restart all", soak_.together.board().supervisor}};
+                 {"launcher, --restart all", soak_.together.truth().supervisor}};
     for (Veteran &veteran : veterans_) veteran.measure_early();
     inject_until(options_.faults);
     inspect();
@@ -129,15 +129,15 @@ class Run {
     doing_ = "the orderly end";
     for (Stage *stage : {&soak_.steady, &soak_.together}) {
       stage->finish();
-      for (Part part : kAllParts) soak_.checked[part] += stage->board().checked[part];
+      for (Part part : kAllParts) soak_.checked[part] += stage->truth().checked[part];
     }
-    require_only_processes(soak_.court, {});
+    require_only_processes(soak_.oracle, {});
     scratch_.require_no_files();
   }
 
   void print_failure(const Failure &failure) const {
     printf("soak: the latest statements:\n");
-    for (const std::string &line : soak_.court.record()) printf("  %s\n", line.c_str());
+    for (const std::string &line : soak_.oracle.record()) printf("  %s\n", line.c_str());
     printf("soak: FAILED with seed %ju in %s\n%s\n", uintmax_t{options_.seed}, doing_.c_str(),
            failure.what());
     printf("To repeat it: make soak SEED=%ju FAULTS=%ju%s\n", uintmax_t{options_.seed},
@@ -156,7 +156,7 @@ class Run {
     for (Part part : kAllParts) {
       printf("%-32s%12ju\n", kPartNames[part], uintmax_t{soak_.checked[part]});
     }
-    printf("%-32s%12ju\n", "reports of who failed", uintmax_t{soak_.court.statements_matched()});
+    printf("%-32s%12ju\n", "reports of who failed", uintmax_t{soak_.oracle.statements_matched()});
     Veteran::print_heading();
     for (const Veteran &veteran : veterans_) veteran.print();
     printf("Early is after fault %ju. Faults repeated for overload: %ju.\n", uintmax_t{early_at_},
@@ -166,7 +166,7 @@ class Run {
   }
 
   const Options options_;
-  const Court::Clock::time_point start_ = Court::Clock::now();
+  const Oracle::Clock::time_point start_ = Oracle::Clock::now();
   Random schedule_;
   Scratch scratch_;
   Soak soak_;

@@ -9,29 +9,29 @@ namespace {
 void end_worker(Soak &soak, int signal) {
   Stage &stage = soak.steady;
   const uint32_t index = soak.random.below(kWorkers);
-  const pid_t pid = stage.board().workers[index];
+  const pid_t pid = stage.truth().workers[index];
   const Doomed doomed({pid});
   const std::string worker = text("worker %u of", index);
-  soak.court.expect({stage.rank_says(0, "pool"), worker, pid_in_text(pid), killed_by(signal)});
-  soak.court.allow({stage.rank_says(0, "task") + "PCOORD_ERR_CRASHED", worker, pid_in_text(pid),
-                    killed_by(signal)},
-                   1);
+  soak.oracle.expect({stage.rank_says(0, "pool"), worker, pid_in_text(pid), killed_by(signal)});
+  soak.oracle.allow({stage.rank_says(0, "task") + "PCOORD_ERR_CRASHED", worker, pid_in_text(pid),
+                     killed_by(signal)},
+                    1);
   soak.catch_in_flight(stage, {kPool});
   soak.send(pid, signal);
   stage.set_tempo({kPool}, Tempo::kBrisk);
-  soak.court.await_statements();
+  soak.oracle.await_statements();
   stage.roll_call({kPool});
-  doomed.await_end(soak.court);
+  doomed.await_end(soak.oracle);
 }
 
 void pause_worker(Soak &soak) {
   Stage &stage = soak.steady;
-  const pid_t pid = stage.board().workers[soak.random.below(kWorkers)];
+  const pid_t pid = stage.truth().workers[soak.random.below(kWorkers)];
   soak.catch_in_flight(stage, {kPool});
   soak.freeze(pid);
-  const uint64_t enough = stage.board().checked[kPool] + 20;
-  soak.court.await("results from the worker that is not frozen",
-                   [&] { return stage.board().checked[kPool] >= enough; });
+  const uint64_t enough = stage.truth().checked[kPool] + 20;
+  soak.oracle.await("results from the worker that is not frozen",
+                    [&] { return stage.truth().checked[kPool] >= enough; });
   soak.send(pid, SIGCONT);
   stage.roll_call({kPool});
 }
@@ -40,12 +40,12 @@ void freeze_worker(Soak &soak) {
   const uint32_t index = soak.random.below(kWorkers);
   auto settings = [](int64_t ms) { return Settings{"trial", false, {}, ms}; };
   soak.trial(settings, [&](Stage &stage) {
-    const pid_t pid = stage.board().workers[index];
-    soak.court.expect({stage.rank_says(0, "task") + "PCOORD_ERR_TIMEOUT", pid_in_text(pid)});
-    soak.court.expect({stage.rank_says(0, "pool"), "ran for more than", pid_in_text(pid)});
+    const pid_t pid = stage.truth().workers[index];
+    soak.oracle.expect({stage.rank_says(0, "task") + "PCOORD_ERR_TIMEOUT", pid_in_text(pid)});
+    soak.oracle.expect({stage.rank_says(0, "pool"), "ran for more than", pid_in_text(pid)});
     stage.set_tempo({kPool}, Tempo::kBrisk);
-    stage.board().freeze_in_task = pid;
-    soak.court.await_statements();
+    stage.truth().freeze_in_task = pid;
+    soak.oracle.await_statements();
     stage.roll_call({kPool});
     stage.finish();
   });
@@ -55,17 +55,17 @@ void freeze_worker(Soak &soak) {
 void lose_simulator(Soak &soak, Part part, const char *status, const std::string &told,
                     const std::string &ending, const std::function<void(pid_t)> &strike) {
   Stage &stage = soak.steady;
-  const pid_t pid = stage.board().simulators[part];
+  const pid_t pid = stage.truth().simulators[part];
   const Doomed doomed({pid});
-  soak.court.expect(
+  soak.oracle.expect(
       {stage.rank_says(0, kPartNames[part]) + status, told.empty() ? pid_in_text(pid) : told});
-  soak.court.expect({stage.rank_says(0, "simulator"), pid_in_text(pid), ending});
+  soak.oracle.expect({stage.rank_says(0, "simulator"), pid_in_text(pid), ending});
   soak.catch_in_flight(stage, {part});
   strike(pid);
-  soak.court.await_statements();
-  stage.board().give_up_on = 0;
+  soak.oracle.await_statements();
+  stage.truth().give_up_on = 0;
   stage.roll_call({part});
-  doomed.await_end(soak.court);
+  doomed.await_end(soak.oracle);
 }
 
 Part any_channel(Soak &soak) { return soak.random.coin() ? kShmChannel : kTcpChannel; }
@@ -77,14 +77,14 @@ void end_simulator(Soak &soak, int signal) {
 
 void pause_simulator(Soak &soak) {
   const Part part = any_channel(soak);
-  soak.pause(soak.steady, {part}, soak.steady.board().simulators[part]);
+  soak.pause(soak.steady, {part}, soak.steady.truth().simulators[part]);
 }
 
 void freeze_simulator(Soak &soak) {
   lose_simulator(soak, any_channel(soak), "PCOORD_ERR_TIMEOUT", ") is connected, but",
                  "was killed by", [&](pid_t pid) {
                    soak.freeze(pid);
-                   soak.steady.board().give_up_on = pid;
+                   soak.steady.truth().give_up_on = pid;
                  });
 }
 
@@ -102,38 +102,38 @@ void cut_channel(Soak &soak) {
 void cut_link(Soak &soak, Part part) {
   soak.catch_in_flight(soak.steady, {part});
   cut(soak, part);
-  soak.court.await_statements();
+  soak.oracle.await_statements();
   soak.steady.roll_call({part});
 }
 
 void cut_relayed_bus(Soak &soak) {
   for (uint32_t id : {0, 1}) {
-    soak.court.expect({soak.steady.rank_says(0, kPartNames[kRelayedBus]) +
-                       text("%u hears of %u: node %u was lost", id, 1 - id, 1 - id)});
+    soak.oracle.expect({soak.steady.rank_says(0, kPartNames[kRelayedBus]) +
+                        text("%u hears of %u: node %u was lost", id, 1 - id, 1 - id)});
   }
   cut_link(soak, kRelayedBus);
 }
 
 void expect_store_lost(Soak &soak, Stage &stage, const char *client, uint16_t port,
                        const std::string &why = "") {
-  soak.court.expect({stage.rank_says(0, client) + "PCOORD_ERR_PEER_LOST",
-                     "the store at " + loopback(port) + " was lost", why});
+  soak.oracle.expect({stage.rank_says(0, client) + "PCOORD_ERR_PEER_LOST",
+                      "the store at " + loopback(port) + " was lost", why});
 }
 
 void cut_store_client(Soak &soak) {
   Stage &stage = soak.steady;
-  expect_store_lost(soak, stage, "far client", stage.board().relay_ports[kServer]);
-  soak.court.expect({stage.rank_says(0, "near client") + "PCOORD_ERR_PEER_LOST", "rank 1 (",
-                     pid_in_text(stage.board().ranks[0]) + " was lost"});
+  expect_store_lost(soak, stage, "far client", stage.truth().relay_ports[kServer]);
+  soak.oracle.expect({stage.rank_says(0, "near client") + "PCOORD_ERR_PEER_LOST", "rank 1 (",
+                      pid_in_text(stage.truth().ranks[0]) + " was lost"});
   cut_link(soak, kServer);
 }
 
 void lose_server(Soak &soak, Stage &stage, int signal, const std::string &why) {
-  expect_store_lost(soak, stage, "far client", stage.board().relay_ports[kServer], why);
-  expect_store_lost(soak, stage, "near client", stage.board().ports[kServer], why);
+  expect_store_lost(soak, stage, "far client", stage.truth().relay_ports[kServer], why);
+  expect_store_lost(soak, stage, "near client", stage.truth().ports[kServer], why);
   soak.catch_in_flight(stage, {kServer});
-  soak.send(stage.board().server, signal);
-  soak.court.await_statements();
+  soak.send(stage.truth().server, signal);
+  soak.oracle.await_statements();
   stage.replace_server();
   stage.roll_call({kServer});
 }
@@ -163,7 +163,7 @@ std::vector<FaultKind> part_faults() {
       {"store-client-cut", 100, cut_store_client},
       {"server-killed", 20, [](Soak &soak) { lose_server(soak, soak.together, SIGKILL, ""); }},
       {"server-paused", 30,
-       [](Soak &soak) { soak.pause(soak.steady, {kServer}, soak.steady.board().server); }},
+       [](Soak &soak) { soak.pause(soak.steady, {kServer}, soak.steady.truth().server); }},
       {"server-frozen", 1, freeze_server},
   };
 }

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "court.hpp"
+#include "oracle.hpp"
 
 static sockaddr_in loopback_address(uint16_t port) {
   sockaddr_in address{};

@@ -6,7 +6,7 @@
 
 static constexpr int64_t kShortestTimeoutMs = 500, kLongestTimeoutMs = 8000;
 
-Soak::Soak() : steady(court, {"steady", false}), together(court, {"together", true}) {}
+Soak::Soak() : steady(oracle, {"steady", false}), together(oracle, {"together", true}) {}
 
 void Soak::catch_in_flight(Stage &stage, const Parts &parts) {
   stage.set_tempo(parts, Tempo::kFlatOut);
@@ -14,13 +14,13 @@ void Soak::catch_in_flight(Stage &stage, const Parts &parts) {
 }
 
 void Soak::send(pid_t pid, int signal) {
-  court.note(text("(sending signal %d to pid %d)", signal, pid));
+  oracle.note(text("(sending signal %d to pid %d)", signal, pid));
   if (pid <= 0 || kill(pid, signal) != 0) throw Failure(text("pid %d is not there", pid));
 }
 
 void Soak::freeze(pid_t pid) {
   send(pid, SIGSTOP);
-  court.await(text("pid %d to stop", pid), [&] { return identify(pid).state == 'T'; });
+  oracle.await(text("pid %d to stop", pid), [&] { return identify(pid).state == 'T'; });
 }
 
 void Soak::pause(Stage &stage, const Parts &parts, pid_t pid) {
@@ -37,15 +37,15 @@ void Soak::trial(const std::function<Settings(int64_t)> &settings,
     const Settings chosen = settings(timeout_ms);
     const bool is_timed =
         !chosen.flags.empty() || chosen.task_timeout_ms || chosen.server_timeout_ms;
-    court.take_lag();
+    oracle.take_lag();
     try {
-      Stage stage(court, chosen);
+      Stage stage(oracle, chosen);
       stage.roll_call(kAllParts);
       fault(stage);
-      for (Part part : kAllParts) checked[part] += stage.board().checked[part];
+      for (Part part : kAllParts) checked[part] += stage.truth().checked[part];
       break;
     } catch (const WrongBlame &blame) {
-      const bool is_overloaded = court.take_lag() > std::chrono::milliseconds(timeout_ms / 10);
+      const bool is_overloaded = oracle.take_lag() > std::chrono::milliseconds(timeout_ms / 10);
       if (!is_timed || !is_overloaded || timeout_ms >= kLongestTimeoutMs ||
           !starts_with(blame.statement, chosen.name)) {
         throw;
@@ -53,9 +53,9 @@ void Soak::trial(const std::function<Settings(int64_t)> &settings,
       printf("soak: the machine is overloaded, so a fault is repeated after: %s\n",
              blame.statement.c_str());
       trials_repeated++;
-      court.dismiss(chosen.name);
+      oracle.ignore(chosen.name);
       require_no_strays();
-      court.adjourn();
+      oracle.end_fault();
     }
   }
   require_no_strays();
@@ -65,9 +65,9 @@ void Soak::require_no_strays() {
   std::vector<pid_t> wanted;
   for (const Stage *stage : {&steady, &together}) {
     for (pid_t pid : stage->job_processes()) wanted.push_back(pid);
-    wanted.insert(wanted.end(), {stage->keeper(), stage->board().server});
+    wanted.insert(wanted.end(), {stage->keeper(), stage->truth().server});
   }
-  require_only_processes(court, wanted);
+  require_only_processes(oracle, wanted);
 }
 
 int crash_signal(Soak &soak) { return soak.random.coin() ? SIGSEGV : SIGABRT; }

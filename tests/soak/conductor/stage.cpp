@@ -36,28 +36,28 @@ static bool has_a_say(Part part, uint32_t me, uint32_t other) {
   }
 }
 
-Stage::Page::Page() : fd(memfd_create("soak-board", MFD_CLOEXEC)) {
-  void *mapped = ftruncate(fd, sizeof(Board)) == 0
-                     ? mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
+Stage::Page::Page() : fd(memfd_create("soak-truth", MFD_CLOEXEC)) {
+  void *mapped = ftruncate(fd, sizeof(GroundTruth)) == 0
+                     ? mmap(nullptr, sizeof(GroundTruth), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
                      : MAP_FAILED;
   if (mapped == MAP_FAILED) throw Failure("cannot make shared memory");
-  board = static_cast<Board *>(mapped);
+  truth = static_cast<GroundTruth *>(mapped);
 }
 
 Stage::Page::~Page() {
-  munmap(board, sizeof(Board));
+  munmap(truth, sizeof(GroundTruth));
   close(fd);
 }
 
-Stage::Stage(Court &court, const Settings &settings) : court_(court), name_(settings.name) {
-  name_.copy(board().name, sizeof board().name - 1);
-  board().restart_all = settings.restart_all;
-  board().task_timeout_ms = settings.task_timeout_ms;
-  board().server_timeout_ms = settings.server_timeout_ms;
+Stage::Stage(Oracle &oracle, const Settings &settings) : oracle_(oracle), name_(settings.name) {
+  name_.copy(truth().name, sizeof truth().name - 1);
+  truth().restart_all = settings.restart_all;
+  truth().task_timeout_ms = settings.task_timeout_ms;
+  truth().server_timeout_ms = settings.server_timeout_ms;
   set_tempo(kAllParts, Tempo::kIdle);
   for (Part part : {kRelayedBus, kTcpChannel, kServer}) {
-    relays_[part] = std::make_unique<Relay>(board().ports[part]);
-    board().relay_ports[part] = relays_[part]->port();
+    relays_[part] = std::make_unique<Relay>(truth().ports[part]);
+    truth().relay_ports[part] = relays_[part]->port();
   }
   replace_server();
 
@@ -67,7 +67,7 @@ Stage::Stage(Court &court, const Settings &settings) : court_(court), name_(sett
       settings.restart_all ? "--restart=all" : "--restart=failed"};
   arguments.insert(arguments.end(), settings.flags.begin(), settings.flags.end());
   arguments.insert(arguments.end(),
-                   {"--", SOAK_RANK, text("/proc/%d/fd/%d", getpid(), page_.fd), court.path()});
+                   {"--", SOAK_RANK, text("/proc/%d/fd/%d", getpid(), page_.fd), oracle.path()});
   launcher_ = start(arguments, name_ + " launcher: ");
 }
 
@@ -86,7 +86,7 @@ Stage::Process Stage::start(const std::vector<std::string> &arguments, const std
   Process process(started, pcoord_process_destroy);
   int errors;
   must(pcoord_process_take_pipe(started, STDERR_FILENO, &errors));
-  court_.listen(errors, speaker);
+  oracle_.listen(errors, speaker);
   return process;
 }
 
@@ -100,13 +100,13 @@ void Stage::replace_server() {
   must(pcoord_process_take_pipe(server_.get(), STDOUT_FILENO, &output));
   fcntl(output, F_SETFL, O_NONBLOCK);
   std::string address;
-  court_.await("the server's address", [&] {
+  oracle_.await("the server's address", [&] {
     for (char letter; read(output, &letter, 1) == 1;) address += letter;
     return contains(address, "\n");
   });
   close(output);
-  board().ports[kServer] = port_of(address);
-  board().server = pcoord_process_pid(server_.get());
+  truth().ports[kServer] = port_of(address);
+  truth().server = pcoord_process_pid(server_.get());
 }
 
 std::string Stage::rank_says(uint32_t rank, const std::string &topic) const {
@@ -118,7 +118,7 @@ std::string Stage::launcher_says(const std::string &start) const {
 }
 
 void Stage::set_tempo(const Parts &parts, uint32_t rest_us) {
-  for (Part part : parts) board().tempo[part].set(rest_us);
+  for (Part part : parts) truth().tempo[part].set(rest_us);
 }
 
 std::string Stage::missing_answers(const Parts &parts, uint32_t roll) const {
@@ -127,41 +127,41 @@ std::string Stage::missing_answers(const Parts &parts, uint32_t roll) const {
     const size_t before = missing.size();
     for (uint32_t me = 0; me < kRanks; me++) {
       for (uint32_t other = 0; other < kRanks; other++) {
-        if (!has_a_say(part, me, other) || board().answers[part][me][other] >= roll) continue;
+        if (!has_a_say(part, me, other) || truth().answers[part][me][other] >= roll) continue;
         missing +=
             text("\n  a result of %s %s at %u from %u", name_.c_str(), kPartNames[part], me, other);
       }
     }
-    board().tempo[part].set(missing.size() == before ? Tempo::kIdle : Tempo::kBrisk);
+    truth().tempo[part].set(missing.size() == before ? Tempo::kIdle : Tempo::kBrisk);
   }
   return missing;
 }
 
 void Stage::roll_call(const Parts &parts) {
-  const uint32_t roll = ++board().roll;
-  court_.await([&] { return missing_answers(parts, roll); });
+  const uint32_t roll = ++truth().roll;
+  oracle_.await([&] { return missing_answers(parts, roll); });
 }
 
 std::vector<pid_t> Stage::family_of(uint32_t rank) const {
-  std::vector<pid_t> family = {board().ranks[rank]};
+  std::vector<pid_t> family = {truth().ranks[rank]};
   if (rank != 0) return family;
-  for (pid_t worker : board().workers) family.push_back(worker);
-  for (Part part : {kShmChannel, kTcpChannel}) family.push_back(board().simulators[part]);
+  for (pid_t worker : truth().workers) family.push_back(worker);
+  for (Part part : {kShmChannel, kTcpChannel}) family.push_back(truth().simulators[part]);
   return family;
 }
 
 std::vector<pid_t> Stage::job_processes() const {
   std::vector<pid_t> all = family_of(0);
-  for (uint32_t rank = 1; rank < kRanks; rank++) all.push_back(board().ranks[rank]);
-  all.push_back(board().supervisor);
+  for (uint32_t rank = 1; rank < kRanks; rank++) all.push_back(truth().ranks[rank]);
+  all.push_back(truth().supervisor);
   return all;
 }
 
 void Stage::await_end(const Process &process, const std::string &what, int ending) {
   const pcoord_exit_t *how = nullptr;
-  court_.await("the end of the " + what + " of " + name_, [&] {
+  oracle_.await("the end of the " + what + " of " + name_, [&] {
     return pcoord_process_join(process.get(), 0, &how) != PCOORD_ERR_TIMEOUT &&
-           !court_.is_listening_to(name_ + " " + what + ": ");
+           !oracle_.is_listening_to(name_ + " " + what + ": ");
   });
   if (!how) throw Failure(pcoord_last_error());
   const int got = how->signal != 0 ? -how->signal : how->code;
@@ -171,7 +171,7 @@ void Stage::await_end(const Process &process, const std::string &what, int endin
 void Stage::await_launcher(int ending) { await_end(launcher_, "launcher", ending); }
 
 void Stage::finish() {
-  board().finish = true;
+  truth().finish = true;
   set_tempo(kAllParts, Tempo::kBrisk);
   await_launcher(0);
   must(pcoord_process_signal(server_.get(), SIGTERM));

@@ -5,8 +5,8 @@
 
 #include <memory>
 
-#include "board.hpp"
-#include "court.hpp"
+#include "ground_truth.hpp"
+#include "oracle.hpp"
 #include "relay.hpp"
 #include "usage.hpp"
 
@@ -25,9 +25,9 @@ struct Settings {
 class Stage {
  public:
   // Starts the processes. A roll call shows when they are at work.
-  Stage(Court &court, const Settings &settings);
+  Stage(Oracle &oracle, const Settings &settings);
 
-  Board &board() const { return *page_.board; }
+  GroundTruth &truth() const { return *page_.truth; }
   Relay &relay(Part part) { return *relays_[part]; }
   pid_t keeper() const { return pcoord_process_pid(launcher_.get()); }
 
@@ -54,7 +54,7 @@ class Stage {
     Page();
     ~Page();
     int fd;
-    Board *board;
+    GroundTruth *truth;
   };
   using Process = std::unique_ptr<pcoord_process_t, decltype(&pcoord_process_destroy)>;
 
@@ -62,7 +62,7 @@ class Stage {
   void await_end(const Process &process, const std::string &what, int ending);
   std::string missing_answers(const Parts &parts, uint32_t roll) const;
 
-  Court &court_;
+  Oracle &oracle_;
   const std::string name_;
   Page page_;
   std::unique_ptr<Relay> relays_[kParts];

@@ -53,7 +53,7 @@ class Node {
 
   void receive() {
     const pcoord_event_t *event;
-    for (pcoord_status_t status; (status = take(&event)) != PCOORD_ERR_CLOSED || !board->finish;) {
+    for (pcoord_status_t status; (status = take(&event)) != PCOORD_ERR_CLOSED || !truth->finish;) {
       must(part_, status);
       if (event->sender >= kRanks || event->sender == id_) {
         defect(part_, text("an event came from %u", event->sender));
@@ -84,12 +84,12 @@ class Node {
     if (joined && peer.is_linked) defect(part_, text("%u joined twice", event.sender));
     peer.is_linked = joined;
     peer.has_spoken = false;
-    if (joined || (event.kind == PCOORD_EVENT_LEFT && board->finish)) return;
+    if (joined || (event.kind == PCOORD_EVENT_LEFT && truth->finish)) return;
 
     std::string news =
         text("%u hears of %u: %s", id_, event.sender, static_cast<const char *>(event.data));
     // This races the true cause to the launcher.
-    if (board->restart_all && part_ != kRelayedBus) give_up(kPartNames[part_], news);
+    if (truth->restart_all && part_ != kRelayedBus) give_up(kPartNames[part_], news);
     testify(kPartNames[part_], news);
     if (!redial_.empty()) must(part_, pcoord_bus_attach(bus_, redial_.c_str(), PCOORD_FOREVER));
   }
@@ -115,9 +115,9 @@ void run_relayed_bus() {
   pcoord_bus_options_t options = PCOORD_OPTIONS(pcoord_bus_options_t);
   options.listen = "127.0.0.1:0";
   Node listener(kRelayedBus, 0, options);
-  board->ports[kRelayedBus] = port_of(listener.address());
+  truth->ports[kRelayedBus] = port_of(listener.address());
 
-  const std::string relay = loopback(board->relay_ports[kRelayedBus]);
+  const std::string relay = loopback(truth->relay_ports[kRelayedBus]);
   const char *const attach[] = {relay.c_str(), nullptr};
   options.id = 1;
   options.listen = nullptr;

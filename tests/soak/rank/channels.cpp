@@ -36,8 +36,8 @@ class Trainer {
          pcoord_channel_listen(part == kShmChannel ? "shm://" : "127.0.0.1:0", nullptr, &channel_));
     address_ = pcoord_channel_address(channel_);
     if (part == kShmChannel) return;
-    board->ports[part] = port_of(address_);
-    address_ = loopback(board->relay_ports[part]);
+    truth->ports[part] = port_of(address_);
+    address_ = loopback(truth->relay_ports[part]);
   }
   Trainer(const Trainer &) = delete;
   ~Trainer() {
@@ -67,7 +67,7 @@ class Trainer {
     options.input_len = address_.size();
     must(part_, pcoord_process_spawn(&options, &process_));
     must(part_, pcoord_channel_watch(channel_, process_));
-    board->simulators[part_] = pcoord_process_pid(process_);
+    truth->simulators[part_] = pcoord_process_pid(process_);
   }
 
   // PCOORD_OK when the job is to end.
@@ -84,7 +84,7 @@ class Trainer {
       std::vector<char> parcel = pack(new_label(serial + 1));
       status = pcoord_channel_exchange(channel_, parcel.data(), parcel.size(), kReplyTimeoutMs,
                                        &reply, &len);
-      while (status == PCOORD_ERR_TIMEOUT && board->give_up_on != pid) {
+      while (status == PCOORD_ERR_TIMEOUT && truth->give_up_on != pid) {
         status = pcoord_channel_recv(channel_, kReplyTimeoutMs, &reply, &len);
       }
     }

@@ -26,7 +26,7 @@ class Clients {
     options.job = job.c_str();
     options.rank = rank;
     options.world_size = 2;
-    options.heartbeat_timeout_ms = board->server_timeout_ms;
+    options.heartbeat_timeout_ms = truth->server_timeout_ms;
     options.flags = rank == 1 ? PCOORD_STORE_TCP_ONLY : 0;
     pcoord_store_t *store;
     must(kServer, pcoord_store_connect(loopback(port).c_str(), &options, PCOORD_FOREVER, &store));
@@ -34,10 +34,10 @@ class Clients {
   }
 
   void meet_server() {
-    while (board->server == server_) usleep(500);
-    server_ = board->server;
-    near_ = connect(0, board->ports[kServer]);
-    far_ = connect(1, board->relay_ports[kServer]);
+    while (truth->server == server_) usleep(500);
+    server_ = truth->server;
+    near_ = connect(0, truth->ports[kServer]);
+    far_ = connect(1, truth->relay_ports[kServer]);
     // A rank that was restarted may have been given the pid of an earlier one.
     must(kServer, pcoord_store_delete(near_, "count", PCOORD_FOREVER, nullptr));
     count_ = 0;
@@ -113,7 +113,7 @@ class Clients {
     }
     require_count(total, 0, reached_ == Reached::kAdd);
     pcoord_store_destroy(far_);
-    far_ = connect(1, board->relay_ports[kServer]);
+    far_ = connect(1, truth->relay_ports[kServer]);
     const uint64_t len = queued();
     if (len > 1 || (len == 0 && reached_ != Reached::kPush)) {
       defect(kServer, text("one push left %ju items", uintmax_t{len}));

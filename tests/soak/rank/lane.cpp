@@ -7,35 +7,35 @@
 #include <cstdlib>
 #include <cstring>
 
-Board *board;
+GroundTruth *truth;
 uint32_t my_rank;
 
-static int court = -1;
+static int oracle = -1;
 
-void meet_conductor(const char *board_path, const char *court_path) {
-  int page = open(board_path, O_RDWR | O_CLOEXEC);
-  void *mapped = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, page, 0);
-  court = open(court_path, O_WRONLY | O_CLOEXEC);
-  if (mapped == MAP_FAILED || court < 0) {
+void meet_conductor(const char *truth_path, const char *oracle_path) {
+  int page = open(truth_path, O_RDWR | O_CLOEXEC);
+  void *mapped = mmap(nullptr, sizeof(GroundTruth), PROT_READ | PROT_WRITE, MAP_SHARED, page, 0);
+  oracle = open(oracle_path, O_WRONLY | O_CLOEXEC);
+  if (mapped == MAP_FAILED || oracle < 0) {
     perror("meeting the conductor");
     exit(1);
   }
   close(page);
-  board = static_cast<Board *>(mapped);
+  truth = static_cast<GroundTruth *>(mapped);
 }
 
 static void say(std::string line) {
   std::replace(line.begin(), line.end(), '\n', '|');
   line += text(" [from %d]\n", getpid());
-  if (write(court, line.data(), line.size()) < 0) _exit(1);
+  if (write(oracle, line.data(), line.size()) < 0) _exit(1);
 }
 
 void testify(const std::string &topic, const std::string &statement) {
-  say(text("%s rank %u %s: %s", board->name, my_rank, topic.c_str(), statement.c_str()));
+  say(text("%s rank %u %s: %s", truth->name, my_rank, topic.c_str(), statement.c_str()));
 }
 
 void defect(Part part, const std::string &what) {
-  say(text("%s in %s rank %u %s: %s", kDefect, board->name, my_rank, kPartNames[part],
+  say(text("%s in %s rank %u %s: %s", kDefect, truth->name, my_rank, kPartNames[part],
            what.c_str()));
   _exit(1);
 }
@@ -54,17 +54,17 @@ void must(Part part, pcoord_status_t status) {
 }
 
 bool next_step(Part part) {
-  board->tempo[part].rest();
-  return !board->finish;
+  truth->tempo[part].rest();
+  return !truth->finish;
 }
 
 void answer(Part part, uint32_t me, uint32_t other, uint32_t roll) {
-  board->checked[part]++;
-  std::atomic<uint32_t> &latest = board->answers[part][me][other];
+  truth->checked[part]++;
+  std::atomic<uint32_t> &latest = truth->answers[part][me][other];
   if (roll > latest) latest = roll;
 }
 
-Label new_label(uint64_t serial) { return {serial, getpid(), board->roll}; }
+Label new_label(uint64_t serial) { return {serial, getpid(), truth->roll}; }
 
 std::vector<char> pack(const Label &label) {
   Random random(label.serial << 24 ^ label.pid ^ uint64_t{label.roll} << 48);

@@ -7,14 +7,14 @@
 #include <string>
 #include <vector>
 
-#include "board.hpp"
 #include "common.hpp"
+#include "ground_truth.hpp"
 
-extern Board *board;
+extern GroundTruth *truth;
 extern uint32_t my_rank;
 
 // The paths are of the conductor's descriptors.
-void meet_conductor(const char *board_path, const char *court_path);
+void meet_conductor(const char *truth_path, const char *oracle_path);
 
 void testify(const std::string &topic, const std::string &statement);
 [[noreturn]] void defect(Part part, const std::string &what);

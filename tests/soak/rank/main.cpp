@@ -1,5 +1,5 @@
-// One rank of a job under the soak: soak_rank BOARD COURT. Its pool workers and simulators are this
-// program too.
+// One rank of a job under the soak: soak_rank TRUTH ORACLE. Its pool workers and simulators are
+// this program too.
 #include <csignal>
 #include <cstdlib>
 #include <thread>
@@ -43,8 +43,8 @@ int main(int argc, char **argv) {
   std::thread(cut_on_request).detach();
 
   my_rank = atoi(getenv("PCOORD_RANK"));
-  board->supervisor = getppid();
-  board->ranks[my_rank] = getpid();
+  truth->supervisor = getppid();
+  truth->ranks[my_rank] = getpid();
 
   const Usage before = usage_of(getpid());
   pcoord_job_t *job;

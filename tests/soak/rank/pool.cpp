@@ -10,21 +10,21 @@ namespace {
 constexpr size_t kTasksInFlight = 6;
 
 int enrol(pcoord_task_t *task) {
-  board->workers[task->worker] = getpid();
+  truth->workers[task->worker] = getpid();
   return 0;
 }
 
 // The result is the worker's index, and then the input.
 int echo(pcoord_task_t *task) {
   const pid_t me = getpid();
-  Board::Task &record = board->task(task->tag);
+  GroundTruth::Task &record = truth->task(task->tag);
   record.begun_by = me;
   if (record.tag.exchange(task->tag) == task->tag) {
     defect(kPool, text("task %ju ran twice", uintmax_t{task->tag}));
   }
   char *output = static_cast<char *>(pcoord_task_output(task, 1 + task->input_len));
   output[0] = static_cast<char>(task->worker);
-  if (board->freeze_in_task == me) raise(SIGSTOP);
+  if (truth->freeze_in_task == me) raise(SIGSTOP);
   unpack(kPool, task->input, task->input_len);
   memcpy(output + 1, task->input, task->input_len);
   return 0;
@@ -39,7 +39,7 @@ class Consumer {
     options.workers = kWorkers;
     options.depth = kTasksInFlight;
     options.max_output = 1 + kLargestParcel;
-    options.task_timeout_ms = board->task_timeout_ms;
+    options.task_timeout_ms = truth->task_timeout_ms;
     must(kPool, pcoord_pool_create(&options, PCOORD_FOREVER, &pool_));
   }
   Consumer(const Consumer &) = delete;
@@ -60,7 +60,7 @@ class Consumer {
 
  private:
   void submit() {
-    const Label label = new_label(++board->last_tag);
+    const Label label = new_label(++truth->last_tag);
     std::vector<char> parcel = pack(label);
     must(kPool,
          pcoord_pool_submit(pool_, label.serial, parcel.data(), parcel.size(), PCOORD_FOREVER));
@@ -86,7 +86,7 @@ class Consumer {
   }
 
   void report_loss(const pcoord_result_t &result) {
-    Board::Task &record = board->task(result.tag);
+    GroundTruth::Task &record = truth->task(result.tag);
     const pid_t holder = record.begun_by;
     if (record.tag == result.tag && !contains(result.error, text("pid %d)", holder))) {
       defect(kPool, text("pid %d had the task, yet: %s", holder, result.error));

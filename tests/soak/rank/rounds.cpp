@@ -20,7 +20,7 @@ void gather(pcoord_store_t *store, const Share &mine, Share (&all)[kRanks]) {
   for (std::string told;; usleep(1000)) {
     pcoord_status_t status =
         pcoord_store_allgather(store, "step", &mine, sizeof mine, all, PCOORD_FOREVER);
-    if (status != PCOORD_ERR_PEER_LOST || board->restart_all) return must(kRounds, status);
+    if (status != PCOORD_ERR_PEER_LOST || truth->restart_all) return must(kRounds, status);
     std::string why = failure(status);
     uint64_t len;
     // This fails only if it was the store that was lost.
@@ -36,7 +36,7 @@ void collect(pcoord_store_t *store, const Share &share, bool is_first_step) {
          pcoord_store_queue_pop(store, queue_of(share.rank).c_str(), PCOORD_FOREVER, &item));
     Label got = unpack(kRounds, item->data, item->len);
     pcoord_buffer_release(item);
-    bool is_left_by_the_dead = !board->restart_all && (share.step == 0 || is_first_step) &&
+    bool is_left_by_the_dead = !truth->restart_all && (share.step == 0 || is_first_step) &&
                                (got.pid != share.posted.pid || got.serial < share.posted.serial);
     if (!is_left_by_the_dead) return require_label(kRounds, got, share.posted);
   }
@@ -82,7 +82,7 @@ void run_rounds(pcoord_job_t *job) {
                                           parcel.size(), PCOORD_FOREVER));
     gather(store, mine, all);
     step = agreed_step(mine, all) + 1;
-    if (board->restart_all) meet_again(store, all[step % kRanks]);
+    if (truth->restart_all) meet_again(store, all[step % kRanks]);
     for (const Share &share : all) {
       if (my_rank == 0) collect(store, share, serial == 1);
       if (share.rank != my_rank) answer(kRounds, my_rank, share.rank, share.posted.roll);

@@ -1,4 +1,4 @@
-#include "court.hpp"
+#include "oracle.hpp"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "board.hpp"
 #include "common.hpp"
+#include "ground_truth.hpp"
 
 using namespace std::chrono_literals;
 
@@ -21,30 +21,30 @@ static bool matches(const Pattern &pattern, const std::string &statement) {
                      [&](const std::string &part) { return contains(statement, part); });
 }
 
-Court::Court() {
+Oracle::Oracle() {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) throw Failure("cannot make a pipe");
   entrance_ = ends[1];
   listen(ends[0], "");
 }
 
-std::string Court::path() const { return text("/proc/%d/fd/%d", getpid(), entrance_); }
+std::string Oracle::path() const { return text("/proc/%d/fd/%d", getpid(), entrance_); }
 
-void Court::listen(int fd, const std::string &speaker) {
+void Oracle::listen(int fd, const std::string &speaker) {
   fcntl(fd, F_SETFL, O_NONBLOCK);
   sources_.push_back({fd, speaker, ""});
 }
 
-bool Court::is_listening_to(const std::string &speaker) const {
+bool Oracle::is_listening_to(const std::string &speaker) const {
   return std::any_of(sources_.begin(), sources_.end(),
                      [&](const Source &source) { return source.speaker == speaker; });
 }
 
-void Court::expect(const Pattern &pattern) { rules_.insert(rules_.begin(), {pattern, 1, 1}); }
+void Oracle::expect(const Pattern &pattern) { rules_.insert(rules_.begin(), {pattern, 1, 1}); }
 
-void Court::allow(const Pattern &pattern, int times) { rules_.push_back({pattern, 0, times}); }
+void Oracle::allow(const Pattern &pattern, int times) { rules_.push_back({pattern, 0, times}); }
 
-void Court::await(const std::function<std::string()> &missing) {
+void Oracle::await(const std::function<std::string()> &missing) {
   for (const auto start = Clock::now();;) {
     const auto waited = Clock::now() - start;
     const std::string what = missing();
@@ -57,11 +57,11 @@ void Court::await(const std::function<std::string()> &missing) {
   }
 }
 
-void Court::await(const std::string &what, const std::function<bool()> &has_happened) {
+void Oracle::await(const std::string &what, const std::function<bool()> &has_happened) {
   await([&] { return has_happened() ? "" : what; });
 }
 
-void Court::await_statements() {
+void Oracle::await_statements() {
   await([&] {
     std::string missing;
     for (const Rule &rule : rules_) {
@@ -73,24 +73,24 @@ void Court::await_statements() {
   });
 }
 
-void Court::adjourn() {
+void Oracle::end_fault() {
   await_statements();
   rules_.clear();
 }
 
-void Court::dismiss(const std::string &speaker) {
+void Oracle::ignore(const std::string &speaker) {
   rules_.clear();
   allow({speaker});
 }
 
-void Court::note(const std::string &line) {
+void Oracle::note(const std::string &line) {
   record_.push_back(line);
   if (record_.size() > kLinesOnRecord) record_.pop_front();
 }
 
-Court::Clock::duration Court::take_lag() { return std::exchange(lag_, {}); }
+Oracle::Clock::duration Oracle::take_lag() { return std::exchange(lag_, {}); }
 
-void Court::hear(Clock::duration at_most) {
+void Oracle::hear(Clock::duration at_most) {
   std::vector<pollfd> ready;
   for (const Source &source : sources_) ready.push_back({source.fd, POLLIN, 0});
   const timespec limit{0, std::chrono::nanoseconds(at_most).count()};
@@ -104,7 +104,7 @@ void Court::hear(Clock::duration at_most) {
   }
 }
 
-bool Court::read_from(Source &source) {
+bool Oracle::read_from(Source &source) {
   char bytes[4096];
   ssize_t len;
   while ((len = read(source.fd, bytes, sizeof bytes)) > 0) source.unfinished.append(bytes, len);
@@ -118,7 +118,7 @@ bool Court::read_from(Source &source) {
   return len != 0;
 }
 
-void Court::judge(const std::string &statement) {
+void Oracle::judge(const std::string &statement) {
   if (starts_with(statement, kDefect)) throw Failure("wrong result: " + statement);
   bool is_repeat = false;
   for (Rule &rule : rules_) {

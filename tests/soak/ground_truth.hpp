@@ -49,7 +49,7 @@ class Tempo {
   std::atomic<uint32_t> rest_us_;
 };
 
-struct Board {
+struct GroundTruth {
   // Fixed before the job starts. A timeout of 0 is the default.
   char name[16];
   bool restart_all;

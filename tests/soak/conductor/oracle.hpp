@@ -24,11 +24,11 @@ struct WrongBlame : Failure {
 // How a statement begins, and then what else it holds.
 using Pattern = std::vector<std::string>;
 
-class Court {
+class Oracle {
  public:
   using Clock = std::chrono::steady_clock;
 
-  Court();
+  Oracle();
 
   // What a process opens to make statements, one to a line.
   std::string path() const;
@@ -44,9 +44,9 @@ class Court {
   void await(const std::string &what, const std::function<bool()> &has_happened);
   void await_statements();
   // Awaits the statements, and forgets what was expected and allowed.
-  void adjourn();
+  void end_fault();
   // Forgets what was expected, and allows whatever this speaker says.
-  void dismiss(const std::string &speaker);
+  void ignore(const std::string &speaker);
 
   void note(const std::string &line);
   const std::deque<std::string> &record() const { return record_; }
