@@ -94,7 +94,7 @@ fn attempt(
                     }
                     _ => error,
                 })?;
-            let peer = format!("pid {}", shm::check_user(&socket)?.pid);
+            let peer = format!("pid {}", local::peer(&socket)?.check_user()?.pid);
             let link = Blocking { socket: socket.as_fd(), deadline: by(), cancel };
             let limit = shake_hands(&link)?;
             let region = receive_descriptor(&link)?;

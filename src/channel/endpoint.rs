@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
-use super::doorman::{self, Door, Listener};
+use super::accept;
 use super::lobby::Lobby;
 use super::{DEFAULT_MAX_MESSAGE, EDITOR_PORT, Options};
 use crate::error::Doing;
@@ -80,8 +80,8 @@ impl Endpoint {
     pub fn listen(&self, options: &Options, lobby: &Arc<Lobby>) -> Result<(String, Box<dyn Send>)> {
         let limit = options.max_message.unwrap_or(DEFAULT_MAX_MESSAGE);
         let open = |listener| {
-            let door = Door { listener, lobby: lobby.clone(), token: options.token.clone(), limit };
-            doorman::open(door).map(|open| Box::new(open) as Box<dyn Send>)
+            let serving = accept::serve(listener, options.token.clone(), lobby.clone(), limit);
+            serving.map(|serving| Box::new(serving) as Box<dyn Send>)
         };
         let (bound, listener) = match self.for_worker(options.worker_id)? {
             Self::Shm(name) => {
@@ -95,11 +95,11 @@ impl Endpoint {
                     _ => error,
                 }
                     })?;
-                (Self::Shm(name), open(Listener::Local(listener))?)
+                (Self::Shm(name), open(listener.into())?)
             }
             Self::Tcp(address) => {
                 let (listener, bound) = bind(&address, options.worker_id)?;
-                (Self::Tcp(bound.into()), open(Listener::Tcp(listener))?)
+                (Self::Tcp(bound.into()), open(listener.into())?)
             }
             Self::Unity(_) if options.token.is_some() => {
                 bail!(Unsupported, "ML-Agents has no authentication, so unity:// takes no token")

@@ -4,8 +4,8 @@
 //! Calls do their own I/O. A library thread only lets simulators in, so that `connect` succeeds
 //! while the trainer is busy.
 
+mod accept;
 mod dial;
-mod doorman;
 pub(crate) mod endpoint;
 pub(crate) mod greeting;
 pub(crate) mod link;
@@ -32,9 +32,9 @@ pub use self::wait::{PollHook, wait_ready};
 use crate::net::Token;
 use crate::process::ExitWatch;
 use crate::sys::clock::Instant;
-use crate::sys::fork::Birthplace;
+use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
-use crate::{Deadline, Kind, Result, bail};
+use crate::{Deadline, Result, bail};
 
 /// Where Unity's editor looks for a trainer.
 const EDITOR_PORT: u16 = 5004;
@@ -66,6 +66,11 @@ impl Options {
 /// One end of a channel. Where a call returns `None`, the peer has said goodbye.
 pub struct Channel {
     address: String,
+    /// A fork shares the memory, so whatever it did would upset its parent's session.
+    end: ProcessLocal<End>,
+}
+
+struct End {
     state: Mutex<State>,
     lobby: Arc<Lobby>,
     /// Dropping it closes the listening socket.
@@ -73,16 +78,6 @@ pub struct Channel {
     poll: Option<PollHook>,
     /// Two threads asleep on one socket would steal each other's wake-ups.
     in_call: AtomicBool,
-    birthplace: Birthplace,
-}
-
-/// Marks a channel as being in a call until it is dropped.
-struct Call<'a>(&'a AtomicBool);
-
-impl Drop for Call<'_> {
-    fn drop(&mut self) {
-        self.0.store(false, Ordering::Release);
-    }
 }
 
 impl Channel {
@@ -90,9 +85,8 @@ impl Channel {
         options.check()?;
         let lobby = Arc::new(Lobby::new()?);
         let (address, listener) = Endpoint::parse(address)?.listen(&options, &lobby)?;
-        let channel = Self::new(address, Role::Trainer, lobby, options);
-        *channel.listener.lock() = Some(listener);
-        Ok(channel)
+        let end = End::new(Role::Trainer, lobby, Some(listener), options);
+        Ok(Self { address, end: ProcessLocal::new(end) })
     }
 
     pub fn connect(address: &str, options: Options, deadline: Deadline) -> Result<Self> {
@@ -100,26 +94,9 @@ impl Channel {
         let endpoint = Endpoint::parse(address)?.for_worker(options.worker_id)?;
         let (address, lobby) = (endpoint.to_string(), Arc::new(Lobby::new()?));
         let session = dial::dial(endpoint, &options, deadline).map_err(|e| e.context(&address))?;
-        let channel = Self::new(address, Role::Simulator, lobby, options);
-        channel.state.lock().begin(session);
-        Ok(channel)
-    }
-
-    fn new(address: String, role: Role, lobby: Arc<Lobby>, options: Options) -> Self {
-        Self {
-            address,
-            state: Mutex::new(State::new(role, lobby.clone())),
-            lobby,
-            listener: Mutex::new(None),
-            poll: options.poll,
-            in_call: AtomicBool::new(false),
-            birthplace: Birthplace::here(),
-        }
-    }
-
-    /// A forked child shares the memory, so whatever it did would upset its parent's session.
-    pub fn check_owner(&self) -> Result<()> {
-        self.birthplace.check()
+        let end = End::new(Role::Simulator, lobby, None, options);
+        end.state.lock().begin(session);
+        Ok(Self { address, end: ProcessLocal::new(end) })
     }
 
     pub fn address(&self) -> &str {
@@ -127,53 +104,72 @@ impl Channel {
     }
 
     pub fn watch(&self, process: ExitWatch) -> Result<()> {
-        self.named(self.state.lock().watch(process.clone()))?;
-        let lobby = Arc::downgrade(&self.lobby);
+        let end = self.named(self.end.get())?;
+        self.named(end.state.lock().watch(process.clone()))?;
+        let lobby = Arc::downgrade(&end.lobby);
         process.on_exit(move |_| lobby.upgrade().map_or((), |lobby| lobby.wake.set()));
         Ok(())
     }
 
     /// Where to write a message of up to `len` bytes, which `send` then does not copy.
     pub fn reserve(&self, len: usize) -> Result<Option<*mut u8>> {
-        self.call(|| self.state.lock().reserve(len))
+        self.call(|call| call.end.state.lock().reserve(len))
     }
 
     pub fn send(&self, data: &[u8], timeout: Option<Duration>) -> Result<Option<()>> {
-        self.call(|| self.send_by(data, Wait::new(timeout)))
+        self.call(|call| call.send(data, Wait::new(timeout)))
     }
 
     pub fn recv(&self, timeout: Option<Duration>) -> Result<Option<Message>> {
-        self.call(|| self.recv_by(Wait::new(timeout)))
+        self.call(|call| call.recv(Wait::new(timeout)))
     }
 
     pub fn exchange(&self, data: &[u8], timeout: Option<Duration>) -> Result<Option<Message>> {
-        self.call(|| {
+        self.call(|call| {
             let wait = Wait::new(timeout);
             // Waiting for the answer also sends whatever did not fit in the socket.
-            let sent = self.state.lock().send(data, wait.start)?;
-            sent.map_or(Ok(None), |()| self.recv_by(wait))
+            let sent = call.end.state.lock().send(data, wait.start)?;
+            sent.map_or(Ok(None), |()| call.recv(wait))
         })
     }
 
-    fn send_by(&self, data: &[u8], wait: Wait) -> Result<Option<()>> {
-        let mut state = self.state.lock();
-        let sent = state.send(data, wait.start)?;
-        if sent.is_none() || state.is_flushed() {
-            return Ok(sent);
-        }
-        drop(state);
-        wait::until(&[self], Goal::Flushed, 1, wait)?;
-        self.state.lock().finish_send(wait.start)
-    }
-
-    fn recv_by(&self, wait: Wait) -> Result<Option<Message>> {
-        self.state.lock().check_receiving(wait.start)?;
-        wait::until(&[self], Goal::Receivable, 1, wait)?;
-        self.state.lock().receive(wait.start)
-    }
-
     /// Says goodbye, and stops listening. A received message stays readable.
-    pub fn shutdown(&self) {
+    pub fn shutdown(&self) -> Result<()> {
+        self.end.get().map(End::shutdown)
+    }
+
+    #[inline]
+    fn call<T>(&self, body: impl FnOnce(&Call<'_>) -> Result<T>) -> Result<T> {
+        self.named(self.enter().and_then(|call| body(&call)))
+    }
+
+    #[inline]
+    fn enter(&self) -> Result<Call<'_>> {
+        let end = self.end.get()?;
+        if end.in_call.swap(true, Ordering::Acquire) {
+            bail!(Invalid, "the channel is in another call; it takes one at a time");
+        }
+        Ok(Call { end })
+    }
+
+    #[inline]
+    fn named<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| error.context(&self.address))
+    }
+}
+
+impl End {
+    fn new(
+        role: Role,
+        lobby: Arc<Lobby>,
+        listener: Option<Box<dyn Send>>,
+        options: Options,
+    ) -> Self {
+        let state = Mutex::new(State::new(role, lobby.clone()));
+        Self { state, lobby, listener: listener.into(), poll: options.poll, in_call: false.into() }
+    }
+
+    fn shutdown(&self) {
         let mut sessions = self.state.lock().close();
         self.lobby.wake.set();
         drop(self.listener.lock().take());
@@ -184,34 +180,44 @@ impl Channel {
         }
         self.state.lock().keep(sessions);
     }
-
-    #[inline]
-    fn call<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.named(self.enter().and_then(|_call| body()))
-    }
-
-    #[inline]
-    fn enter(&self) -> Result<Call<'_>> {
-        self.check_owner()?;
-        if self.in_call.swap(true, Ordering::Acquire) {
-            return Err(
-                Kind::Invalid.error("the channel is in another call; it takes one at a time")
-            );
-        }
-        Ok(Call(&self.in_call))
-    }
-
-    #[inline]
-    fn named<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| error.context(&self.address))
-    }
 }
 
-impl Drop for Channel {
+impl Drop for End {
     fn drop(&mut self) {
         let deadline = Deadline::after(GOODBYE_GRACE);
         self.shutdown();
         self.state.get_mut().linger(deadline);
+    }
+}
+
+/// Marks a channel as being in a call until it is dropped.
+struct Call<'a> {
+    end: &'a End,
+}
+
+impl Call<'_> {
+    fn send(&self, data: &[u8], wait: Wait) -> Result<Option<()>> {
+        let mut state = self.end.state.lock();
+        let sent = state.send(data, wait.start)?;
+        if sent.is_none() || state.is_flushed() {
+            return Ok(sent);
+        }
+        drop(state);
+        wait::until(std::slice::from_ref(self), Goal::Flushed, 1, wait)?;
+        self.end.state.lock().finish_send(wait.start)
+    }
+
+    fn recv(&self, wait: Wait) -> Result<Option<Message>> {
+        self.end.state.lock().check_receiving(wait.start)?;
+        wait::until(std::slice::from_ref(self), Goal::Receivable, 1, wait)?;
+        self.end.state.lock().receive(wait.start)
+    }
+}
+
+impl Drop for Call<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.end.in_call.store(false, Ordering::Release);
     }
 }
 

@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags};
 
 use super::link::Socket;
 use super::state::State;
-use super::{Channel, Wait, spin};
+use super::{Call, Channel, Wait, spin};
 use crate::error::Doing;
 use crate::sys::clock::Instant;
 use crate::text::numbered;
@@ -62,8 +62,8 @@ pub fn wait_ready(
         let Ok(call) = channel.enter() else {
             bail!(Invalid, "channels[{index}] is listed twice, or is in another call");
         };
+        let mut state = call.end.state.lock();
         calls.push(call);
-        let mut state = channel.state.lock();
         if state.is_my_turn() && state.check_receiving(wait.start).is_err() {
             unanswered.push(index as u32);
         }
@@ -75,10 +75,10 @@ pub fn wait_ready(
             "{min_count} of {count} cannot become ready: it is our turn to send on {which}"
         );
     }
-    let outcome = until(channels, Goal::Receivable, min_count, wait);
+    let outcome = until(&calls, Goal::Receivable, min_count, wait);
     let (mut ready, mut closed) = (0, None);
-    for (index, channel) in channels.iter().enumerate() {
-        let state = channel.state.lock();
+    for (index, call) in calls.iter().enumerate() {
+        let state = call.end.state.lock();
         closed = closed.or(state.is_closed().then_some(index));
         if state.is_receivable() {
             on_ready(index);
@@ -90,7 +90,7 @@ pub fn wait_ready(
         bail!(Closed, "channels[{index}], {}, was shut down", channels[index].address);
     }
     if ready < min_count {
-        let silent = (0..).zip(channels).filter(|(_, other)| !other.state.lock().is_receivable());
+        let silent = (0..).zip(&calls).filter(|(_, call)| !call.end.state.lock().is_receivable());
         let silent = silent.map(|(index, _)| index);
         let (waited, which) = (show_duration(wait.start.elapsed()), numbered("channel", silent));
         bail!(
@@ -104,8 +104,8 @@ pub fn wait_ready(
 
 /// Returns once `min_count` channels have met the goal, one is shut down, or the time is up.
 #[inline]
-pub(super) fn until(channels: &[&Channel], goal: Goal, min_count: usize, wait: Wait) -> Result<()> {
-    let waiter = Waiter { channels, goal, min_count };
+pub(super) fn until(calls: &[Call<'_>], goal: Goal, min_count: usize, wait: Wait) -> Result<()> {
+    let waiter = Waiter { calls, goal, min_count };
     if waiter.survey(|_, state| state.refresh(wait.start)) || waiter.spin(wait) {
         return Ok(());
     }
@@ -113,7 +113,7 @@ pub(super) fn until(channels: &[&Channel], goal: Goal, min_count: usize, wait: W
 }
 
 struct Waiter<'a> {
-    channels: &'a [&'a Channel],
+    calls: &'a [Call<'a>],
     goal: Goal,
     min_count: usize,
 }
@@ -129,8 +129,8 @@ impl Waiter<'_> {
     #[inline]
     fn survey(&self, mut visit: impl FnMut(usize, &mut State)) -> bool {
         let (mut met, mut closed) = (0, false);
-        for (index, channel) in self.channels.iter().enumerate() {
-            let mut state = channel.state.lock();
+        for (index, call) in self.calls.iter().enumerate() {
+            let mut state = call.end.state.lock();
             if !self.goal.is_met(&state) {
                 visit(index, &mut state);
             }
@@ -167,10 +167,10 @@ impl Waiter<'_> {
     }
 
     fn sleep(&self, wait: Wait) -> Result<()> {
-        let hooks = || self.channels.iter().filter_map(|channel| channel.poll.as_ref());
+        let hooks = || self.calls.iter().filter_map(|call| call.end.poll.as_ref());
         let period = hooks().map(|hook| hook.period).min();
         let mut next_poll = Deadline::within(period);
-        let mut interests = Vec::with_capacity(self.channels.len());
+        let mut interests = Vec::with_capacity(self.calls.len());
         loop {
             let now = Instant::now();
             let mut alarm = wait.deadline.min(next_poll);
@@ -191,7 +191,7 @@ impl Waiter<'_> {
             });
             let polled = if over { Ok(()) } else { self.poll(&interests, alarm) };
             for Interest { channel, .. } in interests.drain(..) {
-                if let Some(link) = self.channels[channel].state.lock().link() {
+                if let Some(link) = self.calls[channel].end.state.lock().link() {
                     link.set_asleep(false);
                 }
             }
@@ -212,21 +212,21 @@ impl Waiter<'_> {
     /// shut down, so every wake event is polled.
     fn poll(&self, interests: &[Interest], alarm: Deadline) -> Result<()> {
         let sockets = || interests.iter().filter_map(|it| Some((it.channel, it.socket.as_ref()?)));
-        let mut fds = Vec::with_capacity(2 * self.channels.len());
+        let mut fds = Vec::with_capacity(2 * self.calls.len());
         fds.extend(
-            self.channels.iter().map(|c| PollFd::new(c.lobby.wake.as_fd(), PollFlags::POLLIN)),
+            self.calls.iter().map(|c| PollFd::new(c.end.lobby.wake.as_fd(), PollFlags::POLLIN)),
         );
         fds.extend(sockets().map(|(_, (socket, events))| PollFd::new(socket.0.as_fd(), *events)));
         sys::fd::poll(&mut fds, alarm).doing("waiting for a channel")?;
         let now = Instant::now();
         let mut fired = fds.iter().map(|fd| fd.any() != Some(false));
-        for channel in self.channels {
+        for call in self.calls {
             if fired.next() == Some(true) {
-                channel.lobby.wake.clear();
+                call.end.lobby.wake.clear();
             }
         }
         for ((channel, _), _) in sockets().zip(fired).filter(|(_, fired)| *fired) {
-            self.channels[channel].state.lock().pump(now);
+            self.calls[channel].end.state.lock().pump(now);
         }
         Ok(())
     }

@@ -32,10 +32,6 @@ impl pcoord_channel_t {
     pub(super) fn lent(channel: Arc<Channel>) -> Self {
         Self { is_lent: true, ..channel.into() }
     }
-
-    pub(super) fn is_inherited(&self) -> bool {
-        self.channel.check_owner().is_err()
-    }
 }
 
 impl From<Arc<Channel>> for pcoord_channel_t {
@@ -317,8 +313,7 @@ pub unsafe extern "C" fn pcoord_channel_shutdown(
 ) -> pcoord_status_t {
     barrier::status("pcoord_channel_shutdown", || {
         // SAFETY: the header's contract.
-        let channel = unsafe { borrow(channel) }?;
-        channel.check_owner().map(|()| channel.shutdown())
+        unsafe { borrow(channel) }?.shutdown()
     })
 }
 
@@ -332,8 +327,7 @@ pub unsafe extern "C" fn pcoord_channel_destroy(channel: *mut pcoord_channel_t) 
             return Ok(());
         }
         // SAFETY: the header's contract.
-        let handle = unsafe { args::take(channel) };
-        std::mem::forget(handle.filter(|handle| handle.is_inherited()));
+        drop(unsafe { args::take(channel) });
         Ok(())
     })
 }

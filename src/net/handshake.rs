@@ -60,6 +60,15 @@ impl Service {
         Ok(HEADER_LEN + len)
     }
 
+    /// As `message_len`, for a server that keeps no more than `limit` bytes for a stranger.
+    pub fn greeting_len(&self, input: &[u8], limit: usize) -> Result<usize> {
+        let len = self.message_len(input)?;
+        if len > limit {
+            bail!(Protocol, "a greeting has {len} bytes; the limit is {limit}");
+        }
+        Ok(len)
+    }
+
     /// Reads one message and not a byte more.
     pub fn read_message(&self, link: &Blocking<'_>) -> Result<Vec<u8>> {
         let (mut message, mut filled) = (Vec::new(), 0);

@@ -3,7 +3,7 @@
 //! Any user in the same network namespace can bind or reach such a name, so check `peer`.
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use nix::sys::socket::{ControlMessage, MsgFlags, UnixAddr, getsockopt, sendmsg, sockopt};
@@ -65,31 +65,42 @@ impl Peer {
     pub fn is_same_user(self) -> bool {
         self.uid == nix::unistd::geteuid().as_raw()
     }
+
+    pub fn check_user(self) -> Result<Self> {
+        if !self.is_same_user() {
+            let (uid, ours) = (self.uid, nix::unistd::geteuid());
+            bail!(
+                Refused,
+                "shared memory joins one user's processes, not those of users {ours} and {uid}"
+            );
+        }
+        Ok(self)
+    }
 }
 
 /// The other end, as the kernel knows it.
-pub fn peer(stream: &UnixStream) -> Result<Peer> {
+pub fn peer(stream: &impl AsFd) -> Result<Peer> {
     let credentials = getsockopt(stream, sockopt::PeerCredentials).doing("identifying a peer")?;
     Ok(Peer { pid: credentials.pid(), uid: credentials.uid() })
 }
 
 /// One `sendmsg`, with descriptors attached to the first of `bytes`, which must not be empty.
-pub fn send_with_fds(
-    stream: &UnixStream,
-    bytes: &[u8],
-    fds: &[BorrowedFd<'_>],
-) -> io::Result<usize> {
+pub fn send_with_fds(stream: impl AsFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<usize> {
     let fds: Vec<_> = fds.iter().map(AsRawFd::as_raw_fd).collect();
     let (parts, rights) = ([IoSlice::new(bytes)], [ControlMessage::ScmRights(&fds)]);
-    Ok(sendmsg::<UnixAddr>(stream.as_raw_fd(), &parts, &rights, MsgFlags::MSG_NOSIGNAL, None)?)
+    Ok(sendmsg::<UnixAddr>(
+        stream.as_fd().as_raw_fd(),
+        &parts,
+        &rights,
+        MsgFlags::MSG_NOSIGNAL,
+        None,
+    )?)
 }
 
 pub use sys::fd::recv_with_fds;
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsFd;
-
     use super::*;
     use crate::Deadline;
     use crate::sys::event::Event;

@@ -1,11 +1,13 @@
-//! Addresses, framing and handshakes, shared by the store, the bus and the channel.
+//! Addresses, accepting, handshakes and framing, for the store, the bus, the channel and the launcher.
 //!
 //! Every socket made here is non-blocking, close-on-exec, clear of the standard streams and withheld
 //! from forks.
 
+mod acceptor;
 mod address;
 pub mod codec;
 pub mod handshake;
+mod listener;
 pub mod local;
 mod retry;
 mod spare;
@@ -13,7 +15,9 @@ pub mod stream;
 pub mod tcp;
 mod token;
 
+pub use acceptor::{Acceptor, Arrival, Caller, Terms};
 pub use address::Address;
+pub use listener::{Listener, Origin};
 pub use retry::Backoff;
 pub use spare::Spare;
 pub use token::{Nonce, Proof, Token, random_bytes, random_hex};

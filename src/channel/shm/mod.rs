@@ -4,31 +4,17 @@ pub mod region;
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use self::region::{ASLEEP, CPU, GOODBYE, GOODBYE_WORD, OVERSIZE, POST, Side};
 use super::link::{Incoming, Link, Message, Role, Session, Socket};
-use crate::net::{local, stream};
+use crate::net::stream;
 use crate::sys::allocate::commit;
 use crate::sys::cpu::current_cpu;
 use crate::sys::memory::{self, Mapping};
 use crate::{Deadline, Result, bail};
-
-/// The other end must belong to our own user.
-pub(super) fn check_user(socket: &UnixStream) -> Result<local::Peer> {
-    let peer = local::peer(socket)?;
-    if !peer.is_same_user() {
-        let (uid, ours) = (peer.uid, nix::unistd::geteuid());
-        bail!(
-            Refused,
-            "shared memory joins one user's processes, not those of users {ours} and {uid}"
-        );
-    }
-    Ok(peer)
-}
 
 /// Each session has a new region, so that no simulator sees what an earlier one was sent.
 pub(crate) fn create_region(limit: usize) -> Result<OwnedFd> {

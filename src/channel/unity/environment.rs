@@ -8,6 +8,7 @@ use super::super::{Channel, EDITOR_PORT, Options};
 use super::launch::Build;
 use super::trainer::{Introduction, Move, Trainer};
 use crate::process::Child;
+use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use crate::{Deadline, Error, Kind, Result, bail};
 
@@ -27,7 +28,7 @@ pub struct Environment {
     channel: Arc<Channel>,
     build: Option<Child>,
     has_met_unity: AtomicBool,
-    session: Mutex<Session>,
+    session: ProcessLocal<Mutex<Session>>,
 }
 
 struct Session {
@@ -59,7 +60,12 @@ impl Environment {
         }
         let trainer = Trainer::new(introduction);
         let session = Mutex::new(Session { trainer, ended: None, can_restart: build.is_none() });
-        Ok(Self { channel, build, has_met_unity: AtomicBool::new(false), session })
+        Ok(Self {
+            channel,
+            build,
+            has_met_unity: AtomicBool::new(false),
+            session: ProcessLocal::new(session),
+        })
     }
 
     pub fn channel(&self) -> &Arc<Channel> {
@@ -67,10 +73,10 @@ impl Environment {
     }
 
     fn session(&self) -> Result<MutexGuard<'_, Session>> {
-        let Some(session) = self.session.try_lock() else {
+        let Some(session) = self.session.get()?.try_lock() else {
             bail!(Invalid, "the environment is in another call; it takes one at a time");
         };
-        if self.channel.state.lock().is_closed() && session.ended.is_none() {
+        if self.channel.end.get()?.state.lock().is_closed() && session.ended.is_none() {
             bail!(Closed, "the environment was shut down");
         }
         Ok(session)
@@ -140,7 +146,7 @@ impl Environment {
                 Err(error) => match (error.kind, is_from_channel) {
                     (Kind::PeerLost | Kind::Protocol, true) => Some(error),
                     (Kind::Refused, false) => {
-                        self.channel.shutdown();
+                        self.channel.shutdown()?;
                         session.can_restart = false;
                         Some(error)
                     }
@@ -164,9 +170,8 @@ impl Environment {
 
     /// Says goodbye, and kills a build that has not quit by the deadline.
     pub fn shutdown(&self, grace: Deadline) -> Result<()> {
-        self.channel.check_owner()?;
         let is_listening = self.has_met_unity.load(Ordering::Relaxed);
-        self.channel.shutdown();
+        self.channel.shutdown()?;
         let Some(build) = &self.build else { return Ok(()) };
         if is_listening {
             build.wait(grace);

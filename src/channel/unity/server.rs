@@ -19,6 +19,7 @@ use super::super::lobby::Lobby;
 use super::grpc::{self, Body, Fault};
 use super::line::{self, Line, Responder, UnityLink};
 use crate::error::Doing;
+use crate::sys::fork::ProcessLocal;
 use crate::sys::global::PerProcess;
 use crate::sys::sync::Mutex;
 use crate::{Error, Kind, Result, net, sys};
@@ -53,25 +54,26 @@ fn runtime() -> Result<Handle> {
 pub struct Server {
     listener: TcpListener,
     accepting: JoinHandle<()>,
-    pid: u32,
 }
 
-pub fn serve(listener: TcpListener, lobby: Arc<Lobby>, limit: usize) -> Result<Server> {
+pub fn serve(
+    listener: TcpListener,
+    lobby: Arc<Lobby>,
+    limit: usize,
+) -> Result<ProcessLocal<Server>> {
     let runtime = runtime()?;
     let _context = runtime.enter();
     let watched = listener.try_clone().and_then(sys::fd::own_socket);
     let watched =
         watched.and_then(tokio::net::TcpListener::from_std).doing("registering a listener")?;
     let accepting = runtime.spawn(accept(watched, lobby, limit.min(grpc::LARGEST_MESSAGE)));
-    Ok(Server { listener, accepting, pid: std::process::id() })
+    Ok(ProcessLocal::new(Server { listener, accepting }))
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if self.pid == std::process::id() {
-            self.accepting.abort();
-            let _ = socket2::SockRef::from(&self.listener).shutdown(std::net::Shutdown::Both);
-        }
+        self.accepting.abort();
+        let _ = socket2::SockRef::from(&self.listener).shutdown(std::net::Shutdown::Both);
     }
 }
 

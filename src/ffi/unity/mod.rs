@@ -16,7 +16,8 @@ use super::status::pcoord_status_t;
 use crate::Result;
 #[cfg(feature = "unity")]
 use crate::channel::unity::side::{SideMessage, Uuid};
-use crate::sys::sync::Mutex;
+#[cfg(feature = "unity")]
+use crate::sys::{fork::ProcessLocal, sync::Mutex};
 
 /// Passes -nographics -batchmode to the build.
 pub const PCOORD_UNITY_HEADLESS: u32 = 1;
@@ -30,7 +31,7 @@ pub struct pcoord_unity_t {
     #[cfg(feature = "unity")]
     environment: crate::channel::unity::Environment,
     #[cfg(feature = "unity")]
-    view: Mutex<view::View>,
+    view: ProcessLocal<Mutex<view::View>>,
     channel: pcoord_channel_t,
 }
 
@@ -153,7 +154,7 @@ pub unsafe extern "C" fn pcoord_unity_start(
             let settings = unsafe { read_settings(options) }?;
             let environment = crate::channel::unity::Environment::start(settings)?;
             let channel = pcoord_channel_t::lent(environment.channel().clone());
-            out.give(pcoord_unity_t { environment, view: Default::default(), channel });
+            out.give(pcoord_unity_t { environment, view: ProcessLocal::new(Mutex::default()), channel });
             Ok(())
         })
     })
@@ -188,6 +189,7 @@ pub unsafe extern "C" fn pcoord_unity_reset(
             // SAFETY: the header's contract.
             let pcoord_unity_t { environment, view, .. } = unsafe { borrow(unity) }?;
             let deadline = args::deadline(timeout_ms, "timeout_ms")?;
+            let view = view.get()?;
             environment.reset(deadline, |trainer| out.set(view.lock().rebuild(trainer)))
         })
     })
@@ -247,6 +249,7 @@ pub unsafe extern "C" fn pcoord_unity_step(
             // SAFETY: the header's contract.
             let pcoord_unity_t { environment, view, .. } = unsafe { borrow(unity) }?;
             let deadline = args::deadline(timeout_ms, "timeout_ms")?;
+            let view = view.get()?;
             environment.step(deadline, |trainer| out.set(view.lock().rebuild(trainer)))
         })
     })
@@ -324,8 +327,7 @@ pub unsafe extern "C" fn pcoord_unity_shutdown(
 pub unsafe extern "C" fn pcoord_unity_destroy(unity: *mut pcoord_unity_t) {
     barrier::value("pcoord_unity_destroy", (), || {
         // SAFETY: the header's contract.
-        let handle = unsafe { args::take(unity) };
-        std::mem::forget(handle.filter(|handle| handle.channel.is_inherited()));
+        drop(unsafe { args::take(unity) });
         Ok(())
     })
 }

@@ -1,22 +1,23 @@
 //! The store's server: one thread around the state machine.
 
 mod connection;
-mod doors;
 mod reactor;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
-use self::doors::Doors;
 use self::reactor::{Command, Reactor};
 use super::limits::{Limits, MAX_WORLD_SIZE};
 use super::request::{Claim, Reply, Request};
 use super::state::{ClientId, Settings, State};
 use super::status::{Event, JobStatus, Verdict};
-use crate::net::{Address, Token};
+use super::wire::native::local_name;
+use crate::error::Doing;
+use crate::net::{Address, Listener, Token, local, tcp};
 use crate::sys::clock::Instant;
-use crate::sys::event::Event as Bell;
+use crate::sys::event::Event as Waker;
+use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, bail, sys};
@@ -53,11 +54,34 @@ pub struct ServerOptions {
 pub struct Server {
     address: String,
     local_addr: SocketAddr,
+    running: ProcessLocal<Running>,
+}
+
+struct Running {
     commands: Sender<Command>,
-    bell: Arc<Bell>,
+    waker: Arc<Waker>,
     thread: Mutex<Option<Thread>>,
-    /// A forked child has the handle but not the thread.
-    owner_pid: u32,
+}
+
+impl Running {
+    fn send(&self, command: Command) {
+        if self.commands.send(command).is_ok() {
+            self.waker.set();
+        }
+    }
+}
+
+/// Returns the bound address too.
+fn listen(address: &Address, tcp_only: bool) -> Result<(Vec<Listener>, SocketAddr)> {
+    let tcp = tcp::listen(address)?;
+    let address = tcp.local_addr().doing("reading the bound address")?;
+    // Inherited by connections, so that one with no heartbeat does not outlive its host for ever.
+    socket2::SockRef::from(&tcp).set_keepalive(true).doing("setting SO_KEEPALIVE")?;
+    let local = (!tcp_only).then(|| local::listen(&local_name(address)));
+    let local = local.and_then(|listening| {
+        listening.inspect_err(|why| log::info!("the store serves TCP only: {why}")).ok()
+    });
+    Ok((local.map(Listener::from).into_iter().chain([tcp.into()]).collect(), address))
 }
 
 impl Server {
@@ -69,20 +93,13 @@ impl Server {
         }
         let limits = options.limits.validated()?;
         let state = State::new(Settings { limits, world_size, supervised, restart_ranks, attempt });
-        let doors = Doors::open(&Address::parse(address)?, options.tcp_only)?;
-        let local_addr = doors.address();
-        let bell = Arc::new(Bell::new()?);
-        let (commands, inbox) = mpsc::channel();
-        let reactor = Reactor::new(state, doors, options, inbox, Arc::clone(&bell))?;
-        let thread = sys::thread::spawn("pcoord-store", move || reactor.run())?;
-        Ok(Self {
-            address: local_addr.to_string(),
-            local_addr,
-            commands,
-            bell,
-            thread: Mutex::new(Some(thread)),
-            owner_pid: std::process::id(),
-        })
+        let (listeners, local_addr) = listen(&Address::parse(address)?, options.tcp_only)?;
+        let waker = Arc::new(Waker::new()?);
+        let (commands, received) = mpsc::channel();
+        let reactor = Reactor::new(state, listeners, options, received, Arc::clone(&waker))?;
+        let thread = Mutex::new(Some(sys::thread::spawn("pcoord-store", move || reactor.run())?));
+        let running = ProcessLocal::new(Running { commands, waker, thread });
+        Ok(Self { address: local_addr.to_string(), local_addr, running })
     }
 
     /// The bound `HOST:PORT`.
@@ -96,11 +113,9 @@ impl Server {
 
     /// Serves until the last client has left or `linger` has passed, and returns once stopped.
     pub fn shutdown(&self, linger: Deadline) {
-        if std::process::id() != self.owner_pid {
-            return std::mem::forget(self.thread.try_lock().and_then(|mut thread| thread.take()));
-        }
-        self.send(Command::Stop(linger));
-        let mut thread = self.thread.lock();
+        let Ok(running) = self.running.get() else { return };
+        running.send(Command::Stop(linger));
+        let mut thread = running.thread.lock();
         if let Some(thread) = thread.take() {
             thread.join();
         }
@@ -129,12 +144,6 @@ impl Server {
         })
     }
 
-    fn send(&self, command: Command) {
-        if self.commands.send(command).is_ok() {
-            self.bell.set();
-        }
-    }
-
     fn tell(&self, job: &str, request: Request<'static>) -> Result<()> {
         self.visit(job, move |state, client, now| {
             state.request(client, 0, &request, None, now).transpose().map(drop)
@@ -149,7 +158,7 @@ impl Server {
     ) -> Result<T> {
         let claim = Claim { job: job.to_owned(), ..Claim::default() };
         let (answer, answered) = mpsc::channel();
-        self.send(Command::Visit(Box::new(move |state, now| {
+        self.running.get()?.send(Command::Visit(Box::new(move |state, now| {
             let client = state.connect(now);
             let outcome = state.admit(client, &claim, now).and_then(|_| body(state, client, now));
             state.disconnect(client, now);

@@ -13,22 +13,21 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll};
 
 use super::connection::Connection;
-use super::doors::{Doors, Knock};
 use super::{Notice, ServerOptions};
 use crate::error::{Doing, describe};
-use crate::net::stream;
+use crate::net::{Listener, Origin, Spare, stream};
 use crate::store::request::Reply;
 use crate::store::spin::Spinner;
 use crate::store::state::{Action, ClientId, State};
-use crate::store::wire::native::NO_ID;
+use crate::store::wire::native::{NO_ID, SERVICE};
 use crate::store::wire::{self, Flow, Link};
 use crate::sys::clock::Instant;
-use crate::sys::event::Event as Bell;
+use crate::sys::event::Event;
 use crate::{Deadline, Error, Kind, Result};
 
-const BELL: usize = usize::MAX - 1;
+const WAKER: usize = usize::MAX - 1;
 /// The token of the first listener; the second's follows it.
-const FIRST_DOOR: usize = usize::MAX - 3;
+const FIRST_LISTENER: usize = usize::MAX - 3;
 
 const SCRATCH_LEN: usize = 256 << 10;
 /// Work done for one connection or one listener before the others get their turn.
@@ -37,7 +36,6 @@ const SENT_IN_A_TURN: usize = 2 << 20;
 const ACCEPTS_IN_A_TURN: usize = 256;
 /// An unfinished request this small is never refused for want of memory.
 const SMALL_INPUT: usize = 64 << 10;
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a stopping server goes on sending replies that it has already made.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
@@ -53,12 +51,13 @@ pub(super) struct Reactor {
     state: State,
     options: ServerOptions,
     poll: Poll,
-    doors: Doors,
-    /// When to try each listener next, if it may have newcomers.
-    knocks: [Option<Instant>; 2],
+    /// The first byte picks the protocol, so the handshake is left to the sessions in `wire`.
+    listeners: Vec<Listener>,
+    spare: Spare,
+    pid: i32,
     warned_at: Option<Instant>,
     commands: Receiver<Command>,
-    bell: Arc<Bell>,
+    waker: Arc<Event>,
     /// By client id.
     connections: Vec<Option<Connection>>,
     connection_count: usize,
@@ -86,28 +85,43 @@ fn make_room(input: &mut Vec<u8>, fresh: usize, missing: Option<usize>) -> bool 
     is_roomy || input.try_reserve_exact(input.len().max(fresh).min(missing)).is_ok()
 }
 
+/// Why a client could not be accepted.
+fn explain(cause: &io::Error, clients: usize, state: &State) -> Error {
+    if !Spare::is_needed_after(cause) {
+        return Kind::System.error(format!("the store cannot accept: {}", describe(cause)));
+    }
+    let limit = crate::error::descriptor_limit().unwrap_or(0);
+    let needed = limit + state.expected_clients().max(1) as u64;
+    Kind::Limit.error(format!(
+        "the store is out of file descriptors with {clients} clients: its limit is {limit} \
+         (ulimit -n), and it needs at least {needed}"
+    ))
+}
+
 impl Reactor {
     pub fn new(
         state: State,
-        doors: Doors,
+        listeners: Vec<Listener>,
         options: ServerOptions,
         commands: Receiver<Command>,
-        bell: Arc<Bell>,
+        waker: Arc<Event>,
     ) -> Result<Self> {
         let poll =
             crate::sys::fd::making_above_stdio(Poll::new).doing("creating an epoll instance")?;
-        for (token, fd) in (FIRST_DOOR..).zip(doors.listeners()).chain([(BELL, bell.as_fd())]) {
+        let listening = (FIRST_LISTENER..).zip(listeners.iter().map(AsFd::as_fd));
+        for (token, fd) in listening.chain([(WAKER, waker.as_fd())]) {
             register(&poll, fd, token).doing("watching a listener")?;
         }
         Ok(Self {
             state,
             options,
             poll,
-            doors,
-            knocks: [None; 2],
+            listeners,
+            spare: Spare::new()?,
+            pid: nix::unistd::getpid().as_raw(),
             warned_at: None,
             commands,
-            bell,
+            waker,
             connections: Vec::new(),
             connection_count: 0,
             buffered: 0,
@@ -153,7 +167,8 @@ impl Reactor {
 
     fn next_wake(&self) -> Deadline {
         let more_work = (!self.unfinished.is_empty()).then(Instant::now);
-        let instants = [more_work, self.state.next_timer(), self.knocks[0], self.knocks[1]];
+        let callers = self.listeners.iter().filter_map(Listener::next_timer).min();
+        let instants = [more_work, self.state.next_timer(), callers];
         let stop = self.stop_by.map(|by| if by.expired() { by.extended(DRAIN_TIME) } else { by });
         instants
             .into_iter()
@@ -165,13 +180,11 @@ impl Reactor {
     }
 
     fn turn(&mut self, events: &Events) {
-        let mut rung = false;
+        let mut woken = false;
         for event in events {
             match event.token().0 {
-                BELL => rung = true,
-                door @ FIRST_DOOR.. => {
-                    _ = self.knocks[door - FIRST_DOOR].get_or_insert_with(Instant::now)
-                }
+                WAKER => woken = true,
+                token @ FIRST_LISTENER.. => self.listeners[token - FIRST_LISTENER].note_readable(),
                 client => {
                     let Some(connection) = self.connection(client) else { continue };
                     connection.hung_up |= event.is_read_closed() || event.is_error();
@@ -185,18 +198,18 @@ impl Reactor {
         self.state.advance(now);
         self.settle();
         // Only now, with no event or action left for an old connection, may its id be reused.
-        for door in 0..self.knocks.len() {
-            if self.knocks[door].is_some_and(|due| due <= now) {
-                self.knocks[door] = self.admit_newcomers(door, now);
+        for index in 0..self.listeners.len() {
+            if self.listeners[index].next_timer().is_some() {
+                self.accept(index, now);
             }
         }
-        if rung {
+        if woken {
             self.obey();
         }
     }
 
     fn obey(&mut self) {
-        self.bell.clear();
+        self.waker.clear();
         while let Ok(command) = self.commands.try_recv() {
             match command {
                 Command::Visit(visit) => visit(&mut self.state, Instant::now()),
@@ -214,41 +227,19 @@ impl Reactor {
         self.connections.get_mut(client)?.as_mut()
     }
 
-    /// Returns when to try this listener again, if it may still have newcomers.
-    fn admit_newcomers(&mut self, door: usize, now: Instant) -> Option<Instant> {
-        self.doors.restore_spare();
-        for _ in 0..ACCEPTS_IN_A_TURN {
-            let mut knock = self.doors.accept(door);
-            if let Knock::OutOfDescriptors = knock {
-                let why = self.shortage();
-                knock = self.doors.turn_away(door, &why);
-                if !matches!(knock, Knock::Nobody) {
-                    self.warn(why.to_string(), now);
+    fn accept(&mut self, listener: usize, now: Instant) {
+        let Self { listeners, spare, state, connection_count, .. } = self;
+        let explain = |cause, taken| explain(&cause, *connection_count + taken, state);
+        for accepted in listeners[listener].accept(now, ACCEPTS_IN_A_TURN, spare, &SERVICE, explain)
+        {
+            match accepted {
+                Ok((socket, origin)) => {
+                    let is_ours = matches!(origin, Origin::Local(peer) if peer.pid == self.pid);
+                    self.adopt(Connection::new(socket, is_ours), now);
                 }
-            }
-            match knock {
-                Knock::Client { socket, in_this_process } => {
-                    self.adopt(Connection::new(socket, in_this_process), now)
-                }
-                Knock::OutOfDescriptors => {}
-                Knock::Nobody => return None,
-                Knock::Failed(cause) => {
-                    self.warn(format!("the store cannot accept: {}", describe(&cause)), now);
-                    return Some(now + ACCEPT_PAUSE);
-                }
+                Err(why) => self.warn(why.to_string(), now),
             }
         }
-        Some(now)
-    }
-
-    fn shortage(&self) -> Error {
-        let limit = crate::error::descriptor_limit().unwrap_or(0);
-        let needed = limit + self.state.expected_clients().max(1) as u64;
-        Kind::Limit.error(format!(
-            "the store is out of file descriptors with {} clients: its limit is {limit} \
-             (ulimit -n), and it needs at least {needed}",
-            self.connection_count
-        ))
     }
 
     fn warn(&mut self, warning: String, now: Instant) {

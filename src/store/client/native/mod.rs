@@ -2,8 +2,8 @@
 
 mod connect;
 mod connection;
+mod heartbeat;
 pub(crate) mod input;
-mod pulse;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -12,24 +12,28 @@ use std::time::Duration;
 use once_cell::sync::OnceCell;
 
 use self::connection::Connection;
-use self::pulse::{Pulse, Vitals};
+use self::heartbeat::{Heartbeat, HeartbeatThread};
 use super::backend::{Backend, Call, StoreOptions};
 use crate::net::Address;
 use crate::store::limits::check_sizes;
 use crate::store::request::{Reply, Request, Welcome};
 use crate::store::wire::native::requests::Message;
+use crate::sys::fork::ProcessLocal;
 use crate::{Deadline, Result};
 
 pub(super) struct Native {
-    connection: Arc<Connection>,
-    /// Only a member has a heartbeat.
-    vitals: Option<Vitals>,
-    /// Taken when a call is first given up.
-    pulse: OnceCell<Arc<Pulse>>,
+    /// A fork must not speak for its parent.
+    live: ProcessLocal<Live>,
     welcome: Welcome,
     local_ip: IpAddr,
-    /// A forked child shares the socket, and must not speak for its parent.
-    owner_pid: u32,
+}
+
+struct Live {
+    connection: Arc<Connection>,
+    /// Only a member has one.
+    heartbeat: Option<Heartbeat>,
+    /// Taken when a call is first given up.
+    late_reader: OnceCell<Arc<HeartbeatThread>>,
 }
 
 impl Native {
@@ -41,79 +45,63 @@ impl Native {
             None => format!("the store at {address}"),
         };
         let connection = Arc::new(Connection::new(route.socket, title, patience));
-        let vitals = (options.world_size > 0)
-            .then(|| Vitals::start(&connection, patience, options.world_size))
+        let heartbeat = (options.world_size > 0)
+            .then(|| Heartbeat::start(&connection, patience, options.world_size))
             .transpose()?;
-        let owner_pid = std::process::id();
-        Ok(Self {
-            connection,
-            vitals,
-            pulse: OnceCell::new(),
-            welcome,
-            local_ip: route.local_ip,
-            owner_pid,
-        })
+        let live = ProcessLocal::new(Live { connection, heartbeat, late_reader: OnceCell::new() });
+        Ok(Self { live, welcome, local_ip: route.local_ip })
     }
 
-    fn report_now(&self) {
-        if let Some(vitals) = &self.vitals {
-            vitals.report_now();
+    #[inline]
+    fn with_heartbeat(&self, tell: impl FnOnce(&Heartbeat)) {
+        if let Ok(Live { heartbeat: Some(heartbeat), .. }) = self.live.get() {
+            tell(heartbeat);
         }
-    }
-
-    fn in_owner(&self) -> bool {
-        std::process::id() == self.owner_pid
     }
 }
 
 impl Backend for Native {
     fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
-        if !self.in_owner() {
-            return Err(crate::sys::fork::inherited());
-        }
+        let Live { connection, late_reader, .. } = self.live.get()?;
         check_sizes(request, self.welcome.max_key, self.welcome.max_value)?;
         if matches!(request, Request::Status | Request::Abort { .. }) {
-            self.report_now();
+            self.with_heartbeat(Heartbeat::report_now);
         }
-        let outcome = self.connection.call(request, call);
+        let outcome = connection.call(request, call);
         if let (Err(_), Request::QueuePop { .. } | Request::Arrive { .. }) = (&outcome, request)
-            && self.connection.has_abandoned_calls()
-            && let Ok(pulse) = self.pulse.get_or_try_init(Pulse::shared)
+            && connection.has_abandoned_calls()
+            && let Ok(thread) = late_reader.get_or_try_init(HeartbeatThread::shared)
         {
-            pulse.read_late_replies(&self.connection);
+            thread.read_late_replies(connection);
         }
         outcome
     }
 
     fn wake(&self) {
-        if self.in_owner() {
-            self.connection.wake();
+        if let Ok(live) = self.live.get() {
+            live.connection.wake();
         }
     }
 
     fn shutdown(&self) {
-        if self.in_owner() {
-            self.report_now();
-            self.connection.leave();
+        self.with_heartbeat(Heartbeat::report_now);
+        if let Ok(live) = self.live.get() {
+            live.connection.leave();
         }
     }
 
     fn release(&self, group: u32) {
-        if self.in_owner() {
-            self.connection.post(&Message::Release { group });
+        if let Ok(live) = self.live.get() {
+            live.connection.post(&Message::Release { group });
         }
     }
 
     fn progress(&self, step: u64) {
-        if let Some(vitals) = &self.vitals {
-            vitals.progress(step);
-        }
+        self.with_heartbeat(|heartbeat| heartbeat.progress(step));
     }
 
     fn pause(&self, length: Option<Duration>) {
-        if let Some(vitals) = &self.vitals {
-            vitals.pause(length);
-        }
+        self.with_heartbeat(|heartbeat| heartbeat.pause(length));
     }
 
     fn attempt(&self) -> u32 {

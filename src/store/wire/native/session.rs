@@ -32,10 +32,7 @@ impl Session {
     }
 
     fn shake_hands(&mut self, input: &[u8], link: &mut Link<'_>) -> Result<Flow> {
-        let len = SERVICE.message_len(input)?;
-        if len > LARGEST_HANDSHAKE_MESSAGE {
-            bail!(Protocol, "a greeting has {len} bytes; the limit is {LARGEST_HANDSHAKE_MESSAGE}");
-        }
+        let len = SERVICE.greeting_len(input, LARGEST_HANDSHAKE_MESSAGE)?;
         let (Some(message), Some(handshake)) = (input.get(..len), &mut self.handshake) else {
             return Ok(Flow::Incomplete);
         };

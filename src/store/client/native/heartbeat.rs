@@ -91,13 +91,13 @@ impl Task {
     }
 }
 
-fn run(inbox: &Receiver<Planned>) {
+fn run(plans: &Receiver<Planned>) {
     let mut agenda: BTreeMap<(Instant, u64), Task> = BTreeMap::new();
     for serial in 0.. {
         let next = match agenda.first_key_value() {
             Some((&(due, _), _)) if due <= Instant::now() => Err(RecvTimeoutError::Timeout),
-            Some((&(due, _), _)) => inbox.recv_timeout(due - Instant::now()),
-            None => inbox.recv().map_err(RecvTimeoutError::from),
+            Some((&(due, _), _)) => plans.recv_timeout(due - Instant::now()),
+            None => plans.recv().map_err(RecvTimeoutError::from),
         };
         let planned = match next {
             Ok(planned) => Some(planned),
@@ -111,25 +111,22 @@ fn run(inbox: &Receiver<Planned>) {
 }
 
 /// The thread. It ends when the last connection drops this.
-pub(super) struct Pulse {
+pub(super) struct HeartbeatThread {
     running: Option<(Sender<Planned>, Thread)>,
-    /// A forked child has the handle but not the thread.
-    owner_pid: u32,
 }
 
-impl Pulse {
+impl HeartbeatThread {
     pub fn shared() -> Result<Arc<Self>> {
-        static CURRENT: PerProcess<Mutex<Weak<Pulse>>> = PerProcess::new();
-        let owner_pid = std::process::id();
+        static CURRENT: PerProcess<Mutex<Weak<HeartbeatThread>>> = PerProcess::new();
         let mut current = CURRENT.get().lock();
-        if let Some(pulse) = current.upgrade() {
-            return Ok(pulse);
+        if let Some(shared) = current.upgrade() {
+            return Ok(shared);
         }
-        let (tasks, inbox) = mpsc::channel();
-        let thread = sys::thread::spawn("pcoord-pulse", move || run(&inbox))?;
-        let pulse = Arc::new(Self { running: Some((tasks, thread)), owner_pid });
-        *current = Arc::downgrade(&pulse);
-        Ok(pulse)
+        let (tasks, plans) = mpsc::channel();
+        let thread = sys::thread::spawn("pcoord-pulse", move || run(&plans))?;
+        let shared = Arc::new(Self { running: Some((tasks, thread)) });
+        *current = Arc::downgrade(&shared);
+        Ok(shared)
     }
 
     /// Reads for a connection that no call may be reading, while it has abandoned calls.
@@ -144,25 +141,22 @@ impl Pulse {
     }
 }
 
-impl Drop for Pulse {
+impl Drop for HeartbeatThread {
     fn drop(&mut self) {
-        match self.running.take() {
-            Some((tasks, thread)) if std::process::id() == self.owner_pid => {
-                drop(tasks);
-                thread.join();
-            }
-            inherited => std::mem::forget(inherited),
+        if let Some((tasks, thread)) = self.running.take() {
+            drop(tasks);
+            thread.join();
         }
     }
 }
 
 /// One member's heartbeat and progress.
-pub(super) struct Vitals {
+pub(super) struct Heartbeat {
     member: Arc<Member>,
-    pulse: Arc<Pulse>,
+    thread: Arc<HeartbeatThread>,
 }
 
-impl Vitals {
+impl Heartbeat {
     pub fn start(connection: &Arc<Connection>, timeout: Duration, world_size: u32) -> Result<Self> {
         let member = Arc::new(Member {
             connection: Arc::downgrade(connection),
@@ -172,9 +166,9 @@ impl Vitals {
             news: AtomicU64::new(0),
             reporting: Mutex::new(()),
         });
-        let pulse = Pulse::shared()?;
-        pulse.plan(member.beat_interval, Task::Beat(Arc::downgrade(&member)));
-        Ok(Self { member, pulse })
+        let thread = HeartbeatThread::shared()?;
+        thread.plan(member.beat_interval, Task::Beat(Arc::downgrade(&member)));
+        Ok(Self { member, thread })
     }
 
     pub fn progress(&self, step: u64) {
@@ -193,7 +187,7 @@ impl Vitals {
 
     fn schedule(&self, news_before: u64) {
         if news_before & SCHEDULED == 0 {
-            self.pulse.plan(Duration::ZERO, Task::Report(Arc::downgrade(&self.member)));
+            self.thread.plan(Duration::ZERO, Task::Report(Arc::downgrade(&self.member)));
         }
     }
 

@@ -1,0 +1,122 @@
+//! Taking connections from a listening socket: a few at a time, never waiting, and with an answer
+//! for callers even when no descriptor is left.
+
+use std::net::{Shutdown, SocketAddr, TcpListener};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
+use std::{fmt, io};
+
+use socket2::Socket;
+
+use super::handshake::Service;
+use super::{Spare, local};
+use crate::sys::clock::Instant;
+use crate::sys::fd::own_socket;
+use crate::{Error, Result};
+
+const PAUSE_AFTER_A_FAILURE: Duration = Duration::from_millis(50);
+
+/// Where a connection comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum Origin {
+    Local(local::Peer),
+    Tcp(SocketAddr),
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(peer) => write!(out, "pid {}", peer.pid),
+            Self::Tcp(address) => address.fmt(out),
+        }
+    }
+}
+
+/// A TCP or Unix listener. It remembers that callers may be waiting, so edge-triggered events do.
+pub struct Listener {
+    socket: Socket,
+    due: Option<Instant>,
+}
+
+impl From<TcpListener> for Listener {
+    fn from(listener: TcpListener) -> Self {
+        Self { socket: listener.into(), due: None }
+    }
+}
+
+impl From<UnixListener> for Listener {
+    fn from(listener: UnixListener) -> Self {
+        Self { socket: listener.into(), due: None }
+    }
+}
+
+impl Listener {
+    pub fn note_readable(&mut self) {
+        self.due.get_or_insert_with(Instant::now);
+    }
+
+    /// When to call `accept`, if callers may be waiting.
+    #[inline]
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.due
+    }
+
+    /// Takes up to `most` connections, if that is due. `explain` words a failure, given how many
+    /// were taken before it. If it is for want of descriptors, the caller is told too.
+    pub fn accept(
+        &mut self,
+        now: Instant,
+        most: usize,
+        spare: &mut Spare,
+        service: &Service,
+        explain: impl Fn(io::Error, usize) -> Error,
+    ) -> Vec<Result<(OwnedFd, Origin)>> {
+        let mut taken = Vec::new();
+        let explain = |cause, taken: &[Result<_>]| explain(cause, taken.iter().flatten().count());
+        while taken.len() < most && self.due.is_some_and(|due| due <= now) {
+            spare.restore();
+            let outcome = match self.accept_one() {
+                Err(cause) if Spare::is_needed_after(&cause) => {
+                    let why = explain(cause, &taken);
+                    spare.turn_away(&self.socket, &service.refusal(&why)).map(|()| Err(why))
+                }
+                accepted => accepted.map(Ok),
+            };
+            match outcome {
+                Ok(outcome) => taken.push(outcome),
+                Err(cause) => match cause.kind() {
+                    io::ErrorKind::WouldBlock => self.due = None,
+                    io::ErrorKind::Interrupted | io::ErrorKind::ConnectionAborted => {}
+                    _ => {
+                        self.due = Some(now + PAUSE_AFTER_A_FAILURE);
+                        taken.push(Err(explain(cause, &taken)));
+                    }
+                },
+            }
+        }
+        taken
+    }
+
+    fn accept_one(&self) -> io::Result<(OwnedFd, Origin)> {
+        let (socket, address) = self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+        let origin = match address.as_socket() {
+            Some(address) => Origin::Tcp(address),
+            None => Origin::Local(local::peer(&socket).or(Err(io::ErrorKind::ConnectionAborted))?),
+        };
+        Ok((own_socket(socket.into())?, origin))
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Listener {
+    /// Frees the port even while a child that is being spawned holds a copy of the socket.
+    fn drop(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
