@@ -5,7 +5,6 @@
 
 pub mod bus;
 pub mod channel;
-pub mod deadline;
 pub mod error;
 #[allow(unsafe_code)]
 pub mod ffi;
@@ -23,5 +22,5 @@ pub mod sys;
 pub mod text;
 pub mod units;
 
-pub use deadline::Deadline;
 pub use error::{Error, Kind, Result};
+pub use sys::deadline::Deadline;

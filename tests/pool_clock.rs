@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use pcoord::sys::clock::{Instant, JobClock, monotonic_ns};
+use pcoord::sys::clock::{Instant, monotonic_ns};
+use pcoord::sys::job_clock::JobClock;
 use pcoord::sys::pool::board::Shape;
 use pcoord::sys::pool::memory::Memory;
 

@@ -28,7 +28,7 @@ use super::status::Window;
 use super::{Config, Group, Target, strays};
 use crate::error::Doing;
 use crate::process::reap_orphans;
-use crate::sys::clock::{self, JobClock};
+use crate::sys::job_clock::{self, JobClock};
 use crate::sys::process::wait;
 use crate::text::quoted_path;
 use crate::{Deadline, Result, sys};
@@ -42,7 +42,7 @@ pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
     sys::group::keep_exit_statuses();
     let signals = signals::listen()?;
     let clock = JobClock::start()?;
-    config.env.insert(0, format!("{}={}", clock::VARIABLE, clock.address).into());
+    config.env.insert(0, format!("{}={}", job_clock::VARIABLE, clock.address).into());
     let (from_keeper, to_supervisor) = pipe2(OFlag::O_CLOEXEC).doing("creating a pipe")?;
     let (keeper, inherited) = (getpid(), strays::existing());
     become_subreaper()?;

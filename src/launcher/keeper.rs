@@ -14,7 +14,7 @@ use super::signals::{Arrival, SUSPENDING};
 use super::wrappers::is_stopping;
 use super::{strays, terminal};
 use crate::process::signal_name;
-use crate::sys::clock::JobClock;
+use crate::sys::job_clock::JobClock;
 use crate::sys::procfs::{Process, Table};
 use crate::{Result, bail};
 

@@ -47,7 +47,7 @@ fn read_assignment(role: u32) -> Result<Assignment> {
     else {
         bail!(Unsupported, "the parent asked for role {role}, which this pcoord does not have");
     };
-    let Some((page, descriptors)) = own_page().and_then(|p| Some((p, take_descriptors(p)?))) else {
+    let Some((page, descriptors)) = own_page().zip(take_descriptors()) else {
         bail!(Invalid, "the program closed its inherited descriptors before pcoord_dispatch");
     };
     let name = page.name.string();

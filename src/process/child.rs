@@ -12,6 +12,7 @@ use super::monitor::Entry;
 use super::run_once::Exchange;
 use super::{Exit, ExitWatch, Stream};
 use crate::error::Doing;
+use crate::sys::fork::ProcessLocal;
 use crate::sys::process::lifeline::Lifeline;
 use crate::sys::process::wait;
 use crate::sys::procfs::{self, Process};
@@ -26,11 +27,10 @@ const LAST_SIGNAL: i32 = 64;
 /// Dropping it kills the child's process group, and waits until the child is reaped.
 pub struct Child {
     watch: ExitWatch,
-    entry: Entry,
+    entry: ProcessLocal<Entry>,
     lifeline: Lifeline,
     pipes: Mutex<[Option<OwnedFd>; 3]>,
     exchange: Mutex<Option<Exchange>>,
-    parent: u32,
 }
 
 impl Child {
@@ -43,11 +43,10 @@ impl Child {
     ) -> Self {
         Self {
             watch,
-            entry,
+            entry: ProcessLocal::new(entry),
             lifeline,
             pipes: Mutex::new(pipes),
             exchange: Mutex::new(exchange),
-            parent: std::process::id(),
         }
     }
 
@@ -73,15 +72,12 @@ impl Child {
 
     /// A fork of the host has a copy of the handle, but neither the child nor the monitor.
     pub fn check_owner(&self) -> Result<()> {
-        if self.parent != std::process::id() {
-            return Err(crate::sys::fork::inherited());
-        }
-        Ok(())
+        self.entry.get().map(drop)
     }
 
     /// Also lets the child's forwarded stderr reach ours.
     pub fn join(&self, deadline: Deadline) -> Result<Arc<Exit>> {
-        self.check_owner()?;
+        let entry = self.entry.get()?;
         let Some(exit) = self.wait(deadline) else {
             let state = match Process::read(self.pid()).map(|it| (it.state, it.threads)) {
                 Some(('T' | 't', _)) => "has been stopped by a signal",
@@ -90,7 +86,7 @@ impl Child {
             };
             bail!(Timeout, "{} (pid {}) {state}", printable(self.name()), self.pid());
         };
-        self.entry.flush(deadline);
+        entry.flush(deadline);
         Ok(exit)
     }
 
@@ -209,13 +205,11 @@ impl Deref for Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        if self.check_owner().is_err() {
-            return self.entry.leak_monitor();
-        }
+        let Some(entry) = self.entry.here() else { return };
         self.kill();
         self.wait(Deadline::after(KILL_PATIENCE));
         self.await_release();
-        self.entry.close_stderr();
-        self.entry.flush(Deadline::Never);
+        entry.close_stderr();
+        entry.flush(Deadline::Never);
     }
 }

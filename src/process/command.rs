@@ -6,7 +6,6 @@ use std::fs;
 use std::io::IsTerminal;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::report::{self, Report};
@@ -15,7 +14,7 @@ use super::script::{misformatted_script, missing_interpreter};
 use super::stdio::Streams;
 use super::{Child, ExitWatch, Role, Stdio, Surroundings, monitor, registry};
 use crate::error::Doing;
-use crate::sys::fd::above_stdio;
+use crate::sys::fd::{FileId, above_stdio};
 use crate::sys::process::descriptors::standard_stream;
 use crate::sys::process::launch::{Launch, LaunchError, Launched, Step};
 use crate::sys::process::lifeline::Lifeline;
@@ -311,10 +310,8 @@ fn c_string(text: impl AsRef<OsStr>) -> Result<CString> {
 /// By its own path while that is still the running file, which also works under Valgrind. After a
 /// rebuild or a removal, only the link in /proc leads to the same code.
 fn own_executable() -> PathBuf {
-    let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
-    let running =
-        fs::File::open(OWN_EXECUTABLE).and_then(|file| file.metadata()).map(identity).ok();
+    let running = fs::File::open(OWN_EXECUTABLE).ok().and_then(FileId::of);
     let path = fs::read_link(OWN_EXECUTABLE).ok();
-    path.filter(|path| running.is_some() && fs::metadata(path).map(identity).ok() == running)
+    path.filter(|path| running.is_some() && FileId::at(path) == running)
         .unwrap_or(OWN_EXECUTABLE.into())
 }

@@ -70,8 +70,8 @@ fn write_to_page(message: &str) {
         page.message.store(&[message.as_bytes()]);
     } else {
         let note = format!("... (cut from {} bytes)", message.len());
-        let fits = (0..=MESSAGE_BYTES - note.len()).rfind(|&at| message.is_char_boundary(at));
-        page.message.store(&[&message.as_bytes()[..fits.unwrap_or(0)], note.as_bytes()]);
+        let fits = message.floor_char_boundary(MESSAGE_BYTES - note.len());
+        page.message.store(&[&message.as_bytes()[..fits], note.as_bytes()]);
     }
 }
 

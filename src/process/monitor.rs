@@ -134,11 +134,6 @@ impl Entry {
             core.wake.set();
         }
     }
-
-    /// For a fork of the host, which has a copy of the monitor but not its thread.
-    pub(super) fn leak_monitor(&self) {
-        std::mem::forget(self.monitor.clone());
-    }
 }
 
 impl Monitor {

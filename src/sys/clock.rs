@@ -1,32 +1,17 @@
 //! The clock of all deadlines. It is monotonic, and stands still while the job is suspended, so that
 //! no timeout fires because of a Ctrl-Z.
-//!
-//! The launcher keeps the total time spent suspended in shared memory, and adds to it while all of
-//! the job's processes are stopped. Each of them finds that memory through `VARIABLE`.
 
-use std::fs::File;
-use std::mem::ManuallyDrop;
 use std::ops::{Add, AddAssign, Sub};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::time::Duration;
-
-use super::memory::{self, Mapping};
-use crate::Result;
-use crate::error::Doing;
-
-/// "VERSION:PID:DESCRIPTOR:INODE", for a memfd that holds nanoseconds in a native u64.
-pub const VARIABLE: &str = "PCOORD_CLOCK";
-const VERSION: &str = "1";
 
 static NEVER_SUSPENDED: AtomicU64 = AtomicU64::new(0);
 static SUSPENDED_NS: AtomicPtr<AtomicU64> = AtomicPtr::new((&raw const NEVER_SUSPENDED).cast_mut());
 
 #[inline]
 fn suspended_ns() -> &'static AtomicU64 {
-    // SAFETY: it points to a static, or into a mapping that is never unmapped.
+    // SAFETY: it comes from a `'static` reference.
     unsafe { &*SUSPENDED_NS.load(Acquire) }
 }
 
@@ -105,48 +90,7 @@ impl Sub for Instant {
     }
 }
 
-fn follow(memory: Mapping) -> &'static AtomicU64 {
-    // Not `Box::leak`, which a host's leak checker would report.
-    SUSPENDED_NS.store(std::ptr::from_ref(ManuallyDrop::new(memory).u64_at(0)).cast_mut(), Release);
-    suspended_ns()
-}
-
-/// Follows the launcher's clock. The variable may have been carried to another host, so it is checked.
-pub(super) fn follow_launcher() -> Option<()> {
-    let value = std::env::var(VARIABLE).ok()?;
-    let [VERSION, pid, descriptor, inode] = value.split(':').collect::<Vec<_>>()[..] else {
-        return None;
-    };
-    let path = format!("/proc/{pid}/fd/{descriptor}");
-    std::fs::metadata(&path)
-        .ok()
-        .filter(|file| file.is_file() && inode.parse() == Ok(file.ino()))?;
-    let memfd = File::options().read(true).write(true).open(path).ok()?;
-    follow(Mapping::new(memfd).ok().filter(|memory| memory.size() >= size_of::<u64>())?);
-    Some(())
-}
-
-/// The launcher's hold on its job's clock.
-pub struct JobClock {
-    suspended_ns: &'static AtomicU64,
-    _memfd: File,
-    /// What `VARIABLE` must be in the job's processes.
-    pub address: String,
-}
-
-impl JobClock {
-    /// This process and its forks follow it from now on.
-    pub fn start() -> Result<Self> {
-        let memfd = File::from(memory::create("pcoord-clock", size_of::<u64>())?);
-        let inode = memfd.metadata().doing("inspecting a descriptor")?.ino();
-        let address = format!("{VERSION}:{}:{}:{inode}", std::process::id(), memfd.as_raw_fd());
-        Ok(Self { suspended_ns: follow(Mapping::new(&memfd)?), _memfd: memfd, address })
-    }
-
-    /// Takes the time that `suspend` lasts off the clock. The job must be stopped throughout.
-    pub fn stand_still_during(&self, suspend: impl FnOnce()) {
-        let start = monotonic_ns();
-        suspend();
-        self.suspended_ns.fetch_add(monotonic_ns() - start, Release);
-    }
+/// Takes the time spent suspended from this word.
+pub(super) fn follow(suspended_ns: &'static AtomicU64) {
+    SUSPENDED_NS.store(std::ptr::from_ref(suspended_ns).cast_mut(), Release);
 }

@@ -2,12 +2,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::stat::{fstat, stat};
 
 use crate::Deadline;
 
@@ -33,6 +35,20 @@ pub fn making_above_stdio<T>(make: impl FnOnce() -> T) -> T {
     let fillers = std::iter::from_fn(|| EventFd::from_flags(EfdFlags::EFD_CLOEXEC).ok());
     let _held: Vec<_> = fillers.take_while(|fd| fd.as_raw_fd() <= libc::STDERR_FILENO).collect();
     make()
+}
+
+/// Equal for descriptors and paths that lead to the same file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileId(libc::dev_t, libc::ino_t);
+
+impl FileId {
+    pub fn of(fd: impl AsFd) -> Option<Self> {
+        fstat(fd).ok().map(|file| Self(file.st_dev, file.st_ino))
+    }
+
+    pub fn at(path: &Path) -> Option<Self> {
+        stat(path).ok().map(|file| Self(file.st_dev, file.st_ino))
+    }
 }
 
 /// Waits until one of `fds` is ready, through any signals. False if the deadline passed.
@@ -102,7 +118,10 @@ pub fn recv_with_fds(
     let received: Vec<OwnedFd> = unsafe {
         let header = libc::CMSG_FIRSTHDR(&message);
         let count = match header.as_ref() {
-            Some(header) if header.cmsg_type == libc::SCM_RIGHTS => {
+            Some(header)
+                if (header.cmsg_level, header.cmsg_type)
+                    == (libc::SOL_SOCKET, libc::SCM_RIGHTS) =>
+            {
                 (header.cmsg_len - libc::CMSG_LEN(0) as usize) / size_of::<RawFd>()
             }
             _ => 0,

@@ -1,5 +1,5 @@
 //! What happens in a fork of the host: it can tell that it is one, it finds no global lock held, and
-//! it lets go of our sockets and lifelines.
+//! it lets go of our sockets.
 
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -63,6 +63,9 @@ impl Birthplace {
 
 /// A value that belongs to the process that made it. A fork gets an error in its place and never
 /// drops it, since the threads, children and peers behind it are still the parent's.
+///
+/// It relies on the fork handlers, which `vfork` and a raw `clone` skip. Such a child may not call
+/// us, but can take a signal, so signal handlers compare pids.
 pub struct ProcessLocal<T = ()> {
     value: ManuallyDrop<T>,
     forks_above: u64,
@@ -79,9 +82,15 @@ impl<T> ProcessLocal<T> {
         self.forks_above == FORKS_ABOVE.load(Relaxed)
     }
 
+    /// As `get`, but allocates no error.
+    #[inline]
+    pub fn here(&self) -> Option<&T> {
+        self.is_here().then_some(&self.value)
+    }
+
     #[inline]
     pub fn get(&self) -> Result<&T> {
-        if self.is_here() { Ok(&self.value) } else { Err(inherited()) }
+        self.here().ok_or_else(inherited)
     }
 
     #[inline]
@@ -125,7 +134,6 @@ fn cookie(fd: RawFd) -> u64 {
 extern "C" fn in_new_fork() {
     after_fork();
     FORKS_ABOVE.fetch_add(1, Relaxed);
-    super::process::lifeline::close_all();
     let pages = SOCKETS.iter().enumerate().filter_map(|(index, page)| Some((index, page.get()?)));
     for (index, page) in pages {
         for (offset, noted) in page.iter().enumerate() {

@@ -4,7 +4,7 @@
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use super::fork;
+use super::fork::{self, ProcessLocal};
 use super::sync::Mutex;
 
 /// A value that a forked child gets a copy of.
@@ -43,7 +43,7 @@ impl Once {
 }
 
 /// A lazily made value, made afresh in each forked child.
-pub(crate) struct PerProcess<T>(AtomicPtr<(u32, T)>);
+pub(crate) struct PerProcess<T>(AtomicPtr<ProcessLocal<T>>);
 
 impl<T: Default + Send + Sync + 'static> PerProcess<T> {
     pub(crate) const fn new() -> Self {
@@ -51,16 +51,13 @@ impl<T: Default + Send + Sync + 'static> PerProcess<T> {
     }
 
     pub(crate) fn get(&self) -> &'static T {
-        let pid = std::process::id();
         loop {
             let current = self.0.load(Ordering::Acquire);
             // SAFETY: a published value is never freed.
-            if let Some((owner, value)) = unsafe { current.as_ref() }
-                && *owner == pid
-            {
+            if let Some(value) = unsafe { current.as_ref() }.and_then(ProcessLocal::here) {
                 return value;
             }
-            let fresh = Box::into_raw(Box::new((pid, T::default())));
+            let fresh = Box::into_raw(Box::new(ProcessLocal::new(T::default())));
             let published =
                 (self.0).compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
             if published.is_err() {

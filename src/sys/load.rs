@@ -13,7 +13,8 @@ extern "C" fn on_load() {
     ONCE.call_once(|| {
         stay_loaded();
         super::fork::watch();
-        super::clock::follow_launcher();
+        super::process::lifeline::close_in_forks();
+        super::job_clock::follow_launcher();
         super::process::startup::begin();
     });
 }

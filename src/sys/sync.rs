@@ -122,6 +122,13 @@ impl Condvar {
     }
 }
 
+impl Deadline {
+    /// Waits for one notification. False if the deadline passed instead.
+    pub fn wait<T>(self, condvar: &Condvar, guard: &mut MutexGuard<'_, T>) -> bool {
+        condvar.wait_until(guard, self)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

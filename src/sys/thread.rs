@@ -6,13 +6,14 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::ffi::{CString, c_void};
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
 use std::{io, ptr};
 
 use nix::sys::pthread::pthread_self;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
+use super::fork::ProcessLocal;
 use super::global::Once;
 use crate::error::Doing;
 use crate::{Error, Kind, Result};
@@ -28,21 +29,23 @@ thread_local! {
     static CATCHING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Dropping it leaves the thread running.
-#[derive(Debug)]
-pub struct Thread(libc::pthread_t);
+/// Dropping it leaves the thread running. In a fork, where its id may be another's, it does nothing.
+pub struct Thread(ProcessLocal<Joinable>);
+
+struct Joinable(libc::pthread_t);
 
 impl Thread {
     /// Waits for its end, unless it is the caller.
     pub fn join(self) {
-        if self.0 != pthread_self() {
+        if let Some(&Joinable(id)) = self.0.here().filter(|thread| thread.0 != pthread_self()) {
+            std::mem::forget(self);
             // SAFETY: this handle is the only one, and is not dropped, so nothing detaches it.
-            unsafe { libc::pthread_join(ManuallyDrop::new(self).0, ptr::null_mut()) };
+            unsafe { libc::pthread_join(id, ptr::null_mut()) };
         }
     }
 }
 
-impl Drop for Thread {
+impl Drop for Joinable {
     fn drop(&mut self) {
         // SAFETY: this handle is the only one, and it has not been joined.
         unsafe { libc::pthread_detach(self.0) };
@@ -78,7 +81,7 @@ fn create(start: Start) -> io::Result<Thread> {
             return Err(io::Error::from_raw_os_error(code));
         }
     }
-    Ok(Thread(id))
+    Ok(Thread(ProcessLocal::new(Joinable(id))))
 }
 
 /// Starts a thread that takes none of the host's signals, and logs a panic instead of printing it.

@@ -1,28 +1,14 @@
 //! What a launcher needs from Linux beyond the safe crates.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::sys::signal::Signal;
 use nix::unistd::{ForkResult, Pid};
 
+pub use super::process::descriptors::{set_terminal_size, terminal_size};
 use super::procfs::Process;
 use crate::error::Doing;
 use crate::{Result, bail};
-
-/// Columns and rows, or `None` if this is no terminal.
-pub fn terminal_size(fd: BorrowedFd<'_>) -> Option<(u16, u16)> {
-    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: TIOCGWINSZ writes one winsize, and `size` is one.
-    let is_terminal = unsafe { libc::ioctl(fd.as_raw_fd(), libc::TIOCGWINSZ, &mut size) } == 0;
-    is_terminal.then_some((size.ws_col, size.ws_row))
-}
-
-pub fn set_terminal_size(fd: BorrowedFd<'_>, (columns, rows): (u16, u16)) -> nix::Result<()> {
-    let size = libc::winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: the request reads one `winsize`.
-    nix::Error::result(unsafe { libc::ioctl(fd.as_raw_fd(), libc::TIOCSWINSZ, &size) }).map(drop)
-}
 
 /// Whether the kernel has begun to take the process down, or has finished: another thread may have
 /// reaped it and not yet said so.

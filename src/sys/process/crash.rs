@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::{mem, ptr, slice};
 
 use super::page::{Module, NO_MODULE, Page};
-use super::startup::own_page;
 
 const FATAL_SIGNALS: [c_int; 7] = [
     libc::SIGSEGV,
@@ -23,11 +22,13 @@ const SIGNAL_STACK_BYTES: usize = 256 << 10;
 const RECORDING_LIMIT_SECONDS: libc::time_t = 2;
 
 /// Handles each fatal signal that still has its default disposition.
-pub(super) fn install_handlers() {
+pub(super) fn install_handlers(
+    handler: unsafe extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void),
+) {
     // SAFETY: `sigaction` is plain data, and the handler has the signature that SA_SIGINFO needs.
     unsafe {
         let mut ours: libc::sigaction = mem::zeroed();
-        ours.sa_sigaction = on_fatal_signal as *const () as usize;
+        ours.sa_sigaction = handler as *const () as usize;
         ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
         libc::sigfillset(&mut ours.sa_mask);
         for signal in FATAL_SIGNALS {
@@ -92,12 +93,19 @@ unsafe fn set_signal_stack(base: *mut c_void, flags: c_int) {
     unsafe { libc::sigaltstack(&stack, ptr::null_mut()) };
 }
 
-extern "C" fn on_fatal_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+/// # Safety
+/// The last three arguments must be those of the running handler.
+pub(super) unsafe fn record_and_die(
+    page: Option<&Page>,
+    signal: c_int,
+    info: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
     static RECORDING_THREAD: AtomicI32 = AtomicI32::new(0);
     // SAFETY: the kernel passes valid pointers. A host's handler that chains to this one may pass
     // null, which is checked.
     unsafe {
-        if let Some(page) = own_page() {
+        if let Some(page) = page {
             let thread = libc::syscall(libc::SYS_gettid) as i32;
             match RECORDING_THREAD.compare_exchange(0, thread, Relaxed, Relaxed) {
                 Ok(_) => {

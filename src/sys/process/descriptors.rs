@@ -29,13 +29,28 @@ pub fn terminal(columns: u16, rows: u16) -> io::Result<(OwnedFd, OwnedFd)> {
     let mut settings = tcgetattr(&slave)?;
     settings.output_flags.remove(OutputFlags::OPOST);
     tcsetattr(&slave, SetArg::TCSANOW, &settings)?;
-    crate::sys::group::set_terminal_size(slave.as_fd(), (columns, rows))?;
+    set_terminal_size(slave.as_fd(), (columns, rows))?;
     Ok((above_stdio(master.into())?, above_stdio(slave.into())?))
+}
+
+/// Columns and rows, or `None` if this is no terminal.
+pub fn terminal_size(fd: BorrowedFd<'_>) -> Option<(u16, u16)> {
+    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: TIOCGWINSZ writes one winsize, and `size` is one.
+    let is_terminal = unsafe { libc::ioctl(fd.as_raw_fd(), libc::TIOCGWINSZ, &mut size) } == 0;
+    is_terminal.then_some((size.ws_col, size.ws_row))
+}
+
+pub fn set_terminal_size(fd: BorrowedFd<'_>, (columns, rows): (u16, u16)) -> nix::Result<()> {
+    let size = libc::winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: the request reads one `winsize`.
+    nix::Error::result(unsafe { libc::ioctl(fd.as_raw_fd(), libc::TIOCSWINSZ, &size) }).map(drop)
 }
 
 /// The host's descriptor 0, 1 or 2, unless it is closed. One that is close-on-exec is not a
 /// standard stream either, but some file or socket that took the vacant number.
 pub fn standard_stream(number: RawFd) -> Option<BorrowedFd<'static>> {
+    assert!((0..=2).contains(&number), "not a standard stream");
     // SAFETY: F_GETFD only inspects the number; the standard streams stay open once open.
     unsafe { (libc::fcntl(number, libc::F_GETFD) == 0).then(|| BorrowedFd::borrow_raw(number)) }
 }
@@ -49,9 +64,12 @@ pub fn unread_bytes(pipe: impl AsFd) -> usize {
 
 /// Takes over a descriptor that the parent left open for this process, if it is still the file
 /// with that inode: a wrapper script may have closed it and reused the number.
-pub(super) fn adopt(number: RawFd, inode: u64) -> Option<OwnedFd> {
-    // SAFETY: `stat` is plain data. The inode shows that this is the descriptor meant for us, and
-    // setting close-on-exec marks it as taken, so it gets one owner.
+///
+/// # Safety
+/// The number and the inode must be as the parent gave them, and be adopted only once.
+pub(super) unsafe fn adopt(number: RawFd, inode: u64) -> Option<OwnedFd> {
+    // SAFETY: `stat` is plain data. The inode shows that this is the descriptor meant for us.
+    // Close-on-exec marks it as taken, for another copy of this library in the process.
     unsafe {
         let mut status: libc::stat = std::mem::zeroed();
         let ours = libc::fstat(number, &mut status) == 0

@@ -1,5 +1,6 @@
 //! How a child finds its report page, as soon as the library is loaded.
 
+use std::ffi::{c_int, c_void};
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::crash::{self, SignalStack};
 use super::descriptors;
 use super::page::{Page, SharedPage};
+use crate::sys::sync::Mutex;
 
 pub const VARIABLE: &str = "PCOORD_CHILD";
 const VERSION: u32 = 1;
@@ -40,10 +42,13 @@ impl Ticket {
 }
 
 struct Startup {
+    /// The crash handler also runs in a `vfork` of this process, which `ProcessLocal` cannot tell.
     pid: u32,
     /// Absent when a wrapper, such as a shell script, stands between pcoord and this process.
     role: Option<u32>,
     page: Option<SharedPage>,
+    /// The number and inode of each descriptor passed, copied before anyone can write to the page.
+    passed: Mutex<Option<Vec<(RawFd, u64)>>>,
 }
 
 static STARTUP: OnceLock<Option<Startup>> = OnceLock::new();
@@ -55,14 +60,29 @@ pub(in crate::sys) fn begin() {
 fn start() -> Option<Startup> {
     let ticket = Ticket::decode(&std::env::var(VARIABLE).ok()?)?;
     let started_by_pcoord = ticket.parent == std::os::unix::process::parent_id();
-    let page = descriptors::adopt(ticket.page_descriptor, ticket.page_inode)
+    // SAFETY: the ticket is the parent's, and this runs once.
+    let page = unsafe { descriptors::adopt(ticket.page_descriptor, ticket.page_inode) }
         .and_then(|memfd| SharedPage::map(memfd).ok());
     if started_by_pcoord && page.is_some() {
         std::mem::forget(SignalStack::install());
-        crash::install_handlers();
+        crash::install_handlers(on_fatal_signal);
         record_exit_code();
     }
-    Some(Startup { pid: std::process::id(), role: started_by_pcoord.then_some(ticket.role), page })
+    let passed = page.as_ref().filter(|_| ticket.role != 0).map(|page| {
+        let passed = page.descriptors.iter().take(page.descriptor_count.load(Relaxed) as usize);
+        passed.map(|fd| (fd.number.load(Relaxed), fd.inode.load(Relaxed))).collect()
+    });
+    let role = started_by_pcoord.then_some(ticket.role);
+    Some(Startup { pid: std::process::id(), role, page, passed: Mutex::new(passed) })
+}
+
+unsafe extern "C" fn on_fatal_signal(
+    signal: c_int,
+    info: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
+    // SAFETY: these are the arguments of the running handler.
+    unsafe { crash::record_and_die(own_page(), signal, info, context) }
 }
 
 fn startup() -> Option<&'static Startup> {
@@ -81,15 +101,15 @@ pub fn own_role() -> Option<u32> {
 }
 
 /// Takes the descriptors that the parent passed. `None` if one has been closed or taken.
-pub fn take_descriptors(page: &Page) -> Option<Vec<OwnedFd>> {
-    let passed = page.descriptors.iter().take(page.descriptor_count.load(Relaxed) as usize);
-    passed.map(|fd| descriptors::adopt(fd.number.load(Relaxed), fd.inode.load(Relaxed))).collect()
+pub fn take_descriptors() -> Option<Vec<OwnedFd>> {
+    let passed = startup()?.passed.lock().take()?;
+    // SAFETY: the list is the parent's, and can be taken only once.
+    passed.into_iter().map(|(number, inode)| unsafe { descriptors::adopt(number, inode) }).collect()
 }
 
 /// The parent's only way to learn the code on an older kernel, if its host reaps the child.
 #[cfg(target_env = "gnu")]
 fn record_exit_code() {
-    use std::ffi::{c_int, c_void};
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }

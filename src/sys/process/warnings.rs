@@ -13,6 +13,7 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, sigaction};
 
 const WARNINGS: [Signal; 6] = [SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU];
 
+/// A pid, since the handler also runs in a `vfork` of the worker, which `ProcessLocal` cannot tell.
 static WORKER: AtomicI32 = AtomicI32::new(0);
 
 /// As the kernel's signal mask.

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use crate::sys::clock::Instant;
-use crate::sys::sync::{Condvar, MutexGuard};
+use super::clock::Instant;
 
 /// Ordered by expiry, so `a.min(b)` is the earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,11 +44,6 @@ impl Deadline {
 
     pub fn extended(self, by: Duration) -> Self {
         self.instant().and_then(|instant| instant.checked_add(by)).map_or(Self::Never, Self::At)
-    }
-
-    /// Waits for one notification. False if the deadline passed instead.
-    pub fn wait<T>(self, condvar: &Condvar, guard: &mut MutexGuard<'_, T>) -> bool {
-        condvar.wait_until(guard, self)
     }
 }
 
