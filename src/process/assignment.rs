@@ -4,17 +4,10 @@ use std::ffi::CString;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{protect_thread, registry, report_failure};
+use super::{Role, protect_thread, registry, report_failure};
 use crate::sys::process::outermost::call_as_outermost;
 use crate::sys::process::startup::{own_page, own_role, take_descriptors};
 use crate::{Result, bail};
-
-/// The discriminants pass between processes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    RunOnce = 1,
-    PoolWorker = 2,
-}
 
 pub struct Assignment {
     pub role: Role,

@@ -3,7 +3,7 @@
 use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
 
-use super::assignment::Role;
+use super::Role;
 use crate::sys::global::Inherited;
 use crate::sys::process::crash::SignalStack;
 use crate::sys::process::page::MESSAGE_BYTES;

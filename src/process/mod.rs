@@ -22,7 +22,7 @@ pub mod worker;
 
 pub use crate::sys::clock::monotonic_ns;
 pub use crate::sys::process::wait::Ending;
-pub use assignment::{Assignment, Role, serve_assignment};
+pub use assignment::{Assignment, serve_assignment};
 pub use child::Child;
 pub use command::Command;
 pub use exit::{Exit, Timeline, signal_name};
@@ -38,3 +38,4 @@ pub use stdio::{Stdio, Stream};
 pub use surroundings::Surroundings;
 pub use tail::Tail;
 pub use watch::{ExitWatch, wait_any};
+pub use worker::Role;

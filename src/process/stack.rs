@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use super::symbols::{Place, Symbolizer};
+use super::symbols::{Location, Symbolizer};
 use crate::sys::process::page::{MOST_FRAMES, Page};
 
 #[derive(Clone, Debug, Default)]
@@ -81,9 +81,10 @@ impl Recorded {
                 )
             })
             .collect();
-        let places = |frame: &Frame| symbols[frame.module?].get(&frame.address);
+        let locations = |frame: &Frame| symbols[frame.module?].get(&frame.address);
         let is_ours = |frame: &Frame| {
-            let function = places(frame).and_then(|places| places.last()?.function.as_deref());
+            let function =
+                locations(frame).and_then(|locations| locations.last()?.function.as_deref());
             function.is_some_and(is_rust_plumbing)
         };
         // The frames that led from `pcoord_dispatch` to the worker tell its author nothing.
@@ -98,8 +99,8 @@ impl Recorded {
                 Some(file) => format!("{}+{address:#x}", file.display()),
                 None => format!("{address:#x}"),
             };
-            let unknown = vec![Place::default()];
-            for Place { function, line } in places(&run[0]).unwrap_or(&unknown) {
+            let unknown = vec![Location::default()];
+            for Location { function, line } in locations(&run[0]).unwrap_or(&unknown) {
                 let function = function.as_deref().unwrap_or("??");
                 let line = line.as_ref().map_or(String::new(), |line| format!(" at {line}"));
                 let _ = writeln!(text, "#{number} {function}{line} ({origin})");

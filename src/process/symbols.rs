@@ -22,14 +22,14 @@ const DEBUG_BYTES_PER_STACK: u64 = 4 << 20;
 const LONGEST_NAME: usize = 400;
 
 #[derive(Default)]
-pub(super) struct Place {
+pub(super) struct Location {
     pub function: Option<String>,
     /// "file:number"
     pub line: Option<String>,
 }
 
 /// For each address that is found, its function preceded by any that were inlined there.
-pub(super) type Places = HashMap<u64, Vec<Place>>;
+pub(super) type Locations = HashMap<u64, Vec<Location>>;
 
 /// Looks up the addresses of one stack.
 pub(super) struct Symbolizer {
@@ -47,28 +47,28 @@ impl Symbolizer {
         path: &Path,
         build_id: &[u8],
         addresses: impl Iterator<Item = u64>,
-    ) -> Places {
+    ) -> Locations {
         let mut addresses: Vec<u64> = addresses.collect();
         addresses.sort_unstable();
         addresses.dedup();
         self.search(path, build_id, &addresses).unwrap_or_default()
     }
 
-    fn search(&mut self, path: &Path, build_id: &[u8], addresses: &[u64]) -> Option<Places> {
+    fn search(&mut self, path: &Path, build_id: &[u8], addresses: &[u64]) -> Option<Locations> {
         let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
         let file = &ReadCache::new(file);
         let sections = Header::parse(file).ok()?.sections(ENDIAN, file).ok()?;
         if read_build_id(&sections, file).is_some_and(|id| !id.starts_with(build_id)) {
             return None;
         }
-        let mut places = function_names(&sections, file, addresses).unwrap_or_default();
+        let mut locations = function_names(&sections, file, addresses).unwrap_or_default();
         if let size @ 1.. = debug_bytes(&sections)
             && size <= self.debug_bytes_left
         {
             self.debug_bytes_left -= size;
-            add_source_lines(&sections, file, addresses, &mut places);
+            add_source_lines(&sections, file, addresses, &mut locations);
         }
-        Some(places)
+        Some(locations)
     }
 }
 
@@ -99,12 +99,12 @@ fn function_names<'a>(
     sections: &Sections<'a>,
     file: &'a ReadCache<File>,
     addresses: &[u64],
-) -> Option<Places> {
+) -> Option<Locations> {
     let mut tables = [SHT_SYMTAB, SHT_DYNSYM].into_iter();
     let table = tables.find_map(|kind| {
         sections.symbols(ENDIAN, file, kind).ok().filter(|table| !table.is_empty())
     })?;
-    let mut places = Places::new();
+    let mut locations = Locations::new();
     let (lowest, highest) = (*addresses.first()?, *addresses.last()?);
     for symbol in table.symbols() {
         let start = symbol.st_value.get(ENDIAN);
@@ -115,20 +115,21 @@ fn function_names<'a>(
         let from_start = &addresses[addresses.partition_point(|&address| address < start)..];
         for &address in from_start.iter().take_while(|&&address| address < end) {
             // Of several names for one function, a weak one is the alias.
-            if !symbol.is_weak() || !places.contains_key(&address) {
+            if !symbol.is_weak() || !locations.contains_key(&address) {
                 let name = symbol.name(ENDIAN, table.strings()).ok();
-                places.insert(address, vec![Place { function: name.map(readable), line: None }]);
+                locations
+                    .insert(address, vec![Location { function: name.map(readable), line: None }]);
             }
         }
     }
-    Some(places)
+    Some(locations)
 }
 
 fn add_source_lines<'a>(
     sections: &Sections<'a>,
     file: &'a ReadCache<File>,
     addresses: &[u64],
-    places: &mut Places,
+    locations: &mut Locations,
 ) -> Option<()> {
     let dwarf = Dwarf::load(|id| {
         let data = debug_section(sections, id.name())
@@ -141,16 +142,17 @@ fn add_source_lines<'a>(
         let mut frames = context.find_frames(address).skip_all_loads().ok()?;
         let mut found = Vec::new();
         while let Ok(Some(frame)) = frames.next() {
-            found.push(Place {
+            found.push(Location {
                 function: frame.function.map(|function| readable(function.name.slice())),
                 line: frame.location.and_then(|at| Some(format!("{}:{}", at.file?, at.line?))),
             });
         }
         // The symbol table qualifies a static C++ function's name; the debug information does not.
         if let Some(outermost) = found.last_mut() {
-            let from_table = places.get_mut(&address).and_then(|places| places.pop()?.function);
+            let from_table =
+                locations.get_mut(&address).and_then(|locations| locations.pop()?.function);
             outermost.function = from_table.or(outermost.function.take());
-            places.insert(address, found);
+            locations.insert(address, found);
         }
     }
     Some(())

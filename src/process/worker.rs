@@ -2,6 +2,13 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+/// How a child runs its worker. The discriminants pass between processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    RunOnce = 1,
+    PoolWorker = 2,
+}
+
 /// A place for a task's result, 64-byte aligned. Only C code writes through it.
 #[derive(Clone, Copy, Debug)]
 pub struct Output {
