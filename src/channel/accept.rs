@@ -132,7 +132,7 @@ impl Target {
         let socket = socket.doing("keeping a connection")?;
         self.lobby.admit(|| -> Result<Session> {
             if let Origin::Tcp(_) = caller.origin {
-                let session = tcp::session(socket.into(), limit, peer)?;
+                let session = tcp::session(socket.into(), limit, peer);
                 return caller.welcome(&answer).map(|()| session);
             }
             let region = shm::create_region(limit)?;

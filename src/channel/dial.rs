@@ -103,7 +103,7 @@ fn attempt(
         Endpoint::Tcp(address) if address.port() != 0 => {
             let socket = net::tcp::connect_once(address, deadline, cancel)?;
             let limit = shake_hands(&Blocking { socket: socket.as_fd(), deadline: by(), cancel })?;
-            tcp::session(socket, limit, address.to_string())
+            Ok(tcp::session(socket, limit, address.to_string()))
         }
         Endpoint::Unity(_) => bail!(Invalid, "address is for listening: only Unity connects to it"),
         _ => bail!(Invalid, "address lacks the name or port that pcoord_channel_address gives"),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use nix::poll::{PollFd, PollFlags};
 
+use crate::net::framing::ALIGNMENT;
 use crate::{Deadline, Error, Kind, Result, sys};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,6 +158,3 @@ impl Draft {
         Ok(start.wrapping_add(start.align_offset(ALIGNMENT)))
     }
 }
-
-/// Of every message over shared memory and TCP.
-pub const ALIGNMENT: usize = 64;

@@ -11,7 +11,6 @@ pub(crate) mod greeting;
 pub(crate) mod link;
 mod lobby;
 pub mod shm;
-mod spin;
 mod state;
 pub mod tcp;
 #[cfg(feature = "unity")]

@@ -1,5 +1,6 @@
 //! Waiting for one channel or many: a short spin, then sleep in `poll`. No lock is held asleep.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,12 +9,24 @@ use nix::poll::{PollFd, PollFlags};
 
 use super::link::Socket;
 use super::state::State;
-use super::{Call, Channel, Wait, spin};
+use super::{Call, Channel, Wait};
 use crate::error::Doing;
 use crate::sys::clock::Instant;
+use crate::sys::spin::{Pause, Policy, Spinner, Traffic};
 use crate::text::numbered;
 use crate::units::show_duration;
 use crate::{Deadline, Result, bail, sys};
+
+/// Longer than waking a sleeping peer takes, so that two sides that slept can start spinning again.
+const SHORTEST_SPIN: Duration = Duration::from_micros(60);
+const LONGEST_SPIN: Duration = Duration::from_micros(400);
+/// About as fast as a peer can copy, which it must do before even a prompt answer is here.
+const BYTES_IN_A_NANOSECOND: usize = 8;
+
+thread_local! {
+    /// With no destructor, so that it serves a thread that is exiting too.
+    static SPINNER: ManuallyDrop<Spinner> = const { ManuallyDrop::new(Spinner::new()) };
+}
 
 /// The caller's way to end a long wait.
 #[derive(Clone)]
@@ -106,7 +119,9 @@ pub fn wait_ready(
 #[inline]
 pub(super) fn until(calls: &[Call<'_>], goal: Goal, min_count: usize, wait: Wait) -> Result<()> {
     let waiter = Waiter { calls, goal, min_count };
-    if waiter.survey(|_, state| state.refresh(wait.start)) || waiter.spin(wait) {
+    if waiter.survey(|_, state| state.refresh(wait.start))
+        || SPINNER.with(|it| waiter.spin(it, wait))
+    {
         return Ok(());
     }
     waiter.sleep(wait)
@@ -141,8 +156,8 @@ impl Waiter<'_> {
     }
 
     #[inline]
-    fn spin(&self, wait: Wait) -> bool {
-        if wait.deadline <= Deadline::At(wait.start) || !spin::with_odds(|odds| odds.should_try()) {
+    fn spin(&self, spinner: &Spinner, wait: Wait) -> bool {
+        if wait.deadline <= Deadline::At(wait.start) || !spinner.is_due() {
             return false;
         }
         let (mut worthwhile, mut bytes) = (true, 0);
@@ -153,17 +168,11 @@ impl Waiter<'_> {
         if over || !worthwhile {
             return over;
         }
-        let mut now = Instant::now();
-        let end = now + spin::allowance(bytes);
-        let mut over = false;
-        while !over && now < end {
-            std::hint::spin_loop();
-            over = self.survey(|_, state| state.refresh(now));
-            now = Instant::now();
-        }
-        // An answer that came while we were preempted says nothing good about spinning.
-        spin::with_odds(|odds| odds.note_exchange(over && now < end));
-        over
+        let copying = Duration::from_nanos((bytes / BYTES_IN_A_NANOSECOND) as u64);
+        let window = LONGEST_SPIN.min(SHORTEST_SPIN + copying);
+        let policy = Policy { traffic: Traffic::Exchange, pause: Pause::Hints(1), window };
+        let look = |now| self.survey(|_, state| state.refresh(now)).then_some(());
+        spinner.spin_now(policy, look).is_some()
     }
 
     fn sleep(&self, wait: Wait) -> Result<()> {

@@ -1,16 +1,14 @@
 //! A server's stream, as the native client cuts it into replies.
 
 use std::io::Write;
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use bytes::Bytes;
 
 use super::{assert_printable, piece_len};
 use crate::Result;
-use crate::store::client::native::input::Input;
+use crate::net::Output;
 use crate::store::request::Reply;
-use crate::store::wire::Output;
 use crate::store::wire::native::{frame_len, replies};
 
 /// A call's id and outcome, or the end of the connection.
@@ -19,11 +17,11 @@ type Decoded = Result<(u32, Result<Reply>)>;
 fn through_a_socket(stream: &[u8], piece_len: usize, count: usize) -> Vec<Decoded> {
     let (ours, mut peer) = UnixStream::pair().unwrap();
     ours.set_nonblocking(true).unwrap();
-    let (mut input, mut decoded) = (Input::default(), Vec::new());
+    let (mut input, mut decoded) = (replies::input(), Vec::new());
     for piece in stream.chunks(piece_len) {
         peer.write_all(piece).unwrap();
-        while decoded.len() < count && input.receive(ours.as_fd()).unwrap() > 0 {
-            decoded.extend(std::iter::from_fn(|| input.next_reply()));
+        while decoded.len() < count && input.receive(&ours, "closed").unwrap() > 0 {
+            decoded.extend(std::iter::from_fn(|| replies::next(&mut input)));
         }
     }
     decoded

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use super::{WHOLE, parts, piece_len};
+use crate::net::Output;
 use crate::net::Token;
 use crate::store::Limits;
 use crate::store::state::{Action, ClientId, Settings, State};
 use crate::store::wire::native::NO_ID;
-use crate::store::wire::{self, Flow, Link, Output, Protocol};
+use crate::store::wire::{self, Context, Flow, Protocol};
 use crate::sys::clock::Instant;
 
 pub const CLIENTS: usize = 3;
@@ -39,23 +40,24 @@ impl Server {
         Self { state, token, now: Instant::now(), connections: Default::default(), sent: vec![] }
     }
 
-    pub fn connect(&mut self, seat: usize) {
+    pub fn connect(&mut self, slot: usize) {
         let client = self.state.connect(self.now);
-        self.connections[seat] =
+        self.connections[slot] =
             Some(Connection { client, protocol: None, input: vec![], output: Output::default() });
     }
 
-    pub fn send(&mut self, seat: usize, bytes: &[u8]) {
-        let Some(connection) = &mut self.connections[seat] else { return };
+    pub fn send(&mut self, slot: usize, bytes: &[u8]) {
+        let Some(connection) = &mut self.connections[slot] else { return };
         self.state.heard(connection.client);
         connection.input.extend_from_slice(bytes);
-        while let Some(Connection { client, protocol, input, output }) = &mut self.connections[seat]
+        while let Some(Connection { client, protocol, input, output }) = &mut self.connections[slot]
             && let Some(&first_byte) = input.first()
         {
             *protocol = protocol.take().or_else(|| wire::detect(first_byte, self.token.as_ref()));
             let (state, client, now) = (&mut self.state, *client, self.now);
-            let mut link = Link { state, client, output, now, crowded: false, hung_up: false };
-            match protocol.as_mut().map(|protocol| protocol.receive(input, &mut link)) {
+            let mut context =
+                Context { state, client, output, now, crowded: false, hung_up: false };
+            match protocol.as_mut().map(|protocol| protocol.receive(input, &mut context)) {
                 Some(Flow::Consumed(len)) => {
                     assert!((1..=input.len()).contains(&len));
                     input.drain(..len);
@@ -67,8 +69,8 @@ impl Server {
         }
     }
 
-    fn close(&mut self, seat: usize) {
-        if let Some(mut connection) = self.connections[seat].take() {
+    fn close(&mut self, slot: usize) {
+        if let Some(mut connection) = self.connections[slot].take() {
             self.sent.push(connection.output.take());
             self.state.disconnect(connection.client, self.now);
         }
@@ -80,8 +82,8 @@ impl Server {
                 self.carry_out(action);
             }
             let is_over = |connection: &Connection| connection.output.is_finished();
-            match self.connections.iter().position(|seat| seat.as_ref().is_some_and(is_over)) {
-                Some(seat) => self.close(seat),
+            match self.connections.iter().position(|slot| slot.as_ref().is_some_and(is_over)) {
+                Some(slot) => self.close(slot),
                 None => return,
             }
         }
@@ -114,8 +116,8 @@ impl Server {
 
     /// Closes every connection, checks that nothing is left to do, and returns what each was sent.
     pub fn finish(mut self) -> Vec<Vec<u8>> {
-        for seat in 0..CLIENTS {
-            self.close(seat);
+        for slot in 0..CLIENTS {
+            self.close(slot);
             self.settle();
         }
         self.wait(60);
@@ -136,19 +138,19 @@ pub fn play(input: &[u8], greeting: impl Fn(usize) -> Vec<u8>) -> Vec<Vec<u8>> {
     let [whole, cut] = [WHOLE, piece_len(input)].map(|piece_len| {
         let mut server = Server::new(settings, None);
         for (who, bytes) in parts(turns).filter_map(<[u8]>::split_first) {
-            let seat = usize::from(who & 3) % CLIENTS;
+            let slot = usize::from(who & 3) % CLIENTS;
             match who >> 2 & 3 {
-                1 => server.close(seat),
+                1 => server.close(slot),
                 2 => server.wait(6),
                 3 => server.wait(100),
                 _ => {}
             }
             server.settle();
-            if server.connections[seat].is_none() {
-                server.connect(seat);
-                server.send(seat, &greeting(seat));
+            if server.connections[slot].is_none() {
+                server.connect(slot);
+                server.send(slot, &greeting(slot));
             }
-            bytes.chunks(piece_len).for_each(|piece| server.send(seat, piece));
+            bytes.chunks(piece_len).for_each(|piece| server.send(slot, piece));
         }
         server.finish()
     });

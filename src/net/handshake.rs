@@ -15,6 +15,7 @@
 //! Both proofs cover the magic, both nonces and the greeting.
 
 use super::codec::{Reader, Writer};
+use super::framing::{Framing, Length};
 use super::stream::Blocking;
 use super::{Nonce, Proof, Token, random_bytes};
 use crate::text::{printable, quoted};
@@ -22,6 +23,13 @@ use crate::{Error, Kind, Result, bail};
 
 const HEADER_LEN: usize = 9;
 pub const LARGEST_BODY: usize = 256 << 10;
+const FRAMING: Framing = Framing {
+    header_len: HEADER_LEN,
+    length: Length::U32At(5),
+    bodiless: None,
+    largest_body: LARGEST_BODY,
+    too_long: "a handshake message has",
+};
 
 const HELLO: u8 = 1;
 const CHALLENGE: u8 = 2;
@@ -52,12 +60,7 @@ impl Service {
             let start = quoted(&input[..input.len().min(32)]);
             bail!(Protocol, "the peer is not a pcoord {}: it sent {start}", self.name);
         }
-        let Some(header) = input.get(..HEADER_LEN) else { return Ok(HEADER_LEN) };
-        let len = Reader(&header[5..]).u32()? as usize;
-        if len > LARGEST_BODY {
-            bail!(Protocol, "a handshake message has {len} bytes; the limit is {LARGEST_BODY}");
-        }
-        Ok(HEADER_LEN + len)
+        Ok(FRAMING.frame_len(input)?.unwrap_or(HEADER_LEN))
     }
 
     /// As `message_len`, for a server that keeps no more than `limit` bytes for a stranger.

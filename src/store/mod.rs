@@ -5,7 +5,6 @@ pub mod describe;
 pub mod limits;
 pub mod request;
 mod server;
-mod spin;
 pub mod state;
 mod status;
 pub mod wire;

@@ -3,11 +3,15 @@
 //! Each begins `kind:u8 length:u64`. Only a message has a body; an oversize notice's length is
 //! that of the message which could not be sent.
 
-use super::super::link::ALIGNMENT;
-use crate::{Result, bail, sys};
+use crate::net::framing::{Framing, Input, Length};
+use crate::{Result, bail};
 
 pub const HEADER_LEN: usize = 9;
 const FIRST_CAPACITY: usize = 32 << 10;
+
+const MESSAGE: u8 = 1;
+const OVERSIZE: u8 = 2;
+const GOODBYE: u8 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
@@ -19,79 +23,51 @@ pub enum Frame {
 impl Frame {
     pub fn header(self) -> [u8; HEADER_LEN] {
         let (kind, len) = match self {
-            Self::Message(len) => (1, len as u64),
-            Self::Oversize(len) => (2, len),
-            Self::Goodbye => (3, 0),
+            Self::Message(len) => (MESSAGE, len as u64),
+            Self::Oversize(len) => (OVERSIZE, len),
+            Self::Goodbye => (GOODBYE, 0),
         };
         let mut header = [kind; HEADER_LEN];
         header[1..].copy_from_slice(&len.to_le_bytes());
         header
     }
-
-    pub fn parse(header: [u8; HEADER_LEN], limit: usize) -> Result<Self> {
-        let [kind, len @ ..] = header;
-        match (kind, u64::from_le_bytes(len)) {
-            (1, len) if len <= limit as u64 => Ok(Self::Message(len as usize)),
-            (1, len) => bail!(Protocol, "it announced {len} bytes; the limit is {limit}"),
-            (2, len) if len > limit as u64 => Ok(Self::Oversize(len)),
-            (3, 0) => Ok(Self::Goodbye),
-            (kind, len) => bail!(Protocol, "it sent a frame of kind {kind} and length {len}"),
-        }
-    }
 }
 
-/// Holds one message, aligned and unmoving from `next` until `release`, and a header behind it.
-pub struct Inbox {
-    bytes: Vec<u8>,
-    /// Where a header must begin for its body to be aligned.
-    start: usize,
-    end: usize,
-    limit: usize,
+/// Holds one message, aligned and unmoving from `next_frame` until `release`, and a header behind it.
+pub struct MessageBuffer {
+    pub input: Input,
     /// The length of the message that was handed out.
     held: Option<usize>,
 }
 
-impl Inbox {
-    pub fn new(limit: usize) -> Result<Self> {
-        let mut inbox = Self { bytes: Vec::new(), start: 0, end: 0, limit, held: None };
-        inbox.make_room(FIRST_CAPACITY.min(limit))?;
-        Ok(inbox)
+impl MessageBuffer {
+    pub fn new(limit: usize) -> Self {
+        let framing = Framing {
+            header_len: HEADER_LEN,
+            length: Length::U64At(1),
+            bodiless: Some(OVERSIZE),
+            largest_body: limit,
+            too_long: "it announced",
+        };
+        Self { input: Input::new(framing, HEADER_LEN + FIRST_CAPACITY.min(limit)), held: None }
     }
 
-    fn make_room(&mut self, len: usize) -> Result<()> {
-        if self.bytes.len() >= self.start + len + 2 * HEADER_LEN {
-            return Ok(());
-        }
-        let capacity = len.next_power_of_two().min(self.limit);
-        let mut bytes = sys::allocate::zeroed(capacity + 2 * HEADER_LEN + ALIGNMENT)?;
-        let start = bytes.as_ptr().wrapping_add(HEADER_LEN).align_offset(ALIGNMENT);
-        let end = start + self.end - self.start;
-        bytes[start..end].copy_from_slice(&self.bytes[self.start..self.end]);
-        (self.bytes, self.start, self.end) = (bytes, start, end);
-        Ok(())
-    }
-
+    #[inline]
     fn frame_at(&self, offset: usize) -> Result<Option<Frame>> {
-        let header = self.bytes[offset..self.end].first_chunk();
-        header.map(|header| Frame::parse(*header, self.limit)).transpose()
-    }
-
-    /// Where to put bytes from the peer. Empty only while `next` has something to give.
-    pub fn space(&mut self) -> Result<&mut [u8]> {
-        if let (None, Ok(Some(Frame::Message(len)))) = (self.held, self.frame_at(self.start)) {
-            self.make_room(len)?;
+        let (framing, bytes) = (self.input.framing(), &self.input.unread()[offset..]);
+        let Some(len) = framing.announced(bytes) else { return Ok(None) };
+        match bytes[0] {
+            MESSAGE => framing.frame_len(bytes).map(|_| Some(Frame::Message(len as usize))),
+            OVERSIZE if len > framing.largest_body as u64 => Ok(Some(Frame::Oversize(len))),
+            GOODBYE if len == 0 => Ok(Some(Frame::Goodbye)),
+            kind => bail!(Protocol, "it sent a frame of kind {kind} and length {len}"),
         }
-        Ok(&mut self.bytes[self.end..])
-    }
-
-    pub fn filled(&mut self, len: usize) {
-        self.end += len;
     }
 
     /// Whether a message has begun to arrive and is not yet whole.
     pub fn is_mid_message(&self) -> bool {
-        match self.frame_at(self.start) {
-            Ok(Some(Frame::Message(len))) => self.end - self.start < HEADER_LEN + len,
+        match self.frame_at(0) {
+            Ok(Some(Frame::Message(len))) => self.input.unread().len() < HEADER_LEN + len,
             Ok(Some(Frame::Oversize(_))) => true,
             _ => false,
         }
@@ -100,36 +76,31 @@ impl Inbox {
     /// The next whole frame. A goodbye repeats.
     pub fn next_frame(&mut self) -> Result<Option<Frame>> {
         if let Some(len) = self.held {
-            return match self.frame_at(self.start + HEADER_LEN + len)? {
+            return match self.frame_at(HEADER_LEN + len)? {
                 Some(Frame::Message(_) | Frame::Oversize(_)) => {
                     bail!(Protocol, "it sent out of turn")
                 }
                 other => Ok(other),
             };
         }
-        let frame = self.frame_at(self.start)?;
+        let frame = self.frame_at(0)?;
         match frame {
             Some(Frame::Message(_)) if self.is_mid_message() => return Ok(None),
             Some(Frame::Message(len)) => self.held = Some(len),
-            Some(Frame::Oversize(_)) => self.discard(HEADER_LEN),
+            Some(Frame::Oversize(_)) => self.input.discard(HEADER_LEN),
             Some(Frame::Goodbye) | None => {}
         }
         Ok(frame)
     }
 
     pub fn message(&self) -> &[u8] {
-        &self.bytes[self.start + HEADER_LEN..][..self.held.unwrap_or(0)]
+        self.input.body(self.held.unwrap_or(0))
     }
 
     pub fn release(&mut self) {
         if let Some(len) = self.held.take() {
-            self.discard(HEADER_LEN + len);
+            self.input.discard(HEADER_LEN + len);
         }
-    }
-
-    fn discard(&mut self, len: usize) {
-        self.bytes.copy_within(self.start + len..self.end, self.start);
-        self.end -= len;
     }
 }
 
@@ -138,29 +109,31 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::net::framing::ALIGNMENT;
 
     const LIMIT: usize = 100_000;
 
     /// Feeds the stream in pieces, and returns each frame with its body.
     fn gather(mut stream: &[u8], piece: usize) -> Result<Vec<(Frame, Vec<u8>)>> {
-        let (mut inbox, mut frames) = (Inbox::new(LIMIT)?, Vec::new());
+        let (mut buffer, mut frames) = (MessageBuffer::new(LIMIT), Vec::new());
         loop {
-            while let Some(frame) = inbox.next_frame()? {
-                assert!(inbox.message().as_ptr().addr().is_multiple_of(ALIGNMENT));
-                frames.push((frame, inbox.message().to_vec()));
+            while let Some(frame) = buffer.next_frame()? {
+                assert!(buffer.message().as_ptr().addr().is_multiple_of(ALIGNMENT));
+                frames.push((frame, buffer.message().to_vec()));
                 if frame == Frame::Goodbye {
                     return Ok(frames);
                 }
-                inbox.release();
+                buffer.release();
             }
             if stream.is_empty() {
                 return Ok(frames);
             }
-            let space = inbox.space()?;
-            let len = piece.min(space.len()).min(stream.len());
+            let len = buffer.input.fill(|space| {
+                let len = piece.min(space.len()).min(stream.len());
+                space[..len].copy_from_slice(stream.split_off(..len).unwrap());
+                Ok(len)
+            })?;
             assert!(len > 0);
-            space[..len].copy_from_slice(stream.split_off(..len).unwrap());
-            inbox.filled(len);
         }
     }
 

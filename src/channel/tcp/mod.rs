@@ -9,28 +9,27 @@ use std::time::Duration;
 
 use nix::poll::PollFlags;
 
-use self::frame::{Frame, Inbox};
+use self::frame::{Frame, MessageBuffer};
 use super::link::{Draft, Incoming, Link, Message, Session, Socket};
-use crate::error::describe;
 use crate::net::{self, stream};
-use crate::{Deadline, Kind, Result, sys};
+use crate::{Deadline, Result, sys};
 
 const PATIENCE_WITH_A_SILENT_HOST: Duration = Duration::from_secs(60);
 
-pub(super) fn session(stream: TcpStream, limit: usize, peer: String) -> Result<Session> {
+pub(super) fn session(stream: TcpStream, limit: usize, peer: String) -> Session {
     // Without these the channel still works, and the caller's timeouts still hold.
     let _ = net::tcp::detect_dead_host(&stream, PATIENCE_WITH_A_SILENT_HOST);
     let _ = send_unpaced_within_a_host(&stream);
     let socket = Arc::new(Socket(stream.into()));
     let link = TcpLink {
         socket: socket.clone(),
-        inbox: Inbox::new(limit)?,
+        received: MessageBuffer::new(limit),
         draft: Draft::default(),
         backlog: Vec::new(),
         backlog_sent: 0,
         broken: None,
     };
-    Ok(Session::new(link, socket, limit, peer))
+    Session::new(link, socket, limit, peer)
 }
 
 /// BBR spreads a large message over time, which gains nothing where there is no network. Between
@@ -44,7 +43,7 @@ fn send_unpaced_within_a_host(stream: &TcpStream) -> io::Result<()> {
 
 struct TcpLink {
     socket: Arc<Socket>,
-    inbox: Inbox,
+    received: MessageBuffer,
     draft: Draft,
     /// What did not fit in the socket when it was sent.
     backlog: Vec<u8>,
@@ -82,21 +81,10 @@ impl TcpLink {
 
     fn read(&mut self) {
         while self.broken.is_none() {
-            let space = match self.inbox.space() {
-                Ok([]) => return,
-                Ok(space) => space,
-                Err(no_memory) => return self.broken = Some(Incoming::Broken(no_memory)),
-            };
-            match stream::recv(&self.socket.0, space) {
-                Ok(0) => self.broken = Some(Incoming::hung_up()),
-                Ok(received) => self.inbox.filled(received),
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return,
-                Err(cause) => {
-                    self.broken = Some(Incoming::Broken(Kind::PeerLost.error(describe(&cause))));
-                }
-            }
-            if !self.inbox.is_mid_message() {
-                return;
+            match self.received.input.receive(&self.socket.0, "the connection closed") {
+                Ok(1..) if self.received.is_mid_message() => {}
+                Ok(_) => return,
+                Err(why) => self.broken = Some(Incoming::Broken(why)),
             }
         }
     }
@@ -117,7 +105,7 @@ impl Link for TcpLink {
     }
 
     fn next(&mut self) -> Option<Incoming> {
-        match self.inbox.next_frame() {
+        match self.received.next_frame() {
             Ok(Some(Frame::Message(_))) => Some(Incoming::Message),
             Ok(Some(Frame::Oversize(len))) => Some(Incoming::Oversize(len)),
             Ok(Some(Frame::Goodbye)) => Some(Incoming::Goodbye),
@@ -127,7 +115,7 @@ impl Link for TcpLink {
     }
 
     fn message(&self) -> Message {
-        let message = self.inbox.message();
+        let message = self.received.message();
         Message { data: message.as_ptr(), len: message.len(), bytes: None }
     }
 
@@ -138,7 +126,7 @@ impl Link for TcpLink {
     fn send(&mut self, data: &[u8]) -> Result<()> {
         self.write(Frame::Message(data.len()), data);
         // Only now, since `data` may be the message that we received.
-        self.inbox.release();
+        self.received.release();
         Ok(())
     }
 

@@ -2,7 +2,8 @@
 
 use std::os::fd::OwnedFd;
 
-use crate::store::wire::{Output, Protocol};
+use crate::net::Output;
+use crate::store::wire::Protocol;
 
 /// A client with this much unread is not read from, so one that never reads costs no more.
 const BACKLOG_LIMIT: usize = 256 << 10;

@@ -17,12 +17,12 @@ use super::{Notice, ServerOptions};
 use crate::error::{Doing, describe};
 use crate::net::{Listener, Origin, Spare, stream};
 use crate::store::request::Reply;
-use crate::store::spin::Spinner;
 use crate::store::state::{Action, ClientId, State};
 use crate::store::wire::native::{NO_ID, SERVICE};
-use crate::store::wire::{self, Flow, Link};
+use crate::store::wire::{self, Context, Flow};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event;
+use crate::sys::spin::Spinner;
 use crate::{Deadline, Error, Kind, Result};
 
 const WAKER: usize = usize::MAX - 1;
@@ -136,7 +136,7 @@ impl Reactor {
     pub fn run(mut self) {
         self.scratch = vec![0; SCRATCH_LEN];
         let mut events = Events::with_capacity(1024);
-        let mut spinner = Spinner::default();
+        let spinner = Spinner::default();
         while !self.should_stop() {
             let wake_at = self.next_wake();
             let mut look = |timeout| match self.poll.poll(&mut events, timeout) {
@@ -144,7 +144,8 @@ impl Reactor {
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => false,
                 Err(cause) => panic!("epoll failed: {cause}"),
             };
-            if wake_at.expired() || !spinner.spin(|| look(Some(Duration::ZERO))) {
+            let glance = || look(Some(Duration::ZERO)).then_some(());
+            if wake_at.expired() || spinner.spin(wire::SPIN, glance).is_none() {
                 look(wake_at.remaining());
             }
             self.turn(&events);
@@ -364,8 +365,9 @@ impl Reactor {
             let is_full = self.buffered + rest.len() > self.state.settings().limits.max_memory;
             let (crowded, hung_up) =
                 (out_of_memory || is_full && rest.len() > SMALL_INPUT, *hung_up);
-            let mut link = Link { state: &mut self.state, client, output, now, crowded, hung_up };
-            match protocol.as_mut().map(|protocol| protocol.receive(rest, &mut link)) {
+            let mut context =
+                Context { state: &mut self.state, client, output, now, crowded, hung_up };
+            match protocol.as_mut().map(|protocol| protocol.receive(rest, &mut context)) {
                 Some(Flow::Consumed(len)) => rest = &rest[len..],
                 Some(Flow::Incomplete) if !crowded => break,
                 _ => {

@@ -1,6 +1,7 @@
 //! The protocol of CuPy's `TCPStore`: on each connection, one request and one reply of fixed size.
 
-use super::{Flow, Link, Output, Protocol};
+use super::{Context, Flow, Protocol};
+use crate::net::Output;
 use crate::net::codec::Writer;
 use crate::store::limits::within;
 use crate::store::request::Reply;
@@ -88,13 +89,13 @@ impl Session {
     }
 
     /// The reply's payload, or `None` if it comes later.
-    fn serve(&self, request: &Frame, link: &mut Link<'_>) -> Result<Option<Vec<u8>>> {
+    fn serve(&self, request: &Frame, context: &mut Context<'_>) -> Result<Option<Vec<u8>>> {
         if self.refused {
             bail!(Refused, "this store needs a token, which CuPy's protocol cannot carry");
         }
         within("the request", request.stated_len(), MAX_PAYLOAD)?;
         let payload = request.payload();
-        let mut store = link.state.foreign(link.client);
+        let mut store = context.state.foreign(context.client);
         match request.code() {
             Some(SET) => {
                 let Some(end) = payload.iter().position(|&byte| byte == 0) else {
@@ -125,13 +126,13 @@ impl Session {
 }
 
 impl Protocol for Session {
-    fn receive(&mut self, input: &[u8], link: &mut Link<'_>) -> Flow {
+    fn receive(&mut self, input: &[u8], context: &mut Context<'_>) -> Flow {
         if self.in_barrier || input.iter().take(4).skip(1).any(|&byte| byte != 0) {
             return Flow::Close;
         }
         let Some(&request) = input.first_chunk() else { return Flow::Incomplete };
-        match self.serve(&Frame(request), link).transpose() {
-            Some(outcome) => self.reply(outcome.as_deref(), link.output),
+        match self.serve(&Frame(request), context).transpose() {
+            Some(outcome) => self.reply(outcome.as_deref(), context.output),
             None => self.in_barrier = true,
         }
         Flow::Consumed(FRAME_LEN)

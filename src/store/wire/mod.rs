@@ -2,18 +2,23 @@
 
 pub mod cupy;
 pub mod native;
-mod output;
 pub mod torch;
 
-pub use self::output::Output;
+use std::time::Duration;
+
 use super::request::Reply;
 use super::state::{ClientId, State};
-use crate::net::Token;
+use crate::net::{Output, Token};
 use crate::sys::clock::Instant;
+use crate::sys::spin::{Pause, Policy, Traffic};
 use crate::{Error, Result};
 
+/// For both ends: a few round trips on one host. Waking a sleeping CPU costs about as much as one.
+pub const SPIN: Policy =
+    Policy { traffic: Traffic::Exchange, pause: Pause::Yield, window: Duration::from_micros(50) };
+
 /// What a protocol may touch while it serves a request.
-pub struct Link<'a> {
+pub struct Context<'a> {
     pub state: &'a mut State,
     pub client: ClientId,
     pub output: &'a mut Output,
@@ -38,7 +43,7 @@ pub enum Flow {
 /// The server's side of one connection, with no I/O.
 pub trait Protocol: Send {
     /// Serves the request at the start of `input`, which is not empty.
-    fn receive(&mut self, input: &[u8], link: &mut Link<'_>) -> Flow;
+    fn receive(&mut self, input: &[u8], context: &mut Context<'_>) -> Flow;
 
     /// The whole length of the unfinished request that `input` begins, if the protocol tells it.
     fn request_len(&self, _input: &[u8]) -> Option<usize> {

@@ -13,17 +13,19 @@ use bytes::Bytes;
 use nix::poll::{PollFd, PollFlags};
 use once_cell::sync::OnceCell;
 
-use super::input::Input;
+use crate::net::Output;
 use crate::net::codec::Writer;
+use crate::net::framing::Input;
 use crate::net::stream::{cancelled, wait_ready};
 use crate::store::client::backend::{Call, GRACE};
 use crate::store::client::unconfirmed::{self, Pending};
 use crate::store::request::{Reply, Request};
 use crate::store::state::BEATS_PER_TIMEOUT;
-use crate::store::wire::Output;
-use crate::store::wire::native::NO_ID;
+use crate::store::wire::SPIN;
 use crate::store::wire::native::requests::Message;
+use crate::store::wire::native::{NO_ID, replies};
 use crate::sys::event::Event;
+use crate::sys::spin::Spinner;
 use crate::sys::sync::{Condvar, Mutex, MutexGuard};
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, sys};
@@ -45,13 +47,13 @@ struct Slot {
     popping: bool,
     outcome: Option<Result<Reply>>,
     /// Made when the call first has to sleep while another reads.
-    bell: Option<Arc<Condvar>>,
+    waker: Option<Arc<Condvar>>,
 }
 
 impl Slot {
-    fn ring(&self) {
-        if let Some(bell) = &self.bell {
-            bell.notify_all();
+    fn wake(&self) {
+        if let Some(waker) = &self.waker {
+            waker.notify_all();
         }
     }
 }
@@ -91,6 +93,7 @@ pub(super) struct Connection {
     shared: Mutex<Shared>,
     /// Wakes the reader when a view is shut down. Made by the first call through one.
     interrupt: OnceCell<Event>,
+    spinner: Spinner,
 }
 
 type Guard<'a> = MutexGuard<'a, Shared>;
@@ -99,7 +102,7 @@ impl Connection {
     pub fn new(socket: OwnedFd, title: String, patience: Duration) -> Self {
         let shared = Shared {
             output: Output::default(),
-            input: Some(Input::default()),
+            input: Some(replies::input()),
             calls: Vec::new(),
             last_id: NO_ID,
             abandoned: HashMap::new(),
@@ -110,7 +113,8 @@ impl Connection {
             next_ping: Deadline::Never,
             unanswered_pings: 0,
         };
-        Self { socket, title, patience, shared: Mutex::new(shared), interrupt: OnceCell::new() }
+        let (interrupt, spinner) = (OnceCell::new(), Spinner::new());
+        Self { socket, title, patience, shared: Mutex::new(shared), interrupt, spinner }
     }
 
     pub fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
@@ -190,8 +194,8 @@ impl Connection {
                     MutexGuard::unlocked(shared, || wait_ready(&self.socket, events, until, None));
                 self.flush(shared);
             } else if let Some(slot) = shared.slot(id) {
-                let bell = Arc::clone(slot.bell.get_or_insert_default());
-                limit.wait(&bell, shared);
+                let waker = Arc::clone(slot.waker.get_or_insert_default());
+                limit.wait(&waker, shared);
             }
         }
     }
@@ -267,15 +271,17 @@ impl Connection {
         let Some(mut input) = shared.input.take() else { return 0 };
         let (until, sending) = (limit.min(shared.next_ping), !shared.output.is_empty());
         let received = MutexGuard::unlocked(shared, || {
-            match if spin && !sending { input.spin(self.socket.as_fd()) } else { Ok(0) } {
-                Ok(0) => self.await_bytes(&mut input, sending, until),
-                received => received,
-            }
+            let look = || Some(self.receive(&mut input)).filter(|it| !matches!(it, Ok(0)));
+            let spun = if spin && !sending { self.spinner.spin(SPIN, look) } else { None };
+            spun.unwrap_or_else(|| self.await_bytes(&mut input, sending, until))
         });
-        while let Some(reply) = input.next_reply() {
+        while let Some(reply) = replies::next(&mut input) {
             match reply {
                 Ok((id, outcome)) => shared.deliver(id, outcome),
-                Err(why) => _ = self.lose(shared, why),
+                Err(why) => {
+                    self.lose(shared, why);
+                    break;
+                }
             }
         }
         shared.input = Some(input);
@@ -286,7 +292,7 @@ impl Connection {
         let moved = shared.moved;
         self.flush(shared);
         let heard = received > 0 || shared.moved > moved;
-        self.check_pulse(shared, heard);
+        self.check_silence(shared, heard);
         shared.moved += received as u64;
         received
     }
@@ -302,10 +308,14 @@ impl Connection {
         {
             interrupt.clear();
         }
-        input.receive(socket)
+        self.receive(input)
     }
 
-    fn check_pulse(&self, shared: &mut Shared, heard: bool) {
+    fn receive(&self, input: &mut Input) -> Result<usize> {
+        input.receive(&self.socket, "it closed the connection")
+    }
+
+    fn check_silence(&self, shared: &mut Shared, heard: bool) {
         if heard {
             shared.unanswered_pings = 0;
         } else if !shared.awaits_replies() || !shared.next_ping.expired() {
@@ -372,7 +382,7 @@ impl Connection {
     }
 
     pub fn wake(&self) {
-        self.shared.lock().calls.iter().for_each(Slot::ring);
+        self.shared.lock().calls.iter().for_each(Slot::wake);
         if let Some(interrupt) = self.interrupt.get() {
             interrupt.set();
         }
@@ -439,7 +449,7 @@ impl Shared {
             let id = self.last_id.wrapping_add(1);
             self.last_id = id;
             if id != NO_ID && self.slot(id).is_none() && !self.abandoned.contains_key(&id) {
-                self.calls.push(Slot { id, popping: false, outcome: None, bell: None });
+                self.calls.push(Slot { id, popping: false, outcome: None, waker: None });
                 return id;
             }
         }
@@ -457,7 +467,7 @@ impl Shared {
         }
         if let Some(slot) = self.slot(id) {
             slot.outcome = Some(outcome);
-            return slot.ring();
+            return slot.wake();
         }
         match (self.abandoned.remove(&id), outcome) {
             (Some(Abandoned::Round(round)), outcome) => round.settle(outcome),
@@ -471,15 +481,15 @@ impl Shared {
 
     /// If nobody is reading, wakes a call that can.
     fn hand_on(&self) {
-        let sleeper = |slot: &&Slot| slot.outcome.is_none() && slot.bell.is_some();
+        let sleeper = |slot: &&Slot| slot.outcome.is_none() && slot.waker.is_some();
         if let Some(slot) = self.calls.iter().find(sleeper).filter(|_| self.input.is_some()) {
-            slot.ring();
+            slot.wake();
         }
     }
 
     fn end(&mut self, why: Error) {
         self.ended = Some(why);
         self.abandoned.clear();
-        self.calls.iter().for_each(Slot::ring);
+        self.calls.iter().for_each(Slot::wake);
     }
 }

@@ -3,7 +3,6 @@
 mod connect;
 mod connection;
 mod heartbeat;
-pub(crate) mod input;
 
 use std::net::IpAddr;
 use std::sync::Arc;

@@ -13,6 +13,7 @@ use std::time::Duration;
 pub use self::session::Session;
 use crate::Result;
 use crate::net::codec::{Reader, Writer};
+use crate::net::framing::{Framing, Length};
 use crate::net::handshake::Service;
 
 pub const FIRST_BYTE: u8 = b'P';
@@ -20,6 +21,14 @@ pub static SERVICE: Service = Service { magic: *b"PCST", version: 1, name: "stor
 
 /// A frame is its length, which does not count itself, then an id, a tag and the tag's fields.
 pub const LENGTH_LEN: usize = 4;
+/// The limit is the client's. A server's follows from its settings.
+const FRAMING: Framing = Framing {
+    header_len: LENGTH_LEN,
+    length: Length::U32At(0),
+    bodiless: None,
+    largest_body: (2 << 30) - LENGTH_LEN,
+    too_long: "it sent a reply of",
+};
 /// Marks frames that no call waits for.
 pub const NO_ID: u32 = 0;
 /// A length of time with no limit.
@@ -32,7 +41,7 @@ pub fn local_name(address: SocketAddr) -> String {
 
 /// The whole length of the frame that `input` begins, once that is known.
 pub fn frame_len(input: &[u8]) -> Option<usize> {
-    input.first_chunk().map(|length| LENGTH_LEN + u32::from_le_bytes(*length) as usize)
+    FRAMING.announced(input).map(|len| LENGTH_LEN + len as usize)
 }
 
 fn put_duration(out: &mut impl Writer, duration: Option<Duration>) {

@@ -4,10 +4,11 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{LENGTH_LEN, NO_ID};
+use super::{FRAMING, LENGTH_LEN, NO_ID};
+use crate::net::Output;
 use crate::net::codec::{Reader, Writer};
+use crate::net::framing::{Frame, Input};
 use crate::store::request::Reply;
-use crate::store::wire::Output;
 use crate::sys::allocate;
 use crate::text::{malformed, printable};
 use crate::{Error, Kind, Result};
@@ -146,4 +147,18 @@ pub fn received(outcome: Result<Reply>) -> Result<Reply> {
     let mut out = Output::default();
     encode(&mut out, 1, &outcome);
     decode(&out.take(), Bytes::copy_from_slice)?.1
+}
+
+/// A client's buffer for the server's stream.
+pub fn input() -> Input {
+    Input::new(FRAMING, 2048)
+}
+
+/// Call it until `None` after each `receive`. An error ends the connection.
+#[inline]
+pub fn next(input: &mut Input) -> Option<Result<(u32, Result<Reply>)>> {
+    Some(input.next_frame().transpose()?.and_then(|frame| match frame {
+        Frame::Small(frame) => decode(frame, Bytes::copy_from_slice),
+        Frame::Large(frame) => decode(&frame, |value| frame.slice_ref(value)),
+    }))
 }

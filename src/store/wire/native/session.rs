@@ -2,12 +2,13 @@
 
 use super::requests::Message;
 use super::{LENGTH_LEN, NO_ID, SERVICE, frame_len, replies};
+use crate::net::Output;
 use crate::net::Token;
 use crate::net::codec::{Reader, Writer};
 use crate::net::handshake::{self, ServerStep};
 use crate::store::limits::{Limits, MAX_KEYS, max_payload};
 use crate::store::request::{Claim, Reply};
-use crate::store::wire::{Flow, Link, Output, Protocol};
+use crate::store::wire::{Context, Flow, Protocol};
 use crate::{Error, Kind, Result, bail};
 
 /// A claim holds two short names, so a stranger can make the server keep no more than this.
@@ -31,37 +32,37 @@ impl Session {
         Self { handshake: Some(Box::new(handshake::Server::new(&SERVICE, token))), skipping: 0 }
     }
 
-    fn shake_hands(&mut self, input: &[u8], link: &mut Link<'_>) -> Result<Flow> {
+    fn shake_hands(&mut self, input: &[u8], context: &mut Context<'_>) -> Result<Flow> {
         let len = SERVICE.greeting_len(input, LARGEST_HANDSHAKE_MESSAGE)?;
         let (Some(message), Some(handshake)) = (input.get(..len), &mut self.handshake) else {
             return Ok(Flow::Incomplete);
         };
         match handshake.receive(message)? {
-            ServerStep::Send(challenge) => _ = link.output.raw(&challenge),
+            ServerStep::Send(challenge) => _ = context.output.raw(&challenge),
             ServerStep::Greeted { greeting, .. } => {
                 let claim = Claim::decode(&greeting)?;
                 handshake.check_token_is_shared(claim.has_token)?;
                 // It gave up while we were stalled, and would be lost as soon as it had joined.
-                if link.hung_up && input.len() == len && claim.world_size > 0 {
+                if context.hung_up && input.len() == len && claim.world_size > 0 {
                     return Ok(Flow::Close);
                 }
-                let welcome = link.state.admit(link.client, &claim, link.now)?;
-                link.output.raw(&handshake.welcome(&welcome.encode()));
+                let welcome = context.state.admit(context.client, &claim, context.now)?;
+                context.output.raw(&handshake.welcome(&welcome.encode()));
                 self.handshake = None;
             }
         }
         Ok(Flow::Consumed(len))
     }
 
-    fn serve_frame(&mut self, input: &[u8], link: &mut Link<'_>) -> Result<Flow> {
+    fn serve_frame(&mut self, input: &[u8], context: &mut Context<'_>) -> Result<Flow> {
         let Some(len) = frame_len(input) else { return Ok(Flow::Incomplete) };
-        let limits = link.state.settings().limits;
+        let limits = context.state.settings().limits;
         if len > largest_frame(&limits) {
             bail!(Limit, "a request has {len} bytes; the limit is {}", largest_frame(&limits));
         }
         let mut fields = Reader(&input[LENGTH_LEN..len.min(input.len()).max(LENGTH_LEN)]);
         if input.len() < len {
-            if !link.crowded {
+            if !context.crowded {
                 return Ok(Flow::Incomplete);
             }
             let limit = limits.max_memory;
@@ -69,12 +70,12 @@ impl Session {
                 "no room for {len} bytes: requests in transit fill the limit of {limit}, or the \
                  memory that the server can get"
             );
-            replies::encode(link.output, fields.u32()?, &Err(Kind::Limit.error(why)));
+            replies::encode(context.output, fields.u32()?, &Err(Kind::Limit.error(why)));
             self.skipping = len - input.len();
             return Ok(Flow::Consumed(input.len()));
         }
 
-        let Link { state, client, output, now, .. } = link;
+        let Context { state, client, output, now, .. } = context;
         let id = fields.u32()?;
         let message = match Message::decode(&mut fields) {
             // A later release's client may try what this one lacks, and must not be lost for it.
@@ -108,19 +109,19 @@ impl Session {
 }
 
 impl Protocol for Session {
-    fn receive(&mut self, input: &[u8], link: &mut Link<'_>) -> Flow {
+    fn receive(&mut self, input: &[u8], context: &mut Context<'_>) -> Flow {
         if self.skipping > 0 {
             let skipped = self.skipping.min(input.len());
             self.skipping -= skipped;
             return Flow::Consumed(skipped);
         }
         let flow = match self.handshake {
-            Some(_) => self.shake_hands(input, link),
-            None => self.serve_frame(input, link),
+            Some(_) => self.shake_hands(input, context),
+            None => self.serve_frame(input, context),
         };
         flow.unwrap_or_else(|why| {
             log::info!("the store turned a client away: {why}");
-            self.farewell(&why, link.output);
+            self.farewell(&why, context.output);
             Flow::Close
         })
     }

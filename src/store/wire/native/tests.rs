@@ -9,12 +9,13 @@ use proptest::test_runner::{Config, RngSeed};
 use super::requests::Message;
 use super::{SERVICE, Session, frame_len, replies};
 use crate::Kind;
+use crate::net::Output;
 use crate::net::codec::Reader;
 use crate::net::handshake;
 use crate::store::request::{Claim, Collective, Reply, Request};
 use crate::store::state::{Settings, State};
 use crate::store::status::{Event, EventKind, Interest, Verdict};
-use crate::store::wire::{Flow, Link, Output, Protocol};
+use crate::store::wire::{Context, Flow, Protocol};
 use crate::sys::clock::Instant;
 
 fn messages() -> Vec<Message<'static>> {
@@ -143,11 +144,11 @@ proptest! {
         let greeting = Claim { world_size, ..Claim::default() }.encode();
         let hello = handshake::Client::new(&SERVICE, None, &greeting).unwrap();
         let output = &mut Output::default();
-        let mut link = Link { state: &mut state, client, output, now, crowded: false, hung_up: false };
-        prop_assert_eq!(session.receive(hello.hello(), &mut link), Flow::Consumed(hello.hello().len()));
+        let mut context = Context { state: &mut state, client, output, now, crowded: false, hung_up: false };
+        prop_assert_eq!(session.receive(hello.hello(), &mut context), Flow::Consumed(hello.hello().len()));
         for frame in &frames {
-            prop_assert_eq!(session.receive(&frame[..frame.len() - 1], &mut link), Flow::Incomplete);
-            match session.receive(frame, &mut link) {
+            prop_assert_eq!(session.receive(&frame[..frame.len() - 1], &mut context), Flow::Incomplete);
+            match session.receive(frame, &mut context) {
                 Flow::Close => break,
                 flow => prop_assert_eq!(flow, Flow::Consumed(frame.len())),
             }

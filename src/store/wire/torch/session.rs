@@ -7,13 +7,14 @@ use bytes::Bytes;
 
 use super::command::{Command, Undecoded};
 use super::{ALL_PRESENT, MAGIC, SOME_MISSING, WAIT_CANCELLED, WAIT_OVER, put_blob};
+use crate::net::Output;
 use crate::net::codec::Writer;
 use crate::store::describe::quoted;
 use crate::store::limits::{MAX_KEYS, max_payload, within};
 use crate::store::request::{Reply, Request};
 use crate::store::state::KeyEncoder;
 use crate::store::state::{Foreign, Value, Wake};
-use crate::store::wire::{Flow, Link, Output, Protocol};
+use crate::store::wire::{Context, Flow, Protocol};
 use crate::{Kind, Result, bail};
 
 /// Holds the keys that are no user's, such as `init/`, out of native clients' sight.
@@ -69,14 +70,20 @@ fn put_value(output: &mut Output, value: &Bytes) {
 }
 
 /// For a request that is answered at once.
-fn native(link: &mut Link<'_>, request: &Request<'_>) -> Result<Reply> {
-    link.state
-        .request(link.client, NO_ID, request, None, link.now)
+fn native(context: &mut Context<'_>, request: &Request<'_>) -> Result<Reply> {
+    context
+        .state
+        .request(context.client, NO_ID, request, None, context.now)
         .unwrap_or_else(|| Err(Reply::unexpected()))
 }
 
-fn compare_set(link: &mut Link<'_>, name: &[u8], expected: &[u8], desired: &[u8]) -> Result<()> {
-    let mut store = link.state.foreign(link.client);
+fn compare_set(
+    context: &mut Context<'_>,
+    name: &[u8],
+    expected: &[u8],
+    desired: &[u8],
+) -> Result<()> {
+    let mut store = context.state.foreign(context.client);
     let held = store.get(name).map(|value| value.bytes.clone());
     let answer = if held.as_deref().unwrap_or_default() == expected {
         let value = Value::copied(desired)?;
@@ -87,113 +94,119 @@ fn compare_set(link: &mut Link<'_>, name: &[u8], expected: &[u8], desired: &[u8]
         store.wake(name);
         held.map_or_else(|| Value::copied(expected).map(|value| value.bytes), Ok)?
     };
-    put_value(link.output, &answer);
+    put_value(context.output, &answer);
     Ok(())
 }
 
 /// An ordinary counter that is never reset. Any write to it releases those who wait.
-fn barrier(link: &mut Link<'_>, name: &[u8], world_size: i64) -> Result<()> {
-    let mut store = link.state.foreign(link.client);
+fn barrier(context: &mut Context<'_>, name: &[u8], world_size: i64) -> Result<()> {
+    let mut store = context.state.foreign(context.client);
     let count = sum(&store, name, 1)?;
     if count < world_size {
         store.put(name, decimal(count), Wake::Native)?;
         return store.wait_for_write(NO_ID, name);
     }
     store.put(name, decimal(count), Wake::All)?;
-    link.output.u8(WAIT_OVER);
+    context.output.u8(WAIT_OVER);
     Ok(())
 }
 
 /// A count of keys is a listing with no text.
-fn list_keys(link: &mut Link<'_>, encode: KeyEncoder) -> Result<()> {
+fn list_keys(context: &mut Context<'_>, encode: KeyEncoder) -> Result<()> {
     if let Some(Reply::Listing { count, encoded }) =
-        link.state.foreign(link.client).list(NO_ID, encode)?
+        context.state.foreign(context.client).list(NO_ID, encode)?
     {
-        link.output.u64(count).shared(&encoded);
+        context.output.u64(count).shared(&encoded);
     }
     Ok(())
 }
 
-fn serve(command: Command<'_>, link: &mut Link<'_>) -> Result<()> {
-    let mut store = link.state.foreign(link.client);
+fn serve(command: Command<'_>, context: &mut Context<'_>) -> Result<()> {
+    let mut store = context.state.foreign(context.client);
     match command {
         Command::Validate { .. } => bail!(Protocol, "it greeted twice"),
-        Command::Ping { nonce } => _ = link.output.u32(nonce),
+        Command::Ping { nonce } => _ = context.output.u32(nonce),
         Command::Set { key, value } => {
             store.put(&stored_name(key), Value::copied(value)?, Wake::All)?;
         }
         Command::CompareSet { key, expected, desired } => {
-            compare_set(link, &stored_name(key), expected, desired)?;
+            compare_set(context, &stored_name(key), expected, desired)?;
         }
-        Command::Get { key } => {
-            put_value(link.output, store.get(&stored_name(key)).map_or(&Bytes::new(), |v| &v.bytes))
-        }
+        Command::Get { key } => put_value(
+            context.output,
+            store.get(&stored_name(key)).map_or(&Bytes::new(), |v| &v.bytes),
+        ),
         Command::Add { key, amount } => {
             let name = stored_name(key);
             let total = sum(&store, &name, amount)?;
             store.put(&name, decimal(total), Wake::All)?;
-            link.output.i64(total);
+            context.output.i64(total);
         }
         Command::Check { keys } => {
             let all = keys.iter().all(|key| store.is_present(&stored_name(key)));
-            link.output.u8(if all { ALL_PRESENT } else { SOME_MISSING });
+            context.output.u8(if all { ALL_PRESENT } else { SOME_MISSING });
         }
         Command::Wait { keys } => {
             if with_stored_names(&keys, |names| store.wait(NO_ID, &names))? {
-                link.output.u8(WAIT_OVER);
+                context.output.u8(WAIT_OVER);
             }
         }
         Command::CancelWait => {
             store.cancel();
-            link.output.u8(WAIT_CANCELLED);
+            context.output.u8(WAIT_CANCELLED);
         }
-        Command::CountKeys => list_keys(link, |key, _| wire_name(key).is_some())?,
-        Command::ListKeys => list_keys(link, |key, out| {
+        Command::CountKeys => list_keys(context, |key, _| wire_name(key).is_some())?,
+        Command::ListKeys => list_keys(context, |key, out| {
             wire_name(key).map(|parts| put_blob(out, &parts.concat())).is_some()
         })?,
         Command::Delete { key } => {
-            let removed = native(link, &Request::Delete { key: &stored_name(key) })?;
-            link.output.i64(removed.into_number()?);
+            let removed = native(context, &Request::Delete { key: &stored_name(key) })?;
+            context.output.i64(removed.into_number()?);
         }
         Command::Append { key, value } => {
-            native(link, &Request::Append { key: &stored_name(key), value })?;
+            native(context, &Request::Append { key: &stored_name(key), value })?;
         }
         Command::MultiGet { keys } => {
             let values =
-                with_stored_names(&keys, |keys| native(link, &Request::MultiGet { keys }))?;
+                with_stored_names(&keys, |keys| native(context, &Request::MultiGet { keys }))?;
             let values = values.into_values()?;
-            link.output.reserve_for(values.iter().flatten())?;
+            context.output.reserve_for(values.iter().flatten())?;
             for value in values {
-                put_value(link.output, &value.unwrap_or_default());
+                put_value(context.output, &value.unwrap_or_default());
             }
         }
         Command::MultiSet { pairs } => {
             let (keys, values): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
             with_stored_names(&keys, |names| {
-                native(link, &Request::MultiSet { pairs: names.into_iter().zip(values).collect() })
+                native(
+                    context,
+                    &Request::MultiSet { pairs: names.into_iter().zip(values).collect() },
+                )
             })?;
         }
         Command::QueuePush { key, value } => {
-            native(link, &Request::QueuePush { name: &stored_name(key), value, front: false })?;
+            native(context, &Request::QueuePush { name: &stored_name(key), value, front: false })?;
         }
         Command::QueuePop { key } => {
             let name = &stored_name(key);
             let len = store.queue_len(name);
-            link.output.u64(len as u64);
+            context.output.u64(len as u64);
             if len > 0 {
-                let item = native(link, &Request::QueuePop { name })?.into_value()?;
-                put_value(link.output, &item);
+                let item = native(context, &Request::QueuePop { name })?.into_value()?;
+                put_value(context.output, &item);
             }
         }
-        Command::QueueLen { key } => _ = link.output.u64(store.queue_len(&stored_name(key)) as u64),
-        Command::Barrier { key, world_size } => barrier(link, &stored_name(key), world_size)?,
+        Command::QueueLen { key } => {
+            _ = context.output.u64(store.queue_len(&stored_name(key)) as u64)
+        }
+        Command::Barrier { key, world_size } => barrier(context, &stored_name(key), world_size)?,
     }
     Ok(())
 }
 
 impl Session {
-    fn serve_next(&mut self, input: &[u8], link: &mut Link<'_>) -> Result<Flow> {
-        let limits = link.state.settings().limits;
+    fn serve_next(&mut self, input: &[u8], context: &mut Context<'_>) -> Result<Flow> {
+        let limits = context.state.settings().limits;
         let (command, len) = match Command::decode(input, &limits) {
             Ok(decoded) => decoded,
             Err(Undecoded::Malformed(why)) => return Err(why),
@@ -203,10 +216,10 @@ impl Session {
             }
         };
         if self.validated {
-            serve(command, link)?;
+            serve(command, context)?;
         } else if command == (Command::Validate { magic: MAGIC }) {
             self.validated = true;
-            link.state.admit_foreign(link.client);
+            context.state.admit_foreign(context.client);
         } else {
             bail!(Protocol, "its greeting has the wrong magic number");
         }
@@ -215,8 +228,8 @@ impl Session {
 }
 
 impl Protocol for Session {
-    fn receive(&mut self, input: &[u8], link: &mut Link<'_>) -> Flow {
-        self.serve_next(input, link).unwrap_or_else(|why| {
+    fn receive(&mut self, input: &[u8], context: &mut Context<'_>) -> Flow {
+        self.serve_next(input, context).unwrap_or_else(|why| {
             // The protocol has no other way to report an error.
             log::warn!("the store closed a PyTorch client's connection: {why}");
             Flow::Close

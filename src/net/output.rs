@@ -6,9 +6,9 @@ use std::os::fd::AsFd;
 
 use bytes::{Buf, Bytes};
 
+use super::codec::Writer;
+use super::stream;
 use crate::Result;
-use crate::net::codec::Writer;
-use crate::net::stream;
 use crate::sys::allocate;
 
 /// Larger values are shared between connections rather than copied for each.
