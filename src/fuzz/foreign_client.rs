@@ -94,10 +94,8 @@ fn redis_list<'a>(words: &mut impl Iterator<Item = &'a [u8]>, depth: usize) -> V
 fn redis(request: &Request<'_>, reply: &[u8]) {
     let value = redis_list(&mut reply.split(|byte| *byte == b' '), 0);
     let outcome: Result<Reply> = Answer::parse(value).and_then(|answer| match answer {
-        Answer::Done(items) => translate::reply(request, items),
-        Answer::TimedOut(items) => Err(translate::timeout(request, items)?),
-        Answer::Failed(error) => Err(error),
         Answer::Parked | Answer::NotYet(_) | Answer::Gone(_) => Ok(Reply::Done),
+        answer => translate::outcome(request, answer),
     });
     if let Some(Reply::Status(status)) = accepted(outcome) {
         assert!(status.members.iter().map(|member| member.rank).eq(0..status.world_size));

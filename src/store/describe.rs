@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use super::request::GROUP_KEYS;
 use crate::text;
 
 const MAX_RANGES: usize = 32;
@@ -43,7 +44,7 @@ pub(super) fn ranges_text(ranges: impl IntoIterator<Item = (u32, u32)>) -> Strin
 
 /// A key or name in quotes: printable, of bounded length, and without a subgroup's hidden prefix.
 pub fn quoted(key: &[u8]) -> String {
-    let key = match key.strip_prefix(b"\0group/") {
+    let key = match key.strip_prefix(GROUP_KEYS.as_bytes()) {
         Some(rest) => rest.splitn(2, |&byte| byte == b'/').last().unwrap_or(rest),
         None => key,
     };

@@ -1,10 +1,13 @@
-//! What a server accepts.
+//! What every back end accepts.
 
 use std::time::Duration;
 
-use super::request::{Part, Request};
+use super::describe::quoted;
+use super::request::{Claim, Part, Request};
+use super::wording;
 use crate::sys::allocate;
-use crate::{Kind, Result};
+use crate::text::printable;
+use crate::{Kind, Result, bail};
 
 pub const MAX_WORLD_SIZE: u32 = 1 << 20;
 /// Keys in one request.
@@ -15,6 +18,11 @@ pub const MAX_NAME: usize = 255;
 pub const MAX_REASON: usize = 4096;
 /// Blocked calls on one connection.
 pub const MAX_PARKED: usize = 4096;
+pub(super) const MAX_EVENTS_IN_REPLY: usize = 256;
+/// A timeout looks for its absent ranks in this many rounds.
+pub(super) const MOST_ROUNDS_SEARCHED: usize = 8;
+/// What each value adds to the size of a reply, beside its bytes.
+pub(super) const VALUE_FRAMING: usize = 4;
 
 /// Frames give their length in 32 bits, and must hold two values.
 pub const HIGHEST_MAX_VALUE: usize = 1 << 30;
@@ -67,6 +75,24 @@ impl Limits {
     }
 }
 
+impl Claim {
+    pub(super) fn check(&self) -> Result<()> {
+        let Self { rank, world_size, .. } = *self;
+        within("the job's name", self.job.len(), MAX_NAME)?;
+        if world_size > MAX_WORLD_SIZE {
+            bail!(Limit, "world_size is {world_size}, and the limit is {MAX_WORLD_SIZE}");
+        }
+        if world_size > 0 && rank >= world_size {
+            bail!(Invalid, "rank {rank} is not below world_size {world_size}");
+        }
+        self.heartbeat_timeout.map(checked_heartbeat_timeout).transpose().map(drop)
+    }
+
+    pub(super) fn printable_host(&self) -> String {
+        printable(&self.host[..self.host.floor_char_boundary(MAX_NAME)])
+    }
+}
+
 /// Refuses a timeout that would flood the server, and shortens one that would overflow a clock.
 pub(super) fn checked_heartbeat_timeout(timeout: Duration) -> Result<Duration> {
     if timeout < LOWEST_HEARTBEAT_TIMEOUT {
@@ -87,7 +113,7 @@ pub(super) fn within(what: &str, len: usize, limit: usize) -> Result<()> {
     if len <= limit {
         return Ok(());
     }
-    Err(Kind::Limit.error(format!("{what} is {len} bytes, and the limit is {limit}")))
+    Err(Kind::Limit.error(wording::over_limit(what, len, limit)))
 }
 
 /// Also sees that there is memory for the lists that are made of so many.
@@ -117,8 +143,17 @@ pub(super) fn check_sizes(request: &Request<'_>, max_key: usize, max_value: usiz
     within("the request", request.payload_len(), max_payload(max_value))
 }
 
-/// The start of `text`, cut between characters.
-pub(super) fn truncated(text: &str, limit: usize) -> &str {
-    let end = (0..=limit.min(text.len())).rev().find(|&end| text.is_char_boundary(end));
-    &text[..end.unwrap_or(0)]
+/// What is kept of the reason for an abort or a loss.
+pub(super) fn kept_reason(reason: &str) -> &str {
+    &reason[..reason.floor_char_boundary(MAX_REASON)]
+}
+
+/// A counter's new total. It is held as decimal text, and a missing one counts as 0.
+pub(super) fn checked_total(held: Option<&[u8]>, amount: i64) -> Result<i64> {
+    let text = held.unwrap_or(b"0");
+    let Some(held) = str::from_utf8(text).ok().and_then(|text| text.parse::<i64>().ok()) else {
+        bail!(Invalid, "its value {} is not a decimal integer", quoted(text));
+    };
+    let overflow = || Kind::Limit.error(format!("{held} + {amount} does not fit in 64 bits"));
+    held.checked_add(amount).ok_or_else(overflow)
 }

@@ -8,6 +8,7 @@ mod server;
 pub mod state;
 mod status;
 pub mod wire;
+mod wording;
 
 pub use client::{Store, StoreOptions, Watch};
 pub use describe::ranks_text;

@@ -268,7 +268,9 @@ pub struct Welcome {
     pub max_value: usize,
 }
 
-/// Where a subgroup's keys live. The zero byte hides them from the job's own listings.
+/// Where subgroups' keys live. The zero byte hides them from the job's own listings.
+pub const GROUP_KEYS: &str = "\0group/";
+
 pub fn group_prefix(group: u32) -> Vec<u8> {
-    format!("\0group/{group}/").into_bytes()
+    format!("{GROUP_KEYS}{group}/").into_bytes()
 }

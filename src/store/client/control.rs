@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Store;
-use crate::store::limits::{MAX_REASON, truncated};
+use crate::store::limits::kept_reason;
 use crate::store::request::{Reply, Request};
 use crate::store::status::{Event, EventKind, Interest, JobStatus, Verdict};
 use crate::sys::fork::ProcessLocal;
@@ -33,15 +33,14 @@ impl Store {
     /// Says, as a rank's launcher, how its process ended.
     pub fn settle(&self, rank: u32, mut verdict: Verdict, deadline: Deadline) -> Result<()> {
         if let Verdict::Lost(why) = &mut verdict {
-            why.truncate(truncated(why, MAX_REASON).len());
+            why.truncate(kept_reason(why).len());
         }
         self.call(&Request::Settle { rank, verdict }, deadline).map(drop)
     }
 
     /// Fails every member's waits and collectives with this message, from now on.
     pub fn abort(&self, code: i32, message: &str, deadline: Deadline) -> Result<()> {
-        self.call(&Request::Abort { code, message: truncated(message, MAX_REASON) }, deadline)
-            .map(drop)
+        self.call(&Request::Abort { code, message: kept_reason(message) }, deadline).map(drop)
     }
 
     pub fn request_stop(&self, deadline: Deadline) -> Result<()> {

@@ -14,6 +14,7 @@ use crate::store::describe::keys_text;
 use crate::store::limits::{Limits, within};
 use crate::store::request::{Collective, Reply, Request};
 use crate::store::wire::cupy::{self, BYTES_TAG, FRAME_LEN, Frame, MAX_PAYLOAD};
+use crate::store::wording::timed_out;
 use crate::text::printable;
 use crate::{Deadline, Error, Kind, Result, bail};
 
@@ -104,7 +105,7 @@ impl Cupy {
                 return Ok(last);
             }
             if !caller.pause(&mut backoff, deadline)? {
-                bail!(Timeout, "timed out waiting for {}", keys_text(missing.iter()));
+                return Err(timed_out(keys_text(missing.iter())));
             }
         }
     }

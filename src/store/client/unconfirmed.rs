@@ -10,6 +10,7 @@ use std::sync::Arc;
 use super::backend::{Call, GRACE};
 use crate::net::stream::cancelled;
 use crate::store::request::{Collective, Reply};
+use crate::store::wording;
 use crate::sys::sync::{Condvar, Mutex};
 use crate::{Deadline, Error, Kind, Result, bail};
 
@@ -44,7 +45,7 @@ pub fn no_answer(server: impl std::fmt::Display) -> Error {
 }
 
 fn in_another_thread() -> Error {
-    Kind::Invalid.error("another thread of this rank is in a collective of the same name")
+    Kind::Invalid.error(wording::in_another_thread())
 }
 
 fn was_withdrawn(outcome: &Result<Reply>) -> bool {

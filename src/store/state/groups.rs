@@ -7,6 +7,7 @@ use super::rounds::Arrival;
 use super::scans::Work;
 use super::{ClientId, ENTRY_COST, JobId, State};
 use crate::store::request::{Collective, Reply, group_prefix};
+use crate::store::wording;
 use crate::sys::clock::Instant;
 use crate::{Kind, Result};
 
@@ -23,7 +24,7 @@ impl Job {
     pub(super) fn place_in(&self, group: u32, rank: u32) -> Result<(&Group, u32)> {
         let found =
             self.groups.get(&group).and_then(|group| Some((group, *group.holders.get(&rank)?)));
-        found.ok_or_else(|| Kind::Invalid.error("this rank is not in that subgroup"))
+        found.ok_or_else(|| Kind::Invalid.error(wording::not_in_subgroup()))
     }
 }
 
@@ -73,7 +74,7 @@ impl State {
         };
         let Some(seat) = self.jobs[job].roster.seats.get_mut(&rank) else { return };
         seat.groups.retain(|&held| held != group);
-        let why = format!("{} has left the subgroup", seat.title(rank));
+        let why = wording::has_left_subgroup(seat.title(rank));
         self.leave_group(job, group, rank, &Obstacle { rank: Some(rank), why });
     }
 

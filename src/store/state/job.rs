@@ -12,6 +12,7 @@ use super::rank_set::RankSet;
 use super::rounds::{Round, RoundKey};
 use super::waiters::WaiterId;
 use crate::store::status::{Abort, Event, MemberState};
+use crate::store::wording;
 use crate::sys::clock::Instant;
 
 /// Waiters in the order in which they came.
@@ -109,16 +110,16 @@ impl Seat {
     /// "rank 2 (host a, pid 7)".
     pub fn title(&self, rank: u32) -> String {
         match self.claims {
-            0 => format!("rank {rank} (which never joined)"),
-            _ => format!("rank {rank} (host {}, pid {})", self.host, self.pid),
+            0 => wording::unjoined_rank(rank),
+            _ => wording::joined_rank(rank, wording::process(&self.host, self.pid)),
         }
     }
 
     /// The sentence for a rank that has left or been lost.
     pub fn fate(&self, rank: u32) -> String {
         match self.state {
-            MemberState::Lost => format!("{} was lost: {}", self.title(rank), self.why),
-            _ => format!("{} has left", self.title(rank)),
+            MemberState::Lost => wording::was_lost(self.title(rank), &self.why),
+            _ => wording::has_left(self.title(rank)),
         }
     }
 }

@@ -6,11 +6,10 @@ use bytes::Bytes;
 
 use super::waiters::{Awaited, WaiterId};
 use super::{Caller, ENTRY_COST, JobId, State};
-use crate::store::describe::quoted;
-use crate::store::limits::{max_payload, within};
+use crate::Result;
+use crate::store::limits::{VALUE_FRAMING, checked_total, max_payload, within};
 use crate::store::request::Reply;
 use crate::sys::allocate;
-use crate::{Kind, Result};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Value {
@@ -135,14 +134,12 @@ impl State {
         self.park_for_data(caller, Awaited::Keys { missing, foreign: false })
     }
 
-    fn values_reply(&self, values: Vec<Option<Bytes>>) -> Result<Reply> {
-        let total = values.iter().map(|value| 4 + value.as_ref().map_or(0, Bytes::len)).sum();
-        within("the reply", total, max_payload(self.settings.limits.max_value))?;
-        Ok(Reply::Values(values))
-    }
-
     pub(super) fn get_many(&self, job: JobId, keys: &[&[u8]]) -> Result<Reply> {
-        self.values_reply(keys.iter().map(|key| self.value(job, key).cloned()).collect())
+        let values: Vec<_> = keys.iter().map(|key| self.value(job, key).cloned()).collect();
+        let total = values.iter().flatten().map(Bytes::len).sum::<usize>();
+        let limit = max_payload(self.settings.limits.max_value);
+        within("the reply", total + VALUE_FRAMING * keys.len(), limit)?;
+        Ok(Reply::Values(values))
     }
 
     pub(super) fn set_many(&mut self, job: JobId, pairs: &[(&[u8], &[u8])]) -> Result<()> {
@@ -164,19 +161,7 @@ impl State {
     }
 
     pub(super) fn add(&mut self, job: JobId, key: &[u8], amount: i64) -> Result<i64> {
-        let held = match self.value(job, key) {
-            None => 0,
-            Some(text) => {
-                let number = str::from_utf8(text).ok().and_then(|text| text.parse::<i64>().ok());
-                number.ok_or_else(|| {
-                    let message = format!("its value {} is not a decimal integer", quoted(text));
-                    Kind::Invalid.error(message)
-                })?
-            }
-        };
-        let total = held.checked_add(amount).ok_or_else(|| {
-            Kind::Limit.error(format!("{held} + {amount} does not fit in 64 bits"))
-        })?;
+        let total = checked_total(self.value(job, key).map(|held| &held[..]), amount)?;
         self.set(job, key, total.to_string().as_bytes())?;
         Ok(total)
     }

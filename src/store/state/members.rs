@@ -8,10 +8,10 @@ use super::waiters::Awaited;
 use super::{
     Action, CHECKS_PER_TIMEOUT, Caller, ClientId, JobId, SILENT_CHECKS_BORNE, State, Timer,
 };
-use crate::store::limits::{MAX_NAME, MAX_REASON, MAX_WORLD_SIZE};
-use crate::store::limits::{checked_heartbeat_timeout, truncated, within};
+use crate::store::limits::{checked_heartbeat_timeout, kept_reason};
 use crate::store::request::{Claim, Reply, WHOLE_JOB, Welcome};
 use crate::store::status::{Abort, EventKind, MemberState, Verdict};
+use crate::store::wording;
 use crate::sys::clock::Instant;
 use crate::text::printable;
 use crate::units::show_duration;
@@ -19,50 +19,21 @@ use crate::{Kind, Result};
 
 /// How long a supervised rank may live on without its connection before it is lost all the same.
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(5);
-const CLOSED: &str = "its connection closed without a shutdown";
-
-impl Claim {
-    pub(crate) fn check(&self) -> Result<()> {
-        let Self { rank, world_size, .. } = *self;
-        within("the job's name", self.job.len(), MAX_NAME)?;
-        if world_size > MAX_WORLD_SIZE {
-            let message = format!("world_size is {world_size}, and the limit is {MAX_WORLD_SIZE}");
-            return Err(Kind::Limit.error(message));
-        }
-        if world_size > 0 && rank >= world_size {
-            let message = format!("rank {rank} is not below world_size {world_size}");
-            return Err(Kind::Invalid.error(message));
-        }
-        self.heartbeat_timeout.map(checked_heartbeat_timeout).transpose().map(drop)
-    }
-
-    fn printable_host(&self) -> String {
-        printable(truncated(&self.host, MAX_NAME))
-    }
-}
 
 impl Roster {
     fn refusal(&self, claim: &Claim) -> Option<String> {
         let Claim { rank, world_size, pid, .. } = *claim;
-        let claimant = || format!("host {}, pid {pid}", claim.printable_host());
+        let claimant = || wording::process(claim.printable_host(), pid);
         if world_size != self.world_size {
             let connected = self.seats.iter().filter(|(_, seat)| seat.client.is_some());
             let witness = connected.min_by_key(|&(rank, _)| rank);
             let witness =
                 witness.map_or("its launcher".to_owned(), |(&rank, seat)| seat.title(rank));
-            return Some(format!(
-                "rank {rank} ({}) gives world size {world_size}, but {witness} gave world size {}",
-                claimant(),
-                self.world_size
-            ));
+            let claimant = wording::joined_rank(rank, claimant());
+            return Some(wording::other_world_size(claimant, world_size, witness, self.world_size));
         }
         let holder = self.seats.get(&rank).filter(|seat| seat.client.is_some())?;
-        Some(format!(
-            "rank {rank} is already taken by host {}, pid {}, and was claimed again by {}",
-            holder.host,
-            holder.pid,
-            claimant()
-        ))
+        Some(wording::rank_taken(rank, wording::process(&holder.host, holder.pid), claimant()))
     }
 
     /// Takes a rank off the lists of those that have gone.
@@ -210,7 +181,7 @@ impl State {
     pub(super) fn connection_closed(&mut self, client: ClientId, now: Instant) {
         let Some((job, rank)) = self.unseat(client) else { return };
         if !self.settings.supervised {
-            return self.depart(job, rank, &Verdict::Lost(CLOSED.to_owned()));
+            return self.depart(job, rank, &Verdict::Lost(wording::connection_closed()));
         }
         let Some(seat) = self.jobs[job].roster.mark_gone(rank, MemberState::Closed) else { return };
         seat.verdict_due = Some(now + VERDICT_TIMEOUT);
@@ -220,7 +191,7 @@ impl State {
     }
 
     pub(super) fn verdict_overdue(&mut self, job: JobId, rank: u32) {
-        self.depart(job, rank, &Verdict::Lost(CLOSED.to_owned()));
+        self.depart(job, rank, &Verdict::Lost(wording::connection_closed()));
     }
 
     fn stop_awaiting_verdict(&mut self, job: JobId, rank: u32) {
@@ -244,16 +215,14 @@ impl State {
         if client.silent_checks <= SILENT_CHECKS_BORNE {
             return self.set_client_timer(id, Some(now + timeout / CHECKS_PER_TIMEOUT));
         }
-        let why =
-            format!("no heartbeat for {}, so it is frozen or cut off", show_duration(timeout));
-        self.evict(id, &Verdict::Lost(why));
+        self.evict(id, &Verdict::Lost(wording::no_heartbeat(show_duration(timeout))));
     }
 
     fn evict(&mut self, client: ClientId, verdict: &Verdict) {
         let Some((job, rank)) = self.unseat(client) else { return };
         let message = match verdict {
-            Verdict::Left => format!("it has dropped rank {rank}: its process has ended"),
-            Verdict::Lost(why) => format!("it has dropped rank {rank}: {why}"),
+            Verdict::Left => wording::dropped(rank, wording::process_ended()),
+            Verdict::Lost(why) => wording::dropped(rank, why),
         };
         self.actions.push_back(Action::Close { client, why: Kind::PeerLost.error(message) });
         self.depart(job, rank, verdict);
@@ -268,12 +237,11 @@ impl State {
     ) -> Result<()> {
         let roster = &mut self.jobs[job].roster;
         if rank >= roster.world_size {
-            let message = format!("rank {rank} is not below the world size, {}", roster.world_size);
-            return Err(Kind::Invalid.error(message));
+            return Err(Kind::Invalid.error(wording::no_such_rank(rank, roster.world_size)));
         }
         let verdict = match verdict {
             Verdict::Left => Verdict::Left,
-            Verdict::Lost(why) => Verdict::Lost(printable(truncated(why, MAX_REASON))),
+            Verdict::Lost(why) => Verdict::Lost(printable(kept_reason(why))),
         };
         let seat = roster.seats.entry(rank).or_insert_with(|| Seat::unclaimed(now));
         match (seat.client, seat.state, &verdict) {
@@ -347,9 +315,9 @@ impl State {
         if roster.abort.is_some() {
             return;
         }
-        let message = truncated(message, MAX_REASON).to_owned();
-        let who = rank.map_or("the launcher".to_owned(), |rank| roster.seats[&rank].title(rank));
-        let why = format!("{who} aborted the job: {}", printable(&message));
+        let message = kept_reason(message).to_owned();
+        let who = rank.map_or_else(wording::launcher, |rank| roster.seats[&rank].title(rank));
+        let why = wording::aborted(who, printable(&message));
         let obstacle = Obstacle { rank, why };
         roster.abort = Some((Abort { rank, code, message }, obstacle.clone()));
         self.fail_waits(job, &obstacle);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::job::{Pause, Seat};
 use super::waiters::{Awaited, WaiterId};
 use super::{Action, Caller, ClientId, JobId, State};
-use crate::store::limits::MAX_WORLD_SIZE;
+use crate::store::limits::{MAX_EVENTS_IN_REPLY, MAX_WORLD_SIZE};
 use crate::store::request::Reply;
 use crate::store::status::{Event, EventKind, Interest, JobStatus, MemberStatus};
 use crate::store::status::{RoundStatus, STATUS_VERSION};
@@ -14,7 +14,6 @@ use crate::{Error, Kind, Result};
 
 /// The log keeps this many events beyond two for each rank.
 const SPARE_LOG: usize = 4096;
-const MAX_EVENTS_IN_REPLY: usize = 256;
 
 impl State {
     /// Tells the server's owner. With `logged`, also tells the clients that watch, now or later.
@@ -138,10 +137,9 @@ impl State {
         let roster = &job.roster;
         // Each round lists the ranks that it lacks.
         let rounds_shown = (MAX_WORLD_SIZE / roster.world_size.max(1)) as usize;
-        let rounds = job.rounds.iter().take(rounds_shown).map(|(key, round)| {
-            let mut absent = job.absent_ranks(key, round);
-            absent.sort_unstable();
-            RoundStatus { what: round.title(key), absent }
+        let rounds = job.rounds.iter().take(rounds_shown).map(|(key, round)| RoundStatus {
+            what: round.title(key),
+            absent: job.absent_ranks(key, round),
         });
         JobStatus {
             version: STATUS_VERSION,

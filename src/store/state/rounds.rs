@@ -8,14 +8,11 @@ use super::job::{Job, Obstacle};
 use super::rank_set::RankSet;
 use super::waiters::{Awaited, WaiterId};
 use super::{Caller, JobId, State};
-use crate::store::describe::{quoted, ranges_text, ranks_text};
-use crate::store::limits::{max_payload, within};
+use crate::store::limits::{MOST_ROUNDS_SEARCHED, max_payload, within};
 use crate::store::request::{Collective, Reply, WHOLE_JOB};
+use crate::store::wording::{self, Absence, Elsewhere};
 use crate::sys::allocate;
 use crate::{Kind, Result};
-
-/// A timeout looks for its absent ranks in this many other rounds.
-const MOST_ROUNDS_SEARCHED: usize = 8;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct RoundKey {
@@ -39,13 +36,13 @@ pub(super) struct Round {
     arrivals: BTreeMap<u32, Arrival>,
     /// Includes those that have withdrawn, so that the first to time out is not blamed by the rest.
     came: RankSet,
-    /// The place of an absent rank that timed out in another round, and that round's title.
-    gave_up_elsewhere: Option<(u32, String)>,
+    /// An absent rank that timed out in another round.
+    gave_up_elsewhere: Option<Elsewhere>,
 }
 
 impl Round {
     pub fn title(&self, key: &RoundKey) -> String {
-        format!("{} {}", self.opened_as.name(), quoted(&key.name))
+        wording::named(self.opened_as.name(), &key.name)
     }
 
     pub fn absent_places(&self) -> impl Iterator<Item = u32> {
@@ -57,10 +54,7 @@ impl Round {
         let (first_place, first) = arrivals.next()?;
         let (place, other) =
             arrivals.find(|(_, other)| !other.collective.agrees_with(first.collective))?;
-        Some(format!(
-            "rank {first_place} called {} but rank {place} called {}",
-            first.collective, other.collective
-        ))
+        Some(wording::mismatch(first_place, first.collective, place, other.collective))
     }
 
     fn joined_data(&self, max_value: usize) -> Result<Bytes> {
@@ -94,47 +88,43 @@ impl Job {
         })
     }
 
-    /// The end of the timeout's message for the rank at `place`. The other round is told too, since
-    /// this rank will have withdrawn by the time that its ranks give up.
-    pub(super) fn hint_of_other_round(&mut self, key: &RoundKey, place: u32) -> String {
+    /// The other round is told too, since the rank at `place` will have withdrawn by the time that
+    /// its ranks give up.
+    fn elsewhere(&mut self, key: &RoundKey, place: u32) -> Option<Elsewhere> {
         let round = &self.rounds[key];
-        let Some((stray, other_key)) = self.waiting_elsewhere(key) else {
-            let earlier = round.gave_up_elsewhere.as_ref();
-            let absent = earlier.filter(|(stray, _)| !round.came.contains(*stray));
-            let hint = absent.map(|(stray, title)| format!("; rank {stray} timed out in {title}"));
-            return hint.unwrap_or_default();
+        let Some((rank, other_key)) = self.waiting_elsewhere(key) else {
+            return round
+                .gave_up_elsewhere
+                .clone()
+                .filter(|stray| !round.came.contains(stray.rank));
         };
-        let title = round.title(key);
-        let Some(other) = self.rounds.get_mut(&other_key) else { return String::new() };
-        other.gave_up_elsewhere = Some((place, title));
-        format!("; rank {stray} is waiting in {}", other.title(&other_key))
+        let this_rank = Elsewhere { rank: place, round: round.title(key), is_waiting: false };
+        let other = self.rounds.get_mut(&other_key)?;
+        other.gave_up_elsewhere = Some(this_rank);
+        Some(Elsewhere { rank, round: other.title(&other_key), is_waiting: true })
     }
 
-    /// Ends the sentence "timed out waiting for ...".
-    pub(super) fn awaited_in_round(&self, key: &RoundKey) -> String {
+    /// For the rank at `place`, which is timing out.
+    pub(super) fn awaited_in_round(&mut self, key: &RoundKey, place: u32) -> String {
+        let elsewhere = self.elsewhere(key, place);
         let round = &self.rounds[key];
-        let size = round.size;
-        let mut text = if round.came.len() < size {
-            format!("{} of {size}", ranges_text(round.came.gaps(size)))
-        } else {
-            format!("{} of {size}, which came but gave up", ranks_text(round.absent_places()))
+        let absence = Absence {
+            size: round.size,
+            never_came: round.came.gaps(round.size),
+            absent: round.absent_places(),
+            absent_in_job: (key.group != WHOLE_JOB).then(|| self.absent_ranks(key, round)),
+            mismatch: round.mismatch(),
+            elsewhere,
         };
-        if key.group != WHOLE_JOB {
-            let mut ranks = self.absent_ranks(key, round);
-            ranks.sort_unstable();
-            text +=
-                &format!(" in the subgroup (absent in the job's numbering: {})", ranks_text(ranks));
-        }
-        if let Some(mismatch) = round.mismatch() {
-            text += &format!("; also, {mismatch}");
-        }
-        text
+        absence.text()
     }
 
     pub(super) fn absent_ranks(&self, key: &RoundKey, round: &Round) -> Vec<u32> {
         let group = self.groups.get(&key.group);
         let rank_at = |place: u32| group.map_or(place, |group| group.ranks[place as usize]);
-        round.absent_places().map(rank_at).collect()
+        let mut ranks: Vec<u32> = round.absent_places().map(rank_at).collect();
+        ranks.sort_unstable();
+        ranks
     }
 }
 
@@ -182,8 +172,7 @@ impl State {
         }
         let key = RoundKey { group, name: Bytes::copy_from_slice(name) };
         if job.rounds.get(&key).is_some_and(|round| round.arrivals.contains_key(&place)) {
-            let message = "another thread of this rank is in a collective of the same name";
-            return Err(Kind::Invalid.error(message));
+            return Err(Kind::Invalid.error(wording::in_another_thread()));
         }
 
         let data = self.memory.keep(data)?;
@@ -242,12 +231,8 @@ impl State {
         for key in keys {
             let Some(round) = self.jobs[job].rounds.remove(&key) else { continue };
             let mut by = by.clone();
-            // A rank that timed out here and then went is not the reason that the round was stuck.
-            let came = |rank| round.came.contains(rank);
-            if key.group == WHOLE_JOB && round.came.len() < round.size && by.rank.is_some_and(came)
-            {
-                let absent = ranges_text(round.came.gaps(round.size));
-                by.why += &format!("; {absent} had not arrived");
+            if key.group == WHOLE_JOB && by.rank.is_some_and(|rank| round.came.contains(rank)) {
+                by.why += &wording::had_not_arrived(round.came.gaps(round.size));
             }
             self.obstruct(round.arrivals.values().map(|arrival| arrival.waiter), &by);
         }

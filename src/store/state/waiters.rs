@@ -7,10 +7,11 @@ use bytes::Bytes;
 use super::job::{Job, Obstacle, Waiters};
 use super::rounds::RoundKey;
 use super::{Action, Caller, ClientId, ENTRY_COST, JobId, State, Timer};
-use crate::store::describe::{keys_text, quoted, ranges_text};
+use crate::store::describe::keys_text;
 use crate::store::limits::MAX_PARKED;
 use crate::store::request::Reply;
 use crate::store::status::{AFTERSHOCK, Interest};
+use crate::store::wording::{self, named};
 use crate::sys::clock::Instant;
 use crate::{Error, Kind, Result};
 
@@ -179,26 +180,24 @@ impl State {
         let waiter = &self.waiters[&id];
         let job = &mut self.jobs[waiter.job];
         let awaited = match &waiter.awaited {
-            Awaited::Round { key, place } => {
-                job.awaited_in_round(key) + &job.hint_of_other_round(key, *place)
-            }
+            Awaited::Round { key, place } => job.awaited_in_round(key, *place),
             Awaited::Members => {
-                let absent = job.roster.ever_joined.gaps(job.roster.world_size);
-                format!("{} of {} to join", ranges_text(absent), job.roster.world_size)
+                let size = job.roster.world_size;
+                wording::ranks_to_join(job.roster.ever_joined.gaps(size), size)
             }
-            Awaited::Item(name) => format!("an item in queue {}", quoted(name)),
+            Awaited::Item(name) => wording::item_in(name),
             _ => self.describe(waiter),
         };
-        self.finish(id, Err(Kind::Timeout.error(format!("timed out waiting for {awaited}"))));
+        self.finish(id, Err(wording::timed_out(awaited)));
     }
 
     pub(super) fn describe(&self, waiter: &Waiter) -> String {
         match &waiter.awaited {
-            Awaited::Value(key) | Awaited::Write(key) => format!("key {}", quoted(key)),
+            Awaited::Value(key) | Awaited::Write(key) => named("key", key),
             Awaited::Keys { missing, .. } => keys_text(missing.iter()),
-            Awaited::Item(name) => format!("queue {}", quoted(name)),
+            Awaited::Item(name) => named("queue", name),
             Awaited::Round { key, .. } => self.jobs[waiter.job].rounds[key].title(key),
-            Awaited::Members => "all ranks to join".to_owned(),
+            Awaited::Members => wording::ALL_RANKS.to_owned(),
             Awaited::Events { .. } => "an event".to_owned(),
             Awaited::Count => "the barrier".to_owned(),
         }

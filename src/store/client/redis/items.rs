@@ -5,6 +5,7 @@ use std::str::FromStr;
 use bytes::Bytes;
 use redis::Value;
 
+use crate::store::limits::MAX_WORLD_SIZE;
 use crate::store::request::Reply;
 use crate::text::printable;
 use crate::{Error, Result};
@@ -67,7 +68,45 @@ impl Items {
         std::iter::from_fn(|| (!self.is_empty()).then(|| read(&mut self))).collect()
     }
 
-    pub fn ranks(&mut self) -> Result<Vec<u32>> {
-        self.list()?.each(Self::number)
+    pub fn attendance(&mut self) -> Result<Attendance> {
+        let (mut runs, mut places) = (self.list()?, Vec::new());
+        while !runs.is_empty() {
+            let (presence, count) = (runs.number::<u8>()?, runs.number::<u32>()?);
+            let end = places.len() + count as usize;
+            if end > MAX_WORLD_SIZE as usize {
+                return Err(Reply::unexpected());
+            }
+            places.resize(end, presence);
+        }
+        Ok(Attendance(places))
+    }
+}
+
+/// Who has come to a round or to the job, by place, as `attendance` in `base.lua` gives it.
+pub struct Attendance(Vec<u8>);
+
+impl Attendance {
+    const NEVER_CAME: u8 = 0;
+    const PRESENT: u8 = 2;
+
+    pub fn size(&self) -> u32 {
+        self.0.len() as u32
+    }
+
+    pub fn never_came(&self) -> impl Iterator<Item = (u32, u32)> {
+        (0..).zip(&self.0).filter(|(_, is)| **is == Self::NEVER_CAME).map(|(at, _)| (at, at))
+    }
+
+    pub fn absent(&self) -> impl Iterator<Item = u32> {
+        (0..).zip(&self.0).filter(|(_, is)| **is != Self::PRESENT).map(|(at, _)| at)
+    }
+
+    /// Reads the job's rank at each place, of which the whole job gives none, and sorts the absent.
+    pub fn absent_ranks(&self, items: &mut Items) -> Result<Vec<u32>> {
+        let ranks: Vec<u32> = items.list()?.each(Items::number)?;
+        let rank_at = |place: u32| ranks.get(place as usize).copied().unwrap_or(place);
+        let mut absent: Vec<u32> = self.absent().map(rank_at).collect();
+        absent.sort_unstable();
+        Ok(absent)
     }
 }

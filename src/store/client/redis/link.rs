@@ -34,7 +34,7 @@ pub struct Link {
     keys: Vec<String>,
     script_hash: OnceCell<String>,
     idle: Mutex<Vec<Connection>>,
-    fate: OnceCell<Error>,
+    fate: Mutex<Option<Error>>,
 }
 
 impl Link {
@@ -50,7 +50,7 @@ impl Link {
             keys: script::keys_of(&options.job),
             script_hash: OnceCell::new(),
             idle: Mutex::default(),
-            fate: OnceCell::new(),
+            fate: Mutex::default(),
         })
     }
 
@@ -64,21 +64,24 @@ impl Link {
 
     /// Why this client has fallen out of the job for good, if it has.
     pub fn fate(&self) -> Option<Error> {
-        self.fate.get().cloned()
+        self.fate.lock().clone()
     }
 
     /// Ends every call, now and later, with `PeerLost`. The heartbeat stops, so the others learn of it.
     pub fn fall_out(&self, why: Error) -> Error {
         let why = Kind::PeerLost.error(why.to_string());
-        if !self.interrupts.is_shut_down() {
-            self.fate.get_or_init(|| why.clone());
-            self.close();
+        let mut fate = self.fate.lock();
+        if self.interrupts.shut_down() {
+            *fate = Some(why.clone());
         }
+        self.lanes.wake();
         why
     }
 
-    /// True the first time.
+    /// Ends every call, now and later, with `Closed`. True if this client was still in the job.
     pub fn close(&self) -> bool {
+        let mut fate = self.fate.lock();
+        *fate = None;
         let first = self.interrupts.shut_down();
         self.lanes.wake();
         first
@@ -127,7 +130,7 @@ impl Link {
     }
 
     fn load_script(&self, connection: &mut Connection, terms: Terms<'_>) -> Result<String> {
-        let hash = connection.ask(redis::cmd("SCRIPT").arg("LOAD").arg(script::SOURCE), terms)?;
+        let hash = connection.ask(redis::cmd("SCRIPT").arg("LOAD").arg(script::source()), terms)?;
         Items::from(vec![hash]).text()
     }
 

@@ -29,12 +29,11 @@ use super::interrupt::Interrupts;
 use super::unconfirmed;
 use crate::error::Doing;
 use crate::net::Backoff;
-use crate::store::limits::{Limits, MAX_NAME, check_sizes, checked_heartbeat_timeout, truncated};
+use crate::store::limits::{Limits, check_sizes, checked_heartbeat_timeout, checked_total};
 use crate::store::request::{Reply, Request};
 use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
-use crate::text::printable;
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, sys};
 
@@ -59,7 +58,7 @@ fn claim(link: &Link, options: &StoreOptions) -> Operation {
         .with(millis(link.url.expiry.max(link.lease * 2)))
         .with(proof.map(Vec::from).unwrap_or_default())
         .with(options.world_size)
-        .with(printable(truncated(&process.host, MAX_NAME)))
+        .with(process.printable_host())
         .with(process.pid)
         .with(options.transient)
         // A stall can begin just before a heartbeat is due.
@@ -169,6 +168,22 @@ impl Redis {
         translate::outcome(request, answer)
     }
 
+    /// Redis adds only to a number in its own spelling, and otherwise gives back what the key holds.
+    fn add(&self, key: &[u8], amount: i64, call: Call<'_>) -> Result<Reply> {
+        loop {
+            let held = match self.serve(&Request::Add { key, amount }, call)? {
+                Reply::Swap { held, .. } => held,
+                total => return Ok(total),
+            };
+            let (expected, total) = (held.as_deref(), checked_total(held.as_deref(), amount)?);
+            let desired = total.to_string();
+            let swap = Request::CompareSet { key, expected, desired: desired.as_bytes() };
+            if let Reply::Swap { swapped: true, .. } = self.serve(&swap, call)? {
+                return Ok(Reply::Number(total));
+            }
+        }
+    }
+
     /// Gives up on a wait that Redis may still have, and returns the call's error. An arrival that
     /// counts, or an item that nobody gets, would mislead the others, so a thread sees those through.
     fn abandon(
@@ -212,7 +227,11 @@ impl Redis {
 impl Backend for Redis {
     fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
         self.listener.get()?;
-        self.serve(request, call).map_err(|error| match error.kind {
+        let outcome = match *request {
+            Request::Add { key, amount } => self.add(key, amount, call),
+            _ => self.serve(request, call),
+        };
+        outcome.map_err(|error| match error.kind {
             Kind::Closed if !call.is_closed() => self.link.fate().unwrap_or(error),
             _ => error,
         })

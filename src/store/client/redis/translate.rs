@@ -1,14 +1,19 @@
 //! Requests as operations of the script, and its answers as replies.
 
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
 use super::items::Items;
 use super::script::{Answer, Operation};
-use crate::store::describe::{keys_text, quoted, ranks_text};
-use crate::store::limits::{MAX_REASON, MAX_WORLD_SIZE, max_payload, truncated};
+use crate::store::describe::keys_text;
+use crate::store::limits::{MAX_WORLD_SIZE, max_payload};
 use crate::store::request::{Collective, Reply, Request, WHOLE_JOB};
 use crate::store::status::{Abort, Event, EventKind, Interest, JobStatus, MemberState};
 use crate::store::status::{MemberStatus, RoundStatus, STATUS_VERSION, Verdict};
+use crate::store::wording::{self, Absence, Elsewhere, named};
 use crate::text::printable;
-use crate::{Error, Kind, Result};
+use crate::{Error, Result};
 
 pub fn operation(request: &Request<'_>, max_value: usize) -> Operation {
     let new = Operation::new;
@@ -49,7 +54,7 @@ pub fn operation(request: &Request<'_>, max_value: usize) -> Operation {
         Request::Status => new("status"),
         Request::Settle { rank, ref verdict } => new("settle").with(rank).with(match verdict {
             Verdict::Left => None,
-            Verdict::Lost(why) => Some(printable(truncated(why, MAX_REASON))),
+            Verdict::Lost(why) => Some(printable(why)),
         }),
         Request::Abort { code, message } => {
             new("abort").with(code).with(message).with(printable(message))
@@ -61,7 +66,7 @@ pub fn operation(request: &Request<'_>, max_value: usize) -> Operation {
     }
 }
 
-pub fn reply(request: &Request<'_>, mut items: Items) -> Result<Reply> {
+fn reply(request: &Request<'_>, mut items: Items) -> Result<Reply> {
     Ok(match request {
         Request::Set { .. }
         | Request::MultiSet { .. }
@@ -82,8 +87,11 @@ pub fn reply(request: &Request<'_>, mut items: Items) -> Result<Reply> {
         Request::MultiGet { .. } | Request::List { .. } => {
             Reply::Values(items.each(Items::optional_bytes)?)
         }
-        Request::Add { .. }
-        | Request::Delete { .. }
+        Request::Add { .. } => match items.optional_number()? {
+            Some(total) => Reply::Number(total),
+            None => Reply::Swap { swapped: false, held: items.optional_bytes()? },
+        },
+        Request::Delete { .. }
         | Request::DeletePrefix { .. }
         | Request::QueueLen { .. }
         | Request::Stop { .. } => Reply::Number(items.number()?),
@@ -97,43 +105,40 @@ pub fn reply(request: &Request<'_>, mut items: Items) -> Result<Reply> {
     })
 }
 
-pub fn timeout(request: &Request<'_>, mut items: Items) -> Result<Error> {
-    let awaited = match *request {
-        Request::Arrive { group, .. } => awaited_in_round(group, items)?,
-        Request::WaitForMembers => {
-            let size: u32 = items.number()?;
-            format!("{} of {size} to join", ranks_text(items.ranks()?))
+fn timeout(request: &Request<'_>, mut items: Items) -> Result<Error> {
+    Ok(wording::timed_out(match *request {
+        Request::Arrive { group, .. } => {
+            let attendance = items.attendance()?;
+            let absence = Absence {
+                size: attendance.size(),
+                never_came: attendance.never_came(),
+                absent: attendance.absent(),
+                absent_in_job: Some(attendance.absent_ranks(&mut items)?)
+                    .filter(|_| group != WHOLE_JOB),
+                mismatch: items.optional_bytes()?.map(printable),
+                elsewhere: items.list()?.each(elsewhere)?.pop(),
+            };
+            absence.text()
         }
-        Request::QueuePop { name } => format!("an item in queue {}", quoted(name)),
+        Request::WaitForMembers => {
+            let attendance = items.attendance()?;
+            wording::ranks_to_join(attendance.never_came(), attendance.size())
+        }
+        Request::QueuePop { name } => wording::item_in(name),
         Request::Events { .. } => "an event".to_owned(),
-        _ => keys_text(items.list()?.each(Items::bytes)?.iter()),
-    };
-    Ok(Kind::Timeout.error(format!("timed out waiting for {awaited}")))
+        _ => keys_text(sorted_names(&mut items)?.iter()),
+    }))
 }
 
-fn awaited_in_round(group: u32, mut items: Items) -> Result<String> {
-    let size: u32 = items.number()?;
-    let (silent, absent, absent_in_job) = (items.ranks()?, items.ranks()?, items.ranks()?);
-    let mut text = if silent.is_empty() {
-        format!("{} of {size}, which came but gave up", ranks_text(absent))
-    } else {
-        format!("{} of {size}", ranks_text(silent))
-    };
-    if group != WHOLE_JOB {
-        let ranks = ranks_text(absent_in_job);
-        text += &format!(" in the subgroup (absent in the job's numbering: {ranks})");
-    }
-    if let Some(mismatch) = items.optional_bytes()? {
-        text += &format!("; also, {}", printable(mismatch));
-    }
-    let mut elsewhere = items.list()?;
-    if !elsewhere.is_empty() {
-        let (stray, kind) = (elsewhere.number::<u32>()?, elsewhere.text()?);
-        let name = quoted(&elsewhere.bytes()?);
-        let state = if elsewhere.number::<u8>()? == 0 { "timed out" } else { "is waiting" };
-        text += &format!("; rank {stray} {state} in {kind} {name}");
-    }
-    Ok(text)
+fn elsewhere(items: &mut Items) -> Result<Elsewhere> {
+    let (rank, round) = (items.number()?, named(&items.text()?, &items.bytes()?));
+    Ok(Elsewhere { rank, round, is_waiting: items.number::<u8>()? != 0 })
+}
+
+fn sorted_names(items: &mut Items) -> Result<Vec<Bytes>> {
+    let mut names = items.list()?.each(Items::bytes)?;
+    names.sort_unstable();
+    Ok(names)
 }
 
 fn event(items: &mut Items) -> Result<Event> {
@@ -171,21 +176,26 @@ fn member(mut items: Items) -> Result<MemberStatus> {
     })
 }
 
-fn wait(mut items: Items) -> Result<(u32, String)> {
-    let (rank, kind, names) = (items.number()?, items.text()?, items.list()?.each(Items::bytes)?);
-    let name = quoted(names.first().ok_or_else(Reply::unexpected)?);
+/// With its place in the order in which calls blocked.
+fn wait(mut items: Items) -> Result<(u64, (u32, String))> {
+    let (order, rank, kind) = (items.number()?, items.number()?, items.text()?);
+    let names = sorted_names(&mut items)?;
+    let name = names.first().ok_or_else(Reply::unexpected)?;
     let what = match kind.as_str() {
         "value" | "keys" => keys_text(names.iter()),
-        "item" => format!("queue {name}"),
-        "members" => "all ranks to join".to_owned(),
-        collective => format!("{collective} {name}"),
+        "item" => named("queue", name),
+        "members" => wording::ALL_RANKS.to_owned(),
+        collective => named(collective, name),
     };
-    Ok((rank, what))
+    Ok((order, (rank, what)))
 }
 
-fn round(mut items: Items) -> Result<RoundStatus> {
-    let what = format!("{} {}", items.text()?, quoted(&items.bytes()?));
-    Ok(RoundStatus { what, absent: items.ranks()? })
+/// With its group and name.
+fn round(mut items: Items) -> Result<((u32, Bytes), RoundStatus)> {
+    let (group, kind, name) = (items.number()?, items.text()?, items.bytes()?);
+    let absent = items.attendance()?.absent_ranks(&mut items)?;
+    let what = named(&kind, &name);
+    Ok(((group, name), RoundStatus { what, absent }))
 }
 
 fn records<T>(items: &mut Items, read: fn(Items) -> Result<T>) -> Result<Vec<T>> {
@@ -202,14 +212,14 @@ fn status(mut items: Items) -> Result<JobStatus> {
         let place = members.get_mut(seated.rank as usize).ok_or_else(Reply::unexpected)?;
         *place = seated;
     }
-    for (rank, what) in records(&mut items, wait)? {
+    for (rank, what) in BTreeMap::from_iter(records(&mut items, wait)?).into_values() {
         members.get_mut(rank as usize).ok_or_else(Reply::unexpected)?.waits.push(what);
     }
     Ok(JobStatus {
         version: STATUS_VERSION,
         world_size,
         members,
-        rounds: records(&mut items, round)?,
+        rounds: BTreeMap::from_iter(records(&mut items, round)?).into_values().collect(),
         abort,
         stop_step,
         keys,

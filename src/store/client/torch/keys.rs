@@ -5,9 +5,10 @@ use bytes::Bytes;
 use super::line::Line;
 use super::{Outcome, slashed};
 use crate::net::Backoff;
-use crate::store::describe::{keys_text, quoted};
+use crate::store::describe::keys_text;
 use crate::store::request::{Reply, Request};
 use crate::store::wire::torch::Command;
+use crate::store::wording::{item_in, named, timed_out};
 use crate::{Kind, Result};
 
 /// Their replies must fit the socket's buffer, since nobody reads them until all are sent.
@@ -16,10 +17,6 @@ const DELETES_IN_A_WRITE: usize = 4096;
 fn with_slashes<T>(keys: &[&[u8]], body: impl FnOnce(&[&[u8]]) -> T) -> T {
     let keys: Vec<Vec<u8>> = keys.iter().map(|key| slashed(key)).collect();
     body(&keys.iter().map(Vec::as_slice).collect::<Vec<_>>())
-}
-
-fn timed_out(awaited: String) -> Outcome {
-    Err(Kind::Timeout.error(format!("timed out waiting for {awaited}")))
 }
 
 impl Line<'_> {
@@ -82,7 +79,7 @@ impl Line<'_> {
                 return Ok(Ok(Reply::Value(value)));
             }
             if !self.sleep_on(&[&key])? {
-                return Ok(timed_out(format!("key {}", quoted(name))));
+                return Ok(Err(timed_out(named("key", name))));
             }
         }
     }
@@ -90,7 +87,7 @@ impl Line<'_> {
     fn wait_for(&self, keys: &[&[u8]]) -> Result<Outcome> {
         Ok(match &self.wait(keys)?[..] {
             [] => Ok(Reply::Done),
-            missing => timed_out(keys_text(missing.iter().map(|key| &key[1..]))),
+            missing => Err(timed_out(keys_text(missing.iter().map(|key| &key[1..])))),
         })
     }
 
@@ -111,7 +108,7 @@ impl Line<'_> {
             }
             woken = self.sleep_on(&[key])?;
             if !woken {
-                return Ok(timed_out(format!("an item in queue {}", quoted(name))));
+                return Ok(Err(timed_out(item_in(name))));
             }
         }
     }

@@ -10,6 +10,7 @@ use super::{Outcome, slashed};
 use crate::store::describe::ranks_text;
 use crate::store::request::{Collective, Reply};
 use crate::store::wire::torch::{Command, leading_integer};
+use crate::store::wording;
 use crate::text::printable;
 use crate::{Kind, Result, bail};
 
@@ -123,8 +124,8 @@ impl Round {
     pub fn timed_out(&self, line: &Line<'_>, awaited: i64) -> Result<Outcome> {
         let calls = self.calls(line)?;
         let silent = (0..self.size).filter(|&rank| calls[rank as usize].is_none());
-        Ok(Err(Kind::Timeout.error(format!(
-            "timed out waiting for {awaited} of {} ranks; nothing was heard from {}",
+        Ok(Err(wording::timed_out(format_args!(
+            "{awaited} of {} ranks; nothing was heard from {}",
             self.size,
             ranks_text(silent)
         ))))
@@ -140,9 +141,8 @@ impl Round {
         for (rank, call) in self.calls(line)?.into_iter().enumerate() {
             let theirs = call.as_deref().unwrap_or("PyTorch's barrier");
             if theirs != mine {
-                let message =
-                    format!("rank {} called {mine} but rank {rank} called {theirs}", self.rank);
-                return Ok(Err(Kind::Invalid.error(message)));
+                let mismatch = wording::mismatch(self.rank, mine, rank, theirs);
+                return Ok(Err(Kind::Invalid.error(mismatch)));
             }
         }
         let parts: Option<Vec<Bytes>> =

@@ -1,5 +1,6 @@
 -- The files of this folder are joined into one script, which serves one request atomically.
--- A reply is a list: a word for the outcome, and then its items.
+-- A reply is a list: a word for the outcome, and then its items. Constants that are not defined
+-- here, and the sentences of `store/wording.rs`, are put in front by `source` in `mod.rs`.
 
 local JOB = KEYS[1]       -- string: the record of the job
 local VALUES = KEYS[2]    -- hash: key -> value
@@ -82,10 +83,28 @@ local function starting_with(key, prefix, limit)
   return read('ZRANGEBYLEX', key, '[' .. prefix, stop, 'LIMIT', 0, limit or -1)
 end
 
+-- The parts fill the sentence's gaps in order.
+local function say(sentence, ...)
+  return sentence:gsub('%b{}', '%%s'):format(...)
+end
+
 local function over_limit(what, size, limit)
-  if size > tonumber(limit) then
-    return { 'limit', what .. ' is ' .. size .. ' bytes, and the limit is ' .. limit }
+  return size > tonumber(limit) and { 'limit', say(OVER_LIMIT, what, size, limit) }
+end
+
+local NEVER_CAME, GAVE_UP, PRESENT = 0, 1, 2
+
+-- One of those for each place, in runs: the number, and for how many places in a row it holds.
+local function attendance(size, presence_at)
+  local runs = {}
+  for place = 0, size - 1 do
+    local presence = presence_at(place)
+    if runs[#runs - 1] ~= presence then
+      runs[#runs + 1], runs[#runs + 2] = presence, 0
+    end
+    runs[#runs] = runs[#runs] + 1
   end
+  return runs
 end
 
 -- The reply for a rank that has met an obstacle: { rank = whom to blame, why = a sentence }.
@@ -95,7 +114,7 @@ local function blame(rank, obstacle)
     seat.told_of = obstacle.rank
     save(MEMBERS, rank, seat)
   end
-  return { 'peer_lost', obstacle.why }
+  return { 'peer_lost', obstacle.why, obstacle.attendance }
 end
 
 -- Each returns a reply, or nothing once it has parked the call. The reply of one in `once` is kept,

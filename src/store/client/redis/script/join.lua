@@ -50,11 +50,10 @@ local function refusal(claim, holder)
   elseif claim.token ~= job.token then
     return WRONG_TOKEN
   elseif claim.world_size ~= job.world_size then
-    return { 'refused', title(rank, claim) .. ' gives world size ' .. claim.world_size
-      .. ', but ' .. lowest_connected() .. ' gave world size ' .. job.world_size }
+    local claimant, size = title(rank, claim), claim.world_size
+    return { 'refused', say(OTHER_WORLD_SIZE, claimant, size, lowest_connected(), job.world_size) }
   elseif holder then
-    return { 'refused', 'rank ' .. rank .. ' is already taken by ' .. holder.process
-      .. ', and was claimed again by ' .. claim.process }
+    return { 'refused', say(RANK_TAKEN, rank, holder.process, claim.process) }
   end
 end
 
@@ -113,7 +112,7 @@ local function join()
       world_size = tonumber(world_size),
       host = host,
       pid = pid,
-      process = 'host ' .. host .. ', pid ' .. pid,
+      process = say(PROCESS, host, pid),
       transient = transient == '1',
       lease_ms = tonumber(lease_ms),
       lease_text = lease_text,

@@ -31,15 +31,14 @@ end
 
 -- Keys that start with a zero byte are found only by a prefix that does too.
 local function keys_under(prefix)
-  if prefix == '' then
-    local keys = read('ZRANGEBYLEX', INDEX, '(\0', '+')
-    local shown = read('ZSCORE', INDEX, '') and { '' } or {}
-    for _, key in ipairs(keys) do
-      shown[#shown + 1] = key:byte() ~= 0 and key or nil
-    end
-    return shown
+  if prefix ~= '' then
+    return starting_with(INDEX, prefix)
   end
-  return starting_with(INDEX, prefix)
+  local keys = read('ZRANGEBYLEX', INDEX, '[\1', '+')
+  if read('ZSCORE', INDEX, '') then
+    table.insert(keys, 1, '')
+  end
+  return keys
 end
 
 local function remove_under(prefix)
@@ -50,9 +49,14 @@ local function remove_under(prefix)
   return #keys
 end
 
+-- Of a key that is given twice, nobody sees the first value.
 function once.set()
-  for index = FIRST_ARGUMENT, #ARGV, 2 do
-    put(ARGV[index], ARGV[index + 1])
+  local done = {}
+  for index = #ARGV - 1, FIRST_ARGUMENT, -2 do
+    if not done[ARGV[index]] then
+      done[ARGV[index]] = true
+      put(ARGV[index], ARGV[index + 1])
+    end
   end
   return { 'ok' }
 end
@@ -66,18 +70,15 @@ function repeatable.get()
   return park_for_data({ kind = 'value' }, { key })
 end
 
+-- Once the reply is too large, the other values are only measured.
 function repeatable.get_many()
-  local reply, size = { 'ok' }, 0
+  local reply, size, limit = { 'ok' }, 0, tonumber(ARGV[FIRST_ARGUMENT])
   for index = FIRST_ARGUMENT + 1, #ARGV do
-    local value = read('HGET', VALUES, ARGV[index])
-    size = size + (value and #value or 0)
-    reply[#reply + 1] = value
-    local refusal = over_limit('the reply', size, ARGV[FIRST_ARGUMENT])
-    if refusal then
-      return refusal
-    end
+    local value = size <= limit and read('HGET', VALUES, ARGV[index])
+    local length = size > limit and read('HSTRLEN', VALUES, ARGV[index]) or #(value or '')
+    reply[#reply + 1], size = value, size + VALUE_FRAMING + length
   end
-  return reply
+  return over_limit('the reply', size, limit) or reply
 end
 
 function repeatable.wait()
@@ -99,15 +100,11 @@ function once.add()
   local outcome = redis.pcall('HINCRBY', VALUES, key, amount)
   -- Lua's numbers have 53 bits, so the total is read back as text.
   local held = read('HGET', VALUES, key)
-  if type(outcome) == 'number' then
-    put(key, held)
-    return { 'ok', held }
-  elseif outcome.err:find('overflow') then
-    return { 'limit', held .. ' + ' .. amount .. ' does not fit in 64 bits' }
-  elseif outcome.err:find('not an integer') then
-    return { 'invalid', 'its value is not a decimal integer' }
+  if type(outcome) ~= 'number' then
+    return { 'ok', false, held }
   end
-  error(outcome)
+  put(key, held)
+  return { 'ok', held }
 end
 
 function once.append()

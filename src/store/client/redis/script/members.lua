@@ -1,9 +1,7 @@
 -- Leases, departures, events and job control.
 
-local EVENTS_IN_A_REPLY = 256
-
 local function title(rank, seat)
-  return 'rank ' .. rank .. ' (' .. (seat.process or 'which never joined') .. ')'
+  return seat.process and say(JOINED_RANK, rank, seat.process) or say(UNJOINED_RANK, rank)
 end
 
 local function announce(kind, rank, why)
@@ -22,18 +20,17 @@ end
 function repeatable.events()
   local from, interest = arguments()
   local skipped = math.max(from - job.first_event, 0)
-  local reply, count = { 'ok', 0 }, 0
+  local reply, count, first_loss = { 'ok', 0 }, 0, nil
   for index, packed in ipairs(read('LRANGE', EVENTS, skipped, -1)) do
     local event = cmsgpack.unpack(packed)
-    if count < EVENTS_IN_A_REPLY and (interest == 'all' or event[1] ~= 'left') then
+    if count < MAX_EVENTS_IN_REPLY and (interest == 'all' or event[1] ~= 'left') then
       count, reply[2] = count + 1, job.first_event + skipped + index
       reply[#reply + 1], reply[#reply + 2], reply[#reply + 3] = unpack(event)
-      if event[1] ~= 'left' then
-        blame(request.rank, { rank = event[2] })
-      end
+      first_loss = first_loss or event[1] ~= 'left' and event
     end
   end
   if count > 0 then
+    blame(request.rank, { rank = first_loss and first_loss[2] })
     return reply
   end
   park({ kind = 'events' }, { interest })
@@ -55,14 +52,13 @@ local function fail_waits(obstacle)
   fail_waits_for_members(obstacle)
 end
 
-local function dropped(rank, seat)
-  return { 'gone', 'the store has dropped rank ' .. rank .. ': ' .. (seat.why or 'it has left') }
+local function dropped(rank, cause)
+  return { 'gone', say(DROPPED, rank, cause or PROCESS_ENDED) }
 end
 
 -- Records that a rank has left or, with a `cause`, is lost, and fails whatever needed it.
 local function depart(rank, seat, cause)
-  local fate = cause and ' was lost: ' .. cause or ' has left'
-  local obstacle = { rank = rank, why = title(rank, seat) .. fate }
+  local obstacle = { rank = rank, why = say(cause and WAS_LOST or HAS_LEFT, title(rank, seat), cause) }
   local groups = seat.groups
   write('ZREM', LEASES, rank)
   seat.state, seat.why, seat.groups = cause and 'lost' or 'left', cause, {}
@@ -85,11 +81,12 @@ local function depart(rank, seat, cause)
     note('never_coming', job.never_coming or obstacle)
     fail_waits_for_members(obstacle)
   end
+  local first = job[seat.state]
   if seat.transient then
     write('HDEL', MEMBERS, rank)
     note('joined', job.joined - 1)
-  else
-    note(seat.state, job[seat.state] or obstacle)
+  elseif not first or seat.gone_order < load(MEMBERS, first.rank).gone_order then
+    note(seat.state, obstacle)
   end
 end
 
@@ -97,7 +94,7 @@ end
 local function evict(rank, seat, cause)
   for _, lane in ipairs(read('HKEYS', PARKED)) do
     if client_of(lane) == seat.client then
-      finish(lane, dropped(rank, { why = cause }))
+      finish(lane, dropped(rank, cause))
     end
   end
   depart(rank, seat, cause)
@@ -121,10 +118,8 @@ local function check_leases(now)
   end
   for _, rank in ipairs(read('ZRANGEBYSCORE', LEASES, '-inf', now)) do
     local seat = load(MEMBERS, rank)
-    local silence = 'no heartbeat for ' .. seat.lease_text .. ', so it is frozen or cut off'
-    evict(tonumber(rank), seat, seat.cut_off
-      and 'its connection closed without a shutdown, and its lease ran out'
-      or 'its lease ran out: ' .. silence)
+    evict(tonumber(rank), seat, seat.cut_off and CONNECTION_CLOSED .. ', and its lease ran out'
+      or 'its lease ran out: ' .. say(NO_HEARTBEAT, seat.lease_text))
   end
 end
 
@@ -171,7 +166,7 @@ function repeatable.release_group()
     end
   end
   save(MEMBERS, request.rank, seat)
-  local why = title(request.rank, seat) .. ' has left the subgroup'
+  local why = say(HAS_LEFT_SUBGROUP, title(request.rank, seat))
   leave_group(id, request.rank, { rank = request.rank, why = why })
   return { 'ok' }
 end
@@ -187,19 +182,15 @@ function repeatable.wait_for_members()
   park({ kind = 'members' }, { '' })
 end
 
-local function members_timed_out()
-  local absent = {}
-  for rank = 0, job.world_size - 1 do
-    absent[#absent + 1] = not (load(MEMBERS, rank) or {}).process and rank or nil
-  end
-  return { 'timeout', job.world_size, absent }
+local function presence_in_job(rank)
+  return (load(MEMBERS, rank) or {}).process and PRESENT or NEVER_CAME
 end
 
 function once.settle()
   local rank, cause = arguments()
   rank = tonumber(rank)
   if rank >= job.world_size then
-    return { 'invalid', 'rank ' .. rank .. ' is not below the world size, ' .. job.world_size }
+    return { 'invalid', say(NO_SUCH_RANK, rank, job.world_size) }
   end
   local seat = load(MEMBERS, rank) or { groups = {} }
   if seat.state ~= 'lost' and (cause or seat.state ~= 'left') then
@@ -212,8 +203,7 @@ function once.abort()
   local code, message, printable = arguments()
   if not job.abort then
     local rank = request.rank
-    local who = rank and title(rank, load(MEMBERS, rank)) or 'the launcher'
-    local why = who .. ' aborted the job: ' .. printable
+    local why = say(ABORTED, rank and title(rank, load(MEMBERS, rank)) or LAUNCHER, printable)
     note('abort', { rank = rank, why = why, code = code, message = message })
     fail_rounds(job.abort)
     fail_waits(job.abort)
@@ -251,13 +241,14 @@ function repeatable.status()
   for _, lane in ipairs(read('HKEYS', PARKED)) do
     local call = load(CALLS, lane)
     if call.rank and call.kind ~= 'events' then
-      waits[#waits + 1] = { call.rank, call.kind, awaited(lane, call) }
+      local kind = call.round and load(ROUNDS, call.round).kind or call.kind
+      waits[#waits + 1] = { call.order, call.rank, kind, awaited(lane, call) }
     end
   end
   for _, name in ipairs(read('HKEYS', ROUNDS)) do
     local round = load(ROUNDS, name)
-    local _, _, absent = absentees(round, load_arrivals(name, round))
-    rounds[#rounds + 1] = { round.kind, name:sub(name:find(' ', 1, true) + 1), absent }
+    local present = round_attendance(load_arrivals(name, round))
+    rounds[#rounds + 1] = { round.group, round.kind, name:match(' (.*)'), present, ranks_of(round) }
   end
   local abort = { job.abort and { job.abort.rank or false, job.abort.code, job.abort.message } }
   return {

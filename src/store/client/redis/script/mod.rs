@@ -3,14 +3,16 @@
 use redis::{Cmd, ToRedisArgs, Value};
 
 use super::items::Items;
-use crate::store::request::Reply;
+use crate::store::limits::{MAX_EVENTS_IN_REPLY, MOST_ROUNDS_SEARCHED, VALUE_FRAMING};
+use crate::store::request::{GROUP_KEYS, Reply, WHOLE_JOB};
+use crate::store::wording;
 use crate::{Error, Kind, Result};
 
 /// Starts every key and channel. The number is the version of the layout and of the script's
 /// records: clients that differ in it share nothing.
 pub const PREFIX: &str = "pcoord:1:";
 
-pub const SOURCE: &str = concat!(
+const SOURCE: &str = concat!(
     include_str!("base.lua"),
     include_str!("calls.lua"),
     include_str!("keys.lua"),
@@ -19,6 +21,20 @@ pub const SOURCE: &str = concat!(
     include_str!("join.lua"),
     include_str!("serve.lua"),
 );
+
+/// The script, after the constants and sentences that it shares with pcoord's own server.
+pub fn source() -> String {
+    let mut source = format!(
+        "local WHOLE_JOB, GROUP_KEYS = {WHOLE_JOB}, {GROUP_KEYS:?}\n\
+         local MAX_EVENTS_IN_REPLY = {MAX_EVENTS_IN_REPLY}\n\
+         local MOST_ROUNDS_SEARCHED = {MOST_ROUNDS_SEARCHED}\n\
+         local VALUE_FRAMING = {VALUE_FRAMING}\n"
+    );
+    for (name, text) in wording::TEMPLATES {
+        source += &format!("local {} = {text:?}\n", name.to_uppercase());
+    }
+    source + SOURCE
+}
 
 /// In the order in which `base.lua` names them.
 const KEYS: [&str; 14] = [
@@ -88,6 +104,10 @@ impl Answer {
             b"refused" => Kind::Refused,
             _ => return Err(Reply::unexpected()),
         };
-        Ok(Self::Failed(kind.error(items.text()?)))
+        let mut message = items.text()?;
+        if !items.is_empty() {
+            message += &wording::had_not_arrived(items.attendance()?.never_came());
+        }
+        Ok(Self::Failed(kind.error(message)))
     }
 }

@@ -1,8 +1,5 @@
 -- Collectives and subgroups. A round is named "GROUP NAME", and exists while a rank waits in it.
 
-local WHOLE_JOB = 0
-local MOST_ROUNDS_SEARCHED = 8
-
 -- By place, counted from 1. False where nobody has come.
 local function load_arrivals(name, round)
   local arrivals = {}
@@ -18,39 +15,37 @@ local function mismatch(arrivals)
     if arrival and arrival.lane then
       first = first or index
       if arrival.call ~= arrivals[first].call then
-        return 'rank ' .. (first - 1) .. ' called ' .. arrivals[first].call
-          .. ' but rank ' .. (index - 1) .. ' called ' .. arrival.call
+        return say(MISMATCH, first - 1, arrivals[first].call, index - 1, arrival.call)
       end
     end
   end
   return false
 end
 
--- The places that never came, those that are not waiting now, and the job's ranks at the latter.
-local function absentees(round, arrivals)
-  local ranks = round.group ~= WHOLE_JOB and load(GROUPS, 'ranks ' .. round.group)
-  local silent, absent, absent_ranks = {}, {}, {}
-  for index, arrival in ipairs(arrivals) do
-    silent[#silent + 1] = not arrival and index - 1 or nil
-    if not (arrival and arrival.lane) then
-      absent[#absent + 1] = index - 1
-      absent_ranks[#absent] = ranks and ranks[index] or index - 1
-    end
-  end
-  table.sort(absent_ranks)
-  return silent, absent, absent_ranks
+local function round_attendance(arrivals)
+  return attendance(#arrivals, function(place)
+    local arrival = arrivals[place + 1]
+    return not arrival and NEVER_CAME or arrival.lane and PRESENT or GAVE_UP
+  end)
+end
+
+-- The job's rank at each place of a subgroup.
+local function ranks_of(round)
+  return load(GROUPS, 'ranks ' .. round.group) or {}
 end
 
 -- The place, kind and name of a rank that never came to this round and is in another, and whether
 -- it still waits there. That round is told too, since this rank is about to withdraw.
-local function other_round(name, round, own_place, silent)
-  local searched = 0
-  for _, other_name in ipairs(read('HKEYS', ROUNDS)) do
-    local other = other_name ~= name and searched < MOST_ROUNDS_SEARCHED and load(ROUNDS, other_name)
+local function other_round(name, round, own_place, arrivals)
+  local names, searched = read('HKEYS', ROUNDS), 0
+  table.sort(names)
+  for _, other_name in ipairs(names) do
+    local other = searched < MOST_ROUNDS_SEARCHED and load(ROUNDS, other_name)
     if other and other.group == round.group then
       searched = searched + 1
-      for _, place in ipairs(silent) do
-        if (load(ARRIVALS, arrival_field(other_name, place)) or {}).lane then
+      for place = 0, other_name == name and -1 or round.size - 1 do
+        local stray = not arrivals[place + 1] and load(ARRIVALS, arrival_field(other_name, place))
+        if stray and stray.lane then
           other.gave_up_elsewhere = { own_place, round.kind, name:match(' (.*)'), 0 }
           save(ROUNDS, other_name, other)
           return { place, other.kind, other_name:match(' (.*)'), 1 }
@@ -65,9 +60,8 @@ end
 local function round_timed_out(name, place)
   local round = load(ROUNDS, name)
   local arrivals = load_arrivals(name, round)
-  local silent, absent, absent_ranks = absentees(round, arrivals)
-  local elsewhere = other_round(name, round, place, silent)
-  return { 'timeout', round.size, silent, absent, absent_ranks, mismatch(arrivals), elsewhere }
+  local elsewhere = other_round(name, round, place, arrivals)
+  return { 'timeout', round_attendance(arrivals), ranks_of(round), mismatch(arrivals), elsewhere }
 end
 
 -- Those of one subgroup, or with no `group` all of them.
@@ -77,9 +71,14 @@ local function fail_rounds(obstacle, group)
     if not group or round.group == group then
       local arrivals = load_arrivals(name, round)
       close_round(name, round)
+      local by = { rank = obstacle.rank, why = obstacle.why }
+      -- A rank that had come is not why the round was stuck.
+      if round.group == WHOLE_JOB and by.rank and arrivals[by.rank + 1] then
+        by.attendance = round_attendance(arrivals)
+      end
       for _, arrival in ipairs(arrivals) do
         if arrival and arrival.lane then
-          obstruct(arrival.lane, obstacle)
+          obstruct(arrival.lane, by)
         end
       end
     end
@@ -106,22 +105,21 @@ end
 
 -- The data of a split is "COLOUR KEY", or nothing from a rank that joins no subgroup.
 local function split(arrivals)
-  local by_colour, groups = {}, {}
+  local by_colour, colours = {}, {}
   for index, arrival in ipairs(arrivals) do
     local colour, key = arrival.data:match('^(%S+) (%S+)$')
     if colour then
-      if not by_colour[colour] then
-        by_colour[colour] = {}
-        table.insert(groups, by_colour[colour])
-      end
-      arrival.key, arrival.index = tonumber(key), index
+      colour, arrival.key, arrival.index = tonumber(colour), tonumber(key), index
+      colours[#colours + 1] = not by_colour[colour] and colour or nil
+      by_colour[colour] = by_colour[colour] or {}
       table.insert(by_colour[colour], arrival)
     else
       finish(arrival.lane, { 'ok' })
     end
   end
-  for _, members in ipairs(groups) do
-    make_group(members)
+  table.sort(colours)
+  for _, colour in ipairs(colours) do
+    make_group(by_colour[colour])
   end
 end
 
@@ -151,7 +149,7 @@ function once.arrive()
   if id ~= WHOLE_JOB then
     place = tonumber(read('HGET', GROUPS, id .. ' ' .. request.rank))
     if not place then
-      return { 'invalid', 'this rank is not in that subgroup' }
+      return { 'invalid', NOT_IN_SUBGROUP }
     end
     local group = load(GROUPS, id)
     size, obstacle = group.size, group.broken
@@ -164,7 +162,7 @@ function once.arrive()
   local name = id .. ' ' .. short_name
   local field = arrival_field(name, place)
   if (load(ARRIVALS, field) or {}).lane then
-    return { 'invalid', 'another thread of this rank is in a collective of the same name' }
+    return { 'invalid', IN_ANOTHER_THREAD }
   end
   local round = load(ROUNDS, name) or { group = id, size = size, kind = kind, count = 0 }
   round.count = round.count + 1
@@ -189,6 +187,6 @@ local function leave_group(id, rank, obstacle)
     return save(GROUPS, id, group)
   end
   write('HDEL', GROUPS, id, 'ranks ' .. id)
-  remove_under('\0group/' .. id .. '/')
-  remove_queues_under('\0group/' .. id .. '/')
+  remove_under(GROUP_KEYS .. id .. '/')
+  remove_queues_under(GROUP_KEYS .. id .. '/')
 end

@@ -5,7 +5,7 @@ local function give_up(call)
   if call.round then
     reply = round_timed_out(call.round, call.place)
   elseif call.kind == 'members' then
-    reply = members_timed_out()
+    reply = { 'timeout', attendance(job.world_size, presence_in_job) }
   else
     reply = { 'timeout', awaited(request.lane, call) }
   end
@@ -36,7 +36,7 @@ local function serve()
     if not seat or seat.client ~= request.client then
       return { 'gone', 'this rank was given up as lost, and the job has gone on without it' }
     elseif seat.state ~= 'connected' then
-      return dropped(request.rank, seat)
+      return dropped(request.rank, seat.why)
     end
   end
 
