@@ -2,6 +2,7 @@
 //! in `PCOORD_TEST_REDIS`, as `tests/interop/redis` arranges.
 
 mod collectives;
+mod differential;
 mod foreign;
 mod keys;
 mod members;

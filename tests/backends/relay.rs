@@ -36,6 +36,7 @@ impl Relay {
                 }
                 let ends = [client, TcpStream::connect(&server).unwrap()].map(Arc::new);
                 for (from, to) in [(0, 1), (1, 0)] {
+                    let _ = ends[to].set_nodelay(true);
                     let (from, to, state) = (ends[from].clone(), ends[to].clone(), state.clone());
                     thread::spawn(move || pass(&from, &to, &state));
                 }

@@ -82,6 +82,11 @@ impl Site {
         Self { _server: Some(server), scheme, settings: "", server_address, job: String::new() }
     }
 
+    /// What follows the address.
+    pub fn with_settings(self, settings: &'static str) -> Self {
+        Self { settings, ..self }
+    }
+
     /// For what PyTorch's protocol can do too.
     pub fn and_torch() -> [Self; 2] {
         [Self::new(), Self::behind("torch://", ServerOptions::default())]

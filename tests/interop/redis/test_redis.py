@@ -31,11 +31,15 @@ class Case(unittest.TestCase):
 
 
 class Conformance(Case):
-    def run_suite(self, redis):
+    def run_tests(self, redis, *selection):
         environment = {**os.environ, "PCOORD_TEST_REDIS": f"127.0.0.1:{redis.port}"}
-        command = [os.environ["CONFORMANCE_SUITE"], "--skip", "foreign::", "--test-threads=1"]
+        command = [os.environ["CONFORMANCE_SUITE"], *selection, "--test-threads=1"]
         suite = subprocess.run(command, env=environment, capture_output=True, text=True)
         self.assertEqual(suite.returncode, 0, suite.stdout)
+        return suite.stdout
+
+    def run_suite(self, redis):
+        self.run_tests(redis, "--skip", "foreign::")
         # Every key, of every job that the suite ran, is due to expire.
         counts = dict(field.split("=") for field in redis.info("db0").split(","))
         self.assertGreater(int(counts["keys"]), 50)
@@ -46,6 +50,9 @@ class Conformance(Case):
 
     def test_valkey(self):
         self.run_suite(Redis(self, program=VALKEY))
+
+    def test_random_steps_end_as_on_our_server(self):
+        self.assertIn(" 1 passed", self.run_tests(Redis(self), "--ignored", "differential::"))
 
 
 class Access(Case):
