@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::options::Transport;
-use crate::net::Address;
+use crate::error::Doing;
+use crate::net::{Address, Listener, local, random_hex, tcp};
 use crate::text::quoted;
 use crate::{Result, bail};
 
@@ -47,5 +48,34 @@ impl BusAddress {
             }
             address => Ok(address),
         }
+    }
+}
+#[derive(Default)]
+pub struct Listeners {
+    pub sockets: Vec<Listener>,
+    /// Empty if there is no local listener.
+    pub local_name: String,
+    /// What to give a peer; empty if there is no listener.
+    pub address: String,
+}
+
+impl Listeners {
+    /// A TCP listener has a local one beside it, to which the handshake leads callers on this host.
+    pub fn open(listen: &BusAddress, transport: Transport) -> Result<Self> {
+        let mut this = Self::default();
+        if transport.allows(Transport::Local) {
+            this.local_name = match listen {
+                BusAddress::Local(name) if !name.is_empty() => name.clone(),
+                _ => random_hex()?,
+            };
+            this.sockets.push(local::listen(&socket_name(&this.local_name))?.into());
+            this.address = format!("{LOCAL_SCHEME}{}", this.local_name);
+        }
+        if let BusAddress::Tcp(address) = listen {
+            let listener = tcp::listen(address)?;
+            this.address = listener.local_addr().doing("reading the bound address")?.to_string();
+            this.sockets.push(listener.into());
+        }
+        Ok(this)
     }
 }

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use super::address::PATIENCE_WITH_A_HOST;
 use super::event::{Event, EventKind};
 use super::format::control::{self, Control};
 use super::format::greeting::Greeting;
@@ -27,10 +28,10 @@ use super::ring::{Reader, Rings};
 use super::waker::{Awaited, Wakers};
 use super::wire::{OtherEnd, Wire};
 use crate::error::{Doing, describe};
-use crate::net::{local, stream};
+use crate::net::{Caller, Origin, local, stream, tcp};
 use crate::{Deadline, Error, Kind, Result, bail};
 
-/// For a stranger's handshake, and then again for its link to start.
+/// For a caller's handshake, and then again for its link to start.
 pub const TIME_TO_START: Duration = Duration::from_secs(30);
 /// Counts peers that have gone while their events are still to be received.
 const MOST_LINKS: usize = 4096;
@@ -83,6 +84,18 @@ pub struct PeerLink {
 }
 
 impl PeerLink {
+    pub fn accepted(node: &Node, caller: Caller, peer: Greeting) -> Result<Self> {
+        let (socket, transport) = match caller.origin {
+            Origin::Local(_) => (caller.socket, Transport::Local),
+            Origin::Tcp(_) => {
+                let stream = caller.socket.into();
+                tcp::detect_dead_host(&stream, PATIENCE_WITH_A_HOST).doing("setting keep-alive")?;
+                (stream.into(), Transport::Tcp)
+            }
+        };
+        Self::new(node, socket, transport, peer, Some(caller.handshake.welcome(&node.me.encode())))
+    }
+
     /// `welcome` is the callee's last handshake message; the caller has none.
     pub fn new(
         node: &Node,

@@ -8,7 +8,6 @@
 pub(crate) mod address;
 mod batch;
 mod dial;
-mod door;
 mod event;
 pub mod format;
 mod handlers;
@@ -35,9 +34,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use self::address::BusAddress;
+use self::address::{BusAddress, Listeners};
 use self::dial::ROUND_TRIP;
-use self::door::Doors;
 use self::event::RESERVED_PREFIX;
 pub use self::event::{Event, EventKind, SPARE_BYTES};
 use self::format::frame::Frame;
@@ -128,14 +126,15 @@ impl Bus {
             token: own.token.clone(),
             neighbours: own.attach.len(),
         };
-        let doors = listen.map(|address| Doors::open(&address, options.transport)).transpose()?;
-        let bus = Self::start(options, identity, doors.unwrap_or_default())?;
+        let listeners =
+            listen.map(|address| Listeners::open(&address, options.transport)).transpose()?;
+        let bus = Self::start(options, identity, listeners.unwrap_or_default())?;
         own.attach.iter().try_for_each(|address| bus.attach(address, deadline))?;
         Ok(bus)
     }
 
-    fn start(options: &Options, identity: Identity, doors: Doors) -> Result<Self> {
-        let Doors { doors, local_name, address } = doors;
+    fn start(options: &Options, identity: Identity, listeners: Listeners) -> Result<Self> {
+        let Listeners { sockets, local_name, address } = listeners;
         let me = Greeting {
             bus: identity.bus,
             id: identity.id,
@@ -149,7 +148,7 @@ impl Bus {
             local_name,
             labels: options.labels.clone(),
         };
-        let running = RunningNode::start(me, identity.token, options, doors)?;
+        let running = RunningNode::start(me, identity.token, options, sockets)?;
         Ok(Self {
             node: running.node.clone(),
             running,

@@ -10,9 +10,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::address::{BusAddress, LOCAL_SCHEME};
+use super::address::{BusAddress, LOCAL_SCHEME, Listeners};
 use super::dial::{self, ROUND_TRIP};
-use super::door::Doors;
 use super::event::{Event, EventKind};
 use super::format::greeting::Generation;
 use super::format::roster::{self, Record};
@@ -86,13 +85,13 @@ fn open_nth(
         neighbours: info.world_size as usize - 1,
     };
     if neighbours.is_empty() {
-        return Bus::start(options, identity, Doors::default());
+        return Bus::start(options, identity, Listeners::default());
     }
     let listen = match options.transport {
         Transport::Local => BusAddress::Local(String::new()),
         _ => BusAddress::Tcp(Address::Numeric((job.host_ip(), 0).into())),
     };
-    let bus = Bus::start(options, identity, Doors::open(&listen, options.transport)?)?;
+    let bus = Bus::start(options, identity, Listeners::open(&listen, options.transport)?)?;
     let node = &bus.node;
     neighbours.iter().for_each(|rank| node.outbox.lock().expect(*rank));
     let membership = Membership::new(node, store, key)?;

@@ -9,15 +9,14 @@ use std::time::Duration;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 
-use super::door::{Door, Stranger};
 use super::format::SERVICE;
 use super::format::control::Control;
 use super::format::greeting::Greeting;
-use super::link::{Ending, Pause, PeerLink};
+use super::link::{Ending, Pause, PeerLink, TIME_TO_START};
 use super::node::Node;
 use super::options::Options;
 use crate::error::Doing;
-use crate::net::{self, Spare};
+use crate::net::{self, Acceptor, Arrival, Caller, Listener, Terms};
 use crate::sys::fd::making_above_stdio;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::{self, Thread};
@@ -26,11 +25,10 @@ use crate::{Deadline, Error, Kind, Result, bail};
 
 const WAKER: Token = Token(0);
 const TIMER: Token = Token(1);
-const DOORS: Token = Token(2);
+const ACCEPTOR: Token = Token(2);
 
 const SCRATCH_LEN: usize = 16 << 10;
-/// Beyond this many unfinished handshakes, the oldest is dropped.
-const MOST_STRANGERS: usize = 512;
+const MOST_PENDING: usize = 512;
 /// How soon after events come over TCP their sender hears which were taken, and how often
 /// unfinished work is looked at. Nothing ticks in an idle node.
 const TICK: Duration = Duration::from_millis(50);
@@ -57,7 +55,7 @@ impl RunningNode {
         me: Greeting,
         token: Option<net::Token>,
         options: &Options,
-        doors: Vec<Door>,
+        listeners: Vec<Listener>,
     ) -> Result<Self> {
         let (poll, waker) = making_above_stdio(|| {
             let poll = Poll::new().doing("creating an epoll")?;
@@ -65,7 +63,7 @@ impl RunningNode {
             Ok((poll, waker))
         })?;
         let node = Arc::new(Node::new(me, token, options, waker)?);
-        let mut reactor = Reactor::new(node.clone(), poll, doors)?;
+        let mut reactor = Reactor::new(node.clone(), poll, listeners)?;
         let (requests, outcome) = (reactor.requests.clone(), Arc::new(OnceLock::new()));
         let ended = outcome.clone();
         let thread = thread::spawn("pcoord-bus", move || {
@@ -99,53 +97,52 @@ struct Reactor {
     requests: Arc<Mutex<Requests>>,
     node: Arc<Node>,
     poll: Poll,
-    doors: Vec<Door>,
-    spare: Spare,
-    /// Tokens are never reused, and a stranger keeps its token as a link.
+    acceptor: Acceptor,
+    /// Tokens are never reused.
     last_token: usize,
-    strangers: HashMap<Token, Stranger>,
     links: HashMap<Token, PeerLink>,
     /// Links whose turn ended before their input did.
     unfinished: Vec<Token>,
     scratch: Vec<u8>,
     next_tick: Deadline,
-    doors_are_stuck: bool,
     leave_by: Option<Deadline>,
 }
 
 impl Reactor {
-    fn new(node: Arc<Node>, poll: Poll, doors: Vec<Door>) -> Result<Self> {
+    fn new(node: Arc<Node>, poll: Poll, listeners: Vec<Listener>) -> Result<Self> {
+        let terms = Terms {
+            service: &SERVICE,
+            token: node.token.clone(),
+            // The handshake has a limit of its own.
+            largest_message: usize::MAX,
+            most_pending: MOST_PENDING,
+            handshake_time: TIME_TO_START,
+            failure: format!("{} {} cannot accept a caller", node.noun, node.me.id),
+        };
+        let mut acceptor = Acceptor::new()?;
+        for listener in listeners {
+            acceptor.add(listener, terms.clone(), ())?;
+        }
         let this = Self {
             requests: Arc::default(),
             node,
             poll,
-            doors,
-            spare: Spare::new()?,
-            last_token: DOORS.0,
-            strangers: HashMap::new(),
+            acceptor,
+            last_token: ACCEPTOR.0,
             links: HashMap::new(),
             unfinished: Vec::new(),
             scratch: vec![0; SCRATCH_LEN],
             next_tick: Deadline::Never,
-            doors_are_stuck: false,
             leave_by: None,
         };
         this.watch(this.node.batcher.timer(), TIMER, Interest::READABLE)
             .doing("watching a timer")?;
-        for door in &this.doors {
-            this.watch(door, DOORS, Interest::READABLE).doing("watching a listener")?;
-        }
+        this.watch(&this.acceptor, ACCEPTOR, Interest::READABLE).doing("watching a listener")?;
         Ok(this)
     }
 
     fn watch(&self, fd: impl AsFd, token: Token, interest: Interest) -> io::Result<()> {
         self.poll.registry().register(&mut SourceFd(&fd.as_fd().as_raw_fd()), token, interest)
-    }
-
-    fn watch_socket(&mut self, socket: impl AsFd) -> io::Result<Token> {
-        self.last_token += 1;
-        let token = Token(self.last_token);
-        self.watch(socket, token, Interest::READABLE | Interest::WRITABLE).map(|()| token)
     }
 
     /// Returns once the node has left: `Timeout` if that cut off events.
@@ -154,7 +151,7 @@ impl Reactor {
         loop {
             let wake_at = self.next_tick.min(self.leave_by.unwrap_or(Deadline::Never));
             let timeout = match self.unfinished[..] {
-                [] => wake_at.remaining(),
+                [] => wake_at.min(self.acceptor.next_timer()).remaining(),
                 _ => Some(Duration::ZERO),
             };
             match self.poll.poll(&mut events, timeout) {
@@ -172,12 +169,12 @@ impl Reactor {
                         self.node.batcher.note_expiry();
                         self.node.send_held(&outbox);
                     }
-                    DOORS => self.admit_callers(),
-                    token => {
-                        self.greet(token);
-                        self.serve(token, !event.is_read_closed() && !event.is_error());
-                    }
+                    ACCEPTOR => self.accept(),
+                    token => self.serve(token, !event.is_read_closed() && !event.is_error()),
                 }
+            }
+            if self.acceptor.next_timer().expired() {
+                self.accept();
             }
             if self.next_tick.expired() {
                 self.tick();
@@ -200,15 +197,11 @@ impl Reactor {
 
     fn tick(&mut self) {
         self.next_tick = Deadline::Never;
-        if std::mem::take(&mut self.doors_are_stuck) {
-            self.admit_callers();
-        }
         if self.leave_by.is_some() {
             // A peer that we have hung up on can still take our request for a nudge, which is lost.
             self.node.heed_nudge();
         }
-        self.strangers.retain(|_, stranger| !stranger.greet_by.expired());
-        let mut is_busy = !self.strangers.is_empty();
+        let mut is_busy = false;
         for link in self.links.values() {
             link.wire.flush();
             is_busy |= !link.is_active();
@@ -223,16 +216,7 @@ impl Reactor {
 
     fn heed_requests(&mut self) {
         let requests = std::mem::take(&mut *self.requests.lock());
-        for link in requests.dialled {
-            match self.watch_socket(&link.wire.socket) {
-                Ok(token) if self.leave_by.is_none() => _ = self.links.insert(token, link),
-                Ok(_) => link.end(&self.node, Ending::Left),
-                Err(cause) => {
-                    link.end(&self.node, Ending::Lost(Error::system("watching a socket", cause)));
-                }
-            }
-            self.tick_soon();
-        }
+        requests.dialled.into_iter().for_each(|link| self.add(link));
         self.node.heed_nudge();
         if let Some(deadline) = requests.leave_by {
             if self.leave_by.is_none() {
@@ -242,60 +226,45 @@ impl Reactor {
         }
     }
 
-    fn admit_callers(&mut self) {
-        self.spare.restore();
-        for index in 0..self.doors.len() {
-            loop {
-                match self.admit_caller(index) {
-                    Ok(()) => {}
-                    Err(cause) if cause.kind() == ErrorKind::WouldBlock => break,
-                    Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
-                    Err(cause) => {
-                        log::warn!("{}", Error::system("accepting a caller to the bus", cause));
-                        self.doors_are_stuck = true;
-                        break;
-                    }
+    fn accept(&mut self) {
+        for ((), arrival) in self.acceptor.advance() {
+            match arrival {
+                Arrival::Caller(caller, greeting) => self.answer(*caller, greeting),
+                Arrival::Failure(why) => log::warn!("{why}"),
+            }
+        }
+    }
+
+    fn answer(&mut self, caller: Caller, greeting: Result<Vec<u8>>) {
+        let node = &self.node;
+        let peer = greeting.and_then(|greeting| Greeting::parse(&greeting));
+        match peer.and_then(|peer| node.check_peer(&peer, None).map(|()| peer)) {
+            Ok(peer) => match PeerLink::accepted(node, caller, peer) {
+                Ok(link) => self.add(link),
+                Err(why) => log::warn!("the bus turned a caller away: {why}"),
+            },
+            Err(why) => {
+                log::debug!("the bus turned a caller away: {why}");
+                caller.refuse(&why);
+                if why.kind == Kind::Invalid {
+                    node.members.lock().mismatch = Some(why);
+                    node.changed.notify_all();
                 }
             }
         }
+    }
+
+    fn add(&mut self, link: PeerLink) {
+        self.last_token += 1;
+        let token = Token(self.last_token);
+        match self.watch(&link.wire.socket, token, Interest::READABLE | Interest::WRITABLE) {
+            Ok(()) if self.leave_by.is_none() => _ = self.links.insert(token, link),
+            Ok(()) => link.end(&self.node, Ending::Left),
+            Err(cause) => {
+                link.end(&self.node, Ending::Lost(Error::system("watching a socket", cause)));
+            }
+        }
         self.tick_soon();
-    }
-
-    fn admit_caller(&mut self, door: usize) -> io::Result<()> {
-        match self.doors[door].accept(&self.node) {
-            Err(cause) if Spare::is_needed_after(&cause) => {
-                let (noun, id) = (self.node.noun, self.node.me.id);
-                let why = Error::system(format_args!("{noun} {id} cannot accept a caller"), cause);
-                self.spare.turn_away(&self.doors[door], &SERVICE.refusal(&why))?;
-                log::warn!("{why}");
-            }
-            accepted => self.add_stranger(accepted?),
-        }
-        Ok(())
-    }
-
-    fn add_stranger(&mut self, stranger: Stranger) {
-        if self.strangers.len() >= MOST_STRANGERS
-            && let Some(oldest) = self.strangers.keys().min().copied()
-        {
-            self.strangers.remove(&oldest);
-        }
-        if let Ok(token) = self.watch_socket(&stranger.socket) {
-            self.strangers.insert(token, stranger);
-        }
-    }
-
-    fn greet(&mut self, token: Token) {
-        let Some(stranger) = self.strangers.get_mut(&token) else { return };
-        let Some(outcome) = stranger.receive(&self.node, &mut self.scratch).transpose() else {
-            return;
-        };
-        if let (Some(stranger), Ok(peer)) = (self.strangers.remove(&token), outcome) {
-            match stranger.welcome(&self.node, peer) {
-                Ok(link) => _ = self.links.insert(token, link),
-                Err(why) => log::warn!("the bus turned a caller away: {why}"),
-            }
-        }
     }
 
     fn serve(&mut self, token: Token, is_healthy: bool) {
@@ -358,8 +327,7 @@ impl Reactor {
     }
 
     fn begin_to_leave(&mut self) {
-        self.doors.clear();
-        self.strangers.clear();
+        self.acceptor.clear();
         self.links.retain(|_, link| link.is_enlisted());
         self.links.values().for_each(|link| link.wire.send(Control::Leaving));
     }

@@ -170,13 +170,13 @@ fn a_nudge_lost_during_a_shutdown_does_not_strand_a_large_event() {
 fn distant_node() -> Bus {
     let listener = tcp::listen(&"127.0.0.1:0".parse::<std::net::SocketAddr>().unwrap().into());
     let listener = listener.unwrap();
-    let doors = Doors {
+    let listeners = Listeners {
         address: listener.local_addr().unwrap().to_string(),
         local_name: crate::net::random_hex().unwrap(),
-        doors: vec![door::Door::Tcp(listener)],
+        sockets: vec![listener.into()],
     };
     let identity = Identity { bus: vec![], id: 0, generation: None, token: None, neighbours: 1 };
-    Bus::start(&Options::default(), identity, doors).unwrap()
+    Bus::start(&Options::default(), identity, listeners).unwrap()
 }
 
 #[test]
