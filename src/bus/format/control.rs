@@ -6,10 +6,17 @@
 use super::{LONGEST_NAME, read_names, write_names};
 use crate::bus::pattern::MOST_PATTERNS;
 use crate::net::codec::{Reader, Writer};
+use crate::net::framing::{Framing, Length};
 use crate::{Error, Kind, Result, bail};
 
 pub const HEADER_LEN: usize = 5;
-const LARGEST_BODY: usize = 16 + MOST_PATTERNS * (4 + LONGEST_NAME);
+const FRAMING: Framing = Framing {
+    header_len: HEADER_LEN,
+    length: Length::U32At(1),
+    bodiless: Some(DATA),
+    largest_body: 16 + MOST_PATTERNS * (4 + LONGEST_NAME),
+    too_long: "a message has",
+};
 
 const OFFER: u8 = 1;
 const REFUSAL: u8 = 2;
@@ -73,17 +80,12 @@ impl Control {
 /// The message that `input` begins and its length, or `None` while it is incomplete.
 /// The bytes that `Data` announces are left to the caller.
 pub fn parse(input: &[u8]) -> Result<Option<(Control, usize)>> {
-    let Some((header, rest)) = input.split_at_checked(HEADER_LEN) else { return Ok(None) };
-    let (kind, len) = (header[0], Reader(&header[1..]).u32()?);
-    match kind {
-        DATA => return Ok(Some((Control::Data(len), HEADER_LEN))),
-        OFFER..=GOODBYE if len as usize <= LARGEST_BODY => {}
-        OFFER..=GOODBYE => {
-            bail!(Protocol, "a message has {len} bytes; the limit is {LARGEST_BODY}")
-        }
-        _ => bail!(Protocol, "a message has the unknown kind {kind}"),
-    }
-    let Some(mut body) = rest.get(..len as usize).map(Reader) else { return Ok(None) };
+    let Some(len) = FRAMING.announced(input) else { return Ok(None) };
+    let kind @ OFFER..=GOODBYE = input[0] else {
+        bail!(Protocol, "a message has the unknown kind {}", input[0]);
+    };
+    let Some(frame) = FRAMING.frame(input)? else { return Ok(None) };
+    let mut body = Reader(&frame[HEADER_LEN..]);
     let control = match kind {
         OFFER => Control::Offer,
         REFUSAL => {
@@ -95,12 +97,13 @@ pub fn parse(input: &[u8]) -> Result<Option<(Control, usize)>> {
             patterns: read_names(&mut body, MOST_PATTERNS)?,
         },
         ACKNOWLEDGEMENT => Control::Acknowledgement(body.u64()?),
+        DATA => Control::Data(len as u32),
         CREDIT => Control::Credit { tail: body.u64()?, taken: body.u64()? },
         NUDGE => Control::Nudge,
         LEAVING => Control::Leaving,
         _ => Control::Goodbye,
     };
-    Ok(Some((control, HEADER_LEN + len as usize)))
+    Ok(Some((control, frame.len())))
 }
 
 #[cfg(test)]
