@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use pcoord::pool::shm::Memory;
+use pcoord::pool::shm::control::Shape;
 use pcoord::sys::clock::{Instant, monotonic_ns};
 use pcoord::sys::job_clock::JobClock;
-use pcoord::sys::pool::board::Shape;
-use pcoord::sys::pool::memory::Memory;
 
 #[test]
 fn after_a_pause_workers_tell_the_time_as_their_owner_does() {
@@ -26,9 +26,9 @@ fn after_a_pause_workers_tell_the_time_as_their_owner_does() {
     let (owner, files) = Memory::create(shape, &[]).unwrap();
     let worker = Memory::open(files).unwrap();
     let agrees_with =
-        |clock: fn() -> u64| [clock(), worker.board.owner_time(), clock()].is_sorted();
+        |clock: fn() -> u64| [clock(), worker.control.owner_time(), clock()].is_sorted();
     assert!(agrees_with(|| Instant::now().as_nanos()));
     // An owner that knows nothing of this word leaves it zero.
-    owner.board.notices().job_clock.store(0, Relaxed);
+    owner.control.flags().job_clock.store(0, Relaxed);
     assert!(agrees_with(monotonic_ns));
 }

@@ -252,7 +252,7 @@ pub unsafe extern "C" fn pcoord_loader_create(
         // SAFETY: the header's contract.
         let (out, options) = unsafe { (Out::new(out, "out")?, read_options(options)?) };
         let loader = Loader::create(options, args::timeout(timeout_ms, "timeout_ms")?)?;
-        let depth = loader.memory().board.shape().buffers;
+        let depth = loader.memory().control.shape().buffers;
         out.give(pcoord_loader_t(Lender::new(loader, depth, Loader::close)?));
         Ok(())
     })
@@ -285,9 +285,9 @@ pub unsafe extern "C" fn pcoord_loader_next(
         let (out, lender) = unsafe { (Out::new(out, "out")?, &args::handle(loader, "loader")?.0) };
         let loader = lender.owner()?;
         let memory = loader.memory();
-        let shape = memory.board.shape();
+        let shape = memory.control.shape();
         loader.next(args::timeout(timeout_ms, "timeout_ms")?, |buffer, batch| {
-            let data = memory.output(buffer * shape.group);
+            let data = memory.output(buffer * shape.group).as_ptr();
             // SAFETY: the loader has just delivered this buffer.
             out.set(
                 unsafe { lender.lend(buffer, |owned| owned.fill(batch, data, shape.max_output)) }

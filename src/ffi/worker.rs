@@ -8,7 +8,7 @@ use super::barrier;
 use super::options::{self, Options};
 use crate::process::call_worker;
 use crate::process::worker::{Instance, Task, Worker};
-use crate::sys::pool::library::{self, Symbol};
+use crate::sys::library::{self, Symbol};
 use crate::{Error, Kind, Result, bail, text};
 
 /// One call of a worker's function. Use it only through the pointer given, and only during the
@@ -110,7 +110,8 @@ pub(super) fn load(name: &str, user: *mut c_void) -> Result<CWorker> {
         bail!(Invalid, "the worker {} is not of the form library.so:symbol", text::quoted(name));
     };
     let name = name.to_owned();
-    match library::find(library, symbol)? {
+    // SAFETY: the header's contract: a library that is named as a worker's is fit to load.
+    match unsafe { library::find(library, symbol) }? {
         Symbol::Object(worker) => {
             // SAFETY: the header's contract: an object named as a worker is a `pcoord_worker_t`.
             let worker = unsafe { CWorker::read(worker.cast(), user, symbol) }?;
@@ -165,7 +166,7 @@ impl CInstance {
     fn call(&mut self, function: TaskFunction, task: &Task<'_>) -> Result<usize> {
         let view = pcoord_task_t {
             input: task.input.as_ptr().cast(),
-            input_len: task.input.len(),
+            input_len: task.input.size(),
             state: self.state.get(),
             user: self.user.get(),
             tag: task.tag,
@@ -176,7 +177,7 @@ impl CInstance {
         // SAFETY: the function came from the caller's worker, and `call` outlives its run.
         let (code, message) = call_worker(|| unsafe { function((&raw mut call).cast()) });
         self.state = UserPointer(call.view.state);
-        let (len, capacity) = (call.output_len, task.output.capacity);
+        let (len, capacity) = (call.output_len, task.output.size());
         if len > capacity {
             bail!(Limit, "the task asked for {len} bytes of output; max_output is {capacity}");
         }
@@ -212,13 +213,13 @@ pub unsafe extern "C" fn pcoord_task_output(task: *mut pcoord_task_t, len: usize
         let call = unsafe { task.cast::<Call>().as_mut() }.ok_or_else(|| args::null("task"))?;
         call.output_len = len;
         let output = call.task.output;
-        if len > output.capacity {
-            let why = format!("len is {len}; max_output is {}", output.capacity);
+        if len > output.size() {
+            let why = format!("len is {len}; max_output is {}", output.size());
             // Explains the crash of a task that goes on to write through the NULL.
             crate::process::report_task_failure(&format!("pcoord_task_output gave NULL: {why}"));
             return Err(Kind::Limit.error(why));
         }
-        Ok(output.base.cast())
+        Ok(output.as_ptr().cast())
     })
 }
 

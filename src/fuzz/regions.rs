@@ -11,14 +11,14 @@ use crate::channel::link::{Incoming, Role};
 use crate::channel::shm;
 use crate::net::codec::Reader;
 use crate::pool::engine::Engine;
-use crate::pool::flights::{Job, Landing};
+use crate::pool::in_flight::{Finished, NewTask};
+use crate::pool::shm::control::{Control, INLINE_INPUT, MessageOf, Shape};
+use crate::pool::shm::ring::State;
 use crate::pool::{Mode, Options};
 use crate::process::Ending;
 use crate::process::report::{Report, create_page};
 use crate::process::worker::{Instance, Task, Worker};
 use crate::sys::memory::{self, Mapping};
-use crate::sys::pool::board::{Author, Board, INLINE_INPUT, Shape};
-use crate::sys::pool::ring::State;
 use crate::sys::process::page::{MESSAGE_BYTES, MOST_FRAMES, SharedPage};
 use crate::{Kind, Result};
 
@@ -29,8 +29,8 @@ pub fn run(input: &[u8]) {
         b'c' => channel(script),
         b'b' => bus(script),
         b'r' => report_page(script),
-        b'w' => board_in_a_worker(script),
-        b'p' => board_in_its_owner(script),
+        b'w' => control_in_a_worker(script),
+        b'p' => control_in_its_owner(script),
         _ => {}
     }
 }
@@ -118,18 +118,18 @@ const SHAPE: Shape = Shape {
     announce_claims: false,
 };
 
-/// A board that is accepted has all its arrays inside the mapping.
-fn board_in_a_worker(script: &mut Reader<'_>) {
-    let memfd = memory::create("fuzz", Board::bytes_needed(&SHAPE)).unwrap();
+/// A control region that is accepted has all its arrays inside the mapping.
+fn control_in_a_worker(script: &mut Reader<'_>) {
+    let memfd = memory::create("fuzz", Control::bytes_needed(&SHAPE)).unwrap();
     let map = || Mapping::new(&memfd).unwrap();
-    let (_owner, memory) = (Board::format(map(), SHAPE), map());
+    let (_owner, memory) = (Control::format(map(), SHAPE), map());
     while scribble(&memory, script).is_some() {}
-    let Some(board) = accepted(Board::open(map())) else { return };
-    let Shape { workers, .. } = *board.shape();
-    board.read_message(Author::Slot(board.slots().len() - 1));
-    workers.checked_sub(1).map(|last| board.read_message(Author::Init(last)));
-    assert!(board.ring().entries.len() >= board.slots().len());
-    assert_eq!(board.desks().len(), workers);
+    let Some(control) = accepted(Control::open(map())) else { return };
+    let Shape { workers, .. } = *control.shape();
+    control.read_message(MessageOf::Slot(control.slots().len() - 1));
+    workers.checked_sub(1).map(|last| control.read_message(MessageOf::Init(last)));
+    assert!(control.ring().entries.len() >= control.slots().len());
+    assert_eq!(control.statuses().len(), workers);
 }
 
 /// Is never asked to run a task: the script does a worker's writes.
@@ -151,8 +151,8 @@ impl Instance for Absent {
     }
 }
 
-/// Each step is `action:u8 slot:u8 word:u64`. No task lands twice, or with too long an output.
-fn board_in_its_owner(script: &mut Reader<'_>) {
+/// Each step is `action:u8 slot:u8 word:u64`. No task finishes twice, or with too long an output.
+fn control_in_its_owner(script: &mut Reader<'_>) {
     let options = Options {
         mode: Mode::Inline(Arc::new(Absent)),
         workers: 1,
@@ -170,32 +170,32 @@ fn board_in_its_owner(script: &mut Reader<'_>) {
         max_restarts: None,
     };
     let engine = Engine::start(&options, SHAPE, (), None).unwrap();
-    let (board, mut aloft) = (&engine.memory().board, [false; SLOTS]);
+    let (control, mut offered) = (&engine.memory().control, [false; SLOTS]);
     while let (Ok(action), Ok(index), Ok(word)) = (script.u8(), script.u8(), script.u64()) {
         let index = usize::from(index) % SLOTS;
-        let (slot, desk) = (&board.slots()[index], &board.desks()[0]);
-        engine.with(|books| {
-            let (flights, is_free) = (&mut books.flights, !aloft[index]);
-            aloft[index] |= action == b'l';
-            let land = |slot: usize, landing| {
-                assert!(std::mem::take(&mut aloft[slot]), "a task landed twice");
-                assert!(!matches!(landing, Landing::Ended(Ok(len)) if len > SHAPE.max_output));
+        let (slot, status) = (&control.slots()[index], &control.statuses()[0]);
+        engine.with(|locked| {
+            let (in_flight, is_free) = (&mut locked.in_flight, !offered[index]);
+            offered[index] |= action == b'l';
+            let report = |slot: usize, finished| {
+                assert!(std::mem::take(&mut offered[slot]), "a task finished twice");
+                assert!(!matches!(finished, Finished::Ended(Ok(len)) if len > SHAPE.max_output));
             };
             match action {
                 b'l' if is_free => {
                     let input = &[0; 2 * INLINE_INPUT][..word as usize % (2 * INLINE_INPUT)];
-                    flights.launch(index, Job { tag: word, seed: 0, input });
+                    in_flight.launch(index, NewTask { tag: word, seed: 0, input });
                 }
-                b'h' => flights.harvest(land),
-                b'a' => flights.abandon_all(land),
-                b's' => slot.state.store(State::queued(flights.ticket(index)).0 ^ word, Relaxed),
+                b'h' => in_flight.collect(report),
+                b'a' => in_flight.abandon_all(report),
+                b's' => slot.state.store(State::queued(in_flight.ticket(index)).0 ^ word, Relaxed),
                 b'n' => slot.len.store(word, Relaxed),
-                b'e' => board.ring().entries[index].store(word, Relaxed),
-                b'd' => [&desk.busy_since, &desk.busy_before][index % 2].store(word, Relaxed),
+                b'e' => control.ring().entries[index].store(word, Relaxed),
+                b'd' => [&status.busy_since, &status.busy_before][index % 2].store(word, Relaxed),
                 _ => {}
             }
-            flights.describe_running("task");
-            let stats = engine.stats(books);
+            in_flight.describe_running("task");
+            let stats = engine.stats(locked);
             assert!(stats.queued + stats.running <= SLOTS && stats.worker_busy <= stats.elapsed);
         });
     }

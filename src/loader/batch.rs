@@ -1,7 +1,7 @@
 //! One batch, from its launch until it is released.
 
 use crate::Error;
-use crate::sys::pool::memory::Memory;
+use crate::pool::shm::Memory;
 
 /// What takes a bad sample's place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +33,7 @@ pub struct Batch {
     pub(super) holes: Vec<usize>,
     /// Samples whose slots a worker may still write to.
     pub(super) in_flight: usize,
-    /// The slot and ticket of the sample launched last, until it lands. Samples start in order, so
+    /// The slot and ticket of the sample launched last, until it finishes. Samples start in order, so
     /// the batch is most likely complete when this one ends.
     pub(super) last: Option<(usize, u64)>,
 }
@@ -58,12 +58,13 @@ impl Batch {
         let holes = std::mem::take(&mut self.holes);
         let good: Vec<_> =
             (0..self.indices.len()).filter(|at| holes.binary_search(at).is_err()).collect();
+        let output = |at| memory.output(first_slot + at);
         let mut copy = |from: usize, to: usize| {
-            memory.copy_output(first_slot + from, first_slot + to);
+            output(to).write(0, output(from).readable());
             (self.indices[to], self.lens[to]) = (self.indices[from], self.lens[from]);
         };
         match on_bad {
-            OnBad::Report => holes.iter().for_each(|hole| memory.zero_output(first_slot + hole, 0)),
+            OnBad::Report => holes.iter().for_each(|&hole| output(hole).zero_from(0)),
             OnBad::Replace if !good.is_empty() => {
                 holes.iter().zip(good.iter().cycle()).for_each(|(&hole, &from)| copy(from, hole));
             }

@@ -1,9 +1,9 @@
 //! Epochs of contiguous batches, made one sample at a time by a pool's workers.
 
 mod batch;
-mod inbox;
-mod ledger;
 mod order;
+mod queue;
+mod read_ahead;
 mod stream;
 
 use std::sync::Arc;
@@ -13,14 +13,14 @@ pub use batch::{BadSample, Batch, OnBad};
 pub use order::Remainder;
 pub use stream::Source;
 
-use self::ledger::{Feed, Front, Ledger};
 use self::order::Shard;
-use crate::pool::engine::{Books, Engine, Step, Waiter};
+use self::queue::{BatchQueue, Feed, Front};
+use crate::pool::engine::{Engine, Locked, Step, Waiter};
+use crate::pool::shm::Memory;
+use crate::pool::shm::control::Shape;
+use crate::pool::shm::sleep::WORKER_IDLE;
 use crate::pool::{self, Stats};
 use crate::sys::clock::Instant;
-use crate::sys::pool::board::Shape;
-use crate::sys::pool::memory::Memory;
-use crate::sys::pool::sleep::WORKER_IDLE;
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, bail, text};
 
@@ -81,7 +81,7 @@ impl Options<'_> {
 
 /// Call [`Loader::close`] before dropping the last reference.
 pub struct Loader {
-    engine: Engine<Ledger>,
+    engine: Engine<BatchQueue>,
     release_elsewhere: bool,
 }
 
@@ -97,16 +97,17 @@ impl Loader {
                     0 => DEFAULT_QUEUED_BATCHES,
                     items => items.div_ceil(shape.group),
                 };
-                let (producer, inbox) = stream::connect(source, shard, capacity);
-                (Feed::Stream(inbox), Some(producer))
+                let (producer, read_ahead) = stream::connect(source, shard, capacity);
+                (Feed::Stream(read_ahead), Some(producer))
             }
         };
-        let ledger = Ledger::new(feed, shard, options.pool.seed, options.on_bad, shape.buffers)?;
-        let engine = Engine::start(&options.pool, shape, ledger, timeout)?;
+        let queue = BatchQueue::new(feed, shard, options.pool.seed, options.on_bad, shape.buffers)?;
+        let engine = Engine::start(&options.pool, shape, queue, timeout)?;
         let loader = Arc::new(Self { engine, release_elsewhere: options.pool.release_elsewhere });
         if let Some(producer) = producer {
             let reader = loader.clone();
-            let spawned = loader.engine.crew.spawn("pcoord-source", move || producer.run(&reader));
+            let spawned =
+                loader.engine.workers.spawn("pcoord-source", move || producer.run(&reader));
             spawned.inspect_err(|_| loader.close())?;
         }
         Ok(loader)
@@ -118,19 +119,19 @@ impl Loader {
 
     /// The same on every rank.
     pub fn batches_per_epoch(&self) -> Result<u64> {
-        let len = self.engine.with(|books| books.ledger.epoch_len());
+        let len = self.engine.with(|locked| locked.queue.epoch_len());
         len.ok_or_else(|| Kind::Unsupported.error("the length of a source is not known beforehand"))
     }
 
     /// Drops what is left of the current epoch, and begins `epoch` at `first_batch`.
     pub fn start(&self, epoch: u64, first_batch: u64) -> Result<()> {
-        self.engine.with_open(|books| {
+        self.engine.with_open(|locked| {
             self.engine.check_health()?;
-            if let Some(len) = books.ledger.epoch_len().filter(|len| first_batch > *len) {
+            if let Some(len) = locked.queue.epoch_len().filter(|len| first_batch > *len) {
                 bail!(Invalid, "first_batch is {first_batch}, but an epoch has {len} batches");
             }
-            books.ledger.start(&mut books.flights, epoch, first_batch);
-            books.stirred = true;
+            locked.queue.start(&mut locked.in_flight, epoch, first_batch);
+            locked.wake_waiters = true;
             Ok(())
         })
     }
@@ -142,12 +143,12 @@ impl Loader {
         mut deliver: impl FnMut(usize, &Batch) -> T,
     ) -> Result<Option<T>> {
         let mut starved_since = None::<Instant>;
-        let batch = self.engine.block(Waiter::Consumer, timeout, |books| {
-            let Books { ledger, flights, tally, stirred, .. } = books;
+        let batch = self.engine.block(Waiter::Consumer, timeout, |locked| {
+            let Locked { queue, in_flight, tally, wake_waiters, .. } = locked;
             tally.source_wait +=
                 starved_since.take().map_or(Duration::ZERO, |since| since.elapsed());
-            ledger.harvest(flights);
-            Ok(match ledger.front() {
+            queue.collect(in_flight);
+            Ok(match queue.front() {
                 Front::NotStarted => bail!(Invalid, "no epoch has been started"),
                 Front::Over(end) => Step::Ready(end.map(|()| None)?),
                 Front::Filling(ticket) => Step::Await(ticket),
@@ -156,17 +157,17 @@ impl Loader {
                     bail!(
                         Limit,
                         "the caller holds all {} batches: release one, or raise depth",
-                        ledger.held
+                        queue.held
                     )
                 }
                 Front::AwaitingSource => {
                     starved_since = Some(Instant::now());
                     Step::Await(WORKER_IDLE)
                 }
-                Front::Ready => Step::Ready(ledger.take(self.memory()).map(|(buffer, batch)| {
+                Front::Ready => Step::Ready(queue.take(self.memory()).map(|(buffer, batch)| {
                     tally.delivered += batch.indices.len() as u64;
                     tally.failed += batch.bad.len() as u64;
-                    *stirred = true;
+                    *wake_waiters = true;
                     deliver(buffer, batch)
                 })),
             })
@@ -176,17 +177,17 @@ impl Loader {
 
     #[cold]
     fn timed_out(&self, timeout: Option<Duration>) -> Error {
-        let why = self.engine.with(|Books { ledger, flights, .. }| match ledger.front() {
+        let why = self.engine.with(|Locked { queue, in_flight, .. }| match queue.front() {
             Front::AwaitingSource => "the source has not given its items".to_owned(),
-            Front::AllHeld => format!("the caller holds all {} batches", ledger.held),
+            Front::AllHeld => format!("the caller holds all {} batches", queue.held),
             _ => format!(
                 "{} samples queued, {}",
-                flights.queued(),
-                flights.describe_running("sample")
+                in_flight.queued(),
+                in_flight.describe_running("sample")
             ),
         });
         let (name, waited) = (
-            text::quoted(&self.engine.crew.shared.name),
+            text::quoted(&self.engine.workers.shared.name),
             show_duration(timeout.unwrap_or_default()),
         );
         Kind::Timeout
@@ -195,25 +196,25 @@ impl Loader {
 
     /// Gives back the buffer of a delivered batch.
     pub fn release(&self, buffer: usize) {
-        self.engine.with(|books| {
-            if !books.closed {
-                books.stirred = matches!(books.ledger.front(), Front::AllHeld);
-                books.ledger.release(&mut books.flights, buffer);
+        self.engine.with(|locked| {
+            if !locked.closed {
+                locked.wake_waiters = matches!(locked.queue.front(), Front::AllHeld);
+                locked.queue.release(&mut locked.in_flight, buffer);
             }
         });
     }
 
     /// `depth`, `ready` and `held` count batches, and the rest samples.
     pub fn stats(&self) -> Stats {
-        self.engine.with(|books| {
-            if !books.closed {
-                books.ledger.harvest(&mut books.flights);
+        self.engine.with(|locked| {
+            if !locked.closed {
+                locked.queue.collect(&mut locked.in_flight);
             }
-            books.tally.submitted = books.ledger.launched_samples;
+            locked.tally.submitted = locked.queue.launched_samples;
             Stats {
-                ready: books.ledger.ready_batches(),
-                held: books.ledger.held,
-                ..self.engine.stats(books)
+                ready: locked.queue.ready_batches(),
+                held: locked.queue.held,
+                ..self.engine.stats(locked)
             }
         })
     }
@@ -231,10 +232,10 @@ impl Loader {
     }
 
     fn stop_producer(&self) {
-        self.engine.with(|books| {
-            books.closed = true;
-            if let Feed::Stream(inbox) = &books.ledger.feed {
-                inbox.interrupt();
+        self.engine.with(|locked| {
+            locked.closed = true;
+            if let Feed::Stream(read_ahead) = &locked.queue.feed {
+                read_ahead.interrupt();
             }
         });
     }

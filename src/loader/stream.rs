@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use crossbeam_utils::sync::Parker;
 
 use super::Loader;
-use super::inbox::Inbox;
-use super::ledger::{Feed, Front};
 use super::order::{Remainder, Shard};
+use super::queue::{Feed, Front};
+use super::read_ahead::ReadAhead;
 use crate::Result;
 use crate::pool::items::Items;
-use crate::sys::pool::sleep::ANY_TASK;
+use crate::pool::shm::sleep::ANY_TASK;
 
 pub trait Source: Send {
     /// Goes to the start of an epoch.
@@ -41,9 +41,9 @@ pub struct Producer {
 }
 
 /// Makes both ends of a queue that holds `capacity` batches.
-pub fn connect(source: Box<dyn Source>, shard: Shard, capacity: usize) -> (Producer, Inbox) {
+pub fn connect(source: Box<dyn Source>, shard: Shard, capacity: usize) -> (Producer, ReadAhead) {
     let (parker, turn) = (Parker::new(), Arc::<AtomicU64>::default());
-    let inbox = Inbox::new(capacity, turn.clone(), parker.unparker().clone());
+    let read_ahead = ReadAhead::new(capacity, turn.clone(), parker.unparker().clone());
     (
         Producer {
             source,
@@ -54,7 +54,7 @@ pub fn connect(source: Box<dyn Source>, shard: Shard, capacity: usize) -> (Produ
             items: Items::default(),
             stand_in: Vec::new(),
         },
-        inbox,
+        read_ahead,
     )
 }
 
@@ -62,16 +62,16 @@ impl Producer {
     /// Reads each epoch that is asked for, until the loader shuts down.
     pub fn run(mut self, loader: &Loader) {
         loop {
-            let request = loader.engine.with_open(|books| {
+            let request = loader.engine.with_open(|locked| {
                 self.own_turn = self.turn.load(Relaxed);
-                let Feed::Stream(inbox) = &mut books.ledger.feed else { return Ok(None) };
-                Ok(inbox.request.take())
+                let Feed::Stream(read_ahead) = &mut locked.queue.feed else { return Ok(None) };
+                Ok(read_ahead.request.take())
             });
             match request {
                 Ok(Some((epoch, first_batch))) => {
                     let mut end = Some(self.read_epoch(loader, epoch, first_batch));
-                    self.post(loader, |_, inbox| {
-                        inbox.end = end.take();
+                    self.post(loader, |_, read_ahead| {
+                        read_ahead.end = end.take();
                         true
                     });
                 }
@@ -100,12 +100,12 @@ impl Producer {
                 Err(_) => !self.items.is_empty() && keep_part,
             };
             if keep && number >= first_batch {
-                self.post(loader, |items, inbox| {
-                    let room = inbox.batches.len() < inbox.capacity;
+                self.post(loader, |items, read_ahead| {
+                    let room = read_ahead.batches.len() < read_ahead.capacity;
                     if room {
-                        inbox.batches.push_back(std::mem::replace(
+                        read_ahead.batches.push_back(std::mem::replace(
                             items,
-                            inbox.spare.pop().unwrap_or_default(),
+                            read_ahead.spare.pop().unwrap_or_default(),
                         ));
                     }
                     room
@@ -151,16 +151,16 @@ impl Producer {
     }
 
     /// Repeats `put` until it succeeds, or this epoch is no longer wanted.
-    fn post(&mut self, loader: &Loader, mut put: impl FnMut(&mut Items, &mut Inbox) -> bool) {
-        while !loader.engine.with(|books| match &mut books.ledger.feed {
-            Feed::Stream(inbox) if !self.interrupted() => {
-                let posted = put(&mut self.items, inbox);
-                books.stirred = posted
+    fn post(&mut self, loader: &Loader, mut put: impl FnMut(&mut Items, &mut ReadAhead) -> bool) {
+        while !loader.engine.with(|locked| match &mut locked.queue.feed {
+            Feed::Stream(read_ahead) if !self.interrupted() => {
+                let posted = put(&mut self.items, read_ahead);
+                locked.wake_waiters = posted
                     && matches!(
-                        books.ledger.front(),
+                        locked.queue.front(),
                         Front::AllHeld | Front::AwaitingSource | Front::Filling(ANY_TASK)
                     );
-                books.ledger.refill(&mut books.flights);
+                locked.queue.refill(&mut locked.in_flight);
                 posted
             }
             _ => true,

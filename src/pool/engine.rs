@@ -1,29 +1,30 @@
-//! What a pool and a loader have in common: workers, a ledger under one lock, and waiting.
+//! What a pool and a loader have in common: workers, a queue under one lock, and waiting.
 //!
 //! No thread stands between the caller and the workers. Each call does the bookkeeping that is due.
 
 use std::time::Duration;
 
-use super::crew::Crew;
-use super::flights::Flights;
+use super::in_flight::InFlight;
 use super::options::Options;
-use super::pace::{self, Spinner};
+use super::pace;
+use super::shm::Memory;
+use super::shm::control::Shape;
+use super::shm::sleep::WORKER_IDLE;
 use super::stats::{Stats, Tally};
+use super::workers::Workers;
 use crate::sys::clock::Instant;
-use crate::sys::pool::board::Shape;
-use crate::sys::pool::memory::Memory;
-use crate::sys::pool::sleep::WORKER_IDLE;
+use crate::sys::spin::Spinner;
 use crate::sys::sync::Mutex;
 use crate::{Deadline, Error, Kind, Result, text};
 
 /// Everything under the lock.
-pub struct Books<L> {
-    pub ledger: L,
-    pub flights: Flights,
+pub struct Locked<Q> {
+    pub queue: Q,
+    pub in_flight: InFlight,
     pub tally: Tally,
     pub closed: bool,
     /// Set by a change that other blocked threads must look at.
-    pub stirred: bool,
+    pub wake_waiters: bool,
 }
 
 pub enum Step<T> {
@@ -41,28 +42,34 @@ pub enum Waiter {
     Watcher,
 }
 
-pub struct Engine<L> {
-    pub crew: Crew,
-    books: Mutex<Books<L>>,
+pub struct Engine<Q> {
+    pub workers: Workers,
+    locked: Mutex<Locked<Q>>,
+    /// Locked, so that only one consumer spins.
     spinner: Mutex<Spinner>,
     started: Instant,
 }
 
-impl<L> Engine<L> {
+impl<Q> Engine<Q> {
     pub fn start(
         options: &Options<'_>,
         shape: Shape,
-        ledger: L,
+        queue: Q,
         timeout: Option<Duration>,
     ) -> Result<Self> {
-        let crew = Crew::start(options, shape, timeout)?;
-        let flights =
-            Flights::new(crew.shared.clone(), options.retries).inspect_err(|_| crew.close())?;
-        let books =
-            Books { ledger, flights, tally: Tally::default(), closed: false, stirred: false };
+        let workers = Workers::start(options, shape, timeout)?;
+        let in_flight = InFlight::new(workers.shared.clone(), options.retries)
+            .inspect_err(|_| workers.close())?;
+        let locked = Locked {
+            queue,
+            in_flight,
+            tally: Tally::default(),
+            closed: false,
+            wake_waiters: false,
+        };
         Ok(Self {
-            crew,
-            books: Mutex::new(books),
+            workers,
+            locked: Mutex::new(locked),
             spinner: Mutex::default(),
             started: Instant::now(),
         })
@@ -70,45 +77,45 @@ impl<L> Engine<L> {
 
     #[inline]
     pub fn memory(&self) -> &Memory {
-        &self.crew.shared.memory
+        &self.workers.shared.memory
     }
 
     /// Runs `change` under the lock, then wakes whoever it concerns.
     #[inline(always)]
-    pub fn with<T>(&self, change: impl FnOnce(&mut Books<L>) -> T) -> T {
-        let mut books = self.books.lock();
-        let outcome = change(&mut books);
-        let launched = std::mem::take(&mut books.flights.unannounced);
-        let stirred = std::mem::take(&mut books.stirred);
-        drop(books);
+    pub fn with<T>(&self, change: impl FnOnce(&mut Locked<Q>) -> T) -> T {
+        let mut locked = self.locked.lock();
+        let outcome = change(&mut locked);
+        let launched = std::mem::take(&mut locked.in_flight.unannounced);
+        let wake_waiters = std::mem::take(&mut locked.wake_waiters);
+        drop(locked);
         if launched > 0 {
-            self.crew.announce(launched);
+            self.workers.announce(launched);
         }
-        let bell = self.memory().board.bell();
-        if stirred && bell.has_listener() {
-            bell.ring();
+        let waker = self.memory().control.owner_waker();
+        if wake_waiters && waker.has_listener() {
+            waker.wake_all();
         }
         outcome
     }
 
     /// As `with`, but CLOSED after shutdown.
     #[inline(always)]
-    pub fn with_open<T>(&self, change: impl FnOnce(&mut Books<L>) -> Result<T>) -> Result<T> {
-        self.with(|books| if books.closed { Err(self.closed()) } else { change(books) })
+    pub fn with_open<T>(&self, change: impl FnOnce(&mut Locked<Q>) -> Result<T>) -> Result<T> {
+        self.with(|locked| if locked.closed { Err(self.closed()) } else { change(locked) })
     }
 
     #[cold]
     fn closed(&self) -> Error {
         Kind::Closed.error(format!(
             "the pool of {} has been shut down",
-            text::quoted(&self.crew.shared.name)
+            text::quoted(&self.workers.shared.name)
         ))
     }
 
     /// The error that has ended the pool, if one has.
     #[inline]
     pub fn check_health(&self) -> Result<()> {
-        self.crew.shared.failure().map_or(Ok(()), |error| Err(error.clone()))
+        self.workers.shared.failure().map_or(Ok(()), |error| Err(error.clone()))
     }
 
     /// Repeats `attempt` until it is ready. `None` if the timeout passed first.
@@ -117,7 +124,7 @@ impl<L> Engine<L> {
         &self,
         waiter: Waiter,
         timeout: Option<Duration>,
-        mut attempt: impl FnMut(&mut Books<L>) -> Result<Step<T>>,
+        mut attempt: impl FnMut(&mut Locked<Q>) -> Result<Step<T>>,
     ) -> Result<Option<T>> {
         let ticket = match self.look(&mut attempt)? {
             Step::Ready(value) => return Ok(Some(value)),
@@ -126,17 +133,17 @@ impl<L> Engine<L> {
         let began = Instant::now();
         let outcome = self.keep_looking(waiter, timeout, ticket, &mut || self.look(&mut attempt));
         if waiter == Waiter::Consumer {
-            self.books.lock().tally.consumer_wait += began.elapsed();
+            self.locked.lock().tally.consumer_wait += began.elapsed();
         }
         outcome
     }
 
     #[inline(always)]
-    fn look<T>(&self, attempt: impl FnOnce(&mut Books<L>) -> Result<Step<T>>) -> Result<Step<T>> {
-        self.with_open(|books| {
+    fn look<T>(&self, attempt: impl FnOnce(&mut Locked<Q>) -> Result<Step<T>>) -> Result<Step<T>> {
+        self.with_open(|locked| {
             // Read first, so that results from before a failure are seen before it is.
-            let failure = self.crew.shared.failure();
-            match (attempt(books)?, failure) {
+            let failure = self.workers.shared.failure();
+            match (attempt(locked)?, failure) {
                 (Step::Await(_), Some(error)) => Err(error.clone()),
                 (step, _) => Ok(step),
             }
@@ -151,21 +158,23 @@ impl<L> Engine<L> {
         mut ticket: u64,
         look: &mut impl FnMut() -> Result<Step<T>>,
     ) -> Result<Option<T>> {
-        let (board, deadline) = (&self.memory().board, Deadline::within(timeout));
+        let (control, deadline) = (&self.memory().control, Deadline::within(timeout));
         let consumer = waiter == Waiter::Consumer;
-        let eager = consumer && !self.crew.is_inline();
+        let eager = consumer && !self.workers.is_inline();
         let helps = consumer || (waiter == Waiter::Submitter && timeout != Some(Duration::ZERO));
-        let run_inline = || helps && self.crew.run_inline();
-        pace::rouse_nappers(board);
-        if eager && timeout != Some(Duration::ZERO) && pace::cpus_suffice(board) {
+        let run_inline = || helps && self.workers.run_inline();
+        pace::end_naps(control);
+        if eager && timeout != Some(Duration::ZERO) && pace::cpus_suffice(control) {
             let mut ready = || look().map(Step::ready).transpose();
-            if let Some(outcome) =
-                self.spinner.try_lock().and_then(|mut spinner| spinner.spin(board, &mut ready))
+            if let Some(outcome) = self
+                .spinner
+                .try_lock()
+                .and_then(|spinner| pace::spin(&spinner, control, &mut ready))
             {
                 return outcome.map(Some);
             }
         }
-        let nap_ends = Deadline::after(if eager && pace::tasks_are_brief(board) {
+        let nap_ends = Deadline::after(if eager && pace::tasks_are_brief(control) {
             pace::NAP
         } else {
             Duration::ZERO
@@ -180,11 +189,11 @@ impl<L> Engine<L> {
                 } else {
                     (WORKER_IDLE, deadline.min(nap_ends))
                 };
-                let seen = board.bell().listen(wanted);
+                let seen = control.owner_waker().listen(wanted);
                 match look()? {
                     Step::Ready(value) => return Ok(Some(value)),
                     Step::Await(now) if now < ticket || run_inline() => {}
-                    Step::Await(_) => pace::await_bell(board, seen, until),
+                    Step::Await(_) => pace::owner_sleeps(control, seen, until),
                 }
             }
             match look()? {
@@ -195,21 +204,26 @@ impl<L> Engine<L> {
         }
     }
 
-    /// The figures that do not depend on the ledger.
-    pub fn stats(&self, books: &Books<L>) -> Stats {
-        Stats::gather(&self.crew.shared, &books.flights, &books.tally, self.started.elapsed())
+    /// The figures that do not depend on the queue.
+    pub fn stats(&self, locked: &Locked<Q>) -> Stats {
+        Stats::gather(
+            &self.workers.shared,
+            &locked.in_flight,
+            &locked.tally,
+            self.started.elapsed(),
+        )
     }
 
     /// Wakes blocked calls with CLOSED, and stops the workers.
     pub fn shutdown(&self, grace: Deadline) -> Result<()> {
-        self.with(|books| books.closed = true);
-        self.crew.shutdown(grace)
+        self.with(|locked| locked.closed = true);
+        self.workers.shutdown(grace)
     }
 
     /// Shuts down, and waits for threads however long they take.
     pub fn close(&self) {
-        self.with(|books| books.closed = true);
-        self.crew.close();
+        self.with(|locked| locked.closed = true);
+        self.workers.close();
     }
 }
 

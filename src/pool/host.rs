@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use super::options::Host;
 use super::runner::{self, Runner};
+use super::shm::{Descriptors, Memory};
 use crate::error::Doing;
 use crate::process::worker::Worker;
 use crate::process::{Child, Command, Role, Surroundings};
-use crate::sys::pool::library;
-use crate::sys::pool::memory::{Descriptors, Memory};
+use crate::sys::library;
 use crate::{Result, bail};
 
 /// Tells a worker process its index.
@@ -28,7 +28,7 @@ const DEFAULT_ENV: [(&str, &str); 7] = [
     ("VIPS_CONCURRENCY", "1"),
 ];
 
-pub struct Launcher {
+pub struct Spawner {
     host: Host,
     pcoord: PathBuf,
     /// So that a replacement starts as the first worker did.
@@ -37,17 +37,17 @@ pub struct Launcher {
     descriptors: Descriptors,
 }
 
-impl Launcher {
+impl Spawner {
     pub fn new(host: &Host, env: &[OsString], descriptors: Descriptors) -> Result<Self> {
-        let launcher = Self {
+        let spawner = Self {
             host: host.clone(),
             pcoord: pcoord_command(),
             surroundings: Surroundings::capture(),
             env: env.to_vec(),
             descriptors,
         };
-        launcher.command()?;
-        Ok(launcher)
+        spawner.command()?;
+        Ok(spawner)
     }
 
     fn command(&self) -> Result<Command> {
@@ -110,7 +110,7 @@ pub fn serve(
         bail!(Protocol, "this process was not started by a pool");
     };
     let memory = Arc::new(Memory::open(descriptors)?);
-    let worker = find().map_err(|error| runner::report_failed_init(&memory.board, index, &error));
+    let worker = find().map_err(|error| runner::report_failed_init(&memory.control, index, &error));
     let Some(mut runner) = worker.ok().and_then(|worker| Runner::start(memory, index, &*worker))
     else {
         return Ok(1);

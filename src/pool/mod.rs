@@ -1,34 +1,36 @@
 //! Worker pools: threads, processes or inline, writing results in place in one shared arena.
 
-mod crew;
 pub(crate) mod engine;
-pub(crate) mod flights;
 mod host;
+pub(crate) mod in_flight;
 pub(crate) mod items;
-mod ledger;
 mod options;
 mod pace;
+mod queue;
+mod resources;
 mod runner;
 pub(crate) mod seed;
 mod shared;
+pub mod shm;
 mod spill;
 mod stats;
 mod supervisor;
+mod workers;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub(crate) use host::serve;
-pub use ledger::Delivery;
 pub use options::{Host, Mode, Options, suggest_workers};
+pub use queue::Delivery;
 pub use stats::{Bottleneck, Stats};
 
-use self::engine::{Books, Engine, Step, Waiter};
-use self::ledger::Ledger;
+use self::engine::{Engine, Locked, Step, Waiter};
+use self::queue::TaskQueue;
+use self::shm::Memory;
+use self::shm::sleep::{ANY_TASK, WORKER_IDLE};
 use crate::sys::event::Event;
-use crate::sys::pool::memory::Memory;
-use crate::sys::pool::sleep::{ANY_TASK, WORKER_IDLE};
 use crate::sys::sync::Mutex;
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, bail, text};
@@ -41,7 +43,7 @@ struct Signal {
 
 /// Call [`Pool::close`] before dropping the last reference.
 pub struct Pool {
-    engine: Engine<Ledger>,
+    engine: Engine<TaskQueue>,
     max_queued: Option<usize>,
     release_elsewhere: bool,
     signal: OnceLock<Signal>,
@@ -51,9 +53,9 @@ impl Pool {
     /// Returns once every worker's init has succeeded.
     pub fn create(options: &Options<'_>, timeout: Option<Duration>) -> Result<Arc<Self>> {
         let shape = options.shape()?;
-        let ledger = Ledger::new(shape.buffers, options.ordered, options.seed)?;
+        let queue = TaskQueue::new(shape.buffers, options.ordered, options.seed)?;
         Ok(Arc::new(Self {
-            engine: Engine::start(options, shape, ledger, timeout)?,
+            engine: Engine::start(options, shape, queue, timeout)?,
             max_queued: Some(options.max_queued).filter(|limit| *limit != 0),
             release_elsewhere: options.release_elsewhere,
             signal: OnceLock::new(),
@@ -74,27 +76,27 @@ impl Pool {
         submitted: &mut usize,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let accepted = self.engine.block(Waiter::Submitter, timeout, |books| {
+        let accepted = self.engine.block(Waiter::Submitter, timeout, |locked| {
             self.engine.check_health()?;
-            while *submitted < count && self.has_room(books) {
+            while *submitted < count && self.has_room(locked) {
                 let (tag, input) = task(*submitted)?;
-                books.ledger.submit(&mut books.flights, tag, input)?;
-                books.tally.submitted += 1;
+                locked.queue.submit(&mut locked.in_flight, tag, input)?;
+                locked.tally.submitted += 1;
                 *submitted += 1;
             }
-            self.update_signal(books);
+            self.update_signal(locked);
             Ok(if *submitted == count { Step::Ready(()) } else { Step::Await(ANY_TASK) })
         })?;
         accepted.ok_or_else(|| self.timed_out("the queue stayed at max_queued for", timeout))
     }
 
     #[inline(always)]
-    fn has_room(&self, Books { ledger, flights, .. }: &mut Books<Ledger>) -> bool {
+    fn has_room(&self, Locked { queue, in_flight, .. }: &mut Locked<TaskQueue>) -> bool {
         self.max_queued.is_none_or(|limit| {
-            if ledger.backlog() + flights.queued() >= limit {
-                ledger.harvest(flights);
+            if queue.backlog() + in_flight.queued() >= limit {
+                queue.collect(in_flight);
             }
-            ledger.backlog() + flights.queued() < limit
+            queue.backlog() + in_flight.queued() < limit
         })
     }
 
@@ -108,41 +110,41 @@ impl Pool {
         timeout: Option<Duration>,
         mut deliver: impl FnMut(Delivery),
     ) -> Result<usize> {
-        let delivered = self.engine.block(Waiter::Consumer, timeout, |books| {
-            let failure = self.engine.crew.shared.failure();
-            let Books { ledger, flights, tally, .. } = books;
-            if ledger.ready() < most {
-                ledger.harvest(flights);
-                pace::note_results_found(&self.memory().board, ledger.ready() / most);
+        let delivered = self.engine.block(Waiter::Consumer, timeout, |locked| {
+            let failure = self.engine.workers.shared.failure();
+            let Locked { queue, in_flight, tally, .. } = locked;
+            if queue.ready() < most {
+                queue.collect(in_flight);
+                pace::note_results_found(&self.memory().control, queue.ready() / most);
             }
             let wanted = match failure {
-                Some(error) if ledger.ready() == 0 => return Err(error.clone()),
+                Some(error) if queue.ready() == 0 => return Err(error.clone()),
                 Some(_) => 1,
-                None => least.min(ledger.outstanding()),
+                None => least.min(queue.outstanding()),
             };
-            if ledger.ready() < wanted {
-                self.check_reachable(ledger, wanted)?;
-                return Ok(Step::Await(ledger.next_ticket(flights)));
+            if queue.ready() < wanted {
+                self.check_reachable(queue, wanted)?;
+                return Ok(Step::Await(queue.next_ticket(in_flight)));
             }
-            let count = ledger.ready().min(most);
-            for delivery in std::iter::from_fn(|| ledger.take()).take(count) {
+            let count = queue.ready().min(most);
+            for delivery in std::iter::from_fn(|| queue.take()).take(count) {
                 tally.failed += u64::from(delivery.outcome.is_err());
                 deliver(delivery);
             }
             tally.delivered += count as u64;
-            books.stirred = count > 0;
-            self.update_signal(books);
+            locked.wake_waiters = count > 0;
+            self.update_signal(locked);
             Ok(Step::Ready(count))
         })?;
         delivered.ok_or_else(|| self.timed_out("too few results were ready after", timeout))
     }
 
-    fn check_reachable(&self, ledger: &Ledger, wanted: usize) -> Result<()> {
-        let (held, depth) = (ledger.held(), ledger.held() + ledger.room());
+    fn check_reachable(&self, queue: &TaskQueue, wanted: usize) -> Result<()> {
+        let (held, depth) = (queue.held(), queue.held() + queue.room());
         if wanted > depth {
             bail!(Limit, "{wanted} results cannot be ready at once; the depth is {depth}");
         }
-        if wanted > ledger.room() && !self.release_elsewhere {
+        if wanted > queue.room() && !self.release_elsewhere {
             bail!(
                 Limit,
                 "the caller holds {held} results and the depth is {depth}: release some, or raise depth"
@@ -153,17 +155,17 @@ impl Pool {
 
     #[cold]
     fn timed_out(&self, what: &str, timeout: Option<Duration>) -> Error {
-        let counts = self.engine.with(|Books { ledger, flights, .. }| {
+        let counts = self.engine.with(|Locked { queue, in_flight, .. }| {
             let (queued, running) =
-                (ledger.backlog() + flights.queued(), flights.describe_running("task"));
+                (queue.backlog() + in_flight.queued(), in_flight.describe_running("task"));
             format!(
                 "{queued} tasks queued, {} ready, {} held, {running}",
-                ledger.ready(),
-                ledger.held()
+                queue.ready(),
+                queue.held()
             )
         });
         let (name, waited) = (
-            text::quoted(&self.engine.crew.shared.name),
+            text::quoted(&self.engine.workers.shared.name),
             show_duration(timeout.unwrap_or_default()),
         );
         Kind::Timeout.error(format!("in the pool of {name}, {what} {waited}: {counts}"))
@@ -172,50 +174,50 @@ impl Pool {
     /// Gives back the slot of a delivered result.
     #[inline]
     pub fn release(&self, slot: usize) {
-        self.engine.with(|books| {
-            if !books.closed {
-                books.ledger.release(&mut books.flights, slot);
-                self.update_signal(books);
+        self.engine.with(|locked| {
+            if !locked.closed {
+                locked.queue.release(&mut locked.in_flight, slot);
+                self.update_signal(locked);
             }
         });
     }
 
     /// Forgets every outstanding task.
     pub fn clear(&self) -> Result<()> {
-        self.engine.with_open(|books| {
-            books.ledger.clear(&mut books.flights);
-            books.stirred = true;
-            self.update_signal(books);
+        self.engine.with_open(|locked| {
+            locked.queue.clear(&mut locked.in_flight);
+            locked.wake_waiters = true;
+            self.update_signal(locked);
             Ok(())
         })
     }
 
     pub fn outstanding(&self) -> usize {
-        self.engine.with(|books| if books.closed { 0 } else { books.ledger.outstanding() })
+        self.engine.with(|locked| if locked.closed { 0 } else { locked.queue.outstanding() })
     }
 
     pub fn stats(&self) -> Stats {
-        self.engine.with(|books| {
-            if !books.closed {
-                books.ledger.harvest(&mut books.flights);
+        self.engine.with(|locked| {
+            if !locked.closed {
+                locked.queue.collect(&mut locked.in_flight);
             }
-            let (stats, ledger) = (self.engine.stats(books), &books.ledger);
-            let queued = stats.queued + ledger.backlog();
-            let ready = ledger.outstanding().saturating_sub(queued + stats.running);
-            Stats { queued, ready, held: ledger.held(), ..stats }
+            let (stats, queue) = (self.engine.stats(locked), &locked.queue);
+            let queued = stats.queued + queue.backlog();
+            let ready = queue.outstanding().saturating_sub(queued + stats.running);
+            Stats { queued, ready, held: queue.held(), ..stats }
         })
     }
 
     /// Readable while a `wait` for one result would neither block nor find the pool idle.
     pub fn descriptor(self: &Arc<Self>) -> Result<BorrowedFd<'_>> {
-        let signal = self.engine.with_open(|books| {
+        let signal = self.engine.with_open(|locked| {
             if let Some(signal) = self.signal.get() {
                 return Ok(signal);
             }
             let (event, pool) = (Event::new()?, self.clone());
-            self.engine.crew.spawn("pcoord-poll", move || pool.keep_signal_current())?;
+            self.engine.workers.spawn("pcoord-poll", move || pool.keep_signal_current())?;
             let signal = self.signal.get_or_init(|| Signal { event, raised: false.into() });
-            self.update_signal(books);
+            self.update_signal(locked);
             Ok(signal)
         })?;
         Ok(signal.event.as_fd())
@@ -223,36 +225,36 @@ impl Pool {
 
     /// Stands in for a waiting consumer, so that workers need know nothing of the descriptor.
     fn keep_signal_current(&self) {
-        let _ = self.engine.block::<()>(Waiter::Watcher, None, |books| {
-            books.ledger.harvest(&mut books.flights);
-            self.update_signal(books);
-            let raised = books.ledger.ready() > 0;
+        let _ = self.engine.block::<()>(Waiter::Watcher, None, |locked| {
+            locked.queue.collect(&mut locked.in_flight);
+            self.update_signal(locked);
+            let raised = locked.queue.ready() > 0;
             Ok(Step::Await(if raised {
                 WORKER_IDLE
             } else {
-                books.ledger.next_ticket(&books.flights)
+                locked.queue.next_ticket(&locked.in_flight)
             }))
         });
-        self.engine.with(|books| self.update_signal(books));
+        self.engine.with(|locked| self.update_signal(locked));
     }
 
     #[inline(always)]
-    fn update_signal(&self, books: &Books<Ledger>) {
+    fn update_signal(&self, locked: &Locked<TaskQueue>) {
         if let Some(signal) = self.signal.get() {
-            self.raise_or_lower(signal, books);
+            self.raise_or_lower(signal, locked);
         }
     }
 
     fn raise_or_lower(
         &self,
         signal: &Signal,
-        Books { ledger, flights, closed, .. }: &Books<Ledger>,
+        Locked { queue, in_flight, closed, .. }: &Locked<TaskQueue>,
     ) {
         let readable = *closed
-            || ledger.ready() > 0
-            || self.engine.crew.shared.failure().is_some()
-            || (self.engine.crew.is_inline() && flights.queued() > 0)
-            || (ledger.outstanding() > 0 && ledger.room() == 0 && !self.release_elsewhere);
+            || queue.ready() > 0
+            || self.engine.workers.shared.failure().is_some()
+            || (self.engine.workers.is_inline() && in_flight.queued() > 0)
+            || (queue.outstanding() > 0 && queue.room() == 0 && !self.release_elsewhere);
         match (std::mem::replace(&mut *signal.raised.lock(), readable), readable) {
             (false, true) => signal.event.set(),
             (true, false) => drop(signal.event.clear()),

@@ -4,11 +4,11 @@ use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::resources;
+use super::shm::control::{MAX_WORKERS, Shape};
+use super::shm::ring::MAX_SLOTS;
 use crate::process::worker::Worker;
 use crate::sys::cpu;
-use crate::sys::pool::board::{MAX_WORKERS, Shape};
-use crate::sys::pool::ring::MAX_SLOTS;
-use crate::sys::pool::supply;
 use crate::{Result, bail};
 
 const DEFAULT_MAX_OUTPUT: usize = 1 << 20;
@@ -141,7 +141,7 @@ fn cpu_share() -> usize {
     let own = cpu::usable();
     match local_ranks(|name| std::env::var(name).ok()) {
         1 => own,
-        ranks => (supply::family_cpus().unwrap_or(0).max(own) / ranks).clamp(1, own),
+        ranks => (resources::family_cpus().unwrap_or(0).max(own) / ranks).clamp(1, own),
     }
 }
 

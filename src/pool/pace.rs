@@ -7,15 +7,14 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::shm::control::{CACHE_LINE, Control};
 use crate::Deadline;
-use crate::sys::clock::Instant;
-use crate::sys::pool::board::{Board, LINE};
-use crate::sys::spin::Odds;
+use crate::sys::spin::{Pause, Policy, Spinner, Traffic};
 
 pub const BRIEF_TASK: Duration = Duration::from_micros(20);
 pub const NAP: Duration = Duration::from_millis(1);
 const STRANDED: Duration = Duration::from_millis(20);
-/// A worker may be frozen halfway through ringing the bell, and then no other rings it.
+/// A worker may be frozen halfway through waking the owner, and then no other does.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 const SPIN: Duration = Duration::from_micros(50);
 /// This many results at once show that the consumer is behind.
@@ -24,14 +23,14 @@ const MOST_LINES_AHEAD: u64 = 8;
 /// A few microseconds.
 const MOST_PAUSES: usize = 256;
 
-pub fn tasks_are_brief(board: &Board) -> bool {
-    board.notices().brief.load(Relaxed) != 0
+pub fn tasks_are_brief(control: &Control) -> bool {
+    control.flags().brief.load(Relaxed) != 0
 }
 
 /// Tells workers how many results the consumer has just found waiting.
 #[inline]
-pub fn note_results_found(board: &Board, count: usize) {
-    let (word, unhurried) = (&board.notices().unhurried, u32::from(count >= PILE_OF_RESULTS));
+pub fn note_results_found(control: &Control, count: usize) {
+    let (word, unhurried) = (&control.flags().unhurried, u32::from(count >= PILE_OF_RESULTS));
     if word.load(Relaxed) != unhurried {
         word.store(unhurried, Relaxed);
     }
@@ -40,80 +39,62 @@ pub fn note_results_found(board: &Board, count: usize) {
 /// A worker close on the heels of a busy consumer takes the ring's cache line from it for every
 /// task. This lets the consumer get ahead, and returns the ticket up to which it has finished.
 #[inline]
-pub fn fall_behind(board: &Board, cursor: u64) -> u64 {
-    const IN_A_LINE: u64 = (LINE / size_of::<u64>()) as u64;
-    if board.notices().unhurried.load(Relaxed) == 0 || !tasks_are_brief(board) {
+pub fn fall_behind(control: &Control, cursor: u64) -> u64 {
+    const IN_A_LINE: u64 = (CACHE_LINE / size_of::<u64>()) as u64;
+    if control.flags().unhurried.load(Relaxed) == 0 || !tasks_are_brief(control) {
         return cursor;
     }
     let finished = || {
         let ends = (1..=MOST_LINES_AHEAD).map(|line| (cursor / IN_A_LINE + line) * IN_A_LINE);
-        ends.take_while(|end| board.ring().has_news(end - 1)).last()
+        ends.take_while(|end| control.ring().has_news(end - 1)).last()
     };
-    if !board.ring().has_news(cursor + 4 * IN_A_LINE) {
-        (0..board.shape().slots().min(MOST_PAUSES)).for_each(|_| std::hint::spin_loop());
+    if !control.ring().has_news(cursor + 4 * IN_A_LINE) {
+        (0..control.shape().slots().min(MOST_PAUSES)).for_each(|_| std::hint::spin_loop());
     }
     finished().unwrap_or(cursor + IN_A_LINE)
 }
 
-pub fn workers_may_nap(board: &Board) -> bool {
-    tasks_are_brief(board) || board.notices().unhurried.load(Relaxed) != 0
+pub fn workers_may_nap(control: &Control) -> bool {
+    tasks_are_brief(control) || control.flags().unhurried.load(Relaxed) != 0
 }
 
-fn awake_workers(board: &Board) -> usize {
-    board.shape().workers.saturating_sub(board.asleep().count() + board.napping().count())
+fn awake_workers(control: &Control) -> usize {
+    control.shape().workers.saturating_sub(control.asleep().count() + control.napping().count())
 }
 
 /// Whether the owner and every worker that is awake can each have a CPU.
-pub fn cpus_suffice(board: &Board) -> bool {
-    awake_workers(board) < board.shape().cpus
+pub fn cpus_suffice(control: &Control) -> bool {
+    awake_workers(control) < control.shape().cpus
 }
 
 /// Ends as many naps as there are spare CPUs, and one if no worker is awake.
-pub fn rouse_nappers(board: &Board) {
-    let room = board.shape().cpus.saturating_sub(1).max(1).saturating_sub(awake_workers(board));
+pub fn end_naps(control: &Control) {
+    let room = control.shape().cpus.saturating_sub(1).max(1).saturating_sub(awake_workers(control));
     if room > 0 {
-        board.napping().wake(room);
+        control.napping().wake(room);
     }
 }
 
-/// Sleeps on the bell. A worker that is frozen, in a debugger say, takes a wake-up and not its task,
+/// The owner's sleep. A worker that is frozen, in a debugger say, takes a wake-up and not its task,
 /// so if tasks go on waiting beside sleeping workers, this wakes another.
-pub fn await_bell(board: &Board, seen: u32, deadline: Deadline) {
-    let stranded = || board.asleep().count() > 0 && board.ring().has_waiting();
+pub fn owner_sleeps(control: &Control, seen: u32, deadline: Deadline) {
+    let stranded = || control.asleep().count() > 0 && control.ring().has_waiting();
     let until = deadline.min(Deadline::after(if stranded() { STRANDED } else { LONGEST_SLEEP }));
-    board.bell().wait(seen, until.remaining());
+    control.owner_waker().wait(seen, until.remaining());
     if until.expired() && stranded() {
-        board.asleep().wake(1);
+        control.asleep().wake(1);
     }
 }
 
-pub fn wake_everyone(board: &Board) {
-    board.asleep().wake(usize::MAX);
-    board.napping().wake(usize::MAX);
-    board.bell().ring();
+pub fn wake_everyone(control: &Control) {
+    control.asleep().wake(usize::MAX);
+    control.napping().wake(usize::MAX);
+    control.owner_waker().wake_all();
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Spinner(Odds);
-
-impl Spinner {
-    pub fn spin<T>(&mut self, board: &Board, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-        if !self.0.should_try() {
-            return None;
-        }
-        // Each look takes a cache line from the other side, and a deep pool can afford fewer looks.
-        let pauses = (board.shape().slots() / 4).clamp(4, 64);
-        let mut started = None;
-        loop {
-            (0..pauses).for_each(|_| std::hint::spin_loop());
-            if let Some(found) = look() {
-                self.0.note_stream(true);
-                return Some(found);
-            }
-            if started.get_or_insert_with(Instant::now).elapsed() > SPIN {
-                self.0.note_stream(false);
-                return None;
-            }
-        }
-    }
+#[inline]
+pub fn spin<T>(spinner: &Spinner, control: &Control, look: impl FnMut() -> Option<T>) -> Option<T> {
+    // Each look takes a cache line from the other side, and a deep pool can afford fewer looks.
+    let pause = Pause::Hints((control.shape().slots() / 4).clamp(4, 64) as u32);
+    spinner.spin(Policy { traffic: Traffic::Stream, pause, window: SPIN }, look)
 }

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::pace::{self, Spinner};
+use super::pace;
 use super::seed;
-use crate::process::worker::{Instance, Output, Task, Worker};
+use super::shm::control::{Control, INLINE_INPUT, MessageOf, Slot, WorkerStatus};
+use super::shm::ring::{Claim, Phase, State};
+use super::shm::sleep::WORKER_IDLE;
+use super::shm::{Memory, SpillView};
+use crate::process::worker::{Instance, Task, Worker};
 use crate::sys::cpu::prefetch_to_write;
-use crate::sys::pool::board::{Author, Board, Desk, Slot};
-use crate::sys::pool::memory::{Memory, SpillView};
-use crate::sys::pool::ring::{Claim, Phase, State};
-use crate::sys::pool::sleep::WORKER_IDLE;
+use crate::sys::spin::Spinner;
+use crate::sys::view::Writable;
 use crate::{Error, Kind, Result};
 
 /// A worker that never runs dry still reviews its pace after this many tasks.
@@ -28,38 +30,38 @@ pub struct Runner {
     horizon: u64,
     spill: SpillView,
     spinner: Spinner,
-    /// Tasks run since the desk's `busy_since`.
+    /// Tasks run since the status's `busy_since`.
     streak: u64,
 }
 
 impl Runner {
     /// Runs init, and tells the owner how it went.
     pub fn start(memory: Arc<Memory>, index: u32, worker: &dyn Worker) -> Option<Self> {
-        let board = &memory.board;
-        let live_while = Some((&board.notices().stop, 0));
-        let seed = seed::derive(!board.shape().seed, index.into());
+        let control = &memory.control;
+        let live_while = Some((&control.flags().stop, 0));
+        let seed = seed::derive(!control.shape().seed, index.into());
         let init = Task {
             input: memory.config(),
             tag: 0,
             seed,
             worker: index,
-            output: Output::NONE,
+            output: Writable::NULL,
             live_while,
         };
         let instance =
-            worker.start(&init).map_err(|error| report_failed_init(board, index, &error)).ok()?;
-        board.desks()[index as usize].init.store(Desk::READY, Release);
-        board.bell().ring();
+            worker.start(&init).map_err(|error| report_failed_init(control, index, &error)).ok()?;
+        control.statuses()[index as usize].init.store(WorkerStatus::READY, Release);
+        control.owner_waker().wake_all();
         let (cursor, spill, spinner) =
-            (board.ring().first_ticket(), SpillView::default(), Spinner::default());
+            (control.ring().first_ticket(), SpillView::default(), Spinner::default());
         Some(Self { instance, memory, index, cursor, horizon: 0, spill, spinner, streak: 0 })
     }
 
     /// Runs tasks until the pool stops.
     pub fn serve(&mut self) {
-        while self.memory.board.notices().stop.load(Acquire) == 0 {
+        while self.memory.control.flags().stop.load(Acquire) == 0 {
             if self.cursor >= self.horizon {
-                self.horizon = pace::fall_behind(&self.memory.board, self.cursor);
+                self.horizon = pace::fall_behind(&self.memory.control, self.cursor);
             }
             if !self.run_one() {
                 self.rest();
@@ -71,25 +73,25 @@ impl Runner {
 
     /// Runs the oldest waiting task, if there is one.
     pub fn run_one(&mut self) -> bool {
-        let board = &self.memory.board;
-        let desk = &board.desks()[self.index as usize];
-        if board.shape().timed {
-            desk.task_started.store(board.owner_time(), Relaxed);
+        let control = &self.memory.control;
+        let status = &control.statuses()[self.index as usize];
+        if control.shape().timed {
+            status.task_started.store(control.owner_time(), Relaxed);
         }
         let expected = self.cursor;
-        let state_of = |slot| board.slots().get(slot).map(|slot: &Slot| &slot.state);
-        let Some(claim) = board.ring().claim(&mut self.cursor, self.index, state_of) else {
+        let state_of = |slot| control.slots().get(slot).map(|slot: &Slot| &slot.state);
+        let Some(claim) = control.ring().claim(&mut self.cursor, self.index, state_of) else {
             return false;
         };
         if claim.ticket == expected {
             self.fetch_ahead(claim.ticket + FETCH_AHEAD);
         }
         if self.streak == 0 {
-            desk.busy_since.store(board.owner_time(), Relaxed);
+            status.busy_since.store(control.owner_time(), Relaxed);
         }
         self.streak += 1;
-        if board.shape().announce_claims {
-            board.bell().announce(claim.ticket);
+        if control.shape().announce_claims {
+            control.owner_waker().announce(claim.ticket);
         }
         let outcome = self.run(claim.slot);
         self.finish(claim, outcome);
@@ -99,47 +101,48 @@ impl Runner {
     /// While no other worker takes tasks between ours, a later one will probably be ours too.
     #[inline]
     fn fetch_ahead(&self, ticket: u64) {
-        let board = &self.memory.board;
-        if let Some(index) = board.ring().peek(ticket)
-            && let Some(slot) = board.slots().get(index)
+        let control = &self.memory.control;
+        if let Some(index) = control.ring().peek(ticket)
+            && let Some(slot) = control.slots().get(index)
         {
             prefetch_to_write(slot.state.as_ptr().cast());
-            prefetch_to_write(self.memory.output(index));
+            prefetch_to_write(self.memory.output(index).as_ptr());
         }
     }
 
     fn run(&mut self, index: usize) -> Result<usize> {
-        let (memory, board) = (&*self.memory, &self.memory.board);
-        let slot = &board.slots()[index];
+        let (memory, control) = (&*self.memory, &self.memory.control);
+        let slot = &control.slots()[index];
         let len = slot.len.load(Relaxed) as usize;
-        let input = match slot.input(len) {
-            Some(input) => input,
-            None => self.spill.read(memory, slot.spill_offset.load(Relaxed) as usize, len)?,
+        let input = match len {
+            ..INLINE_INPUT => slot.input(),
+            _ => self.spill.input(memory, slot.spill_offset.load(Relaxed) as usize, len)?,
         };
+        let output = memory.output(index);
         let len = self.instance.run(&Task {
-            input,
+            input: input.part(0, len).readable(),
             tag: slot.tag.load(Relaxed),
             seed: slot.seed.load(Relaxed),
             worker: self.index,
-            output: Output { base: memory.output(index), capacity: board.shape().max_output },
-            live_while: Some((&board.notices().generation, slot.generation.load(Relaxed))),
+            output,
+            live_while: Some((&control.flags().generation, slot.generation.load(Relaxed))),
         })?;
-        if board.shape().pad_outputs {
-            memory.zero_output(index, len);
+        if control.shape().pad_outputs {
+            output.zero_from(len);
         }
         Ok(len)
     }
 
     fn finish(&self, claim: Claim, outcome: Result<usize>) {
-        let board = &self.memory.board;
-        let slot = &board.slots()[claim.slot];
+        let control = &self.memory.control;
+        let slot = &control.slots()[claim.slot];
         let phase = match outcome {
             Ok(len) => {
                 slot.len.store(len as u64, Relaxed);
                 Phase::Succeeded
             }
             Err(error) => {
-                board.write_message(Author::Slot(claim.slot), &error.message);
+                control.write_message(MessageOf::Slot(claim.slot), &error.message);
                 if error.kind == Kind::Limit { Phase::Overflowed } else { Phase::Failed }
             }
         };
@@ -150,19 +153,19 @@ impl Runner {
                 std::thread::sleep(pace::NAP);
             }
         }
-        board.bell().announce(claim.ticket);
+        control.owner_waker().announce(claim.ticket);
     }
 
-    /// Books the time spent on tasks, and tells everyone whether they were brief.
+    /// Records the time spent on tasks, and tells everyone whether they were brief.
     pub fn end_streak(&mut self) {
-        let board = &self.memory.board;
-        let desk = &board.desks()[self.index as usize];
-        let spent = board.owner_time().saturating_sub(desk.busy_since.load(Relaxed));
-        desk.busy_since.store(0, Relaxed);
-        desk.busy_before.store(desk.busy_before.load(Relaxed).wrapping_add(spent), Relaxed);
+        let control = &self.memory.control;
+        let status = &control.statuses()[self.index as usize];
+        let spent = control.owner_time().saturating_sub(status.busy_since.load(Relaxed));
+        status.busy_since.store(0, Relaxed);
+        status.busy_before.store(status.busy_before.load(Relaxed).wrapping_add(spent), Relaxed);
         let brief = spent < std::mem::take(&mut self.streak) * pace::BRIEF_TASK.as_nanos() as u64;
-        if brief != pace::tasks_are_brief(board) {
-            board.notices().brief.store(brief.into(), Relaxed);
+        if brief != pace::tasks_are_brief(control) {
+            control.flags().brief.store(brief.into(), Relaxed);
         }
     }
 
@@ -171,38 +174,39 @@ impl Runner {
         if self.streak > 0 {
             self.end_streak();
         }
-        let (board, index, cursor) = (&self.memory.board, self.index as usize, self.cursor);
-        board.bell().announce(WORKER_IDLE);
-        let has_news = || board.ring().has_news(cursor) || board.notices().stop.load(Relaxed) != 0;
-        if pace::cpus_suffice(board)
-            && self.spinner.spin(board, || has_news().then_some(())).is_some()
+        let (control, index, cursor) = (&self.memory.control, self.index as usize, self.cursor);
+        control.owner_waker().announce(WORKER_IDLE);
+        let has_news =
+            || control.ring().has_news(cursor) || control.flags().stop.load(Relaxed) != 0;
+        if pace::cpus_suffice(control)
+            && pace::spin(&self.spinner, control, || has_news().then_some(())).is_some()
         {
             return;
         }
-        if pace::workers_may_nap(board) {
-            board.napping().sleep(index, Some(pace::NAP), has_news);
+        if pace::workers_may_nap(control) {
+            control.napping().sleep(index, Some(pace::NAP), has_news);
             if has_news() {
                 return;
             }
         }
-        board.asleep().sleep(index, None, has_news);
+        control.asleep().sleep(index, None, has_news);
     }
 }
 
-pub fn report_failed_init(board: &Board, index: u32, error: &Error) {
-    board.write_message(Author::Init(index as usize), &error.message);
-    board.desks()[index as usize].init.store(error.kind as u32, Release);
-    board.bell().ring();
+pub fn report_failed_init(control: &Control, index: u32, error: &Error) {
+    control.write_message(MessageOf::Init(index as usize), &error.message);
+    control.statuses()[index as usize].init.store(error.kind as u32, Release);
+    control.owner_waker().wake_all();
 }
 
 /// How a worker's init went; `None` until it has returned.
-pub fn init_outcome(board: &Board, index: usize) -> Option<Result<()>> {
-    match board.desks()[index].init.load(Acquire) {
+pub fn init_outcome(control: &Control, index: usize) -> Option<Result<()>> {
+    match control.statuses()[index].init.load(Acquire) {
         0 => None,
-        Desk::READY => Some(Ok(())),
+        WorkerStatus::READY => Some(Ok(())),
         code => {
             let kind = Kind::from_code(code as i32).unwrap_or(Kind::Protocol);
-            Some(Err(kind.error(board.read_message(Author::Init(index)))))
+            Some(Err(kind.error(control.read_message(MessageOf::Init(index)))))
         }
     }
 }

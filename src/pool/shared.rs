@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, OnceLock};
 
 use super::pace;
-use crate::sys::pool::board::Board;
-use crate::sys::pool::memory::Memory;
+use super::shm::Memory;
+use super::shm::control::Control;
 use crate::sys::sync::{Condvar, Mutex};
 use crate::{Error, Kind, text};
 
@@ -18,7 +18,7 @@ thread_local! {
 
 #[derive(Default)]
 pub struct Deaths {
-    /// Why the task in each slot was lost, until the owner has harvested it.
+    /// Why the task in each slot was lost, until the owner has collected it.
     pub losses: HashMap<usize, Error>,
     pub count: u64,
     pub latest: String,
@@ -45,8 +45,8 @@ impl Shared {
     }
 
     #[inline]
-    pub fn board(&self) -> &Board {
-        &self.memory.board
+    pub fn control(&self) -> &Control {
+        &self.memory.control
     }
 
     #[inline]
@@ -87,9 +87,9 @@ impl Shared {
 
     pub fn stop(&self) {
         let _ = self.stopping.set(());
-        self.board().notices().stop.store(1, Release);
-        self.board().notices().generation.fetch_add(1, Release);
-        pace::wake_everyone(self.board());
+        self.control().flags().stop.store(1, Release);
+        self.control().flags().generation.fetch_add(1, Release);
+        pace::wake_everyone(self.control());
     }
 
     pub fn take_loss(&self, slot: usize) -> Option<Error> {
@@ -106,7 +106,7 @@ impl Shared {
         let symbol =
             self.name.rsplit(':').next().filter(|name| !name.is_empty()).unwrap_or("worker");
         let suffix = format!(":{index}");
-        let kept = (0..=15 - suffix.len()).rev().find_map(|len| symbol.get(..len)).unwrap_or("");
+        let kept = &symbol[..symbol.floor_char_boundary(15 - suffix.len())];
         format!("{kept}{suffix}")
     }
 }

@@ -1,7 +1,7 @@
 //! Room in the spill file for inputs that do not fit in a slot.
 
+use super::shm::{Memory, SpillView};
 use crate::Result;
-use crate::sys::pool::memory::{Memory, SpillView};
 
 /// Small blocks are added this many bytes at a time, since each growth makes workers map anew.
 const LEAST_GROWTH: usize = 64 << 10;
@@ -38,9 +38,8 @@ impl Spill {
                 first
             }
         };
-        self.view
-            .write(memory, offset, bytes)
-            .inspect_err(|_| self.unused[size_class].push(offset))?;
+        let room = self.view.input(memory, offset, bytes.len());
+        room.inspect_err(|_| self.unused[size_class].push(offset))?.write_terminated(bytes);
         Ok(Block { offset, size_class })
     }
 

@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::flights::Flights;
+use super::in_flight::InFlight;
 use super::shared::Shared;
 use crate::sys::clock::Instant;
 
-/// What a ledger counts as it goes.
+/// What a queue counts as it goes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
     pub submitted: u64,
@@ -46,27 +46,27 @@ pub struct Stats {
 impl Stats {
     pub(super) fn gather(
         shared: &Shared,
-        flights: &Flights,
+        in_flight: &InFlight,
         tally: &Tally,
         elapsed: Duration,
     ) -> Self {
-        let (board, now) = (shared.board(), Instant::now().as_nanos());
-        let busy = board.desks().iter().map(|desk| {
+        let (control, now) = (shared.control(), Instant::now().as_nanos());
+        let busy = control.statuses().iter().map(|status| {
             let since =
-                Some(desk.busy_since.load(Relaxed)).filter(|since| *since != 0).unwrap_or(now);
-            let nanos = desk.busy_before.load(Relaxed).saturating_add(now.saturating_sub(since));
+                Some(status.busy_since.load(Relaxed)).filter(|since| *since != 0).unwrap_or(now);
+            let nanos = status.busy_before.load(Relaxed).saturating_add(now.saturating_sub(since));
             Duration::from_nanos(nanos).min(elapsed)
         });
         let deaths = shared.deaths.lock();
         Self {
-            workers: board.shape().workers,
-            depth: board.shape().buffers,
+            workers: control.shape().workers,
+            depth: control.shape().buffers,
             tally: *tally,
-            retried: flights.retried,
+            retried: in_flight.retried,
             deaths: deaths.count,
             latest_death: deaths.latest.clone(),
-            queued: flights.queued(),
-            running: flights.running(),
+            queued: in_flight.queued(),
+            running: in_flight.running(),
             elapsed,
             worker_busy: busy.sum(),
             ..Self::default()

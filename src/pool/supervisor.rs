@@ -1,4 +1,4 @@
-//! The thread that starts, times, buries and replaces a pool's worker processes.
+//! The thread that starts, times, reaps and replaces a pool's worker processes.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use crossbeam_utils::sync::{Parker, Unparker};
 
-use super::host::Launcher;
+use super::host::Spawner;
 use super::options::{Host, Options};
 use super::shared::Shared;
+use super::shm::Descriptors;
+use super::shm::ring::{Phase, State};
 use super::{pace, runner};
 use crate::process::{Child, Exit};
 use crate::sys::clock::Instant;
-use crate::sys::pool::memory::Descriptors;
-use crate::sys::pool::ring::{Phase, State};
 use crate::sys::sync::{Condvar, Mutex};
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result};
@@ -26,18 +26,18 @@ const PATIENCE_WITH_KILLS: Duration = Duration::from_secs(3);
 /// Added to the pause before a start, for each failed one after the first.
 const BACK_OFF: Duration = Duration::from_millis(5);
 
-/// The owner's line to the supervisor.
-pub struct Orders {
+/// The owner's handle on the supervisor.
+pub struct SupervisorHandle {
     unparker: Unparker,
     kill_at: Mutex<Option<Deadline>>,
     /// Every worker has been reaped, and none will be started.
-    dismissed: Mutex<bool>,
-    on_dismissal: Condvar,
+    ended: Mutex<bool>,
+    on_end: Condvar,
     /// Tasks have a timeout, but none was in flight, so no timer is set.
     ignoring_the_clock: AtomicBool,
 }
 
-impl Orders {
+impl SupervisorHandle {
     /// Call after publishing a task, and a fence.
     #[inline]
     pub fn watch_the_clock(&self) {
@@ -53,15 +53,15 @@ impl Orders {
     }
 
     /// False if the deadline passed first.
-    pub fn await_dismissal(&self, deadline: Deadline) -> bool {
-        let mut dismissed = self.dismissed.lock();
-        while !*dismissed && deadline.wait(&self.on_dismissal, &mut dismissed) {}
-        *dismissed
+    pub fn await_end(&self, deadline: Deadline) -> bool {
+        let mut ended = self.ended.lock();
+        while !*ended && deadline.wait(&self.on_end, &mut ended) {}
+        *ended
     }
 }
 
-/// The place of one worker, which outlasts the processes that fill it.
-struct Seat {
+/// One worker, across the processes that have run as it.
+struct WorkerRecord {
     child: Option<Child>,
     /// With a child, when its init is overdue; without, when to start one.
     due: Deadline,
@@ -72,9 +72,9 @@ struct Seat {
 
 struct Supervisor {
     shared: Arc<Shared>,
-    orders: Arc<Orders>,
-    launcher: Launcher,
-    seats: Vec<Seat>,
+    handle: Arc<SupervisorHandle>,
+    spawner: Spawner,
+    workers: Vec<WorkerRecord>,
     init_timeout: Option<Duration>,
     task_timeout: Option<Duration>,
     max_restarts: Option<u64>,
@@ -87,36 +87,42 @@ pub fn prepare(
     options: &Options<'_>,
     descriptors: Descriptors,
     init_timeout: Option<Duration>,
-) -> Result<(Arc<Orders>, impl FnOnce() + Send + use<>)> {
+) -> Result<(Arc<SupervisorHandle>, impl FnOnce() + Send + use<>)> {
     let parker = Parker::new();
     let unparker = parker.unparker().clone();
-    let orders = Arc::new(Orders {
+    let handle = Arc::new(SupervisorHandle {
         unparker,
         kill_at: Mutex::new(None),
-        dismissed: Mutex::new(false),
-        on_dismissal: Condvar::default(),
+        ended: Mutex::new(false),
+        on_end: Condvar::default(),
         ignoring_the_clock: false.into(),
     });
     let due = Deadline::after(Duration::ZERO);
-    let seat = |_| Seat { child: None, due, overdue: false, failed_starts: 0, failing_since: None };
+    let worker = |_| WorkerRecord {
+        child: None,
+        due,
+        overdue: false,
+        failed_starts: 0,
+        failing_since: None,
+    };
     let mut supervisor = Supervisor {
-        seats: (0..shared.board().shape().workers).map(seat).collect(),
+        workers: (0..shared.control().shape().workers).map(worker).collect(),
         shared,
-        orders: orders.clone(),
-        launcher: Launcher::new(host, &options.env, descriptors)?,
+        handle: handle.clone(),
+        spawner: Spawner::new(host, &options.env, descriptors)?,
         init_timeout,
         task_timeout: options.task_timeout,
         max_restarts: options.max_restarts,
     };
-    Ok((orders, move || supervisor.run(&parker)))
+    Ok((handle, move || supervisor.run(&parker)))
 }
 
 /// Also when its thread could not be started.
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        self.seats.clear();
-        *self.orders.dismissed.lock() = true;
-        self.orders.on_dismissal.notify_all();
+        self.workers.clear();
+        *self.handle.ended.lock() = true;
+        self.handle.on_end.notify_all();
     }
 }
 
@@ -124,19 +130,22 @@ impl Supervisor {
     fn run(&mut self, parker: &Parker) {
         loop {
             let mut wake_at = self.expire_tasks();
-            for index in 0..self.seats.len() {
-                wake_at = wake_at.min(self.tend(index));
+            for index in 0..self.workers.len() {
+                wake_at = wake_at.min(self.update(index));
             }
-            let ordered = *self.orders.kill_at.lock();
+            let ordered = *self.handle.kill_at.lock();
             let kill_at =
                 self.shared.failure().map(|_| Deadline::after(Duration::ZERO)).or(ordered);
             if let Some(kill_at) = kill_at {
-                if self.seats.iter().all(|seat| seat.child.is_none()) {
+                if self.workers.iter().all(|worker| worker.child.is_none()) {
                     return;
                 }
                 wake_at = wake_at.min(kill_at);
                 if kill_at.expired() {
-                    self.seats.iter().filter_map(|seat| seat.child.as_ref()).for_each(Child::kill);
+                    self.workers
+                        .iter()
+                        .filter_map(|worker| worker.child.as_ref())
+                        .for_each(Child::kill);
                     wake_at = Deadline::Never;
                 }
             }
@@ -147,68 +156,70 @@ impl Supervisor {
         }
     }
 
-    /// Does what a seat needs now, and returns when it may next need something.
-    fn tend(&mut self, index: usize) -> Deadline {
-        if let Some(exit) = self.seats[index].child.as_ref().and_then(|child| child.exit()) {
+    /// Does what a worker needs now, and returns when it may next need something.
+    fn update(&mut self, index: usize) -> Deadline {
+        if let Some(exit) = self.workers[index].child.as_ref().and_then(|child| child.exit()) {
             // Dropping it kills what it started, which may be writing to its slot.
-            self.seats[index].child = None;
-            self.bury(index, &exit);
+            self.workers[index].child = None;
+            self.handle_death(index, &exit);
         }
-        let seat = &mut self.seats[index];
-        if self.shared.is_stopping() && seat.child.is_none() {
+        let worker = &mut self.workers[index];
+        if self.shared.is_stopping() && worker.child.is_none() {
             return Deadline::Never;
         }
-        if seat.due.expired() {
-            seat.due = Deadline::Never;
-            match &seat.child {
+        if worker.due.expired() {
+            worker.due = Deadline::Never;
+            match &worker.child {
                 None => self.start(index),
-                Some(child) if runner::init_outcome(self.shared.board(), index) != Some(Ok(())) => {
-                    seat.overdue = true;
+                Some(child)
+                    if runner::init_outcome(self.shared.control(), index) != Some(Ok(())) =>
+                {
+                    worker.overdue = true;
                     child.kill();
                 }
                 Some(_) => {}
             }
         }
-        self.seats[index].due
+        self.workers[index].due
     }
 
     fn start(&mut self, index: usize) {
-        self.shared.board().desks()[index].init.store(0, Release);
-        match self.launcher.spawn(&self.shared.short_name(index), index) {
+        self.shared.control().statuses()[index].init.store(0, Release);
+        match self.spawner.spawn(&self.shared.short_name(index), index) {
             Ok(child) => {
-                let unparker = self.orders.unparker.clone();
+                let unparker = self.handle.unparker.clone();
                 child.on_exit(move |_| unparker.unpark());
-                let seat = &mut self.seats[index];
-                (seat.child, seat.overdue) = (Some(child), false);
-                seat.due = Deadline::within(self.shared.started.get().and(self.init_timeout));
+                let worker = &mut self.workers[index];
+                (worker.child, worker.overdue) = (Some(child), false);
+                worker.due = Deadline::within(self.shared.started.get().and(self.init_timeout));
             }
             Err(error) => self.count_failed_start(index, error, false),
         }
     }
 
     /// Acts for a worker that has been reaped: ends its task, and passes on any wake-up it took.
-    fn bury(&mut self, index: usize, exit: &Exit) {
-        if self.shared.board().notices().stop.load(Acquire) != 0 && !self.shared.is_stopping() {
+    fn handle_death(&mut self, index: usize, exit: &Exit) {
+        if self.shared.control().flags().stop.load(Acquire) != 0 && !self.shared.is_stopping() {
             self.shared.fail_as_overwritten();
         }
         if self.shared.is_stopping() {
             return;
         }
         let shared = self.shared.clone();
-        let board = shared.board();
-        board.asleep().remove(index);
-        board.napping().remove(index);
-        let desk = &board.desks()[index];
-        if let since @ 1.. = desk.busy_since.swap(0, Relaxed) {
-            desk.busy_before.fetch_add(Instant::now().as_nanos().saturating_sub(since), Relaxed);
+        let control = shared.control();
+        control.asleep().remove(index);
+        control.napping().remove(index);
+        let status = &control.statuses()[index];
+        if let since @ 1.. = status.busy_since.swap(0, Relaxed) {
+            status.busy_before.fetch_add(Instant::now().as_nanos().saturating_sub(since), Relaxed);
         }
-        let held = board.slots().iter().enumerate().find_map(|(number, slot)| {
+        let held = control.slots().iter().enumerate().find_map(|(number, slot)| {
             let state = State(slot.state.load(Acquire));
             let held = matches!(state.phase(), Some(Phase::Running | Phase::Expired));
             (held && state.worker() as usize == index)
                 .then(|| (number, slot.tag.load(Relaxed), state))
         });
-        let init = runner::init_outcome(board, index);
+        let init = runner::init_outcome(control, index);
         let error = self.explain(index, exit, held.map(|(_, tag, state)| (tag, state)), &init);
         log::warn!("{error}");
         let mut deaths = shared.deaths.lock();
@@ -216,7 +227,7 @@ impl Supervisor {
         deaths.latest.clone_from(&error.message);
         if let Some((slot, _, state)) = held {
             deaths.losses.insert(slot, error.clone());
-            board.slots()[slot].state.store(state.with(Phase::Lost).0, Release);
+            control.slots()[slot].state.store(state.with(Phase::Lost).0, Release);
         }
         let exhausted = self.max_restarts.filter(|limit| deaths.count > *limit);
         drop(deaths);
@@ -225,14 +236,14 @@ impl Supervisor {
                 error.context(format!("the pool has ended after {limit} restarts, its limit")),
             );
         } else if init == Some(Ok(())) {
-            let seat = &mut self.seats[index];
-            (seat.failed_starts, seat.failing_since, seat.due) =
+            let worker = &mut self.workers[index];
+            (worker.failed_starts, worker.failing_since, worker.due) =
                 (0, None, Deadline::after(Duration::ZERO));
         } else {
-            let killed = exit.signal() == Some(libc::SIGKILL) && !self.seats[index].overdue;
+            let killed = exit.signal() == Some(libc::SIGKILL) && !self.workers[index].overdue;
             self.count_failed_start(index, error, killed);
         }
-        pace::wake_everyone(board);
+        pace::wake_everyone(control);
     }
 
     fn explain(
@@ -256,23 +267,23 @@ impl Supervisor {
             }
             (None, Some(Ok(()))) => Kind::Crashed.error(format!("{worker} died while idle: {how}")),
             (None, Some(Err(error))) => error.clone().context(format!("init of {worker}")),
-            (None, None) if self.seats[index].overdue => Kind::Timeout
+            (None, None) if self.workers[index].overdue => Kind::Timeout
                 .error(format!("init of {worker} took more than {}", shown(self.init_timeout))),
             (None, None) => Kind::Crashed.error(format!("{worker} died in init: {how}")),
         }
     }
 
     fn count_failed_start(&mut self, index: usize, error: Error, killed: bool) {
-        let seat = &mut self.seats[index];
-        seat.due = Deadline::after(BACK_OFF * seat.failed_starts);
-        seat.failed_starts += 1;
-        let failing_for = seat.failing_since.get_or_insert_with(Instant::now).elapsed();
+        let worker = &mut self.workers[index];
+        worker.due = Deadline::after(BACK_OFF * worker.failed_starts);
+        worker.failed_starts += 1;
+        let failing_for = worker.failing_since.get_or_insert_with(Instant::now).elapsed();
         if self.shared.started.get().is_none() {
             self.shared.fail(error);
-        } else if seat.failed_starts >= MAX_FAILED_STARTS
+        } else if worker.failed_starts >= MAX_FAILED_STARTS
             && (!killed || failing_for >= PATIENCE_WITH_KILLS)
         {
-            let starts = seat.failed_starts;
+            let starts = worker.failed_starts;
             self.shared.fail(
                 error.context(format!("the pool has ended after {starts} failed starts in a row")),
             );
@@ -284,37 +295,37 @@ impl Supervisor {
         let Some(timeout) = self.task_timeout else {
             return Deadline::Never;
         };
-        let board = self.shared.board();
-        self.orders.ignoring_the_clock.store(true, Relaxed);
+        let control = self.shared.control();
+        self.handle.ignoring_the_clock.store(true, Relaxed);
         fence(SeqCst);
         let (mut soonest, mut any_queued) = (None::<Duration>, false);
-        for slot in board.slots() {
+        for slot in control.slots() {
             let state = State(slot.state.load(Acquire));
             let index = state.worker() as usize;
-            let left = match (state.phase(), board.desks().get(index)) {
+            let left = match (state.phase(), control.statuses().get(index)) {
                 (Some(Phase::Queued), _) => {
                     any_queued = true;
                     timeout
                 }
-                (Some(Phase::Running), Some(desk)) => {
+                (Some(Phase::Running), Some(status)) => {
                     let age =
-                        Instant::now().as_nanos().saturating_sub(desk.task_started.load(Relaxed));
+                        Instant::now().as_nanos().saturating_sub(status.task_started.load(Relaxed));
                     timeout.saturating_sub(Duration::from_nanos(age))
                 }
                 _ => continue,
             };
             // Once the state has changed, the worker cannot move on to a task that is not to blame.
             if left.is_zero() && state.advance(&slot.state, state.with(Phase::Expired)) {
-                self.seats[index].child.iter().for_each(Child::kill);
+                self.workers[index].child.iter().for_each(Child::kill);
             }
             soonest = Some(soonest.map_or(left, |soonest| soonest.min(left)));
         }
         if soonest.is_some() {
-            self.orders.ignoring_the_clock.store(false, Relaxed);
+            self.handle.ignoring_the_clock.store(false, Relaxed);
         }
         if any_queued {
             // The worker that was woken for it may be frozen.
-            board.asleep().wake(usize::MAX);
+            control.asleep().wake(usize::MAX);
         }
         Deadline::within(soonest)
     }

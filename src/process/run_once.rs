@@ -9,11 +9,12 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::failure::{as_own_worker, report_failure};
-use super::worker::{Output, Task};
+use super::worker::Task;
 use super::{Assignment, registry};
 use crate::error::Doing;
 use crate::sys::memory::{self, Mapping};
 use crate::sys::process::startup::own_page;
+use crate::sys::view::Writable;
 use crate::text::quoted;
 use crate::{Kind, Result, bail};
 
@@ -87,12 +88,19 @@ pub fn run_once(mut assignment: Assignment) -> Result<i32> {
     // A zero byte follows, as in a pool, so that one worker can serve both.
     let mut terminated = crate::sys::allocate::zeroed(input_len + 1)?;
     memory.read(INPUT_AT, &mut terminated[..input_len]);
-    let input = &terminated[..input_len];
+    let input = terminated[..input_len].into();
     let capacity = memory.u64_at(CAPACITY_AT).load(Relaxed) as usize;
-    let output = Output { base: memory.pointer(output_at(input.len()), capacity), capacity };
+    let output = memory.bytes(output_at(input_len), capacity);
 
     let live_while = own_page().map(|page| (&page.stopping, 0));
-    let init = Task { input: &[], tag: 0, seed: 0, worker: 0, output: Output::NONE, live_while };
+    let init = Task {
+        input: b""[..].into(),
+        tag: 0,
+        seed: 0,
+        worker: 0,
+        output: Writable::NULL,
+        live_while,
+    };
     let task = Task { input, output, ..init };
     let (outcome, returned) = as_own_worker(|| worker.start(&init)?.run(&task));
     match outcome {

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use crate::sys::view::{Readable, Writable};
+
 /// How a child runs its worker. The discriminants pass between processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -9,24 +11,14 @@ pub enum Role {
     PoolWorker = 2,
 }
 
-/// A place for a task's result, 64-byte aligned. Only C code writes through it.
-#[derive(Clone, Copy, Debug)]
-pub struct Output {
-    pub base: *mut u8,
-    pub capacity: usize,
-}
-
-impl Output {
-    pub const NONE: Self = Self { base: std::ptr::null_mut(), capacity: 0 };
-}
-
 /// One call of a worker's `init` or `run`.
 pub struct Task<'a> {
-    pub input: &'a [u8],
+    pub input: Readable<'a>,
     pub tag: u64,
     pub seed: u64,
     pub worker: u32,
-    pub output: Output,
+    /// The room for the result.
+    pub output: Writable<'a>,
     /// The task is cancelled once this word no longer holds the value beside it.
     pub live_while: Option<(&'a AtomicU32, u32)>,
 }

@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use once_cell::race::OnceBool;
 
-use super::memory::Mapping;
+use super::memory::{Mapping, page_size};
 use crate::{Error, Result};
 
 /// Backs a range with pages now, so that a shortage is an error here and not SIGBUS in a copy.
@@ -90,11 +90,6 @@ pub fn has_address_space(len: usize) -> bool {
     let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
     let pages = statm.split(' ').next().and_then(|pages| pages.parse::<usize>().ok());
     (pages.unwrap_or(0) * page_size() + len) as u64 <= limit
-}
-
-fn page_size() -> usize {
-    // SAFETY: sysconf has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 /// True where touching a page of shared memory can be SIGBUS, unless it was committed.

@@ -1,44 +1,100 @@
 //! Shared memory with no name: it counts against no `/dev/shm`, and goes with its last user.
 
+use std::ffi::c_void;
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use nix::sys::resource::{Resource, getrlimit};
 
 use crate::error::Doing;
-use crate::{Result, bail};
+use crate::{Kind, Result, bail};
+
+pub const HUGE_PAGE: usize = 2 << 20;
+const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
 /// A zero-filled memfd of a fixed size, whose pages are allocated when first touched. Sealed, so
 /// that no peer can shrink it and cause SIGBUS. `label` shows in `/proc/PID/maps`.
 pub fn create(label: &str, len: usize) -> Result<OwnedFd> {
-    // Growing a file past this limit raises SIGXFSZ, which would kill the host.
-    let (file_limit, _) = getrlimit(Resource::RLIMIT_FSIZE).doing("reading ulimit -f")?;
-    if len as u64 > file_limit {
-        bail!(Limit, "{len} bytes of shared memory are needed; ulimit -f allows {file_limit}");
-    }
+    create_sealed(label, len, SealFlag::F_SEAL_GROW)
+}
+
+/// As `create`, but empty until `allocate` makes it grow.
+pub fn create_growing(label: &str) -> Result<OwnedFd> {
+    create_sealed(label, 0, SealFlag::empty())
+}
+
+fn create_sealed(label: &str, len: usize, seals: SealFlag) -> Result<OwnedFd> {
+    check_file_size(len)?;
     let create = || {
         let fd = memfd_create(label, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
         let file = File::from(super::fd::above_stdio(fd)?);
         file.set_len(len as u64)?;
-        let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+        let seals = seals | SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL;
         fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
         std::io::Result::Ok(file.into())
     };
     create().doing(format_args!("creating {len} bytes of shared memory"))
 }
 
+/// Growing a file past this limit raises SIGXFSZ, which would kill the host.
+fn check_file_size(len: usize) -> Result<()> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_FSIZE).doing("reading ulimit -f")?;
+    if len as u64 > limit {
+        bail!(Limit, "{len} bytes of shared memory are needed; ulimit -f allows {limit}");
+    }
+    Ok(())
+}
+
+/// Backs a range of a memfd with pages, so that touching one later cannot raise SIGBUS.
+pub fn allocate(memfd: impl AsFd, offset: usize, len: usize) -> Result<()> {
+    // A signal undoes a whole call, so a profiler's timer could starve a long one.
+    const STEP: usize = 2 << 20;
+    check_file_size(offset + len)?;
+    for start in (offset..offset + len).step_by(STEP) {
+        let step = STEP.min(offset + len - start);
+        while let Err(errno) = fallocate(&memfd, FallocateFlags::empty(), start as i64, step as i64)
+        {
+            if errno != Errno::EINTR {
+                bail!(Limit, "{len} bytes of memory are needed: {}", errno.desc());
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn page_size() -> usize {
+    // SAFETY: sysconf has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Refuses a descriptor that its sender could still shrink.
+fn sealed_size(memfd: impl AsFd) -> Result<NonZeroUsize> {
+    let seals = fcntl(&memfd, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
+    let len = nix::sys::stat::fstat(&memfd).doing("sizing shared memory")?.st_size as usize;
+    NonZeroUsize::new(len)
+        .filter(|_| seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK)))
+        .ok_or_else(|| Kind::Protocol.error("the descriptor is not sealed shared memory"))
+}
+
 /// A whole memfd, mapped for reading and writing. Another process may change any byte at any time,
-/// so access is by atomics and copies, and what is read must be checked.
+/// so access is by atomics and copies, and what is read must be checked. Nothing in `sys`
+/// gives a reference to its plain bytes.
+///
+/// Copies are `memmove`, since Rust has no bytewise atomic one. A protocol must order its own
+/// copies by atomics; one that races with a broken peer is garbled, but stays in bounds.
 #[derive(Debug)]
 pub struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    /// The address range that it lies in.
+    reserved: (NonNull<c_void>, usize),
 }
 
 // SAFETY: the mapping belongs to no thread, and its methods allow for concurrent writers.
@@ -47,22 +103,43 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Refuses a descriptor that its sender could still shrink. The descriptor may be closed after.
+    /// The descriptor may be closed after.
     pub fn new(memfd: impl AsFd) -> Result<Self> {
-        let seals = fcntl(&memfd, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
-        let len = nix::sys::stat::fstat(&memfd).doing("sizing shared memory")?.st_size as usize;
-        let (Ok(true), Some(length)) =
-            (seals.map(|seals| seals.contains(SealFlag::F_SEAL_SHRINK)), NonZeroUsize::new(len))
-        else {
-            bail!(Protocol, "the descriptor is not sealed shared memory");
-        };
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let len = sealed_size(&memfd)?;
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
-        let base = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, memfd, 0) }
+        let start = unsafe { mmap(None, len, READ_WRITE, MapFlags::MAP_SHARED, memfd, 0) }
             .doing(format_args!("mapping {len} bytes of shared memory"))?;
-        Ok(Self { base: base.cast(), len })
+        Ok(Self { base: start.cast(), len: len.get(), reserved: (start, len.get()) })
     }
 
+    /// As `new`, on a huge page's boundary, so that it can be backed by them.
+    pub fn for_huge_pages(memfd: impl AsFd) -> Result<Self> {
+        let len = sealed_size(&memfd)?;
+        let refused = |errno: Errno| {
+            Kind::Limit.error(format!("{len} bytes of address space are needed: {}", errno.desc()))
+        };
+        let room = len.saturating_add(HUGE_PAGE);
+        // SAFETY: the kernel picks the address, so no existing memory is replaced.
+        let start =
+            unsafe { mmap_anonymous(None, room, ProtFlags::PROT_NONE, MapFlags::MAP_PRIVATE) }
+                .map_err(refused)?;
+        let base = start.map_addr(|at| at.saturating_add(at.get().wrapping_neg() % HUGE_PAGE));
+        let mapping = Self { base: base.cast(), len: len.get(), reserved: (start, room.get()) };
+        let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
+        // SAFETY: this replaces only part of the range that was reserved above.
+        unsafe { mmap(Some(base.addr()), len, READ_WRITE, flags, memfd, 0) }.map_err(refused)?;
+        Ok(mapping)
+    }
+
+    /// Asks for one huge page in place of the small ones at `offset`. False if there is none.
+    pub fn use_huge_page(&self, offset: usize) -> bool {
+        const MADV_COLLAPSE: i32 = 25;
+        let start = self.pointer(offset, HUGE_PAGE).cast();
+        // SAFETY: inside the mapping, and the advice keeps its contents.
+        unsafe { libc::madvise(start, HUGE_PAGE, MADV_COLLAPSE) == 0 }
+    }
+
+    #[inline]
     pub fn size(&self) -> usize {
         self.len
     }
@@ -103,8 +180,8 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped, and no borrow of it outlives `self`.
-        let _ = unsafe { munmap(self.base.cast(), self.len) };
+        // SAFETY: this is the range that was mapped, and no borrow of it outlives `self`.
+        let _ = unsafe { munmap(self.reserved.0, self.reserved.1) };
     }
 }
 

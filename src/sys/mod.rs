@@ -13,15 +13,16 @@ pub mod futex;
 pub mod global;
 pub mod group;
 pub mod job_clock;
+pub mod library;
 mod load;
 pub mod logging;
 pub mod memory;
 #[cfg(test)]
 pub mod model;
 pub mod mpi_libraries;
-pub mod pool;
 pub mod process;
 pub mod procfs;
 pub mod spin;
 pub mod sync;
 pub mod thread;
+pub mod view;

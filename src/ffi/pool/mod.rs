@@ -15,8 +15,8 @@ use self::stats::pcoord_pool_stats_t;
 use super::args::{self, Out};
 use super::barrier;
 use super::status::{PCOORD_OK, pcoord_status_t};
+use crate::pool::shm::Memory;
 use crate::pool::{self, Delivery, Pool};
-use crate::sys::pool::memory::Memory;
 use crate::{Result, bail, text};
 
 /// Workers, and the arena that they write their results in. In a fork of the process that made it,
@@ -63,7 +63,7 @@ impl pcoord_pool_t {
         let (pool, timeout) = (self.pool()?, args::timeout(timeout_ms, "timeout_ms")?);
         let (most, mut places) = (out.len(), out.iter_mut());
         pool.wait(least, most, timeout, |Delivery { slot, tag, outcome }| {
-            let data = pool.memory().output(slot).cast();
+            let data = pool.memory().output(slot).as_ptr().cast();
             let fill = |result: &mut OwnedResult| {
                 result.error = outcome.as_ref().err().map(|error| text::c_string(&error.message));
                 let error = result.error.as_deref().unwrap_or(c"").as_ptr();
@@ -94,7 +94,7 @@ pub unsafe extern "C" fn pcoord_pool_create(
         // SAFETY: the header's contract.
         let (out, options) = unsafe { (Out::new(out, "out")?, options::read(options, "options")?) };
         let pool = Pool::create(&options, args::timeout(timeout_ms, "timeout_ms")?)?;
-        let depth = pool.memory().board.shape().buffers;
+        let depth = pool.memory().control.shape().buffers;
         out.give(pcoord_pool_t(Lender::new(pool, depth, Pool::close)?));
         Ok(())
     })
@@ -250,7 +250,7 @@ pub unsafe extern "C" fn pcoord_pool_workers(pool: *const pcoord_pool_t) -> u32 
     barrier::value("pcoord_pool_workers", 0, || {
         // SAFETY: the header's contract.
         let pool = unsafe { args::handle(pool, "pool") }?;
-        Ok(pool.pool()?.memory().board.shape().workers as u32)
+        Ok(pool.pool()?.memory().control.shape().workers as u32)
     })
 }
 
@@ -316,8 +316,8 @@ pub(super) unsafe fn give_arena(
     // SAFETY: the caller's contract.
     let (base, len) = unsafe { (Out::new(base, "base"), Out::new(len, "len")) };
     let (base, len) = (base?, len?);
-    let arena = &memory?.arena;
-    base.set(arena.pointer(0, 0).cast());
+    let arena = memory?.arena();
+    base.set(arena.as_ptr().cast());
     len.set(arena.size());
     Ok(())
 }

@@ -3,14 +3,15 @@
 //!
 //! Parent and child may link different releases: fields may only be appended.
 
-use std::ops::Deref;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 
 use crate::sys::clock::monotonic_ns;
 use crate::sys::memory::Mapping;
-use crate::{Result, bail};
+use crate::sys::view::{Mapped, atomic_structs};
+use crate::{Kind, Result};
 
 pub const MESSAGE_BYTES: usize = 64 << 10;
 pub const NAME_BYTES: usize = 256;
@@ -20,10 +21,50 @@ pub const MOST_FRAMES: usize = 128;
 /// For a frame that lies in no file.
 pub const NO_MODULE: u32 = u32::MAX;
 
-#[repr(C)]
-pub struct Text<const CAPACITY: usize> {
-    len: AtomicU32,
-    bytes: [AtomicU8; CAPACITY],
+atomic_structs! {
+    pub struct Text[const CAPACITY] {
+        len: AtomicU32,
+        bytes: [AtomicU8; CAPACITY],
+    }
+
+    pub struct Frame {
+        pub address: AtomicU64,
+        pub module: AtomicU32,
+    }
+
+    /// An executable or shared library that some frame lies in.
+    pub struct Module {
+        /// Tells modules apart in the child; zero for a free entry.
+        pub key: AtomicU64,
+        pub base: AtomicU64,
+        pub build_id: Text<32>,
+        pub path: Text<1024>,
+    }
+
+    pub struct Descriptor {
+        pub inode: AtomicU64,
+        pub number: AtomicI32,
+    }
+
+    /// Whatever a child that ends well touches lies in the first 4 KiB.
+    pub struct Page {
+        /// Times are `CLOCK_MONOTONIC` nanoseconds, or zero.
+        pub failed_at: AtomicU64,
+        pub peer_lost_at: AtomicU64,
+        /// One more than the code given to `exit`, or zero.
+        pub exit_code: AtomicU32,
+        pub signal: AtomicI32,
+        /// Set by the parent when it shuts the child down.
+        pub stopping: AtomicU32,
+        pub frame_count: AtomicU32,
+        pub descriptor_count: AtomicU32,
+        pub descriptors: [Descriptor; MOST_DESCRIPTORS],
+        pub name: Text<NAME_BYTES>,
+        pub frames: [Frame; MOST_FRAMES],
+        pub message: Text<MESSAGE_BYTES>,
+        pub worker: Text<WORKER_BYTES>,
+        pub modules: [Module; 24],
+    }
 }
 
 impl<const CAPACITY: usize> Text<CAPACITY> {
@@ -48,49 +89,6 @@ impl<const CAPACITY: usize> Text<CAPACITY> {
     }
 }
 
-#[repr(C)]
-pub struct Frame {
-    pub address: AtomicU64,
-    pub module: AtomicU32,
-}
-
-/// An executable or shared library that some frame lies in.
-#[repr(C)]
-pub struct Module {
-    /// Tells modules apart in the child; zero for a free entry.
-    pub key: AtomicU64,
-    pub base: AtomicU64,
-    pub build_id: Text<32>,
-    pub path: Text<1024>,
-}
-
-#[repr(C)]
-pub struct Descriptor {
-    pub inode: AtomicU64,
-    pub number: AtomicI32,
-}
-
-/// Whatever a child that ends well touches lies in the first 4 KiB.
-#[repr(C)]
-pub struct Page {
-    /// Times are `CLOCK_MONOTONIC` nanoseconds, or zero.
-    pub failed_at: AtomicU64,
-    pub peer_lost_at: AtomicU64,
-    /// One more than the code given to `exit`, or zero.
-    pub exit_code: AtomicU32,
-    pub signal: AtomicI32,
-    /// Set by the parent when it shuts the child down.
-    pub stopping: AtomicU32,
-    pub frame_count: AtomicU32,
-    pub descriptor_count: AtomicU32,
-    pub descriptors: [Descriptor; MOST_DESCRIPTORS],
-    pub name: Text<NAME_BYTES>,
-    pub frames: [Frame; MOST_FRAMES],
-    pub message: Text<MESSAGE_BYTES>,
-    pub worker: Text<WORKER_BYTES>,
-    pub modules: [Module; 24],
-}
-
 impl Page {
     pub fn note_failure(&self) {
         let _ = self.failed_at.compare_exchange(0, monotonic_ns(), Relaxed, Relaxed);
@@ -105,23 +103,13 @@ impl Page {
     }
 }
 
-pub struct SharedPage(Mapping);
+pub type SharedPage = Mapped<Page>;
 
 impl SharedPage {
     pub fn map(memfd: impl AsFd) -> Result<Self> {
-        let mapping = Mapping::new(memfd)?;
-        if mapping.size() < size_of::<Page>() {
-            bail!(Protocol, "the report page has only {} bytes", mapping.size());
-        }
-        Ok(Self(mapping))
-    }
-}
-
-impl Deref for SharedPage {
-    type Target = Page;
-
-    fn deref(&self) -> &Page {
-        // SAFETY: the mapping is page-aligned and large enough, and `Page` holds only atomics.
-        unsafe { &*self.0.pointer(0, size_of::<Page>()).cast() }
+        let mapping = Arc::new(Mapping::new(memfd)?);
+        Self::one(&mapping, 0).ok_or_else(|| {
+            Kind::Protocol.error(format!("the report page has only {} bytes", mapping.size()))
+        })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use loom::cell::Cell;
 
 use super::ring::{Claim, Phase, Ring, State};
-use super::sleep::{ANY_TASK, Bell, Sleepers};
+use super::sleep::{ANY_TASK, OwnerWaker, Sleepers};
 use crate::sys::atomics::Atomic;
 use crate::sys::model::{ModelU32, ModelU64, check, spawn};
 
@@ -18,9 +18,9 @@ struct Model<const FENCES: bool> {
     states: [ModelU64<FENCES>; 2],
     payloads: [Cell<u64>; 2],
     asleep: [ModelU64<FENCES>; 1],
-    gates: [ModelU32<FENCES>; 2],
+    futexes: [ModelU32<FENCES>; 2],
     wanted: ModelU64<FENCES>,
-    bell: ModelU32<FENCES>,
+    waker: ModelU32<FENCES>,
 }
 
 impl<const FENCES: bool> Model<FENCES> {
@@ -29,11 +29,11 @@ impl<const FENCES: bool> Model<FENCES> {
     }
 
     fn sleepers(&self) -> Sleepers<'_, ModelU64<FENCES>, ModelU32<FENCES>> {
-        Sleepers { bits: &self.asleep, gates: &self.gates }
+        Sleepers { bits: &self.asleep, futexes: &self.futexes }
     }
 
-    fn bell(&self) -> Bell<'_, ModelU64<FENCES>, ModelU32<FENCES>> {
-        Bell { wanted: &self.wanted, gate: &self.bell }
+    fn owner_waker(&self) -> OwnerWaker<'_, ModelU64<FENCES>, ModelU32<FENCES>> {
+        OwnerWaker { wanted: &self.wanted, futex: &self.waker }
     }
 
     /// Loom fails the test if this access is not exclusive.
@@ -64,15 +64,15 @@ impl<const FENCES: bool> Model<FENCES> {
     fn finish(&self, slot: usize) {
         let ticket = FIRST + slot as u64;
         self.states[slot].store(State::new(ticket, 0, Phase::Succeeded).0, Release);
-        self.bell().announce(ticket);
+        self.owner_waker().announce(ticket);
     }
 
     fn collect(&self, slot: usize, ticket: u64) {
         let ended = || State(self.states[slot].load(Acquire)).phase() == Some(Phase::Succeeded);
         while !ended() {
-            let seen = self.bell().listen(ticket);
+            let seen = self.owner_waker().listen(ticket);
             if !ended() {
-                self.bell().wait(seen, None);
+                self.owner_waker().wait(seen, None);
             }
         }
     }

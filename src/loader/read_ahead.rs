@@ -1,4 +1,4 @@
-//! The bounded queue between a source's thread and the ledger.
+//! The bounded queue between a source's thread and the `BatchQueue`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::Result;
 use crate::pool::items::Items;
 
 /// The items of whole batches, then how the epoch ended.
-pub struct Inbox {
+pub struct ReadAhead {
     pub batches: VecDeque<Items>,
     pub capacity: usize,
     pub spare: Vec<Items>,
@@ -23,7 +23,7 @@ pub struct Inbox {
     producer: Unparker,
 }
 
-impl Inbox {
+impl ReadAhead {
     pub fn new(capacity: usize, turn: Arc<AtomicU64>, producer: Unparker) -> Self {
         let (batches, spare) = Default::default();
         Self { batches, capacity, spare, end: None, request: None, turn, producer }

@@ -18,19 +18,19 @@ fn wake(futex: &impl Futex) {
 /// A set of sleeping workers, one bit each. A count could not be repaired after a death.
 pub struct Sleepers<'a, W, G> {
     pub bits: &'a [W],
-    pub gates: &'a [G],
+    pub futexes: &'a [G],
 }
 
 impl<W: Atomic<u64>, G: Futex> Sleepers<'_, W, G> {
     /// Sleeps until woken, unless `has_news`, which must only look and not claim: a wake-up spent
     /// on a worker that already has a task would leave the next task waiting.
     pub fn sleep(&self, worker: usize, limit: Option<Duration>, has_news: impl FnOnce() -> bool) {
-        let gate = &self.gates[worker];
-        let seen = gate.load(Acquire);
+        let futex = &self.futexes[worker];
+        let seen = futex.load(Acquire);
         self.bits[worker / 64].fetch_or(1 << (worker % 64), AcqRel);
         W::fence();
         if !has_news() {
-            gate.wait(seen, Deadline::within(limit));
+            futex.wait(seen, Deadline::within(limit));
         }
         self.remove(worker);
     }
@@ -54,8 +54,8 @@ impl<W: Atomic<u64>, G: Futex> Sleepers<'_, W, G> {
             while bits != 0 && wanted > 0 {
                 let worker = index * 64 + bits.trailing_zeros() as usize;
                 bits &= bits - 1;
-                if let Some(gate) = self.gates.get(worker).filter(|_| self.remove(worker)) {
-                    wake(gate);
+                if let Some(futex) = self.futexes.get(worker).filter(|_| self.remove(worker)) {
+                    wake(futex);
                     wanted -= 1;
                 }
             }
@@ -69,30 +69,30 @@ pub const ANY_TASK: u64 = 0;
 pub const WORKER_IDLE: u64 = u64::MAX - 1;
 
 /// Wakes the owner's waiting threads when a task at or beyond a chosen ticket ends.
-pub struct Bell<'a, W, G> {
+pub struct OwnerWaker<'a, W, G> {
     /// The complement of the lowest ticket that anyone waits for, so that zero is nobody.
     pub wanted: &'a W,
-    pub gate: &'a G,
+    pub futex: &'a G,
 }
 
-impl<W: Atomic<u64>, G: Futex> Bell<'_, W, G> {
-    /// Asks to be woken for `ticket`. Look once more, then pass the result to [`Bell::wait`].
+impl<W: Atomic<u64>, G: Futex> OwnerWaker<'_, W, G> {
+    /// Asks to be woken for `ticket`. Look once more, then pass the result to [`OwnerWaker::wait`].
     pub fn listen(&self, ticket: u64) -> u32 {
-        let seen = self.gate.load(Acquire);
+        let seen = self.futex.load(Acquire);
         self.wanted.fetch_max(!ticket, AcqRel);
         W::fence();
         seen
     }
 
     pub fn wait(&self, seen: u32, limit: Option<Duration>) {
-        self.gate.wait(seen, Deadline::within(limit));
+        self.futex.wait(seen, Deadline::within(limit));
     }
 
     /// Call after the state that `ticket` stands for has been written.
     pub fn announce(&self, ticket: u64) {
         W::fence();
         if !self.wanted.load(Relaxed) <= ticket {
-            self.ring();
+            self.wake_all();
         }
     }
 
@@ -102,8 +102,8 @@ impl<W: Atomic<u64>, G: Futex> Bell<'_, W, G> {
     }
 
     /// Wakes every listener. Also makes good an announcement that a death cut short.
-    pub fn ring(&self) {
+    pub fn wake_all(&self) {
         self.wanted.fetch_and(0, AcqRel);
-        wake(self.gate);
+        wake(self.futex);
     }
 }

@@ -4,13 +4,12 @@ use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
 
 use nix::sched::{CpuSet, sched_getaffinity};
-use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::getppid;
 
 use crate::{Result, bail};
 
 /// Refuses more memory than is free. Allocating it would not fail, but wake the OOM killer.
-pub fn check(needed: usize) -> Result<()> {
+pub fn check_memory(needed: usize) -> Result<()> {
     let machine = read_to_string("/proc/meminfo").ok().and_then(|text| {
         Some((field(&text, "MemAvailable:")? + field(&text, "SwapFree:").unwrap_or(0)) * 1024)
     });
@@ -21,16 +20,6 @@ pub fn check(needed: usize) -> Result<()> {
     match cgroups("memory").iter().filter_map(|group| memory_left(group)).min() {
         Some(left) if needed as u64 > left => {
             bail!(Limit, "{needed} bytes of memory are needed; the cgroup's limit leaves {left}")
-        }
-        _ => Ok(()),
-    }
-}
-
-/// Growing a file past `ulimit -f` would raise SIGXFSZ.
-pub fn check_file_size(needed: usize) -> Result<()> {
-    match getrlimit(Resource::RLIMIT_FSIZE) {
-        Ok((limit, _)) if needed as u64 > limit => {
-            bail!(Limit, "{needed} bytes of shared memory are needed; ulimit -f allows {limit}")
         }
         _ => Ok(()),
     }

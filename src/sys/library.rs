@@ -13,11 +13,14 @@ pub enum Symbol {
 }
 
 /// Loads `library` for good, since threads and exit handlers of its own may outlive any user.
-pub fn find(library: &str, symbol: &str) -> Result<Symbol> {
+///
+/// # Safety
+/// The library's constructors run, and must be sound.
+pub unsafe fn find(library: &str, symbol: &str) -> Result<Symbol> {
     let c_string =
         |text| CString::new(text).map_err(|_| Kind::Invalid.error("a name holds a zero byte"));
     let (library_name, symbol_name) = (c_string(library)?, c_string(symbol)?);
-    // SAFETY: the name is a C string, and the caller chose to run this library's code.
+    // SAFETY: the name is a C string, and the caller vouches for the library.
     let handle = unsafe { libc::dlopen(library_name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
     if handle.is_null() {
         // SAFETY: after a failure, dlerror gives this thread a C string.

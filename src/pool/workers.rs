@@ -8,13 +8,13 @@ use super::options::{Mode, Options};
 use super::pace;
 use super::runner::{self, Runner};
 use super::shared::Shared;
-use super::supervisor::{self, Orders};
+use super::shm::Memory;
+use super::shm::control::Shape;
+use super::shm::ring::{Phase, State};
+use super::shm::sleep::ANY_TASK;
+use super::supervisor::{self, SupervisorHandle};
 use crate::process::protect_thread;
 use crate::process::worker::Worker;
-use crate::sys::pool::board::Shape;
-use crate::sys::pool::memory::Memory;
-use crate::sys::pool::ring::{Phase, State};
-use crate::sys::pool::sleep::ANY_TASK;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::{self, Thread};
 use crate::{Deadline, Error, Kind, Result, bail, text};
@@ -25,63 +25,69 @@ const CLOSING_GRACE: Duration = Duration::from_secs(1);
 /// How long killed processes get to disappear.
 const PROCESS_EXIT: Duration = Duration::from_secs(10);
 
-enum Staff {
+enum Execution {
     Threads,
     Inline(Mutex<Option<Runner>>),
-    Processes(Arc<Orders>),
+    Processes(Arc<SupervisorHandle>),
 }
 
-pub struct Crew {
+pub struct Workers {
     pub shared: Arc<Shared>,
-    staff: Staff,
+    execution: Execution,
     /// With processes, the first is the supervisor.
     threads: Mutex<Vec<Thread>>,
 }
 
-impl Crew {
+impl Workers {
     /// Returns once every worker's init has succeeded.
     pub fn start(options: &Options<'_>, shape: Shape, timeout: Option<Duration>) -> Result<Self> {
         let deadline = Deadline::within(timeout);
         let (memory, descriptors) = Memory::create(shape, options.config)?;
         // Half of the time is left for the inits.
-        memory.arena.prefer_huge_pages(Deadline::within(timeout.map(|timeout| timeout / 2)));
+        memory.prefer_huge_pages(Deadline::within(timeout.map(|timeout| timeout / 2)));
         let name = match &options.mode {
             Mode::Threads(worker) | Mode::Inline(worker) => worker.name(),
             Mode::Processes(host) => host.worker(),
         };
         let shared = Arc::new(Shared::new(memory, name.to_owned()));
-        let mut crew =
-            Self { shared: shared.clone(), staff: Staff::Threads, threads: Mutex::default() };
-        let hired = match &options.mode {
+        let mut workers = Self {
+            shared: shared.clone(),
+            execution: Execution::Threads,
+            threads: Mutex::default(),
+        };
+        let begun = match &options.mode {
             Mode::Threads(worker) => {
-                (0..shape.workers).try_for_each(|index| crew.hire(index, worker.clone()))
+                (0..shape.workers).try_for_each(|index| workers.start_thread(index, worker.clone()))
             }
             Mode::Inline(worker) => {
-                crew.staff =
-                    Staff::Inline(Mutex::new(Runner::start(shared.memory.clone(), 0, &**worker)));
+                workers.execution = Execution::Inline(Mutex::new(Runner::start(
+                    shared.memory.clone(),
+                    0,
+                    &**worker,
+                )));
                 Ok(())
             }
             Mode::Processes(host) => {
-                let (orders, supervise) =
+                let (handle, supervise) =
                     supervisor::prepare(shared, host, options, descriptors, timeout)?;
-                crew.staff = Staff::Processes(orders);
-                crew.spawn("pcoord-pool", supervise)
+                workers.execution = Execution::Processes(handle);
+                workers.spawn("pcoord-pool", supervise)
             }
         };
-        if let Err(error) = hired.and_then(|()| crew.await_inits(deadline)) {
-            let threads = matches!(crew.staff, Staff::Threads);
-            let _ = crew.shutdown(if threads {
+        if let Err(error) = begun.and_then(|()| workers.await_inits(deadline)) {
+            let threads = matches!(workers.execution, Execution::Threads);
+            let _ = workers.shutdown(if threads {
                 deadline.at_least(THREAD_EXIT)
             } else {
                 Deadline::after(Duration::ZERO)
             });
             return Err(error);
         }
-        let _ = crew.shared.started.set(());
-        Ok(crew)
+        let _ = workers.shared.started.set(());
+        Ok(workers)
     }
 
-    fn hire(&self, index: usize, worker: Arc<dyn Worker>) -> Result<()> {
+    fn start_thread(&self, index: usize, worker: Arc<dyn Worker>) -> Result<()> {
         let memory = self.shared.memory.clone();
         self.spawn(&self.shared.short_name(index), move || {
             if let Some(mut runner) = Runner::start(memory, index as u32, &*worker) {
@@ -107,12 +113,12 @@ impl Crew {
     }
 
     fn await_inits(&self, deadline: Deadline) -> Result<()> {
-        let board = self.shared.board();
+        let control = self.shared.control();
         loop {
-            let seen = board.bell().listen(ANY_TASK);
+            let seen = control.owner_waker().listen(ANY_TASK);
             let mut late = Vec::new();
-            for index in 0..board.shape().workers {
-                match runner::init_outcome(board, index) {
+            for index in 0..control.shape().workers {
+                match runner::init_outcome(control, index) {
                     Some(outcome) => outcome.map_err(|error| {
                         error.context(format!("init of {}", self.shared.describe(index)))
                     })?,
@@ -130,17 +136,17 @@ impl Crew {
                     (text::numbered("worker", late), text::quoted(&self.shared.name));
                 bail!(Timeout, "init had not returned in {late} of {name}");
             }
-            board.bell().wait(seen, deadline.remaining());
+            control.owner_waker().wait(seen, deadline.remaining());
         }
     }
 
     pub fn is_inline(&self) -> bool {
-        matches!(self.staff, Staff::Inline(_))
+        matches!(self.execution, Execution::Inline(_))
     }
 
     /// In inline mode, runs a waiting task here, unless another thread is running one.
     pub fn run_inline(&self) -> bool {
-        let Staff::Inline(runner) = &self.staff else {
+        let Execution::Inline(runner) = &self.execution else {
             return false;
         };
         let ran = runner.try_lock().is_some_and(|mut runner| {
@@ -150,7 +156,7 @@ impl Crew {
         });
         if ran {
             // Whoever found the runner taken can have it now.
-            self.shared.board().bell().announce(ANY_TASK);
+            self.shared.control().owner_waker().announce(ANY_TASK);
         }
         ran
     }
@@ -158,43 +164,43 @@ impl Crew {
     /// Finds workers for `count` tasks that have just been published.
     #[inline]
     pub fn announce(&self, count: usize) {
-        let board = self.shared.board();
-        board.asleep().wake(count);
-        match &self.staff {
-            Staff::Inline(_) => return board.bell().announce(ANY_TASK),
-            Staff::Processes(orders) => orders.watch_the_clock(),
-            Staff::Threads => {}
+        let control = self.shared.control();
+        control.asleep().wake(count);
+        match &self.execution {
+            Execution::Inline(_) => return control.owner_waker().announce(ANY_TASK),
+            Execution::Processes(handle) => handle.watch_the_clock(),
+            Execution::Threads => {}
         }
-        if board.bell().has_listener() {
-            pace::rouse_nappers(board);
+        if control.owner_waker().has_listener() {
+            pace::end_naps(control);
         }
     }
 
     /// Stops the workers. TIMEOUT if a thread outlasts the grace.
     pub fn shutdown(&self, grace: Deadline) -> Result<()> {
         self.shared.stop();
-        if let Staff::Processes(orders) = &self.staff {
-            orders.kill_at(grace);
+        if let Execution::Processes(handle) = &self.execution {
+            handle.kill_at(grace);
         }
         if self.shared.is_served_by_this_thread() {
             return Ok(());
         }
-        let deadline = match &self.staff {
-            Staff::Processes(orders) => {
-                if !orders.await_dismissal(grace.extended(PROCESS_EXIT)) {
+        let deadline = match &self.execution {
+            Execution::Processes(handle) => {
+                if !handle.await_end(grace.extended(PROCESS_EXIT)) {
                     let name = text::quoted(&self.shared.name);
                     bail!(Timeout, "a killed worker of {name} is stuck in the kernel");
                 }
                 grace.at_least(THREAD_EXIT)
             }
-            Staff::Inline(runner) => {
+            Execution::Inline(runner) => {
                 let mut runner =
                     runner.try_lock_until(grace).ok_or_else(|| self.still_running())?;
                 self.shared.serve(|| *runner = None);
                 grace.at_least(THREAD_EXIT)
             }
-            Staff::Threads if self.busy_workers().is_empty() => grace.at_least(THREAD_EXIT),
-            Staff::Threads => grace,
+            Execution::Threads if self.busy_workers().is_empty() => grace.at_least(THREAD_EXIT),
+            Execution::Threads => grace,
         };
         let mut live_threads = self.shared.live_threads.lock();
         while *live_threads > 0 {
@@ -214,11 +220,9 @@ impl Crew {
         if self.shutdown(Deadline::after(CLOSING_GRACE)).is_ok() {
             return;
         }
-        match &self.staff {
+        match &self.execution {
             // The supervisor is left to reap a stuck process, since it runs no callback.
-            Staff::Processes(orders)
-                if !orders.await_dismissal(Deadline::after(Duration::ZERO)) =>
-            {
+            Execution::Processes(handle) if !handle.await_end(Deadline::after(Duration::ZERO)) => {
                 self.threads.lock().drain(..).skip(1).for_each(Thread::join);
             }
             _ => drop(self.shutdown(Deadline::Never)),
@@ -226,7 +230,8 @@ impl Crew {
     }
 
     fn busy_workers(&self) -> Vec<u32> {
-        let states = self.shared.board().slots().iter().map(|slot| State(slot.state.load(Relaxed)));
+        let states =
+            self.shared.control().slots().iter().map(|slot| State(slot.state.load(Relaxed)));
         let mut busy: Vec<_> = states
             .filter(|state| state.phase() == Some(Phase::Running))
             .map(State::worker)

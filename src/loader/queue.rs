@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 
 use super::batch::{BadSample, Batch, OnBad};
-use super::inbox::Inbox;
 use super::order::{Order, Shard};
-use crate::pool::flights::{Flights, Job, Landing};
+use super::read_ahead::ReadAhead;
+use crate::pool::in_flight::{Finished, InFlight, NewTask};
+use crate::pool::shm::Memory;
+use crate::pool::shm::sleep::ANY_TASK;
 use crate::sys::allocate;
-use crate::sys::pool::memory::Memory;
-use crate::sys::pool::sleep::ANY_TASK;
 use crate::{Error, Result};
 
 /// How many other indices are tried for a bad sample before one of its batch is copied instead.
@@ -17,7 +17,7 @@ const MAX_REPLACEMENTS: u32 = 8;
 /// Where an epoch's samples come from.
 pub enum Feed {
     Range { samples: u64, shuffle: bool },
-    Stream(Inbox),
+    Stream(ReadAhead),
 }
 
 struct Epoch {
@@ -41,7 +41,7 @@ pub enum Front {
     Over(Result<()>),
 }
 
-pub struct Ledger {
+pub struct BatchQueue {
     pub feed: Feed,
     shard: Shard,
     seed: u64,
@@ -51,13 +51,13 @@ pub struct Ledger {
     /// A stack, so that the warmest buffer is used next.
     free: Vec<usize>,
     /// Launched buffers, in the order of delivery.
-    line: VecDeque<usize>,
+    to_deliver: VecDeque<usize>,
     failures: Vec<(usize, Error)>,
     pub held: usize,
     pub launched_samples: u64,
 }
 
-impl Ledger {
+impl BatchQueue {
     pub fn new(feed: Feed, shard: Shard, seed: u64, on_bad: OnBad, depth: usize) -> Result<Self> {
         let mut batches = allocate::collect((0..depth).map(|_| Batch::default()))?;
         // Small allocations may leave no memory even for an error's message.
@@ -74,7 +74,7 @@ impl Ledger {
             epoch: None,
             batches,
             free: allocate::collect((0..depth).rev())?,
-            line: allocate::reserved(depth)?.into(),
+            to_deliver: allocate::reserved(depth)?.into(),
             failures: Vec::new(),
             held: 0,
             launched_samples: 0,
@@ -94,26 +94,29 @@ impl Ledger {
     }
 
     /// Drops what is left of the current epoch, and begins another.
-    pub fn start(&mut self, flights: &mut Flights, number: u64, first_batch: u64) {
+    pub fn start(&mut self, in_flight: &mut InFlight, number: u64, first_batch: u64) {
         let batch_size = self.batch_size();
-        // A buffer with a sample still running is freed when that sample lands.
-        self.free.extend(self.line.drain(..).filter(|&buffer| self.batches[buffer].in_flight == 0));
-        flights.abandon_all(|slot, _| forget(&mut self.batches, &mut self.free, slot / batch_size));
+        // A buffer with a sample still running is freed when that sample finishes.
+        self.free.extend(
+            self.to_deliver.drain(..).filter(|&buffer| self.batches[buffer].in_flight == 0),
+        );
+        in_flight
+            .abandon_all(|slot, _| forget(&mut self.batches, &mut self.free, slot / batch_size));
         let order = match &mut self.feed {
             Feed::Range { samples, shuffle } => {
                 Some(Order::new(self.shard, *samples, shuffle.then_some(self.seed), number))
             }
-            Feed::Stream(inbox) => {
-                inbox.restart(number, first_batch);
+            Feed::Stream(read_ahead) => {
+                read_ahead.restart(number, first_batch);
                 None
             }
         };
         self.epoch = Some(Epoch { number, next_batch: first_batch, order, end: None });
-        self.refill(flights);
+        self.refill(in_flight);
     }
 
     /// Launches batches while there are buffers for them.
-    pub fn refill(&mut self, flights: &mut Flights) {
+    pub fn refill(&mut self, in_flight: &mut InFlight) {
         let batch_size = self.batch_size();
         let Some(epoch) = &mut self.epoch else {
             return;
@@ -122,7 +125,9 @@ impl Ledger {
             let mut indices = epoch.order.and_then(|order| order.batch(epoch.next_batch));
             match &mut self.feed {
                 Feed::Range { .. } if indices.is_none() => return epoch.end = Some(Ok(())),
-                Feed::Stream(inbox) if inbox.is_empty() => return epoch.end = inbox.take_end(),
+                Feed::Stream(read_ahead) if read_ahead.is_empty() => {
+                    return epoch.end = read_ahead.take_end();
+                }
                 _ => {}
             }
             let Some(buffer) = self.free.pop() else {
@@ -134,47 +139,47 @@ impl Ledger {
                 let (at, slot) = (batch.indices.len(), buffer * batch_size + batch.indices.len());
                 let position = batch.number * batch_size as u64 + at as u64;
                 let seed = self.shard.seed(self.seed, batch.epoch, position, 0);
-                flights.launch(slot, Job { tag: index, seed, input });
+                in_flight.launch(slot, NewTask { tag: index, seed, input });
                 batch.indices.push(index);
                 batch.lens.push(0);
                 batch.in_flight += 1;
-                batch.last = Some((slot, flights.ticket(slot)));
+                batch.last = Some((slot, in_flight.ticket(slot)));
             };
             match &mut self.feed {
                 Feed::Range { .. } => indices
                     .iter_mut()
                     .flatten()
                     .for_each(|index| launch(index, &index.to_ne_bytes())),
-                Feed::Stream(inbox) => inbox.take_batch(launch),
+                Feed::Stream(read_ahead) => read_ahead.take_batch(launch),
             }
             self.launched_samples += batch.indices.len() as u64;
-            self.line.push_back(buffer);
+            self.to_deliver.push_back(buffer);
             epoch.next_batch += 1;
         }
     }
 
     /// Catches up with the workers.
-    pub fn harvest(&mut self, flights: &mut Flights) {
+    pub fn collect(&mut self, in_flight: &mut InFlight) {
         let batch_size = self.batch_size();
-        flights.harvest(|slot, landing| {
+        in_flight.collect(|slot, finished| {
             let batch = &mut self.batches[slot / batch_size];
             batch.last.take_if(|(last, _)| *last == slot);
-            match landing {
-                Landing::Abandoned => forget(&mut self.batches, &mut self.free, slot / batch_size),
-                Landing::Ended(Ok(len)) => {
+            match finished {
+                Finished::Abandoned => forget(&mut self.batches, &mut self.free, slot / batch_size),
+                Finished::Ended(Ok(len)) => {
                     batch.lens[slot % batch_size] = len;
                     batch.in_flight -= 1;
                 }
-                Landing::Ended(Err(error)) => self.failures.push((slot, *error)),
+                Finished::Ended(Err(error)) => self.failures.push((slot, *error)),
             }
         });
         while let Some((slot, error)) = self.failures.pop() {
-            self.note_bad_sample(flights, slot, error);
+            self.note_bad_sample(in_flight, slot, error);
         }
-        self.refill(flights);
+        self.refill(in_flight);
     }
 
-    fn note_bad_sample(&mut self, flights: &mut Flights, slot: usize, error: Error) {
+    fn note_bad_sample(&mut self, in_flight: &mut InFlight, slot: usize, error: Error) {
         let (buffer, at) = (slot / self.batch_size(), slot % self.batch_size());
         let batch = &mut self.batches[buffer];
         batch.bad.push(BadSample { index: batch.indices[at], error, position: Some(at) });
@@ -190,8 +195,8 @@ impl Ledger {
             Some((order.replacement(position, seed).filter(|_| attempt <= MAX_REPLACEMENTS)?, seed))
         });
         if let Some((index, seed)) = replacement {
-            flights.launch(slot, Job { tag: index, seed, input: &index.to_ne_bytes() });
-            (batch.indices[at], batch.last) = (index, Some((slot, flights.ticket(slot))));
+            in_flight.launch(slot, NewTask { tag: index, seed, input: &index.to_ne_bytes() });
+            (batch.indices[at], batch.last) = (index, Some((slot, in_flight.ticket(slot))));
         } else {
             batch.holes.push(at);
             batch.in_flight -= 1;
@@ -202,11 +207,11 @@ impl Ledger {
         let Some(epoch) = &self.epoch else {
             return Front::NotStarted;
         };
-        match (self.line.front().map(|&buffer| &self.batches[buffer]), &epoch.end) {
+        match (self.to_deliver.front().map(|&buffer| &self.batches[buffer]), &epoch.end) {
             (Some(batch), _) if batch.in_flight == 0 => Front::Ready,
             (Some(batch), _) => Front::Filling(batch.last.map_or(ANY_TASK, |(_, ticket)| ticket)),
             (None, Some(end)) => Front::Over(end.clone()),
-            _ if matches!(&self.feed, Feed::Stream(inbox) if inbox.is_empty()) => {
+            _ if matches!(&self.feed, Feed::Stream(read_ahead) if read_ahead.is_empty()) => {
                 Front::AwaitingSource
             }
             _ if self.held == self.batches.len() => Front::AllHeld,
@@ -216,21 +221,21 @@ impl Ledger {
 
     /// Hands over the batch that `front` has called ready, and its buffer.
     pub fn take(&mut self, memory: &Memory) -> Option<(usize, &Batch)> {
-        let buffer = self.line.pop_front()?;
+        let buffer = self.to_deliver.pop_front()?;
         let first_slot = buffer * self.batch_size();
         self.batches[buffer].mend(memory, first_slot, self.on_bad);
         self.held += 1;
         Some((buffer, &self.batches[buffer]))
     }
 
-    pub fn release(&mut self, flights: &mut Flights, buffer: usize) {
+    pub fn release(&mut self, in_flight: &mut InFlight, buffer: usize) {
         self.held -= 1;
         self.free.push(buffer);
-        self.refill(flights);
+        self.refill(in_flight);
     }
 
     pub fn ready_batches(&self) -> usize {
-        self.line.iter().filter(|&&buffer| self.batches[buffer].in_flight == 0).count()
+        self.to_deliver.iter().filter(|&&buffer| self.batches[buffer].in_flight == 0).count()
     }
 }
 

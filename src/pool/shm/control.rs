@@ -1,0 +1,335 @@
+//! The layout of a pool's control region. All of it is atomics, valid whatever it holds.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+use super::ring::{MAX_SLOTS, Ring};
+use super::sleep::{OwnerWaker, Sleepers};
+use crate::sys::clock;
+use crate::sys::memory::Mapping;
+use crate::sys::view::{Mapped, Writable, atomic_structs};
+use crate::{Kind, Result, bail};
+
+/// "pcpool" and the layout's version. The `pcoord` command may be of another release than its pool.
+const FORMAT: u64 = u64::from_be_bytes(*b"pcpool\x00\x01");
+pub const MAX_WORKERS: usize = 1024;
+/// An input shorter than this travels in its slot.
+pub const INLINE_INPUT: usize = 208;
+pub const CACHE_LINE: usize = 64;
+
+/// What fixes the layout of the control region and the arena, and how workers behave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub workers: usize,
+    /// The arena's buffers. Each holds the outputs of `group` slots, back to back.
+    pub buffers: usize,
+    pub group: usize,
+    pub max_output: usize,
+    pub config_len: usize,
+    /// The CPUs that the owner and its workers share.
+    pub cpus: usize,
+    pub seed: u64,
+    /// Zero the part of an output that its task did not ask for.
+    pub pad_outputs: bool,
+    /// Record when each task starts.
+    pub timed: bool,
+    /// Announce each claim, for submitters that wait for the queue to shorten.
+    pub announce_claims: bool,
+}
+
+impl Shape {
+    pub fn slots(&self) -> usize {
+        self.buffers * self.group
+    }
+
+    /// Saturates, for sizes that are about to be refused.
+    pub fn buffer_bytes(&self) -> usize {
+        self.group.saturating_mul(self.max_output).saturating_add(CACHE_LINE - 1) / CACHE_LINE
+            * CACHE_LINE
+    }
+
+    #[inline]
+    pub fn output_offset(&self, slot: usize) -> usize {
+        match self.group {
+            1 => slot * self.buffer_bytes(),
+            group => slot / group * self.buffer_bytes() + slot % group * self.max_output,
+        }
+    }
+
+    /// The room for one error message.
+    fn message_bytes(&self) -> usize {
+        ((4 << 20) / self.slots().next_power_of_two()).clamp(256, 4096)
+    }
+
+    fn to_words(self) -> [u64; 10] {
+        let Self { workers, buffers, group, max_output, config_len, cpus, .. } = self;
+        let seed = self.seed as usize;
+        let [pad, timed, claims] =
+            [self.pad_outputs, self.timed, self.announce_claims].map(usize::from);
+        [workers, buffers, group, max_output, config_len, cpus, seed, pad, timed, claims]
+            .map(|word| word as u64)
+    }
+
+    fn from_words(words: [u64; 10]) -> Self {
+        let [workers, buffers, group, max_output, config_len, cpus, seed, pad, timed, claims] =
+            words.map(|word| word as usize);
+        let [pad_outputs, timed, announce_claims] = [pad, timed, claims].map(|word| word != 0);
+        Self {
+            workers,
+            buffers,
+            group,
+            max_output,
+            config_len,
+            cpus,
+            seed: seed as u64,
+            pad_outputs,
+            timed,
+            announce_claims,
+        }
+    }
+}
+
+atomic_structs! {
+    /// Keeps words that different cores write off each other's cache lines.
+    #[repr(align(128))]
+    struct Padded<T> {
+        words: T,
+    }
+
+    /// Words that are read for every task and seldom written.
+    pub struct Flags {
+        /// Non-zero once workers are to end.
+        pub stop: AtomicU32,
+        /// A task launched in an earlier generation is cancelled.
+        pub generation: AtomicU32,
+        /// Non-zero while tasks take less time than a wake-up does.
+        pub brief: AtomicU32,
+        /// Non-zero while the consumer is so far behind that a new task is not urgent.
+        pub unhurried: AtomicU32,
+        /// Non-zero if the owner's clock stands still while the job is suspended. An owner linked with
+        /// another release may read `CLOCK_MONOTONIC`.
+        pub job_clock: AtomicU32,
+    }
+
+    struct Header {
+        format: AtomicU64,
+        shape: [AtomicU64; 10],
+        flags: Padded<Flags>,
+        head: Padded<AtomicU64>,
+        wanted: Padded<AtomicU64>,
+        waker: AtomicU32,
+        asleep: Padded<[AtomicU64; MAX_WORKERS / 64]>,
+        napping: Padded<[AtomicU64; MAX_WORKERS / 64]>,
+        futexes: [AtomicU32; MAX_WORKERS],
+    }
+
+    /// What one worker says about itself. Times are from [`Control::owner_time`].
+    #[repr(align(128))]
+    pub struct WorkerStatus {
+        /// Zero until init has returned; then `READY`, or the kind of its error.
+        pub init: AtomicU32,
+        pub task_started: AtomicU64,
+        /// Zero while idle.
+        pub busy_since: AtomicU64,
+        pub busy_before: AtomicU64,
+    }
+
+    /// One task. A short input shares the first cache line with the rest.
+    #[repr(align(128))]
+    pub struct Slot {
+        pub state: AtomicU64,
+        pub tag: AtomicU64,
+        pub seed: AtomicU64,
+        /// The input's length on the way out, and the output's on the way back.
+        pub len: AtomicU64,
+        /// Where a long input lies in the spill file.
+        pub spill_offset: AtomicU64,
+        pub generation: AtomicU32,
+        reserved: AtomicU32,
+        input: [AtomicU8; INLINE_INPUT],
+    }
+}
+
+impl WorkerStatus {
+    pub const READY: u32 = 1;
+}
+
+impl Slot {
+    /// The owner writes it before it publishes the slot, and the worker that claims it reads it.
+    #[inline]
+    pub fn input(&self) -> Writable<'_> {
+        self.input[..].into()
+    }
+}
+
+/// Whose message: a slot's task, or a worker's init.
+#[derive(Clone, Copy)]
+pub enum MessageOf {
+    Slot(usize),
+    Init(usize),
+}
+
+/// Where each array starts.
+struct Offsets {
+    statuses: usize,
+    slots: usize,
+    entries: usize,
+    messages: usize,
+    end: usize,
+}
+
+impl Offsets {
+    fn new(shape: &Shape) -> Self {
+        let statuses = size_of::<Header>();
+        let slots = statuses + shape.workers * size_of::<WorkerStatus>();
+        let entries = slots + shape.slots() * size_of::<Slot>();
+        let messages = entries + ring_len(shape) * size_of::<AtomicU64>();
+        let end = messages + (shape.slots() + shape.workers) * shape.message_bytes();
+        Self { statuses, slots, entries, messages, end }
+    }
+}
+
+fn ring_len(shape: &Shape) -> usize {
+    shape.slots().next_power_of_two()
+}
+
+/// A mapped control region. Its shape is a private copy, which no stray write can change.
+pub struct Control {
+    header: Mapped<Header>,
+    statuses: Mapped<[WorkerStatus]>,
+    slots: Mapped<[Slot]>,
+    entries: Mapped<[AtomicU64]>,
+    messages: Mapped<[AtomicU8]>,
+    shape: Shape,
+}
+
+impl Control {
+    pub fn bytes_needed(shape: &Shape) -> usize {
+        Offsets::new(shape).end
+    }
+
+    /// Lays out a zeroed mapping of `bytes_needed`.
+    pub fn format(mapping: Mapping, shape: Shape) -> Self {
+        let control = Self::view(&Arc::new(mapping), shape).expect("the mapping is large enough");
+        control.header.format.store(FORMAT, Relaxed);
+        control.flags().job_clock.store(1, Relaxed);
+        for (word, value) in control.header.shape.iter().zip(shape.to_words()) {
+            word.store(value, Relaxed);
+        }
+        control
+    }
+
+    /// Opens what another process has formatted.
+    pub fn open(mapping: Mapping) -> Result<Self> {
+        let mapping = Arc::new(mapping);
+        let header = Mapped::<Header>::one(&mapping, 0);
+        let Some(header) = header.filter(|header| header.format.load(Relaxed) == FORMAT) else {
+            bail!(
+                Refused,
+                "the pool is not of a release that pcoord {} can serve",
+                env!("CARGO_PKG_VERSION")
+            );
+        };
+        let shape = Shape::from_words(header.shape.each_ref().map(|word| word.load(Relaxed)));
+        let is_possible = shape.workers <= MAX_WORKERS
+            && (1..=MAX_SLOTS).contains(&shape.buffers.saturating_mul(shape.group));
+        (is_possible.then(|| Self::view(&mapping, shape)).flatten())
+            .ok_or_else(|| Kind::Protocol.error("the pool's shared memory has been overwritten"))
+    }
+
+    fn view(mapping: &Arc<Mapping>, shape: Shape) -> Option<Self> {
+        let at = Offsets::new(&shape);
+        Some(Self {
+            header: Mapped::one(mapping, 0)?,
+            statuses: Mapped::array(mapping, at.statuses, shape.workers)?,
+            slots: Mapped::array(mapping, at.slots, shape.slots())?,
+            entries: Mapped::array(mapping, at.entries, ring_len(&shape))?,
+            messages: Mapped::array(mapping, at.messages, at.end - at.messages)?,
+            shape,
+        })
+    }
+
+    #[inline]
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    #[inline]
+    pub fn flags(&self) -> &Flags {
+        &self.header.flags.words
+    }
+
+    /// Nanoseconds on the owner's clock.
+    #[inline]
+    pub fn owner_time(&self) -> u64 {
+        match self.flags().job_clock.load(Relaxed) {
+            0 => clock::monotonic_ns(),
+            _ => clock::Instant::now().as_nanos(),
+        }
+    }
+
+    #[inline]
+    pub fn statuses(&self) -> &[WorkerStatus] {
+        &self.statuses
+    }
+
+    #[inline]
+    pub fn slots(&self) -> &[Slot] {
+        &self.slots
+    }
+
+    #[inline]
+    pub fn ring(&self) -> Ring<'_, AtomicU64> {
+        Ring { entries: &self.entries, head: &self.header.head.words }
+    }
+
+    #[inline]
+    pub fn owner_waker(&self) -> OwnerWaker<'_, AtomicU64, AtomicU32> {
+        OwnerWaker { wanted: &self.header.wanted.words, futex: &self.header.waker }
+    }
+
+    /// Workers that sleep until they are woken.
+    #[inline]
+    pub fn asleep(&self) -> Sleepers<'_, AtomicU64, AtomicU32> {
+        self.sleepers(&self.header.asleep.words)
+    }
+
+    /// Workers that will soon look for tasks by themselves.
+    #[inline]
+    pub fn napping(&self) -> Sleepers<'_, AtomicU64, AtomicU32> {
+        self.sleepers(&self.header.napping.words)
+    }
+
+    #[inline]
+    fn sleepers<'a>(&'a self, bits: &'a [AtomicU64]) -> Sleepers<'a, AtomicU64, AtomicU32> {
+        let workers = self.shape.workers;
+        Sleepers { bits: &bits[..workers.div_ceil(64)], futexes: &self.header.futexes[..workers] }
+    }
+
+    fn message(&self, subject: MessageOf) -> Writable<'_> {
+        let index = match subject {
+            MessageOf::Slot(slot) => slot,
+            MessageOf::Init(worker) => self.shape.slots() + worker,
+        };
+        let len = self.shape.message_bytes();
+        self.messages[index * len..][..len].into()
+    }
+
+    /// Keeps the start of a message that is too long.
+    pub fn write_message(&self, subject: MessageOf, message: &str) {
+        let room = self.message(subject);
+        room.write_terminated(&message.as_bytes()[..message.floor_char_boundary(room.size() - 1)]);
+    }
+
+    pub fn read_message(&self, subject: MessageOf) -> String {
+        let bytes = self.message(subject).to_vec();
+        let text = bytes.split(|byte| *byte == 0).next().unwrap_or_default();
+        String::from_utf8_lossy(text).into_owned()
+    }
+}
+
+// A worker of another release must find the same layout.
+const _: () = assert!(
+    size_of::<Header>() == 4992 && size_of::<WorkerStatus>() == 128 && size_of::<Slot>() == 256
+);

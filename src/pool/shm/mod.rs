@@ -1,0 +1,127 @@
+//! The memory that a pool shares with its workers, and the lock-free protocols that run in it.
+//!
+//! There are four regions: control, results, config, and inputs too long for a slot.
+
+pub mod control;
+#[cfg(test)]
+mod model;
+pub mod ring;
+pub mod sleep;
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use self::control::{Control, Shape};
+use super::resources;
+use crate::error::Doing;
+use crate::sys::memory::{self, HUGE_PAGE, Mapping};
+use crate::sys::view::{ReadOnly, Readable, Writable};
+use crate::{Deadline, Result, bail};
+
+/// A smaller arena stays in the cache and the TLB anyway.
+const LEAST_FOR_HUGE_PAGES: usize = 16 << 20;
+/// On a fragmented machine the kernel may take long to find each one.
+const TIME_FOR_HUGE_PAGES: Duration = Duration::from_millis(500);
+
+/// What a worker process needs to map a pool, in the order that [`Memory::open`] takes.
+pub type Descriptors = [OwnedFd; 4];
+
+pub struct Memory {
+    pub control: Control,
+    arena: Mapping,
+    config: ReadOnly,
+    spill: OwnedFd,
+}
+
+impl Memory {
+    /// Every page is allocated here, so that touching one later cannot raise SIGBUS.
+    pub fn create(shape: Shape, config: &[u8]) -> Result<(Self, Descriptors)> {
+        let arena_bytes = shape.buffers.saturating_mul(shape.buffer_bytes());
+        let sizes = [Control::bytes_needed(&shape), arena_bytes, config.len() + 1];
+        let total = sizes.into_iter().fold(0, usize::saturating_add);
+        let purpose = format!("{arena_bytes} bytes of results and {} of config", config.len());
+        resources::check_memory(total).map_err(|error| error.context(&purpose))?;
+        let region = |label, len: usize| {
+            let len = len.next_multiple_of(memory::page_size());
+            memory::create(label, len)
+                .and_then(|file| memory::allocate(&file, 0, len).map(|()| file))
+        };
+        let control_file = region("pcoord-pool", sizes[0])?;
+        let arena_file = region("pcoord-arena", sizes[1])?;
+        let config_file = region("pcoord-config", sizes[2])?;
+        let (control, arena) =
+            (Mapping::new(&control_file)?, Mapping::for_huge_pages(&arena_file)?);
+        let config_copy = Mapping::new(&config_file)?;
+        config_copy.write(0, config);
+        let spill = memory::create_growing("pcoord-inputs")?;
+        let files = [
+            control_file,
+            arena_file,
+            config_file,
+            spill.try_clone().doing("copying a descriptor")?,
+        ];
+        let control = Control::format(control, shape);
+        Ok((Self { control, arena, config: ReadOnly::new(config_copy)?, spill }, files))
+    }
+
+    pub fn open([control, arena, config, spill]: Descriptors) -> Result<Self> {
+        let (control, arena) =
+            (Control::open(Mapping::new(control)?)?, Mapping::for_huge_pages(arena)?);
+        Ok(Self { control, arena, config: ReadOnly::new(Mapping::new(config)?)?, spill })
+    }
+
+    /// Large results are written and read about a fifth faster in huge pages. Where the kernel has
+    /// none to give, small ones do.
+    pub fn prefer_huge_pages(&self, deadline: Deadline) {
+        if self.arena.size() >= LEAST_FOR_HUGE_PAGES {
+            let deadline = deadline.min(Deadline::after(TIME_FOR_HUGE_PAGES));
+            (0..self.arena.size() / HUGE_PAGE)
+                .all(|page| !deadline.expired() && self.arena.use_huge_page(page * HUGE_PAGE));
+        }
+    }
+
+    pub fn config(&self) -> Readable<'_> {
+        self.config.bytes(0, self.control.shape().config_len)
+    }
+
+    /// All results.
+    pub fn arena(&self) -> Writable<'_> {
+        self.arena.bytes(0, self.arena.size())
+    }
+
+    /// Where a slot's result is written.
+    #[inline]
+    pub fn output(&self, slot: usize) -> Writable<'_> {
+        self.outputs(slot, 1)
+    }
+
+    /// The results of `count` slots of one buffer.
+    #[inline]
+    pub fn outputs(&self, first: usize, count: usize) -> Writable<'_> {
+        let shape = self.control.shape();
+        self.arena.bytes(shape.output_offset(first), count * shape.max_output)
+    }
+
+    /// Adds `len` bytes to the spill file, which ends at `end`.
+    pub fn grow_spill(&self, end: usize, len: usize) -> Result<()> {
+        resources::check_memory(len)?;
+        memory::allocate(&self.spill, end, len)
+    }
+}
+
+/// One thread's view of the spill file, mapped anew when the file has grown.
+#[derive(Default)]
+pub struct SpillView(Option<Mapping>);
+
+impl SpillView {
+    /// The room for an input of `len` bytes, and for the zero byte that follows it.
+    pub fn input(&mut self, memory: &Memory, offset: usize, len: usize) -> Result<Writable<'_>> {
+        let covers = |mapping: &Mapping| offset.saturating_add(len) < mapping.size();
+        let mapping =
+            self.0.take().filter(covers).map_or_else(|| Mapping::new(&memory.spill), Ok)?;
+        if !covers(&mapping) {
+            bail!(Protocol, "the pool's shared memory has been overwritten");
+        }
+        Ok(self.0.insert(mapping).bytes(offset, len + 1))
+    }
+}
