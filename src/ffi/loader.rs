@@ -126,7 +126,7 @@ struct OwnedBatch {
 }
 
 impl OwnedBatch {
-    fn fill(&mut self, batch: &Batch, data: *mut u8, sample_size: usize) {
+    fn fill(&mut self, batch: &Batch, data: *mut u8) {
         self.indices.clone_from(&batch.indices);
         self.lens.clone_from(&batch.lens);
         self.bad.clear();
@@ -144,7 +144,7 @@ impl OwnedBatch {
         self.view = pcoord_batch_t {
             data: data.cast(),
             count: self.indices.len(),
-            sample_size,
+            sample_size: batch.sample_size,
             indices: self.indices.as_ptr(),
             lens: self.lens.as_ptr(),
             epoch: batch.epoch,
@@ -238,7 +238,7 @@ unsafe fn read_options<'a>(given: *const pcoord_loader_options_t) -> Result<load
 
 unsafe fn borrow<'a>(loader: *mut pcoord_loader_t) -> Result<&'a Loader> {
     // SAFETY: the caller's contract.
-    Ok(unsafe { args::handle(loader, "loader") }?.0.owner()?)
+    Ok(&unsafe { args::handle(loader, "loader") }?.0.owner)
 }
 
 /// As pcoord_pool_create. The workers last for the loader's life; no epoch has started yet.
@@ -252,8 +252,7 @@ pub unsafe extern "C" fn pcoord_loader_create(
         // SAFETY: the header's contract.
         let (out, options) = unsafe { (Out::new(out, "out")?, read_options(options)?) };
         let loader = Loader::create(options, args::timeout(timeout_ms, "timeout_ms")?)?;
-        let depth = loader.memory().control.shape().buffers;
-        out.give(pcoord_loader_t(Lender::new(loader, depth, Loader::close)?));
+        out.give(pcoord_loader_t(Lender::new(loader.depth()?, loader)?));
         Ok(())
     })
 }
@@ -283,15 +282,10 @@ pub unsafe extern "C" fn pcoord_loader_next(
     barrier::status_or_done("pcoord_loader_next", || {
         // SAFETY: the header's contract.
         let (out, lender) = unsafe { (Out::new(out, "out")?, &args::handle(loader, "loader")?.0) };
-        let loader = lender.owner()?;
-        let memory = loader.memory();
-        let shape = memory.control.shape();
-        loader.next(args::timeout(timeout_ms, "timeout_ms")?, |buffer, batch| {
-            let data = memory.output(buffer * shape.group).as_ptr();
+        lender.owner.next(args::timeout(timeout_ms, "timeout_ms")?, |buffer, batch, data| {
             // SAFETY: the loader has just delivered this buffer.
             out.set(
-                unsafe { lender.lend(buffer, |owned| owned.fill(batch, data, shape.max_output)) }
-                    .cast(),
+                unsafe { lender.lend(buffer, |owned| owned.fill(batch, data.as_ptr())) }.cast(),
             );
         })
     })
@@ -330,7 +324,7 @@ pub unsafe extern "C" fn pcoord_loader_arena(
 ) -> pcoord_status_t {
     // SAFETY: the header's contract.
     barrier::status("pcoord_loader_arena", || unsafe {
-        pool::give_arena(borrow(loader).map(Loader::memory), base, len)
+        pool::give_arena(borrow(loader).and_then(Loader::arena), base, len)
     })
 }
 
@@ -343,7 +337,7 @@ pub unsafe extern "C" fn pcoord_loader_stats(
     barrier::status("pcoord_loader_stats", || {
         // SAFETY: the header's contract.
         let (out, loader) = unsafe { (Out::new(out, "out")?, borrow(loader)?) };
-        out.set(stats::hand_out(&loader.stats()));
+        out.set(stats::hand_out(&loader.stats()?));
         Ok(())
     })
 }
@@ -367,7 +361,7 @@ pub unsafe extern "C" fn pcoord_loader_destroy(loader: *mut pcoord_loader_t) {
     barrier::value("pcoord_loader_destroy", (), || {
         // SAFETY: the header's contract.
         if let Some(loader) = unsafe { args::take(loader) } {
-            loader.0.retire(Loader::close);
+            loader.0.owner.close();
         }
         Ok(())
     })

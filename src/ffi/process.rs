@@ -4,7 +4,6 @@ use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr;
-use std::time::Duration;
 
 use once_cell::sync::OnceCell;
 
@@ -15,9 +14,7 @@ use super::registry::registered_name;
 use super::status::pcoord_status_t;
 use super::worker::pcoord_worker_t;
 use crate::process::{self, Child, Command, Exit, Stdio, Stream};
-use crate::{Deadline, Result, bail, text};
-
-const DESTROY_GRACE: Duration = Duration::from_secs(1);
+use crate::{Result, bail, text};
 
 /// stdin is /dev/null, stdout is ours, and stderr is forwarded to ours with its end kept.
 pub const PCOORD_STDIO_DEFAULT: u32 = 0;
@@ -261,20 +258,10 @@ pub unsafe extern "C" fn pcoord_process_wait_any(
         let (index, processes) =
             unsafe { (Out::new(index, "index")?, args::array(processes, count, "processes")?) };
         let deadline = args::deadline(timeout_ms, "timeout_ms")?;
-        let (mut positions, mut watches) = (Vec::new(), Vec::new());
-        for (position, &process) in processes.iter().enumerate().filter(|(_, p)| !p.is_null()) {
-            positions.push(position);
-            // SAFETY: the header's contract.
-            watches.push(&*unsafe { handle(process) }?.child);
-        }
-        if watches.is_empty() {
-            return Ok(None);
-        }
-        let Some(first) = process::wait_any(&watches, deadline) else {
-            bail!(Timeout, "none of the {} processes has ended", watches.len());
-        };
-        index.set(positions[first]);
-        Ok(Some(()))
+        // SAFETY: the header's contract.
+        let children = processes.iter().map(|process| Some(&unsafe { process.as_ref() }?.child));
+        Ok(process::wait_any(&children.collect::<Vec<_>>(), deadline)?
+            .map(|first| index.set(first)))
     })
 }
 
@@ -355,7 +342,7 @@ pub unsafe extern "C" fn pcoord_process_destroy(process: *mut pcoord_process_t) 
     barrier::value("pcoord_process_destroy", (), || {
         // SAFETY: the header's contract.
         match unsafe { args::take(process) } {
-            Some(process) => process.child.shutdown(Deadline::after(DESTROY_GRACE)),
+            Some(process) => process.child.close(),
             None => Ok(()),
         }
     })

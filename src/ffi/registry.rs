@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::status::pcoord_status_t;
 use super::worker::{CWorker, pcoord_worker_t};
 use super::{args, barrier, options};
+use crate::Result;
 use crate::process::registry::{self, Identity};
-use crate::{Result, bail, text};
 
 fn identity(worker: &pcoord_worker_t) -> Identity {
     [
@@ -23,9 +23,7 @@ pub(super) unsafe fn registered_name(worker: *const pcoord_worker_t) -> Result<S
     let worker = unsafe { options::read_required(worker, "options.worker") }?;
     // SAFETY: the caller's contract.
     let name = unsafe { args::string(worker.name, "options.worker.name") }?;
-    if registry::check_startable(name)? != identity(&worker) {
-        bail!(Invalid, "options.worker is not the worker registered as {}", text::quoted(name));
-    }
+    registry::check_startable(name, Some(identity(&worker)))?;
     Ok(name.to_owned())
 }
 

@@ -153,22 +153,7 @@ impl Instance for Absent {
 
 /// Each step is `action:u8 slot:u8 word:u64`. No task finishes twice, or with too long an output.
 fn control_in_its_owner(script: &mut Reader<'_>) {
-    let options = Options {
-        mode: Mode::Inline(Arc::new(Absent)),
-        workers: 1,
-        depth: SLOTS,
-        max_output: SHAPE.max_output,
-        max_queued: 0,
-        memory: 0,
-        ordered: false,
-        release_elsewhere: false,
-        config: b"",
-        env: Vec::new(),
-        seed: 0,
-        task_timeout: None,
-        retries: 1,
-        max_restarts: None,
-    };
+    let options = Options { retries: 1, ..Options::new(Mode::Inline(Arc::new(Absent))) };
     let engine = Engine::start(&options, SHAPE, (), None).unwrap();
     let (control, mut offered) = (&engine.memory().control, [false; SLOTS]);
     while let (Ok(action), Ok(index), Ok(word)) = (script.u8(), script.u8(), script.u64()) {

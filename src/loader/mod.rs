@@ -16,11 +16,12 @@ pub use stream::Source;
 use self::order::Shard;
 use self::queue::{BatchQueue, Feed, Front};
 use crate::pool::engine::{Engine, Locked, Step, Waiter};
-use crate::pool::shm::Memory;
 use crate::pool::shm::control::Shape;
 use crate::pool::shm::sleep::WORKER_IDLE;
-use crate::pool::{self, Stats};
+use crate::pool::{self, Buffer, Stats};
 use crate::sys::clock::Instant;
+use crate::sys::fork::ProcessLocal;
+use crate::sys::view::Writable;
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, bail, text};
 
@@ -52,6 +53,9 @@ impl Options<'_> {
         if rank >= world_size {
             bail!(Invalid, "rank is {rank}, but world_size is {world_size}");
         }
+        if let Samples::Range { len: 0, .. } = self.samples {
+            bail!(Invalid, "samples is 0");
+        }
         if let Samples::Range { len: len @ MAX_SAMPLES.., .. } = self.samples {
             bail!(Limit, "samples is {len}; the limit is {}", MAX_SAMPLES - 1);
         }
@@ -79,15 +83,15 @@ impl Options<'_> {
     }
 }
 
-/// Call [`Loader::close`] before dropping the last reference.
+/// Dropping it closes it. In a fork, `release` and `close` do nothing, and the rest is an error.
 pub struct Loader {
-    engine: Engine<BatchQueue>,
+    engine: ProcessLocal<Arc<Engine<BatchQueue>>>,
     release_elsewhere: bool,
 }
 
 impl Loader {
     /// Returns once every worker's init has succeeded. No epoch has started.
-    pub fn create(options: Options<'_>, timeout: Option<Duration>) -> Result<Arc<Self>> {
+    pub fn create(options: Options<'_>, timeout: Option<Duration>) -> Result<Self> {
         let shard = options.shard()?;
         let shape = options.shape(&shard)?;
         let (feed, producer) = match options.samples {
@@ -103,30 +107,37 @@ impl Loader {
         };
         let queue = BatchQueue::new(feed, shard, options.pool.seed, options.on_bad, shape.buffers)?;
         let engine = Engine::start(&options.pool, shape, queue, timeout)?;
-        let loader = Arc::new(Self { engine, release_elsewhere: options.pool.release_elsewhere });
+        let engine = Arc::new(engine);
+        let release_elsewhere = options.pool.release_elsewhere;
+        let loader = Self { engine: ProcessLocal::new(engine.clone()), release_elsewhere };
         if let Some(producer) = producer {
-            let reader = loader.clone();
-            let spawned =
-                loader.engine.workers.spawn("pcoord-source", move || producer.run(&reader));
-            spawned.inspect_err(|_| loader.close())?;
+            let fed = engine.clone();
+            engine.workers.spawn("pcoord-source", move || producer.run(&fed))?;
         }
         Ok(loader)
     }
 
-    pub fn memory(&self) -> &Memory {
-        self.engine.memory()
+    /// How many buffers there are.
+    pub fn depth(&self) -> Result<usize> {
+        Ok(self.engine.get()?.memory().control.shape().buffers)
+    }
+
+    /// The one region that holds all batches.
+    pub fn arena(&self) -> Result<Writable<'_>> {
+        Ok(self.engine.get()?.memory().arena())
     }
 
     /// The same on every rank.
     pub fn batches_per_epoch(&self) -> Result<u64> {
-        let len = self.engine.with(|locked| locked.queue.epoch_len());
+        let len = self.engine.get()?.with(|locked| locked.queue.epoch_len());
         len.ok_or_else(|| Kind::Unsupported.error("the length of a source is not known beforehand"))
     }
 
     /// Drops what is left of the current epoch, and begins `epoch` at `first_batch`.
     pub fn start(&self, epoch: u64, first_batch: u64) -> Result<()> {
-        self.engine.with_open(|locked| {
-            self.engine.check_health()?;
+        let engine = self.engine.get()?;
+        engine.with_open(|locked| {
+            engine.check_health()?;
             if let Some(len) = locked.queue.epoch_len().filter(|len| first_batch > *len) {
                 bail!(Invalid, "first_batch is {first_batch}, but an epoch has {len} batches");
             }
@@ -136,14 +147,15 @@ impl Loader {
         })
     }
 
-    /// Shows the next batch and its buffer to `deliver`. `None` at the epoch's end.
-    pub fn next<T>(
-        &self,
+    /// Shows the next batch to `deliver`, which must not call the loader. `None` at the epoch's end.
+    pub fn next<'a, T>(
+        &'a self,
         timeout: Option<Duration>,
-        mut deliver: impl FnMut(usize, &Batch) -> T,
+        mut deliver: impl FnMut(Buffer, &Batch, Writable<'a>) -> T,
     ) -> Result<Option<T>> {
+        let engine = self.engine.get()?;
         let mut starved_since = None::<Instant>;
-        let batch = self.engine.block(Waiter::Consumer, timeout, |locked| {
+        let batch = engine.block(Waiter::Consumer, timeout, |locked| {
             let Locked { queue, in_flight, tally, wake_waiters, .. } = locked;
             tally.source_wait +=
                 starved_since.take().map_or(Duration::ZERO, |since| since.elapsed());
@@ -164,39 +176,22 @@ impl Loader {
                     starved_since = Some(Instant::now());
                     Step::Await(WORKER_IDLE)
                 }
-                Front::Ready => Step::Ready(queue.take(self.memory()).map(|(buffer, batch)| {
+                Front::Ready => Step::Ready(queue.take(engine.memory()).map(|(buffer, batch)| {
                     tally.delivered += batch.indices.len() as u64;
                     tally.failed += batch.bad.len() as u64;
                     *wake_waiters = true;
-                    deliver(buffer, batch)
+                    let memory = engine.memory();
+                    let first_slot = buffer * memory.control.shape().group;
+                    deliver(Buffer(buffer), batch, memory.outputs(first_slot, batch.indices.len()))
                 })),
             })
         })?;
-        batch.ok_or_else(|| self.timed_out(timeout))
+        batch.ok_or_else(|| timed_out(engine, timeout))
     }
 
-    #[cold]
-    fn timed_out(&self, timeout: Option<Duration>) -> Error {
-        let why = self.engine.with(|Locked { queue, in_flight, .. }| match queue.front() {
-            Front::AwaitingSource => "the source has not given its items".to_owned(),
-            Front::AllHeld => format!("the caller holds all {} batches", queue.held),
-            _ => format!(
-                "{} samples queued, {}",
-                in_flight.queued(),
-                in_flight.describe_running("sample")
-            ),
-        });
-        let (name, waited) = (
-            text::quoted(&self.engine.workers.shared.name),
-            show_duration(timeout.unwrap_or_default()),
-        );
-        Kind::Timeout
-            .error(format!("in the loader of {name}, no batch was ready after {waited}: {why}"))
-    }
-
-    /// Gives back the buffer of a delivered batch.
-    pub fn release(&self, buffer: usize) {
-        self.engine.with(|locked| {
+    pub fn release(&self, Buffer(buffer): Buffer) {
+        let Some(engine) = self.engine.here() else { return };
+        engine.with(|locked| {
             if !locked.closed {
                 locked.wake_waiters = matches!(locked.queue.front(), Front::AllHeld);
                 locked.queue.release(&mut locked.in_flight, buffer);
@@ -205,38 +200,65 @@ impl Loader {
     }
 
     /// `depth`, `ready` and `held` count batches, and the rest samples.
-    pub fn stats(&self) -> Stats {
-        self.engine.with(|locked| {
+    pub fn stats(&self) -> Result<Stats> {
+        let engine = self.engine.get()?;
+        engine.with(|locked| {
             if !locked.closed {
                 locked.queue.collect(&mut locked.in_flight);
             }
             locked.tally.submitted = locked.queue.launched_samples;
-            Stats {
+            Ok(Stats {
                 ready: locked.queue.ready_batches(),
                 held: locked.queue.held,
-                ..self.engine.stats(locked)
-            }
+                ..engine.stats(locked)
+            })
         })
     }
 
     /// As a pool's; a source's callback that outlasts the grace is also TIMEOUT.
     pub fn shutdown(&self, grace: Deadline) -> Result<()> {
-        self.stop_producer();
-        self.engine.shutdown(grace)
+        let engine = self.engine.get()?;
+        stop_producer(engine);
+        engine.shutdown(grace)
     }
 
     /// Shuts down and waits for every callback. Held batches stay valid.
     pub fn close(&self) {
-        self.stop_producer();
-        self.engine.close();
+        if let Some(engine) = self.engine.here() {
+            stop_producer(engine);
+            engine.close();
+        }
     }
+}
 
-    fn stop_producer(&self) {
-        self.engine.with(|locked| {
-            locked.closed = true;
-            if let Feed::Stream(read_ahead) = &locked.queue.feed {
-                read_ahead.interrupt();
-            }
-        });
+impl Drop for Loader {
+    fn drop(&mut self) {
+        self.close();
     }
+}
+
+fn stop_producer(engine: &Engine<BatchQueue>) {
+    engine.with(|locked| {
+        locked.closed = true;
+        if let Feed::Stream(read_ahead) = &locked.queue.feed {
+            read_ahead.interrupt();
+        }
+    });
+}
+
+#[cold]
+fn timed_out(engine: &Engine<BatchQueue>, timeout: Option<Duration>) -> Error {
+    let why = engine.with(|Locked { queue, in_flight, .. }| match queue.front() {
+        Front::AwaitingSource => "the source has not given its items".to_owned(),
+        Front::AllHeld => format!("the caller holds all {} batches", queue.held),
+        _ => format!(
+            "{} samples queued, {}",
+            in_flight.queued(),
+            in_flight.describe_running("sample")
+        ),
+    });
+    let (name, waited) =
+        (text::quoted(&engine.workers.shared.name), show_duration(timeout.unwrap_or_default()));
+    Kind::Timeout
+        .error(format!("in the loader of {name}, no batch was ready after {waited}: {why}"))
 }

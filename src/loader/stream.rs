@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::sync::Parker;
 
-use super::Loader;
 use super::order::{Remainder, Shard};
-use super::queue::{Feed, Front};
+use super::queue::{BatchQueue, Feed, Front};
 use super::read_ahead::ReadAhead;
 use crate::Result;
+use crate::pool::engine::Engine;
 use crate::pool::items::Items;
 use crate::pool::shm::sleep::ANY_TASK;
 
@@ -60,17 +60,17 @@ pub fn connect(source: Box<dyn Source>, shard: Shard, capacity: usize) -> (Produ
 
 impl Producer {
     /// Reads each epoch that is asked for, until the loader shuts down.
-    pub fn run(mut self, loader: &Loader) {
+    pub fn run(mut self, engine: &Engine<BatchQueue>) {
         loop {
-            let request = loader.engine.with_open(|locked| {
+            let request = engine.with_open(|locked| {
                 self.own_turn = self.turn.load(Relaxed);
                 let Feed::Stream(read_ahead) = &mut locked.queue.feed else { return Ok(None) };
                 Ok(read_ahead.request.take())
             });
             match request {
                 Ok(Some((epoch, first_batch))) => {
-                    let mut end = Some(self.read_epoch(loader, epoch, first_batch));
-                    self.post(loader, |_, read_ahead| {
+                    let mut end = Some(self.read_epoch(engine, epoch, first_batch));
+                    self.post(engine, |_, read_ahead| {
                         read_ahead.end = end.take();
                         true
                     });
@@ -85,7 +85,12 @@ impl Producer {
         self.turn.load(Relaxed) != self.own_turn
     }
 
-    fn read_epoch(&mut self, loader: &Loader, epoch: u64, first_batch: u64) -> Result<()> {
+    fn read_epoch(
+        &mut self,
+        engine: &Engine<BatchQueue>,
+        epoch: u64,
+        first_batch: u64,
+    ) -> Result<()> {
         self.source
             .reset(epoch)
             .map_err(|error| error.context(format!("the source's reset for epoch {epoch}")))?;
@@ -100,7 +105,7 @@ impl Producer {
                 Err(_) => !self.items.is_empty() && keep_part,
             };
             if keep && number >= first_batch {
-                self.post(loader, |items, read_ahead| {
+                self.post(engine, |items, read_ahead| {
                     let room = read_ahead.batches.len() < read_ahead.capacity;
                     if room {
                         read_ahead.batches.push_back(std::mem::replace(
@@ -151,8 +156,12 @@ impl Producer {
     }
 
     /// Repeats `put` until it succeeds, or this epoch is no longer wanted.
-    fn post(&mut self, loader: &Loader, mut put: impl FnMut(&mut Items, &mut ReadAhead) -> bool) {
-        while !loader.engine.with(|locked| match &mut locked.queue.feed {
+    fn post(
+        &mut self,
+        engine: &Engine<BatchQueue>,
+        mut put: impl FnMut(&mut Items, &mut ReadAhead) -> bool,
+    ) {
+        while !engine.with(|locked| match &mut locked.queue.feed {
             Feed::Stream(read_ahead) if !self.interrupted() => {
                 let posted = put(&mut self.items, read_ahead);
                 locked.wake_waiters = posted

@@ -2,6 +2,8 @@
 //!
 //! No thread stands between the caller and the workers. Each call does the bookkeeping that is due.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::in_flight::InFlight;
@@ -27,6 +29,19 @@ pub struct Locked<Q> {
     pub wake_waiters: bool,
 }
 
+/// One of the arena's buffers, which is the caller's until it is released to where it came from.
+#[derive(Debug)]
+#[must_use]
+pub struct Buffer(pub(crate) usize);
+
+impl Buffer {
+    /// Below the depth. No two buffers that are held have the same.
+    #[inline]
+    pub fn index(&self) -> usize {
+        self.0
+    }
+}
+
 pub enum Step<T> {
     Ready(T),
     /// Nothing will change before a task at or beyond this ticket ends.
@@ -48,6 +63,7 @@ pub struct Engine<Q> {
     /// Locked, so that only one consumer spins.
     spinner: Mutex<Spinner>,
     started: Instant,
+    close_called: AtomicBool,
 }
 
 impl<Q> Engine<Q> {
@@ -72,6 +88,7 @@ impl<Q> Engine<Q> {
             locked: Mutex::new(locked),
             spinner: Mutex::default(),
             started: Instant::now(),
+            close_called: false.into(),
         })
     }
 
@@ -220,10 +237,12 @@ impl<Q> Engine<Q> {
         self.workers.shutdown(grace)
     }
 
-    /// Shuts down, and waits for threads however long they take.
+    /// Shuts down, and waits for threads however long they take. Only the first call does.
     pub fn close(&self) {
-        self.with(|locked| locked.closed = true);
-        self.workers.close();
+        if !self.close_called.swap(true, Relaxed) {
+            self.with(|locked| locked.closed = true);
+            self.workers.close();
+        }
     }
 }
 

@@ -10,9 +10,9 @@ use super::runner::{self, Runner};
 use super::shm::{Descriptors, Memory};
 use crate::error::Doing;
 use crate::process::worker::Worker;
-use crate::process::{Child, Command, Role, Surroundings};
+use crate::process::{self, Child, Command, Role, Surroundings, registry};
 use crate::sys::library;
-use crate::{Result, bail};
+use crate::{Result, bail, text};
 
 /// Tells a worker process its index.
 const INDEX_VARIABLE: &str = "PCOORD_POOL_WORKER";
@@ -99,11 +99,29 @@ fn pcoord_command() -> PathBuf {
         .unwrap_or_else(|| "pcoord".into())
 }
 
+/// In a child started for a worker, runs that worker and exits; elsewhere returns. `load` is given
+/// a "library.so:symbol" that is not registered.
+///
+/// Nothing in an arm may catch panics around a C worker: that would also catch an uncaught C++
+/// exception, and lose the stack that threw it.
+pub fn dispatch(load: fn(&str) -> Result<Arc<dyn Worker>>) {
+    let find = |name: &str| match registry::find(name) {
+        Some(worker) => Ok(worker),
+        None if name.contains(':') => load(name),
+        None => bail!(
+            NotFound,
+            "the child did not register {} before pcoord_dispatch",
+            text::quoted(name)
+        ),
+    };
+    process::serve_assignment(|assignment| match assignment.role {
+        Role::RunOnce => process::run_once(assignment),
+        Role::PoolWorker => serve(assignment.descriptors, || find(&assignment.worker)),
+    });
+}
+
 /// The life of a worker process. Returns its exit code.
-pub fn serve(
-    descriptors: Vec<OwnedFd>,
-    find: impl FnOnce() -> Result<Arc<dyn Worker>>,
-) -> Result<i32> {
+fn serve(descriptors: Vec<OwnedFd>, find: impl FnOnce() -> Result<Arc<dyn Worker>>) -> Result<i32> {
     crate::sys::process::warnings::outlive();
     let index = std::env::var(INDEX_VARIABLE).ok().and_then(|text| text.parse::<u32>().ok());
     let (Some(index), Ok(descriptors)) = (index, descriptors.try_into()) else {

@@ -60,6 +60,26 @@ pub struct Options<'a> {
 }
 
 impl Options<'_> {
+    /// The defaults.
+    pub fn new(mode: Mode) -> Self {
+        Self {
+            mode,
+            workers: 0,
+            depth: 0,
+            max_output: 0,
+            max_queued: 0,
+            memory: 0,
+            ordered: false,
+            release_elsewhere: false,
+            config: b"",
+            env: Vec::new(),
+            seed: 0,
+            task_timeout: None,
+            retries: 0,
+            max_restarts: None,
+        }
+    }
+
     /// The shape of a pool whose arena has one result in each buffer.
     pub(crate) fn shape(&self) -> Result<Shape> {
         let max_output = if self.max_output == 0 { DEFAULT_MAX_OUTPUT } else { self.max_output };

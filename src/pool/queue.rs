@@ -3,18 +3,26 @@
 //! Slots are given out in submission order, so ordered delivery can never wait for room.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
+use super::engine::Buffer;
 use super::in_flight::{Finished, InFlight, NewTask, Outcome};
 use super::items::Items;
+use super::options::Options;
 use super::seed;
+use super::shm::Memory;
 use super::shm::sleep::ANY_TASK;
-use crate::Result;
 use crate::sys::allocate;
+use crate::sys::event::Event;
+use crate::sys::view::Writable;
+use crate::{Result, bail};
 
-/// A task's result. Its slot is the caller's until released.
+/// A task's result.
 #[derive(Debug)]
-pub struct Delivery {
-    pub slot: usize,
+pub struct Delivery<'a> {
+    pub buffer: Buffer,
+    /// All of the buffer. The outcome says how much of it the task has filled.
+    pub output: Writable<'a>,
     pub tag: u64,
     pub outcome: Outcome,
 }
@@ -39,10 +47,13 @@ pub struct TaskQueue {
     held: usize,
     ordered: bool,
     seed: u64,
+    pub release_elsewhere: bool,
+    /// The descriptor for `poll`, once it is asked for, and whether it is readable.
+    pub readiness: Option<(Arc<Event>, bool)>,
 }
 
 impl TaskQueue {
-    pub fn new(depth: usize, ordered: bool, seed: u64) -> Result<Self> {
+    pub fn new(depth: usize, options: &Options<'_>) -> Result<Self> {
         Ok(Self {
             entries: allocate::collect((0..depth).map(|_| Entry::default()))?,
             free: allocate::collect((0..depth).rev())?,
@@ -51,8 +62,10 @@ impl TaskQueue {
             ready: 0,
             outstanding: 0,
             held: 0,
-            ordered,
-            seed,
+            ordered: options.ordered,
+            seed: options.seed,
+            release_elsewhere: options.release_elsewhere,
+            readiness: None,
         })
     }
 
@@ -131,20 +144,36 @@ impl TaskQueue {
         self.refill(in_flight);
     }
 
+    /// Refuses a wait that could never end.
+    pub fn check_reachable(&self, wanted: usize) -> Result<()> {
+        let (held, depth) = (self.held(), self.entries.len());
+        if wanted > depth {
+            bail!(Limit, "{wanted} results cannot be ready at once; the depth is {depth}");
+        }
+        if wanted > self.room() && !self.release_elsewhere {
+            bail!(
+                Limit,
+                "the caller holds {held} results and the depth is {depth}: release some, or raise depth"
+            );
+        }
+        Ok(())
+    }
+
     /// The ticket to await for one more result.
     pub fn next_ticket(&self, in_flight: &InFlight) -> u64 {
         self.to_deliver.get(self.ready).map_or(ANY_TASK, |&slot| in_flight.ticket(slot))
     }
 
     #[inline(always)]
-    pub fn take(&mut self) -> Option<Delivery> {
+    pub fn take<'a>(&mut self, memory: &'a Memory) -> Option<Delivery<'a>> {
         let slot = *self.to_deliver.front().filter(|_| self.ready > 0)?;
         let outcome = self.entries[slot].outcome.take()?;
         self.to_deliver.pop_front();
         self.ready -= 1;
         self.outstanding -= 1;
         self.held += 1;
-        Some(Delivery { slot, tag: self.entries[slot].tag, outcome })
+        let tag = self.entries[slot].tag;
+        Some(Delivery { buffer: Buffer(slot), output: memory.output(slot), tag, outcome })
     }
 
     #[inline(always)]

@@ -10,6 +10,7 @@ use nix::unistd::{Pid, getpgid};
 
 use super::monitor::Entry;
 use super::run_once::Exchange;
+use super::watch::first_to_end;
 use super::{Exit, ExitWatch, Stream};
 use crate::error::Doing;
 use crate::sys::fork::ProcessLocal;
@@ -22,6 +23,7 @@ use crate::{Deadline, Result, bail};
 
 /// SIGKILL does not end a process that is stuck inside a driver or a file system.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const CLOSING_GRACE: Duration = Duration::from_secs(1);
 const LAST_SIGNAL: i32 = 64;
 
 /// Dropping it kills the child's process group, and waits until the child is reaped.
@@ -153,6 +155,11 @@ impl Child {
         Ok(())
     }
 
+    /// Shuts down with the usual grace.
+    pub fn close(self) -> Result<()> {
+        self.shutdown(Deadline::after(CLOSING_GRACE))
+    }
+
     /// Descendants are not ours to wait for, so they are polled.
     fn wait_for_group(&self, deadline: Deadline) -> bool {
         if self.wait(deadline).is_none() {
@@ -186,6 +193,19 @@ impl Child {
         let has_live_member =
             || procfs::pids().filter(is_member).filter_map(Process::read).any(|it| it.is_alive());
         self.has_group() && (has_live_member() || procfs::pids().next().is_none())
+    }
+}
+
+/// The index of the child that ended first. `None` if every entry is.
+pub fn wait_any(children: &[Option<&Child>], deadline: Deadline) -> Result<Option<usize>> {
+    children.iter().flatten().try_for_each(|child| child.check_owner())?;
+    let watches: Vec<_> = children.iter().map(|&child| Some(&child?.watch)).collect();
+    match watches.iter().flatten().count() {
+        0 => Ok(None),
+        count => match first_to_end(&watches, deadline) {
+            None => bail!(Timeout, "none of the {count} processes has ended"),
+            first => Ok(first),
+        },
     }
 }
 

@@ -68,7 +68,7 @@ impl Command {
 
     /// This program again, with the same arguments, so that it registers the same workers.
     pub fn reexecute(role: Role, worker: &str) -> Result<Self> {
-        registry::check_startable(worker)?;
+        registry::check_startable(worker, None)?;
         let mut command = Self::program([own_executable()])?;
         // Unlike `args_os`, this includes the loader if the program was started through it.
         let words = fs::read("/proc/self/cmdline").doing("reading /proc/self/cmdline")?;

@@ -23,7 +23,7 @@ pub mod worker;
 pub use crate::sys::clock::monotonic_ns;
 pub use crate::sys::process::wait::Ending;
 pub use assignment::{Assignment, serve_assignment};
-pub use child::Child;
+pub use child::{Child, wait_any};
 pub use command::Command;
 pub use exit::{Exit, Timeline, signal_name};
 pub use failure::{
@@ -37,5 +37,5 @@ pub use stack::Stack;
 pub use stdio::{Stdio, Stream};
 pub use surroundings::Surroundings;
 pub use tail::Tail;
-pub use watch::{ExitWatch, wait_any};
+pub use watch::ExitWatch;
 pub use worker::Role;

@@ -54,11 +54,16 @@ pub fn find(name: &str) -> Option<Arc<dyn Worker>> {
     REGISTRY.with(|registry| Some(registry.entries[registry.position(name)?].worker.clone()))
 }
 
-/// Checks that a child would find this worker, and returns the identity of what it would find.
-pub fn check_startable(name: &str) -> Result<Identity> {
+/// Checks that a child would find this worker, and, if `identity` is given, no other of its name.
+pub fn check_startable(name: &str, identity: Option<Identity>) -> Result<()> {
     let shown = quoted(name);
     REGISTRY.with(|registry| match (registry.position(name), registry.dispatched) {
-        (Some(index), Some(count)) if index < count => Ok(registry.entries[index].identity),
+        (Some(index), Some(count)) if index < count => match identity {
+            Some(identity) if identity != registry.entries[index].identity => {
+                bail!(Invalid, "options.worker is not the worker registered as {shown}")
+            }
+            _ => Ok(()),
+        },
         (Some(_), Some(_)) => bail!(
             Invalid,
             "worker {shown} was registered after pcoord_dispatch, so a child would not find it"

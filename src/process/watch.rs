@@ -191,9 +191,9 @@ impl ExitWatch {
 }
 
 /// The index of the child that ended first, or `None` if none has by the deadline.
-pub fn wait_any(watches: &[&ExitWatch], deadline: Deadline) -> Option<usize> {
+pub(super) fn first_to_end(watches: &[Option<&ExitWatch>], deadline: Deadline) -> Option<usize> {
     let first_ended = || {
-        let times = watches.iter().map(|watch| watch.0.exit.get().map(|exit| exit.ended_at));
+        let times = watches.iter().map(|&watch| Some(watch?.0.exit.get()?.ended_at));
         times.enumerate().filter_map(|(index, time)| Some((time?, index))).min()
     };
     let (lock, any_exit) = ANY_EXIT.get();

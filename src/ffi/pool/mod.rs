@@ -15,9 +15,9 @@ use self::stats::pcoord_pool_stats_t;
 use super::args::{self, Out};
 use super::barrier;
 use super::status::{PCOORD_OK, pcoord_status_t};
-use crate::pool::shm::Memory;
 use crate::pool::{self, Delivery, Pool};
-use crate::{Result, bail, text};
+use crate::sys::view::Writable;
+use crate::{Result, text};
 
 /// Workers, and the arena that they write their results in. In a fork of the process that made it,
 /// destroy and release do nothing, and other calls are PCOORD_ERR_INVALID.
@@ -47,11 +47,6 @@ struct OwnedResult {
 }
 
 impl pcoord_pool_t {
-    #[inline]
-    fn pool(&self) -> Result<&Arc<Pool>> {
-        self.0.owner()
-    }
-
     /// Fills the start of `out`, and returns how much of it.
     #[inline]
     fn wait(
@@ -60,10 +55,10 @@ impl pcoord_pool_t {
         timeout_ms: i64,
         out: &mut [*const pcoord_result_t],
     ) -> Result<usize> {
-        let (pool, timeout) = (self.pool()?, args::timeout(timeout_ms, "timeout_ms")?);
+        let timeout = args::timeout(timeout_ms, "timeout_ms")?;
         let (most, mut places) = (out.len(), out.iter_mut());
-        pool.wait(least, most, timeout, |Delivery { slot, tag, outcome }| {
-            let data = pool.memory().output(slot).as_ptr().cast();
+        self.0.owner.wait(least, most, timeout, |Delivery { buffer, output, tag, outcome }| {
+            let data = output.as_ptr().cast();
             let fill = |result: &mut OwnedResult| {
                 result.error = outcome.as_ref().err().map(|error| text::c_string(&error.message));
                 let error = result.error.as_deref().unwrap_or(c"").as_ptr();
@@ -74,11 +69,16 @@ impl pcoord_pool_t {
                 result.view = pcoord_result_t { status, error, tag, data, len };
             };
             if let Some(place) = places.next() {
-                // SAFETY: the pool has just delivered this slot.
-                *place = unsafe { self.0.lend(slot, fill) }.cast();
+                // SAFETY: the pool has just delivered this buffer.
+                *place = unsafe { self.0.lend(buffer, fill) }.cast();
             }
         })
     }
+}
+
+unsafe fn borrow<'a>(pool: *const pcoord_pool_t) -> Result<&'a Pool> {
+    // SAFETY: the caller's contract.
+    Ok(&unsafe { args::handle(pool, "pool") }?.0.owner)
 }
 
 /// Returns once every worker's init has succeeded; otherwise with the first init's error, or
@@ -94,8 +94,7 @@ pub unsafe extern "C" fn pcoord_pool_create(
         // SAFETY: the header's contract.
         let (out, options) = unsafe { (Out::new(out, "out")?, options::read(options, "options")?) };
         let pool = Pool::create(&options, args::timeout(timeout_ms, "timeout_ms")?)?;
-        let depth = pool.memory().control.shape().buffers;
-        out.give(pcoord_pool_t(Lender::new(pool, depth, Pool::close)?));
+        out.give(pcoord_pool_t(Lender::new(pool.depth()?, pool)?));
         Ok(())
     })
 }
@@ -114,12 +113,7 @@ pub unsafe extern "C" fn pcoord_pool_submit(
         // SAFETY: the header's contract.
         let (pool, input) =
             unsafe { (args::handle(pool, "pool")?, args::bytes(input, len, "input")?) };
-        pool.pool()?.submit(
-            1,
-            |_| Ok((tag, input)),
-            &mut 0,
-            args::timeout(timeout_ms, "timeout_ms")?,
-        )
+        pool.0.owner.submit(tag, input, args::timeout(timeout_ms, "timeout_ms")?)
     })
 }
 
@@ -154,7 +148,7 @@ pub unsafe extern "C" fn pcoord_pool_submit_many(
             Ok((tags[index], input))
         };
         let mut accepted = 0;
-        let outcome = pool.pool()?.submit(
+        let outcome = pool.0.owner.submit_many(
             count,
             task,
             &mut accepted,
@@ -204,9 +198,6 @@ pub unsafe extern "C" fn pcoord_pool_wait_many(
                 args::array_mut(out, max_count, "out")?,
             )
         };
-        if !(1..=max_count).contains(&min_count) {
-            bail!(Invalid, "min_count is {min_count}; it must be from 1 to max_count, {max_count}");
-        }
         let taken = pool.wait(min_count, timeout_ms, out)?;
         Ok((taken > 0).then(|| count.set(taken)))
     })
@@ -227,7 +218,7 @@ pub unsafe extern "C" fn pcoord_result_release(result: *const pcoord_result_t) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_pool_clear(pool: *mut pcoord_pool_t) -> pcoord_status_t {
     // SAFETY: the header's contract.
-    barrier::status("pcoord_pool_clear", || unsafe { args::handle(pool, "pool") }?.pool()?.clear())
+    barrier::status("pcoord_pool_clear", || unsafe { borrow(pool) }?.clear())
 }
 
 /// How many tasks have been submitted, and neither delivered nor cleared.
@@ -239,7 +230,7 @@ pub unsafe extern "C" fn pcoord_pool_outstanding(
     barrier::status("pcoord_pool_outstanding", || {
         // SAFETY: the header's contract.
         let (count, pool) = unsafe { (Out::new(count, "count")?, args::handle(pool, "pool")?) };
-        count.set(pool.pool()?.outstanding());
+        count.set(pool.0.owner.outstanding()?);
         Ok(())
     })
 }
@@ -249,8 +240,7 @@ pub unsafe extern "C" fn pcoord_pool_outstanding(
 pub unsafe extern "C" fn pcoord_pool_workers(pool: *const pcoord_pool_t) -> u32 {
     barrier::value("pcoord_pool_workers", 0, || {
         // SAFETY: the header's contract.
-        let pool = unsafe { args::handle(pool, "pool") }?;
-        Ok(pool.pool()?.memory().control.shape().workers as u32)
+        Ok(unsafe { borrow(pool) }?.workers()? as u32)
     })
 }
 
@@ -275,7 +265,7 @@ pub unsafe extern "C" fn pcoord_pool_fd(
         let fd = unsafe { Out::new(fd, "fd") }?;
         fd.set(-1);
         // SAFETY: the header's contract.
-        fd.set(unsafe { args::handle(pool, "pool") }?.pool()?.descriptor()?.as_raw_fd());
+        fd.set(unsafe { borrow(pool) }?.descriptor()?.as_raw_fd());
         Ok(())
     })
 }
@@ -289,7 +279,7 @@ pub unsafe extern "C" fn pcoord_pool_stats(
     barrier::status("pcoord_pool_stats", || {
         // SAFETY: the header's contract.
         let (out, pool) = unsafe { (Out::new(out, "out")?, args::handle(pool, "pool")?) };
-        out.set(stats::hand_out(&pool.pool()?.stats()));
+        out.set(stats::hand_out(&pool.0.owner.stats()?));
         Ok(())
     })
 }
@@ -304,19 +294,18 @@ pub unsafe extern "C" fn pcoord_pool_arena(
 ) -> pcoord_status_t {
     // SAFETY: the header's contract.
     barrier::status("pcoord_pool_arena", || unsafe {
-        give_arena(args::handle(pool, "pool").and_then(|pool| Ok(pool.pool()?.memory())), base, len)
+        give_arena(borrow(pool).and_then(Pool::arena), base, len)
     })
 }
 
 pub(super) unsafe fn give_arena(
-    memory: Result<&Memory>,
+    arena: Result<Writable<'_>>,
     base: *mut *mut c_void,
     len: *mut usize,
 ) -> Result<()> {
     // SAFETY: the caller's contract.
     let (base, len) = unsafe { (Out::new(base, "base"), Out::new(len, "len")) };
-    let (base, len) = (base?, len?);
-    let arena = memory?.arena();
+    let (base, len, arena) = (base?, len?, arena?);
     base.set(arena.as_ptr().cast());
     len.set(arena.size());
     Ok(())
@@ -332,9 +321,7 @@ pub unsafe extern "C" fn pcoord_pool_shutdown(
 ) -> pcoord_status_t {
     barrier::status("pcoord_pool_shutdown", || {
         // SAFETY: the header's contract.
-        unsafe { args::handle(pool, "pool") }?
-            .pool()?
-            .shutdown(args::deadline(grace_ms, "grace_ms")?)
+        unsafe { borrow(pool) }?.shutdown(args::deadline(grace_ms, "grace_ms")?)
     })
 }
 
@@ -344,7 +331,7 @@ pub unsafe extern "C" fn pcoord_pool_destroy(pool: *mut pcoord_pool_t) {
     barrier::value("pcoord_pool_destroy", (), || {
         // SAFETY: the header's contract.
         if let Some(pool) = unsafe { args::take(pool) } {
-            pool.0.retire(Pool::close);
+            pool.0.owner.close();
         }
         Ok(())
     })
