@@ -41,26 +41,6 @@ extern "C" fn after_fork() {
     unsafe { FORKING.force_unlock() };
 }
 
-/// Tells the process that made a handle from a fork of it, without a system call.
-#[derive(Clone, Copy)]
-pub struct Birthplace(u64);
-
-impl Birthplace {
-    pub fn here() -> Self {
-        Self(FORKS_ABOVE.load(Relaxed))
-    }
-
-    #[inline]
-    pub fn is_here(self) -> bool {
-        self.0 == FORKS_ABOVE.load(Relaxed)
-    }
-
-    #[inline]
-    pub fn check(self) -> Result<()> {
-        if self.is_here() { Ok(()) } else { Err(inherited()) }
-    }
-}
-
 /// A value that belongs to the process that made it. A fork gets an error in its place and never
 /// drops it, since the threads, children and peers behind it are still the parent's.
 ///

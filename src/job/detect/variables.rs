@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use crate::sys::procfs::Process;
 use crate::text::quoted;
 use crate::{Kind, Result, bail};
 
@@ -41,12 +42,8 @@ impl Variables {
 
     /// What our parent, its parent and so on were started with, as far as we may read it.
     pub fn of_ancestors() -> Vec<Self> {
-        let parent_of = |pid: &u32| {
-            let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-            let status = String::from_utf8_lossy(&status);
-            status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
-        };
-        std::iter::successors(Some(std::os::unix::process::parent_id()), parent_of)
+        let parent_of = |&pid: &i32| Some(Process::read(pid)?.parent);
+        std::iter::successors(Some(std::os::unix::process::parent_id() as i32), parent_of)
             .take(MOST_ANCESTORS)
             .map_while(|pid| std::fs::read(format!("/proc/{pid}/environ")).ok())
             .map(|block| {
