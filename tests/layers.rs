@@ -9,7 +9,7 @@ use syn::visit::{self, Visit};
 use syn::{Item, UseTree};
 
 /// The beginnings of violations that are yet to be mended.
-const KNOWN: &[&str] = &["cycle in store::client:", "cycle in store::state:"];
+const KNOWN: &[&str] = &[];
 
 /// As in docs/architecture.md, from the bottom up. A module may import only from earlier rows.
 const LAYERS: &[&[&str]] = &[

@@ -9,11 +9,11 @@ use redis::Value;
 use super::{accepted, as_tcp, scripted_peer};
 use crate::net::codec::Reader;
 use crate::store::client::backend::GRACE;
-use crate::store::client::cupy::exchange;
+use crate::store::client::cupy::exchange as ask_cupy;
 use crate::store::client::interrupt::Interrupts;
 use crate::store::client::redis::script::Answer;
 use crate::store::client::redis::translate;
-use crate::store::client::torch::line::Line;
+use crate::store::client::torch::exchange::Exchange;
 use crate::store::client::torch::round::Round;
 use crate::store::request::{Reply, Request};
 use crate::store::wire::cupy::{self, Frame};
@@ -40,19 +40,23 @@ pub fn run(input: &[u8]) {
 fn torch(request: &Request<'_>, reply: &[u8]) {
     let ((socket, _peer), interrupts) = (scripted_peer(reply), Interrupts::default());
     let (socket, caller) = (&as_tcp(socket), &interrupts.begin(None).unwrap());
-    let line =
-        Line { socket, caller, deadline: Deadline::after(Duration::from_millis(5)), grace: GRACE };
+    let exchange = Exchange {
+        socket,
+        caller,
+        deadline: Deadline::after(Duration::from_millis(5)),
+        grace: GRACE,
+    };
     let outcome = match *request {
         Request::Arrive { name, collective, data, .. } => {
-            Round::find(&line, name, (0, 2), collective).and_then(|round| {
-                round.arrive(&line, data)?;
-                match if round.wait(&line)? { 0 } else { round.withdraw(&line)? } {
-                    ..=0 => round.collect(&line),
-                    awaited => round.timed_out(&line, awaited),
+            Round::find(&exchange, name, (0, 2), collective).and_then(|round| {
+                round.arrive(&exchange, data)?;
+                match if round.wait(&exchange)? { 0 } else { round.withdraw(&exchange)? } {
+                    ..=0 => round.collect(&exchange),
+                    awaited => round.timed_out(&exchange, awaited),
                 }
             })
         }
-        _ => line.serve(request),
+        _ => exchange.serve(request),
     };
     match (request, accepted(outcome.and_then(|outcome| outcome))) {
         (Request::MultiGet { keys }, Some(Reply::Values(values))) => {
@@ -69,7 +73,7 @@ fn torch(request: &Request<'_>, reply: &[u8]) {
 fn cupy(reply: &[u8]) {
     let ((socket, _peer), interrupts) = (scripted_peer(reply), Interrupts::default());
     let (caller, request) = (interrupts.begin(None).unwrap(), Frame::new(cupy::GET, b"key"));
-    if let Some(frame) = accepted(exchange(&caller, &as_tcp(socket), &request, Deadline::Never)) {
+    if let Some(frame) = accepted(ask_cupy(&caller, &as_tcp(socket), &request, Deadline::Never)) {
         assert!(matches!(frame.code(), Some(cupy::OK | cupy::FAILED)));
         let value = accepted(cupy::untagged(frame.payload()));
         assert!(value.is_none_or(|value| value.bytes.len() <= cupy::MAX_PAYLOAD));

@@ -24,6 +24,10 @@ pub(super) const MOST_ROUNDS_SEARCHED: usize = 8;
 /// What each value adds to the size of a reply, beside its bytes.
 pub(super) const VALUE_FRAMING: usize = 4;
 
+/// How long past its deadline a call waits for the server's word on a wait, and the least that any
+/// call allows for its round trip.
+pub const GRACE: Duration = Duration::from_millis(250);
+
 /// Frames give their length in 32 bits, and must hold two values.
 pub const HIGHEST_MAX_VALUE: usize = 1 << 30;
 const HIGHEST_MAX_KEY: usize = 1 << 20;

@@ -103,6 +103,7 @@ fn a_frozen_store_holds_no_call_past_its_deadline() {
     let store = site.connect_at(&relay.address, &site.options(0, 2)).unwrap();
     relay.freeze();
     assert_fails(store.set("k", b"v", briefly()), Kind::Timeout, "key \"k\"");
+    assert_fails(store.get("k", briefly()), Kind::Timeout, "key \"k\": ");
     assert_fails(store.barrier("b", briefly()), Kind::Timeout, "may still count");
 }
 

@@ -7,12 +7,10 @@ use std::time::Duration;
 
 use super::unconfirmed::Unconfirmed;
 use crate::net::Token;
+pub use crate::store::limits::GRACE;
 use crate::store::request::{Claim, Reply, Request};
-use crate::{Deadline, Result};
-
-/// How long past its deadline a call waits for the server's word on a wait, and the least that any
-/// call allows for its round trip.
-pub const GRACE: Duration = Duration::from_millis(250);
+use crate::store::wording::named;
+use crate::{Deadline, Error, Kind, Result};
 
 #[derive(Clone, Debug, Default)]
 pub struct StoreOptions {
@@ -68,7 +66,8 @@ impl Call<'_> {
 }
 
 pub trait Backend: Send + Sync {
-    /// A call that is blocked must not delay another thread's. The front adds the object to errors.
+    /// A call that is blocked must not delay another thread's. The front adds the object to errors,
+    /// but a timeout that is not the server's word must pass through [`unanswered`].
     fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply>;
 
     /// Makes blocked calls look at [`Call::is_closed`] again.
@@ -97,4 +96,43 @@ pub trait Backend: Send + Sync {
     fn local_ip(&self) -> Option<IpAddr> {
         None
     }
+}
+
+/// Puts in front the key, queue or round that the request is about, if it is about one.
+fn with_object(error: Error, request: &Request<'_>) -> Error {
+    let (noun, name) = match *request {
+        Request::Set { key, .. }
+        | Request::Get { key }
+        | Request::Add { key, .. }
+        | Request::Append { key, .. }
+        | Request::CompareSet { key, .. }
+        | Request::Delete { key } => ("key", key),
+        Request::MultiGet { ref keys } | Request::Wait { ref keys } if keys.len() == 1 => {
+            ("key", keys[0])
+        }
+        Request::List { prefix } | Request::DeletePrefix { prefix } => ("prefix", prefix),
+        Request::QueuePush { name, .. }
+        | Request::QueuePop { name }
+        | Request::QueueLen { name } => ("queue", name),
+        Request::Arrive { name, collective, .. } => (collective.name(), name),
+        _ => return error,
+    };
+    error.context(named(noun, name))
+}
+
+/// The server's word on such a wait says what was awaited.
+fn is_timeout_for_data(error: &Error, request: &Request<'_>) -> bool {
+    error.kind == Kind::Timeout
+        && matches!(request, Request::Get { .. } | Request::Wait { .. } | Request::QueuePop { .. })
+}
+
+/// For a back end's failure to hear from its server.
+#[cold]
+pub(super) fn unanswered(error: Error, request: &Request<'_>) -> Error {
+    if is_timeout_for_data(&error, request) { with_object(error, request) } else { error }
+}
+
+#[cold]
+pub(super) fn name_the_object(error: Error, request: &Request<'_>) -> Error {
+    if is_timeout_for_data(&error, request) { error } else { with_object(error, request) }
 }

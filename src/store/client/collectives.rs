@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::Store;
-use super::handle::Place;
+use super::handle::Membership;
 use crate::net::codec::{Reader, Writer};
 use crate::store::describe::quoted;
 use crate::store::limits::{HIGHEST_MAX_VALUE, within};
@@ -19,7 +19,7 @@ impl Store {
         data: &[u8],
         deadline: Deadline,
     ) -> Result<Reply> {
-        let Place { group, size, .. } = self.place();
+        let Membership { group, size, .. } = self.membership();
         let title = || format!("{} {}", collective.name(), quoted(name));
         if size == 0 {
             bail!(Invalid, "{} needs a rank, and this client connected with world_size 0", title());
@@ -97,7 +97,7 @@ impl Store {
         match self.arrive(name.as_ref(), Collective::Split { color, key }, &[], deadline)? {
             Reply::Done if color.is_none() => Ok(None),
             Reply::Group { id, rank, size } => {
-                Ok(Some(self.subgroup(Place { group: id, rank, size })))
+                Ok(Some(self.subgroup(Membership { group: id, rank, size })))
             }
             _ => Err(Reply::unexpected()),
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use once_cell::sync::OnceCell;
 
-use super::backend::{Backend, Call, GRACE, StoreOptions};
+use super::backend::{Backend, Call, GRACE, StoreOptions, unanswered};
 use super::interrupt::{Caller, Interrupts};
 use crate::error::Doing;
 use crate::net::{Address, Backoff};
@@ -91,12 +91,18 @@ impl Cupy {
     }
 
     /// The protocol has no wait, so this asks again and again. Returns the last value to come.
-    fn poll(&self, caller: &Caller<'_>, keys: &[&[u8]], deadline: Deadline) -> Result<Bytes> {
+    fn poll(
+        &self,
+        caller: &Caller<'_>,
+        request: &Request<'_>,
+        keys: &[&[u8]],
+        deadline: Deadline,
+    ) -> Result<Bytes> {
         let (mut missing, mut last) = (keys.to_vec(), Bytes::new());
         let mut backoff = Backoff::default();
         loop {
             for key in std::mem::take(&mut missing) {
-                match self.read(caller, key, deadline)? {
+                match self.read(caller, key, deadline).map_err(|why| unanswered(why, request))? {
                     Some(value) => last = value,
                     None => missing.push(key),
                 }
@@ -139,8 +145,10 @@ impl Backend for Cupy {
                 let request = Frame::new(cupy::SET, &[key, &[0, BYTES_TAG], value].concat());
                 self.ask(caller, &request, deadline).map(|_| Reply::Done)
             }
-            Request::Get { key } => self.poll(caller, &[key], deadline).map(Reply::Value),
-            Request::Wait { ref keys } => self.poll(caller, keys, deadline).map(|_| Reply::Done),
+            Request::Get { key } => self.poll(caller, request, &[key], deadline).map(Reply::Value),
+            Request::Wait { ref keys } => {
+                self.poll(caller, request, keys, deadline).map(|_| Reply::Done)
+            }
             Request::MultiGet { ref keys } => {
                 let values = keys.iter().map(|key| self.read(caller, key, deadline));
                 values.collect::<Result<_>>().map(Reply::Values)

@@ -5,15 +5,14 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use super::backend::{Backend, Call, StoreOptions};
-use super::dial::dial;
+use super::backend::{Backend, Call, StoreOptions, name_the_object};
+use super::scheme;
 use super::unconfirmed::Unconfirmed;
 use crate::net::stream::cancelled;
-use crate::store::describe::quoted;
 use crate::store::request::{Reply, Request, WHOLE_JOB, group_prefix};
 use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
-use crate::{Deadline, Error, Kind, Result};
+use crate::{Deadline, Kind, Result};
 
 /// Clones are the same handle. Dropping the last one shuts it down.
 #[derive(Clone)]
@@ -32,7 +31,9 @@ impl Session {
     fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
         if let Request::Arrive { group, name, collective, .. } = *request
             && self.process.is_here()
-            && let Some(reply) = self.unconfirmed.resume((group, name), collective, call)?
+            && let Some(reply) =
+                self.unconfirmed
+                    .resume((group, name), collective, call.deadline, || call.is_closed())?
         {
             return Ok(reply);
         }
@@ -66,7 +67,7 @@ enum Role {
 
 /// Where this process stands in the job or in a subgroup.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct Membership {
     pub group: u32,
     pub rank: u32,
     pub size: u32,
@@ -75,7 +76,7 @@ pub(super) struct Place {
 struct Handle {
     session: Arc<Session>,
     role: Role,
-    place: Place,
+    membership: Membership,
     prefix: Vec<u8>,
     closed: AtomicBool,
 }
@@ -97,7 +98,7 @@ impl Handle {
                     view.closed.store(true, Ordering::SeqCst);
                 }
                 self.session.wake();
-                backend.release(self.place.group);
+                backend.release(self.membership.group);
             }
         }
     }
@@ -122,18 +123,18 @@ impl Store {
     pub fn connect(address: &str, options: &StoreOptions, deadline: Deadline) -> Result<Self> {
         options.claim().check()?;
         let session = Arc::new(Session {
-            backend: dial(address, options, deadline)?,
+            backend: scheme::connect(address, options, deadline)?,
             unconfirmed: Arc::default(),
             among_ranks: options.among_ranks,
             process: ProcessLocal::new(()),
         });
         let rank = if options.world_size == 0 { 0 } else { options.rank };
-        let place = Place { group: WHOLE_JOB, rank, size: options.world_size };
-        Ok(Self::new(session, Role::Connection, place, Vec::new()))
+        let membership = Membership { group: WHOLE_JOB, rank, size: options.world_size };
+        Ok(Self::new(session, Role::Connection, membership, Vec::new()))
     }
 
-    fn new(session: Arc<Session>, role: Role, place: Place, prefix: Vec<u8>) -> Self {
-        Self(Arc::new(Handle { session, role, place, prefix, closed: AtomicBool::new(false) }))
+    fn new(session: Arc<Session>, role: Role, membership: Membership, prefix: Vec<u8>) -> Self {
+        Self(Arc::new(Handle { session, role, membership, prefix, closed: AtomicBool::new(false) }))
     }
 
     /// A handle that puts `prefix` before every key, queue and collective's name.
@@ -145,7 +146,7 @@ impl Store {
             Role::View { subgroup } => subgroup.clone(),
         };
         let role = Role::View { subgroup: subgroup.clone() };
-        let view = Self::new(Arc::clone(&self.0.session), role, self.0.place, prefix);
+        let view = Self::new(Arc::clone(&self.0.session), role, self.0.membership, prefix);
         if let Some(Role::Subgroup { views }) = subgroup.as_ref().map(|subgroup| &subgroup.0.role) {
             let mut views = views.lock();
             views.retain(|view| view.strong_count() > 0);
@@ -157,9 +158,9 @@ impl Store {
         Ok(view)
     }
 
-    pub(super) fn subgroup(&self, place: Place) -> Self {
+    pub(super) fn subgroup(&self, membership: Membership) -> Self {
         let role = Role::Subgroup { views: Mutex::default() };
-        Self::new(Arc::clone(&self.0.session), role, place, group_prefix(place.group))
+        Self::new(Arc::clone(&self.0.session), role, membership, group_prefix(membership.group))
     }
 
     /// On the handle that connected, leaves the job and ends the calls of every handle made from it.
@@ -170,11 +171,11 @@ impl Store {
 
     /// In this handle's subgroup, if it has one.
     pub fn rank(&self) -> u32 {
-        self.0.place.rank
+        self.0.membership.rank
     }
 
     pub fn world_size(&self) -> u32 {
-        self.0.place.size
+        self.0.membership.size
     }
 
     /// The server's count of restarts of the whole job.
@@ -192,8 +193,8 @@ impl Store {
         self.backend().local_ip()
     }
 
-    pub(super) fn place(&self) -> Place {
-        self.0.place
+    pub(super) fn membership(&self) -> Membership {
+        self.0.membership
     }
 
     pub(super) fn backend(&self) -> &dyn Backend {
@@ -238,27 +239,4 @@ impl Store {
             crate::process::note_peer_lost();
         }
     }
-}
-
-#[cold]
-fn name_the_object(error: Error, request: &Request<'_>) -> Error {
-    let (noun, name) = match *request {
-        Request::Set { key, .. }
-        | Request::Get { key }
-        | Request::Add { key, .. }
-        | Request::Append { key, .. }
-        | Request::CompareSet { key, .. }
-        | Request::Delete { key } => ("key", key),
-        Request::MultiGet { ref keys } | Request::Wait { ref keys } if keys.len() == 1 => {
-            ("key", keys[0])
-        }
-        Request::List { prefix } | Request::DeletePrefix { prefix } => ("prefix", prefix),
-        Request::QueuePush { name, .. }
-        | Request::QueuePop { name }
-        | Request::QueueLen { name } => ("queue", name),
-        Request::Arrive { name, collective, .. } => (collective.name(), name),
-        _ => return error,
-    };
-    let object = format!("{noun} {}", quoted(name));
-    if error.message.contains(&object) { error } else { error.context(object) }
 }

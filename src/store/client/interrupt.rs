@@ -19,12 +19,12 @@ use crate::{Deadline, Kind, Result, bail};
 #[derive(Default)]
 pub struct Interrupts {
     shut_down: AtomicBool,
-    bells: Mutex<Bells>,
+    wakers: Mutex<Wakers>,
 }
 
-/// A bell for each call that has ever run beside another.
+/// A waker for each call that has ever run beside another.
 #[derive(Default)]
-struct Bells {
+struct Wakers {
     all: Vec<Arc<Event>>,
     idle: Vec<Arc<Event>>,
 }
@@ -32,24 +32,24 @@ struct Bells {
 impl Interrupts {
     /// `closed` is the flag of the view that the call was made on.
     pub fn begin<'a>(&'a self, closed: Option<&'a AtomicBool>) -> Result<Caller<'a>> {
-        let mut bells = self.bells.lock();
-        let bell = match bells.idle.pop() {
-            Some(bell) => bell,
+        let mut wakers = self.wakers.lock();
+        let waker = match wakers.idle.pop() {
+            Some(waker) => waker,
             None => {
-                let bell = Arc::new(Event::new()?);
-                bells.all.push(bell.clone());
-                bell
+                let waker = Arc::new(Event::new()?);
+                wakers.all.push(waker.clone());
+                waker
             }
         };
-        drop(bells);
-        let caller = Caller { interrupts: self, bell, closed, finishing: AtomicBool::new(false) };
+        drop(wakers);
+        let caller = Caller { interrupts: self, waker, closed, finishing: AtomicBool::new(false) };
         caller.check_open()?;
         Ok(caller)
     }
 
     /// Makes every blocked call look at its flags again.
     pub fn wake(&self) {
-        self.bells.lock().all.iter().for_each(|bell| bell.set());
+        self.wakers.lock().all.iter().for_each(|waker| waker.set());
     }
 
     pub fn is_shut_down(&self) -> bool {
@@ -67,7 +67,7 @@ impl Interrupts {
 /// One call in progress. Its waits fail with `Closed` once its handle is shut down.
 pub struct Caller<'a> {
     interrupts: &'a Interrupts,
-    bell: Arc<Event>,
+    waker: Arc<Event>,
     closed: Option<&'a AtomicBool>,
     finishing: AtomicBool,
 }
@@ -90,15 +90,15 @@ impl Caller<'_> {
         outcome
     }
 
-    /// Repeats `wait` when the bell rang for another handle's sake.
-    fn attend<T>(
+    /// Repeats `wait` when the waker was set for another handle's sake.
+    fn interruptibly<T>(
         &self,
         deadline: Deadline,
         mut wait: impl FnMut(Deadline, Option<BorrowedFd<'_>>) -> Result<T>,
     ) -> Result<T> {
         loop {
-            match wait(deadline, Some(self.bell.as_fd())) {
-                Err(error) if error.kind == Kind::Closed => self.bell.clear(),
+            match wait(deadline, Some(self.waker.as_fd())) {
+                Err(error) if error.kind == Kind::Closed => self.waker.clear(),
                 outcome => return outcome,
             };
             let Err(closed) = self.check_open() else { continue };
@@ -106,13 +106,15 @@ impl Caller<'_> {
                 return Err(closed);
             }
             // The call's later waits must notice the shutdown too.
-            self.bell.set();
+            self.waker.set();
             return wait(deadline.min(Deadline::after(GRACE)), None).map_err(|_| closed);
         }
     }
 
     pub fn connect_once(&self, address: &Address, deadline: Deadline) -> Result<TcpStream> {
-        self.attend(deadline, |deadline, cancel| tcp::connect_once(address, deadline, cancel))
+        self.interruptibly(deadline, |deadline, cancel| {
+            tcp::connect_once(address, deadline, cancel)
+        })
     }
 
     /// A further connection to a server that holds its keys in memory, and is lost if it is not there.
@@ -170,7 +172,7 @@ impl Caller<'_> {
 
     pub fn send_all(&self, socket: &TcpStream, mut bytes: &[u8], deadline: Deadline) -> Result<()> {
         while !bytes.is_empty() {
-            let sent = self.attend(deadline, |deadline, cancel| {
+            let sent = self.interruptibly(deadline, |deadline, cancel| {
                 Blocking { socket: socket.as_fd(), deadline, cancel }
                     .retry(PollFlags::POLLOUT, || stream::send(socket, bytes))
             })?;
@@ -185,7 +187,7 @@ impl Caller<'_> {
         into: &mut [u8],
         deadline: Deadline,
     ) -> Result<usize> {
-        self.attend(deadline, |deadline, cancel| {
+        self.interruptibly(deadline, |deadline, cancel| {
             Blocking { socket: socket.as_fd(), deadline, cancel }.recv_some(into)
         })
     }
@@ -206,8 +208,8 @@ impl Caller<'_> {
     /// Sleeps before another attempt. False if the deadline had passed.
     pub fn pause(&self, backoff: &mut Backoff, deadline: Deadline) -> Result<bool> {
         let in_time = !deadline.expired();
-        if in_time && !backoff.pause(deadline, Some(self.bell.as_fd())) {
-            self.bell.clear();
+        if in_time && !backoff.pause(deadline, Some(self.waker.as_fd())) {
+            self.waker.clear();
         }
         self.check_open().map(|()| in_time)
     }
@@ -215,7 +217,7 @@ impl Caller<'_> {
 
 impl Drop for Caller<'_> {
     fn drop(&mut self) {
-        self.interrupts.bells.lock().idle.push(self.bell.clone());
+        self.interrupts.wakers.lock().idle.push(self.waker.clone());
     }
 }
 
@@ -243,7 +245,10 @@ mod tests {
             }
             Blocking { socket: socket.as_fd(), deadline, cancel }.recv_some(&mut [0])
         };
-        assert_eq!(caller.to_the_end(|| caller.attend(Deadline::Never, &mut receive)), Ok(1));
-        assert_eq!(caller.attend(Deadline::Never, receive).unwrap_err().kind, Kind::Closed);
+        assert_eq!(
+            caller.to_the_end(|| caller.interruptibly(Deadline::Never, &mut receive)),
+            Ok(1)
+        );
+        assert_eq!(caller.interruptibly(Deadline::Never, receive).unwrap_err().kind, Kind::Closed);
     }
 }

@@ -4,17 +4,18 @@ pub mod backend;
 mod collectives;
 mod control;
 pub(crate) mod cupy;
-mod dial;
 mod handle;
 pub(crate) mod interrupt;
 mod keys;
 pub(crate) mod native;
+mod redact;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
+mod scheme;
 pub(crate) mod torch;
 mod unconfirmed;
 
 pub use backend::StoreOptions;
 pub use control::Watch;
-pub use dial::redact;
 pub use handle::Store;
+pub use redact::redact;

@@ -7,8 +7,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use super::backend::{Call, GRACE};
 use crate::net::stream::cancelled;
+use crate::store::limits::GRACE;
 use crate::store::request::{Collective, Reply};
 use crate::store::wording;
 use crate::sys::sync::{Condvar, Mutex};
@@ -72,7 +72,8 @@ impl Unconfirmed {
         &self,
         (group, name): (u32, &[u8]),
         collective: Collective,
-        call: Call<'_>,
+        deadline: Deadline,
+        is_closed: impl Fn() -> bool,
     ) -> Result<Option<Reply>> {
         let mut rounds = self.rounds.lock();
         if rounds.is_empty() {
@@ -85,9 +86,9 @@ impl Unconfirmed {
         }
         let earlier = round.collective;
         drop(rounds);
-        self.wait(&name, call.deadline.at_least(GRACE), || call.is_closed());
+        self.wait(&name, deadline.at_least(GRACE), &is_closed);
         match self.take(&name) {
-            None if call.is_closed() => Err(cancelled()),
+            None if is_closed() => Err(cancelled()),
             None => Err(no_answer("the store")),
             Some(outcome) if was_withdrawn(&outcome) => Ok(None),
             Some(Ok(_)) if earlier != collective => {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 
-use super::keys::Value;
+use super::job::Value;
 use super::scans::{KeyEncoder, Work};
 use super::waiters::Awaited;
 use super::{Caller, ClientId, JobId, State};

@@ -1,32 +1,16 @@
 //! Subgroups, from `split` until their last member lets go.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use super::job::{Job, Obstacle};
-use super::rounds::Arrival;
+use super::job::Group;
+use super::roster::Obstacle;
+use super::round::Arrival;
 use super::scans::Work;
 use super::{ClientId, ENTRY_COST, JobId, State};
 use crate::store::request::{Collective, Reply, group_prefix};
 use crate::store::wording;
 use crate::sys::clock::Instant;
 use crate::{Kind, Result};
-
-pub(super) struct Group {
-    /// The job's rank at each place.
-    pub ranks: Vec<u32>,
-    /// The place of each rank that still holds the group.
-    holders: HashMap<u32, u32>,
-    /// Set for good when the first member goes.
-    pub broken: Option<Obstacle>,
-}
-
-impl Job {
-    pub(super) fn place_in(&self, group: u32, rank: u32) -> Result<(&Group, u32)> {
-        let found =
-            self.groups.get(&group).and_then(|group| Some((group, *group.holders.get(&rank)?)));
-        found.ok_or_else(|| Kind::Invalid.error(wording::not_in_subgroup()))
-    }
-}
 
 impl State {
     /// Answers a finished round of splits, given in the order of the parent group.
@@ -59,7 +43,7 @@ impl State {
         self.memory.take(ENTRY_COST * ranks.len())?;
         job.last_group = id;
         for rank in &ranks {
-            job.roster.seats.entry(*rank).and_modify(|seat| seat.groups.push(id));
+            job.roster.members.entry(*rank).and_modify(|member| member.groups.push(id));
         }
         let holders = ranks.iter().copied().zip(0..).collect();
         job.groups.insert(id, Group { ranks, holders, broken: None });
@@ -72,9 +56,9 @@ impl State {
         let (Some(job), Some(rank)) = (self.clients[client].job, self.clients[client].rank) else {
             return;
         };
-        let Some(seat) = self.jobs[job].roster.seats.get_mut(&rank) else { return };
-        seat.groups.retain(|&held| held != group);
-        let why = wording::has_left_subgroup(seat.title(rank));
+        let Some(member) = self.jobs[job].roster.members.get_mut(&rank) else { return };
+        member.groups.retain(|&held| held != group);
+        let why = wording::has_left_subgroup(member.title(rank));
         self.leave_group(job, group, rank, &Obstacle { rank: Some(rank), why });
     }
 

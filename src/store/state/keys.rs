@@ -4,29 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 
 use bytes::Bytes;
 
-use super::waiters::{Awaited, WaiterId};
-use super::{Caller, ENTRY_COST, JobId, State};
+use super::job::Value;
+use super::waiters::Awaited;
+use super::{Caller, ENTRY_COST, JobId, State, WaiterId};
 use crate::Result;
 use crate::store::limits::{VALUE_FRAMING, checked_total, max_payload, within};
 use crate::store::request::Reply;
 use crate::sys::allocate;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Value {
-    pub bytes: Bytes,
-    /// A CuPy client set it as an integer, and gets it back as one. The bytes are decimal text.
-    pub cupy_integer: bool,
-}
-
-impl Value {
-    pub fn new(bytes: Bytes) -> Self {
-        Self { bytes, cupy_integer: false }
-    }
-
-    pub fn copied(bytes: &[u8]) -> Result<Self> {
-        allocate::copy(bytes).map(|copy| Self::new(copy.into()))
-    }
-}
 
 fn cost(key: &[u8], value: &[u8]) -> usize {
     ENTRY_COST + key.len() + value.len()
@@ -82,11 +66,11 @@ impl State {
         let woken: Vec<WaiterId> =
             waiting.iter().copied().filter(|id| chosen(&self.waiters[id].awaited)).collect();
         for waiter in woken {
-            self.tick_off(job, key, waiter);
+            self.mark_written(job, key, waiter);
         }
     }
 
-    fn tick_off(&mut self, job: JobId, key: &[u8], id: WaiterId) {
+    fn mark_written(&mut self, job: JobId, key: &[u8], id: WaiterId) {
         let Some(waiter) = self.waiters.get_mut(&id) else { return };
         match &mut waiter.awaited {
             Awaited::Value(_) => {
@@ -235,7 +219,7 @@ impl State {
         }
         // A foreign client is only woken, and pops with a request of its own.
         if let Some((waiter, _)) = oldest_taker {
-            self.tick_off(job, name, waiter);
+            self.mark_written(job, name, waiter);
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::mem::take;
 use std::time::Duration;
 
-use super::job::{Obstacle, Roster, Seat};
+use super::roster::{Member, Obstacle, Roster};
 use super::waiters::Awaited;
 use super::{
     Action, CHECKS_PER_TIMEOUT, Caller, ClientId, JobId, SILENT_CHECKS_BORNE, State, Timer,
@@ -20,48 +20,6 @@ use crate::{Kind, Result};
 /// How long a supervised rank may live on without its connection before it is lost all the same.
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl Roster {
-    fn refusal(&self, claim: &Claim) -> Option<String> {
-        let Claim { rank, world_size, pid, .. } = *claim;
-        let claimant = || wording::process(claim.printable_host(), pid);
-        if world_size != self.world_size {
-            let connected = self.seats.iter().filter(|(_, seat)| seat.client.is_some());
-            let witness = connected.min_by_key(|&(rank, _)| rank);
-            let witness =
-                witness.map_or("its launcher".to_owned(), |(&rank, seat)| seat.title(rank));
-            let claimant = wording::joined_rank(rank, claimant());
-            return Some(wording::other_world_size(claimant, world_size, witness, self.world_size));
-        }
-        let holder = self.seats.get(&rank).filter(|seat| seat.client.is_some())?;
-        Some(wording::rank_taken(rank, wording::process(&holder.host, holder.pid), claimant()))
-    }
-
-    /// Takes a rank off the lists of those that have gone.
-    fn strike(&mut self, rank: u32) {
-        if let Some(order) = self.seats.get(&rank).and_then(|seat| seat.gone_order) {
-            self.lost.remove(&order);
-            self.left.remove(&order);
-        }
-    }
-
-    /// Gives a rank its place in the order of going, unless it has one.
-    fn mark_gone(&mut self, rank: u32, state: MemberState) -> Option<&mut Seat> {
-        self.strike(rank);
-        let seat = self.seats.get_mut(&rank)?;
-        let order = *seat.gone_order.get_or_insert_with(|| {
-            self.departures += 1;
-            self.departures - 1
-        });
-        seat.state = state;
-        match state {
-            MemberState::Lost => self.lost.insert(order, rank),
-            MemberState::Left => self.left.insert(order, rank),
-            _ => None,
-        };
-        Some(seat)
-    }
-}
-
 impl State {
     /// Ends a native client's handshake.
     pub fn admit(&mut self, client: ClientId, claim: &Claim, now: Instant) -> Result<Welcome> {
@@ -73,7 +31,7 @@ impl State {
         let mut restarts = 0;
         let mut next_check = None;
         if claim.world_size > 0 {
-            restarts = self.seat(job, client, claim, now)?;
+            restarts = self.claim_rank(job, client, claim, now)?;
             next_check = Some(now + heartbeat_timeout / CHECKS_PER_TIMEOUT);
         }
         self.jobs[job].clients += 1;
@@ -93,14 +51,20 @@ impl State {
     /// Whether this claim opens another run of a job whose last run is over.
     fn starts_a_run(&self, roster: &Roster, claim: &Claim) -> bool {
         let restarting =
-            |seat: &Seat| self.settings.restart_ranks && seat.state == MemberState::Lost;
-        let reclaims = roster.seats.get(&claim.rank).is_some_and(|seat| !restarting(seat));
+            |member: &Member| self.settings.restart_ranks && member.state == MemberState::Lost;
+        let reclaims = roster.members.get(&claim.rank).is_some_and(|member| !restarting(member));
         let differs = roster.world_size != claim.world_size || reclaims;
         roster.world_size == 0 || (!self.settings.supervised && roster.connected == 0 && differs)
     }
 
     /// Returns the number of earlier claims of the rank.
-    fn seat(&mut self, job: JobId, client: ClientId, claim: &Claim, now: Instant) -> Result<u32> {
+    fn claim_rank(
+        &mut self,
+        job: JobId,
+        client: ClientId,
+        claim: &Claim,
+        now: Instant,
+    ) -> Result<u32> {
         let rank = claim.rank;
         if self.starts_a_run(&self.jobs[job].roster, claim) {
             let roster = &mut self.jobs[job].roster;
@@ -111,27 +75,32 @@ impl State {
         if let Some(why) = self.jobs[job].roster.refusal(claim) {
             return Err(Kind::Refused.error(why));
         }
-        if self.jobs[job].roster.seats.get(&rank).is_some_and(|seat| seat.verdict_due.is_some()) {
+        if self.jobs[job]
+            .roster
+            .members
+            .get(&rank)
+            .is_some_and(|member| member.verdict_due.is_some())
+        {
             // Its process went on to connect again, so it had not crashed.
             self.stop_awaiting_verdict(job, rank);
             self.leave_groups(job, rank);
         }
 
         let roster = &mut self.jobs[job].roster;
-        roster.strike(rank);
-        let earlier = roster.seats.get(&rank).map(|seat| seat.claims);
+        roster.unmark_gone(rank);
+        let earlier = roster.members.get(&rank).map(|member| member.claims);
         let restarts = earlier.unwrap_or(0);
-        let seat = Seat {
+        let member = Member {
             state: MemberState::Connected,
             client: Some(client),
             host: claim.printable_host(),
             pid: claim.pid,
             claims: restarts.saturating_add(1),
             transient: claim.transient,
-            ..Seat::unclaimed(now)
+            ..Member::unclaimed(now)
         };
-        let why = format!("{} has joined", seat.title(rank));
-        roster.seats.insert(rank, seat);
+        let why = format!("{} has joined", member.title(rank));
+        roster.members.insert(rank, member);
         roster.connected += 1;
         roster.ever_joined.insert(rank);
         let complete = roster.ever_joined.len() == roster.world_size;
@@ -150,7 +119,7 @@ impl State {
         if roster.world_size > 0 && roster.ever_joined.len() == roster.world_size {
             return Ok(Some(Reply::Done));
         }
-        let never_coming = roster.left.values().find(|rank| roster.seats[rank].claims == 0);
+        let never_coming = roster.left.values().find(|rank| roster.members[rank].claims == 0);
         let obstacle = roster.obstacle_to_waits(self.settings.restart_ranks);
         match obstacle.or_else(|| never_coming.map(|&rank| roster.obstacle(rank))) {
             Some(obstacle) => Err(self.blame(caller.job, caller.rank, &obstacle)),
@@ -159,33 +128,35 @@ impl State {
     }
 
     /// Parts a client from its waits and its rank, and returns that rank.
-    fn unseat(&mut self, client: ClientId) -> Option<(JobId, u32)> {
+    fn detach(&mut self, client: ClientId) -> Option<(JobId, u32)> {
         self.unpark_all(client);
         self.set_client_timer(client, None);
         let rank = self.clients[client].rank.take()?;
         let job = self.clients[client].job?;
         let roster = &mut self.jobs[job].roster;
         roster.connected -= 1;
-        roster.seats.get_mut(&rank)?.client = None;
+        roster.members.get_mut(&rank)?.client = None;
         Some((job, rank))
     }
 
     /// The client says goodbye.
     pub fn leave(&mut self, client: ClientId, now: Instant) {
         self.now = now;
-        if let Some((job, rank)) = self.unseat(client) {
+        if let Some((job, rank)) = self.detach(client) {
             self.depart(job, rank, &Verdict::Left);
         }
     }
 
     pub(super) fn connection_closed(&mut self, client: ClientId, now: Instant) {
-        let Some((job, rank)) = self.unseat(client) else { return };
+        let Some((job, rank)) = self.detach(client) else { return };
         if !self.settings.supervised {
             return self.depart(job, rank, &Verdict::Lost(wording::connection_closed()));
         }
-        let Some(seat) = self.jobs[job].roster.mark_gone(rank, MemberState::Closed) else { return };
-        seat.verdict_due = Some(now + VERDICT_TIMEOUT);
-        let why = format!("{} closed its connection", seat.title(rank));
+        let Some(member) = self.jobs[job].roster.mark_gone(rank, MemberState::Closed) else {
+            return;
+        };
+        member.verdict_due = Some(now + VERDICT_TIMEOUT);
+        let why = format!("{} closed its connection", member.title(rank));
         self.timers.insert((now + VERDICT_TIMEOUT, Timer::Verdict(job, rank)));
         self.announce(job, EventKind::Closed, Some(rank), why, false);
     }
@@ -195,8 +166,8 @@ impl State {
     }
 
     fn stop_awaiting_verdict(&mut self, job: JobId, rank: u32) {
-        let seat = self.jobs[job].roster.seats.get_mut(&rank);
-        if let Some(due) = seat.and_then(|seat| seat.verdict_due.take()) {
+        let member = self.jobs[job].roster.members.get_mut(&rank);
+        if let Some(due) = member.and_then(|member| member.verdict_due.take()) {
             self.timers.remove(&(due, Timer::Verdict(job, rank)));
         }
     }
@@ -219,7 +190,7 @@ impl State {
     }
 
     fn evict(&mut self, client: ClientId, verdict: &Verdict) {
-        let Some((job, rank)) = self.unseat(client) else { return };
+        let Some((job, rank)) = self.detach(client) else { return };
         let message = match verdict {
             Verdict::Left => wording::dropped(rank, wording::process_ended()),
             Verdict::Lost(why) => wording::dropped(rank, why),
@@ -243,8 +214,8 @@ impl State {
             Verdict::Left => Verdict::Left,
             Verdict::Lost(why) => Verdict::Lost(printable(kept_reason(why))),
         };
-        let seat = roster.seats.entry(rank).or_insert_with(|| Seat::unclaimed(now));
-        match (seat.client, seat.state, &verdict) {
+        let member = roster.members.entry(rank).or_insert_with(|| Member::unclaimed(now));
+        match (member.client, member.state, &verdict) {
             (Some(client), ..) => self.evict(client, &verdict),
             // Its replacement may have ended well without ever connecting.
             (_, MemberState::Lost, Verdict::Left) if self.settings.restart_ranks => {
@@ -259,13 +230,13 @@ impl State {
     fn leave_groups(&mut self, job: JobId, rank: u32) {
         let roster = &mut self.jobs[job].roster;
         let obstacle = roster.obstacle(rank);
-        let groups = roster.seats.get_mut(&rank).map(|seat| take(&mut seat.groups));
+        let groups = roster.members.get_mut(&rank).map(|member| take(&mut member.groups));
         for group in groups.unwrap_or_default() {
             self.leave_group(job, group, rank, &obstacle);
         }
     }
 
-    /// Records that an unseated rank has gone, and fails whatever needed it.
+    /// Records that a rank with no client has gone, and fails whatever needed it.
     fn depart(&mut self, job: JobId, rank: u32, verdict: &Verdict) {
         self.stop_awaiting_verdict(job, rank);
         let (state, kind, why) = match verdict {
@@ -273,9 +244,9 @@ impl State {
             Verdict::Lost(why) => (MemberState::Lost, EventKind::Lost, why.as_str()),
         };
         let lost = state == MemberState::Lost;
-        let Some(seat) = self.jobs[job].roster.mark_gone(rank, state) else { return };
-        why.clone_into(&mut seat.why);
-        let (transient, never_joined) = (seat.transient, seat.claims == 0);
+        let Some(member) = self.jobs[job].roster.mark_gone(rank, state) else { return };
+        why.clone_into(&mut member.why);
+        let (transient, never_joined) = (member.transient, member.claims == 0);
         let obstacle = self.jobs[job].roster.obstacle(rank);
 
         if lost && !self.settings.restart_ranks {
@@ -290,8 +261,8 @@ impl State {
             self.announce(job, kind, Some(rank), obstacle.why.clone(), true);
         }
         if transient {
-            self.jobs[job].roster.strike(rank);
-            self.jobs[job].roster.seats.remove(&rank);
+            self.jobs[job].roster.unmark_gone(rank);
+            self.jobs[job].roster.members.remove(&rank);
         }
     }
 
@@ -300,9 +271,9 @@ impl State {
         // A rank that hosts the store may exit at this news, and take the store with it. Members
         // that are not in a call just now must still be able to name the first cause.
         if !std::mem::replace(&mut job.roster.alerted, true) {
-            let members = job.roster.seats.values().filter_map(|seat| seat.client);
+            let clients = job.roster.members.values().filter_map(|member| member.client);
             let why = Kind::PeerLost.error(&by.why);
-            self.actions.extend(members.map(|client| Action::Alert { client, why: why.clone() }));
+            self.actions.extend(clients.map(|client| Action::Alert { client, why: why.clone() }));
         }
         let waiters =
             take(&mut job.member_waits).into_iter().chain(take(&mut job.waiting_for_members));
@@ -316,7 +287,7 @@ impl State {
             return;
         }
         let message = kept_reason(message).to_owned();
-        let who = rank.map_or_else(wording::launcher, |rank| roster.seats[&rank].title(rank));
+        let who = rank.map_or_else(wording::launcher, |rank| roster.members[&rank].title(rank));
         let why = wording::aborted(who, printable(&message));
         let obstacle = Obstacle { rank, why };
         roster.abort = Some((Abort { rank, code, message }, obstacle.clone()));

@@ -15,14 +15,14 @@ pub(super) struct Memory {
     pub used: usize,
     limit: usize,
     /// What `used` may reach before the next look at the address space.
-    vouched_for: usize,
+    checked_up_to: usize,
     /// The large request that is being served.
     pub frame: Bytes,
 }
 
 impl Memory {
     pub fn new(limit: usize) -> Self {
-        Self { used: 0, limit, vouched_for: STEP, frame: Bytes::new() }
+        Self { used: 0, limit, checked_up_to: STEP, frame: Bytes::new() }
     }
 
     /// Counts `more` bytes in place of `less`, if they fit.
@@ -31,9 +31,9 @@ impl Memory {
         if needed > self.limit && more > less {
             bail!(Limit, "the store would hold {needed} bytes, and its limit is {}", self.limit);
         }
-        if needed > self.vouched_for && more > less {
+        if needed > self.checked_up_to && more > less {
             self.check_headroom(0)?;
-            self.vouched_for = needed + STEP;
+            self.checked_up_to = needed + STEP;
         }
         self.used += more;
         self.give_back(less);
@@ -71,7 +71,7 @@ impl Memory {
         self.used -= bytes;
         // What a large value took goes back to the system, and other things may take its place.
         if bytes > STEP {
-            self.vouched_for = self.vouched_for.saturating_sub(bytes).max(STEP);
+            self.checked_up_to = self.checked_up_to.saturating_sub(bytes).max(STEP);
         }
     }
 

@@ -1,6 +1,7 @@
 //! The server's state machine. It touches no socket and no clock: it is fed connections, requests
 //! and the time, and leaves [`Action`]s to be carried out.
 
+mod collectives;
 mod foreign;
 mod groups;
 mod job;
@@ -11,7 +12,8 @@ mod memory;
 mod model;
 mod rank_set;
 mod report;
-mod rounds;
+mod roster;
+mod round;
 mod scans;
 #[cfg(test)]
 mod tests;
@@ -25,11 +27,11 @@ use slab::Slab;
 
 pub use self::foreign::{Foreign, Wake};
 use self::job::Job;
-pub use self::keys::Value;
+pub use self::job::Value;
 use self::memory::Memory;
 pub use self::scans::KeyEncoder;
 use self::scans::{Scan, Work};
-use self::waiters::{Waiter, WaiterId};
+use self::waiters::Waiter;
 use super::limits::{Limits, check_sizes};
 use super::request::{Reply, Request};
 use super::status::Event;
@@ -39,6 +41,8 @@ use crate::{Error, Kind, Result};
 /// Names a connection from [`State::connect`] until [`State::disconnect`]; then it is reused.
 pub type ClientId = usize;
 type JobId = usize;
+/// Never reused, and larger for a later waiter.
+type WaiterId = u64;
 
 pub const BEATS_PER_TIMEOUT: u32 = 4;
 /// The server counts its looks at a silent member, and not the time, which spares a job that is
@@ -276,7 +280,7 @@ impl State {
 
     /// Ranks that jobs still expect, each of which will need a descriptor.
     pub fn expected_clients(&self) -> usize {
-        self.jobs.iter().map(|(_, job)| job.roster.unseated()).sum()
+        self.jobs.iter().map(|(_, job)| job.roster.unclaimed_ranks()).sum()
     }
 
     fn set_client_timer(&mut self, client: ClientId, due: Option<Instant>) {

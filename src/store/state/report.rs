@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::job::{Pause, Seat};
-use super::waiters::{Awaited, WaiterId};
-use super::{Action, Caller, ClientId, JobId, State};
+use super::roster::{Member, Pause};
+use super::waiters::Awaited;
+use super::{Action, Caller, ClientId, JobId, State, WaiterId};
 use crate::store::limits::{MAX_EVENTS_IN_REPLY, MAX_WORLD_SIZE};
 use crate::store::request::Reply;
 use crate::store::status::{Event, EventKind, Interest, JobStatus, MemberStatus};
@@ -102,24 +102,24 @@ impl State {
         Kind::PeerLost.error(format!("it was shut down{after}"))
     }
 
-    fn seat_of(&mut self, client: ClientId) -> Option<&mut Seat> {
+    fn member_of(&mut self, client: ClientId) -> Option<&mut Member> {
         let client = &self.clients[client];
-        self.jobs[client.job?].roster.seats.get_mut(&client.rank?)
+        self.jobs[client.job?].roster.members.get_mut(&client.rank?)
     }
 
     pub fn progress(&mut self, client: ClientId, step: u64, now: Instant) {
-        if let Some(seat) = self.seat_of(client) {
-            seat.step = Some(step);
-            seat.active_at = now;
-            seat.pause = Pause::None;
+        if let Some(member) = self.member_of(client) {
+            member.step = Some(step);
+            member.active_at = now;
+            member.pause = Pause::None;
         }
     }
 
     /// With no `length`, the pause lasts until the next progress.
     pub fn pause(&mut self, client: ClientId, length: Option<Duration>, now: Instant) {
-        if let Some(seat) = self.seat_of(client) {
+        if let Some(member) = self.member_of(client) {
             let end = length.and_then(|length| now.checked_add(length));
-            seat.pause = end.map_or(Pause::UntilProgress, Pause::Until);
+            member.pause = end.map_or(Pause::UntilProgress, Pause::Until);
         }
     }
 
@@ -155,33 +155,33 @@ impl State {
     }
 
     pub(super) fn member_status(&self, job: JobId, rank: u32, now: Instant) -> MemberStatus {
-        let Some(seat) = self.jobs[job].roster.seats.get(&rank) else {
+        let Some(member) = self.jobs[job].roster.members.get(&rank) else {
             return MemberStatus { rank, ..MemberStatus::default() };
         };
-        let (paused, idle_since) = match seat.pause {
-            Pause::None => (false, seat.active_at),
+        let (paused, idle_since) = match member.pause {
+            Pause::None => (false, member.active_at),
             Pause::Until(end) => (now < end, end),
             Pause::UntilProgress => (true, now),
         };
-        let parked = seat.client.iter().flat_map(|&client| &self.clients[client].parked);
+        let parked = member.client.iter().flat_map(|&client| &self.clients[client].parked);
         let waits = parked
             .map(|waiter| &self.waiters[waiter])
             .filter(|waiter| !matches!(waiter.awaited, Awaited::Events { .. }))
             .map(|waiter| self.describe(waiter));
         MemberStatus {
             rank,
-            state: seat.state,
-            host: seat.host.clone(),
-            pid: seat.pid,
-            restarts: seat.claims.saturating_sub(1),
-            step: seat.step,
+            state: member.state,
+            host: member.host.clone(),
+            pid: member.pid,
+            restarts: member.claims.saturating_sub(1),
+            step: member.step,
             idle_ms: (now - idle_since).as_millis() as u64,
             paused,
             waits: waits.collect(),
-            gone_order: seat.gone_order,
-            told_of: seat.told_of,
-            told: seat.told.clone(),
-            why: seat.why.clone(),
+            gone_order: member.gone_order,
+            told_of: member.told_of,
+            told: member.told.clone(),
+            why: member.why.clone(),
         }
     }
 }

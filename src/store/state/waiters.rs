@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 
-use super::job::{Job, Obstacle, Waiters};
-use super::rounds::RoundKey;
-use super::{Action, Caller, ClientId, ENTRY_COST, JobId, State, Timer};
+use super::job::{Job, Waiters};
+use super::roster::Obstacle;
+use super::round::RoundKey;
+use super::{Action, Caller, ClientId, ENTRY_COST, JobId, State, Timer, WaiterId};
 use crate::store::describe::keys_text;
 use crate::store::limits::MAX_PARKED;
 use crate::store::request::Reply;
@@ -14,9 +15,6 @@ use crate::store::status::{AFTERSHOCK, Interest};
 use crate::store::wording::{self, named};
 use crate::sys::clock::Instant;
 use crate::{Error, Kind, Result};
-
-/// Never reused, and larger for a later waiter.
-pub(super) type WaiterId = u64;
 
 pub(super) enum Awaited {
     Value(Bytes),
@@ -52,10 +50,10 @@ impl Awaited {
     }
 
     /// The set of the job's that also holds it.
-    fn roll<'a>(&self, job: &'a mut Job, member: bool) -> Option<&'a mut Waiters> {
+    fn index<'a>(&self, job: &'a mut Job, is_member: bool) -> Option<&'a mut Waiters> {
         match self {
             Self::Value(_) | Self::Keys { .. } | Self::Write(_) | Self::Item(_) => {
-                member.then_some(&mut job.member_waits)
+                is_member.then_some(&mut job.member_waits)
             }
             Self::Round { .. } => None,
             Self::Members => Some(&mut job.waiting_for_members),
@@ -100,8 +98,8 @@ impl State {
         for name in awaited.names() {
             self.jobs[job].waiting_on.entry(name.clone()).or_default().insert(waiter);
         }
-        if let Some(roll) = awaited.roll(&mut self.jobs[job], rank.is_some()) {
-            roll.insert(waiter);
+        if let Some(index) = awaited.index(&mut self.jobs[job], rank.is_some()) {
+            index.insert(waiter);
         }
         self.timers.extend(due.map(|due| (due, Timer::Waiter(waiter))));
         self.clients[client].parked.push(waiter);
@@ -116,8 +114,8 @@ impl State {
         for name in waiter.awaited.names() {
             job.stop_waiting_on(name, id);
         }
-        if let Some(roll) = waiter.awaited.roll(job, waiter.rank.is_some()) {
-            roll.remove(&id);
+        if let Some(index) = waiter.awaited.index(job, waiter.rank.is_some()) {
+            index.remove(&id);
         }
         if let Awaited::Round { key, place } = &waiter.awaited {
             job.withdraw(key, *place);
@@ -159,12 +157,12 @@ impl State {
     }
 
     pub(super) fn note_told(&mut self, job: JobId, rank: Option<u32>, of: Option<u32>) {
-        let seats = &mut self.jobs[job].roster.seats;
+        let members = &mut self.jobs[job].roster.members;
         let told = rank.filter(|_| of.is_some() && rank != of);
-        if let Some(seat) = told.and_then(|rank| seats.get_mut(&rank)) {
-            seat.told_of = seat.told_of.or(of);
-            let run = seat.told.take().filter(|told| self.now - told.end < AFTERSHOCK);
-            seat.told = Some(run.map_or(self.now, |run| run.start)..self.now);
+        if let Some(member) = told.and_then(|rank| members.get_mut(&rank)) {
+            member.told_of = member.told_of.or(of);
+            let run = member.told.take().filter(|told| self.now - told.end < AFTERSHOCK);
+            member.told = Some(run.map_or(self.now, |run| run.start)..self.now);
         }
     }
 
@@ -200,17 +198,6 @@ impl State {
             Awaited::Members => wording::ALL_RANKS.to_owned(),
             Awaited::Events { .. } => "an event".to_owned(),
             Awaited::Count => "the barrier".to_owned(),
-        }
-    }
-}
-
-impl Job {
-    pub(super) fn stop_waiting_on(&mut self, name: &[u8], waiter: WaiterId) {
-        if let Some(waiters) = self.waiting_on.get_mut(name) {
-            waiters.remove(&waiter);
-            if waiters.is_empty() {
-                self.waiting_on.remove(name);
-            }
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::net::Output;
 use crate::net::codec::Writer;
 use crate::net::framing::Input;
 use crate::net::stream::{cancelled, wait_ready};
-use crate::store::client::backend::{Call, GRACE};
+use crate::store::client::backend::{Call, GRACE, unanswered};
 use crate::store::client::unconfirmed::{self, Pending};
 use crate::store::request::{Reply, Request};
 use crate::store::state::BEATS_PER_TIMEOUT;
@@ -171,7 +171,7 @@ impl Connection {
                 (limit, overdue) = (limit.at_least(GRACE), false);
             }
             if call.is_closed() || overdue || (shared.leaving && !sent) {
-                let why = if overdue { self.no_answer() } else { cancelled() };
+                let why = if overdue { unanswered(self.no_answer(), request) } else { cancelled() };
                 return Err(if sent { self.abandon(shared, id, request, call, why) } else { why });
             }
             if !sent && shared.output.len() < QUEUE_LIMIT {

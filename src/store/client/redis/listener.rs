@@ -6,8 +6,8 @@ use std::time::Duration;
 use redis::Value;
 
 use super::connection::{Connection, Terms};
-use super::link::Link;
-use super::script::{Operation, Ticket};
+use super::script::{CallId, Operation};
+use super::session::RedisSession;
 use crate::store::client::interrupt::Caller;
 use crate::sys::clock::Instant;
 use crate::units::show_duration;
@@ -45,7 +45,7 @@ impl Progress {
         self.pause_ms.store(ms.unwrap_or(ENDLESS), Ordering::Release);
     }
 
-    pub fn report(&self, link: &Link, terms: Terms<'_>) -> Result<()> {
+    pub fn report(&self, session: &RedisSession, terms: Terms<'_>) -> Result<()> {
         let advanced = self.advanced.swap(false, Ordering::Acquire);
         let step = advanced.then(|| self.step.load(Ordering::Relaxed).to_string());
         let pause = match self.pause_ms.swap(NO_PAUSE, Ordering::Acquire) {
@@ -54,57 +54,57 @@ impl Progress {
             ms => ms.to_string(),
         };
         let beat = Operation::new("beat").with(step.unwrap_or_default()).with(pause);
-        link.invoke(&beat, Ticket::default(), terms).map(drop)
+        session.invoke(&beat, CallId::default(), terms).map(drop)
     }
 }
 
 /// The time between heartbeats.
-pub fn interval(link: &Link, world_size: u32) -> Duration {
-    let usual = LONGEST_INTERVAL.min(link.url.reconnect_time / BEATS_IN_A_LEASE);
-    let crowd = world_size.div_ceil(BEATS_IN_AN_INTERVAL).max(1);
-    (usual * crowd).min(link.lease / BEATS_IN_A_LEASE)
+pub fn interval(session: &RedisSession, world_size: u32) -> Duration {
+    let usual = LONGEST_INTERVAL.min(session.url.reconnect_time / BEATS_IN_A_LEASE);
+    let stretch = world_size.div_ceil(BEATS_IN_AN_INTERVAL).max(1);
+    (usual * stretch).min(session.lease / BEATS_IN_A_LEASE)
 }
 
 pub struct Listener<'a> {
-    pub link: &'a Link,
+    pub session: &'a RedisSession,
     pub progress: &'a Progress,
     pub world_size: u32,
 }
 
 impl Listener<'_> {
-    /// Until the link is closed.
+    /// Until the session is closed.
     pub fn run(&self, subscription: Connection) {
-        let link = self.link;
+        let session = self.session;
         let outcome =
-            link.interrupts.begin(None).and_then(|caller| self.serve(subscription, &caller));
+            session.interrupts.begin(None).and_then(|caller| self.serve(subscription, &caller));
         match outcome {
             Err(error) if error.kind == Kind::Timeout => {
                 let silence =
-                    format!("the store was out of reach for {}", show_duration(link.lease));
-                link.fall_out(error.context(silence));
+                    format!("the store was out of reach for {}", show_duration(session.lease));
+                session.fail(error.context(silence));
             }
-            Err(error) if error.kind != Kind::Closed => _ = link.fall_out(error),
+            Err(error) if error.kind != Kind::Closed => _ = session.fail(error),
             _ => {}
         }
     }
 
     fn interval(&self) -> Duration {
-        interval(self.link, self.world_size)
+        interval(self.session, self.world_size)
     }
 
     fn serve(&self, mut subscription: Connection, caller: &Caller<'_>) -> Result<()> {
-        let link = self.link;
-        let within_lease = || link.terms(caller, Deadline::after(link.lease));
+        let session = self.session;
+        let within_lease = || session.terms(caller, Deadline::after(session.lease));
         let mut heard = Instant::now();
         loop {
             if let Err(error) = self.listen(&mut subscription, &mut heard, within_lease()) {
                 caller.check_open()?;
-                log::debug!("{}", link.name_server(error));
-                subscription = link.subscribe_again(within_lease())?;
+                log::debug!("{}", session.name_server(error));
+                subscription = session.subscribe_again(within_lease())?;
                 heard = Instant::now();
-                link.lanes.ask_all_again();
+                session.slots.ask_all_again();
             }
-            self.progress.report(link, within_lease())?;
+            self.progress.report(session, within_lease())?;
         }
     }
 
@@ -117,7 +117,7 @@ impl Listener<'_> {
                 Ok(Value::Array(items)) => {
                     *heard = Instant::now();
                     if let [_, _, Value::BulkString(message)] = &items[..] {
-                        self.link.lanes.deliver(message);
+                        self.session.slots.deliver(message);
                     }
                 }
                 Ok(_) => *heard = Instant::now(),

@@ -1,30 +1,30 @@
 //! The back end for Redis and Valkey.
 //!
-//! A Lua script does what pcoord's own server would, and remembers the last reply on each lane, so a
+//! A Lua script does what pcoord's own server would, and remembers the last reply on each slot, so a
 //! request can be sent again after a connection breaks. A waiting call holds no connection: its
 //! reply is published to the client's listener.
 
 mod connection;
 mod items;
-mod lanes;
-mod late;
-mod link;
 mod listener;
 pub(crate) mod script;
+mod session;
+mod slots;
 pub(crate) mod translate;
 pub(crate) mod url;
+mod withdrawal;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::connection::{Connection, Terms};
-use self::lanes::Lane;
-use self::link::Link;
 use self::listener::{Listener, Progress};
-use self::script::{Answer, Operation, Ticket};
+use self::script::{Answer, CallId, Operation};
+use self::session::RedisSession;
+use self::slots::CallSlot;
 use self::url::Url;
-use super::backend::{Backend, Call, GRACE, StoreOptions};
+use super::backend::{Backend, Call, GRACE, StoreOptions, unanswered};
 use super::interrupt::Interrupts;
 use super::unconfirmed;
 use crate::error::Doing;
@@ -38,52 +38,52 @@ use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, sys};
 
 /// How long a shutdown tries to tell Redis. If it cannot, this rank is lost in the end.
-const FAREWELL_TIME: Duration = Duration::from_secs(1);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Redis {
-    link: Arc<Link>,
+    session: Arc<RedisSession>,
     progress: Arc<Progress>,
     /// A fork has no such thread, and must not speak for its parent.
     listener: ProcessLocal<Mutex<Option<Thread>>>,
     local_ip: IpAddr,
 }
 
-fn claim(link: &Link, options: &StoreOptions) -> Operation {
+fn claim(session: &RedisSession, options: &StoreOptions) -> Operation {
     let millis = |duration: Duration| duration.as_millis() as u64;
     let process = options.claim();
     let proof =
         options.token.as_ref().map(|token| token.prove(&[b"redis", options.job.as_bytes()]));
     Operation::new("join")
         // The keys must outlast the silence of a client that is not lost yet.
-        .with(millis(link.url.expiry.max(link.lease * 2)))
+        .with(millis(session.url.expiry.max(session.lease * 2)))
         .with(proof.map(Vec::from).unwrap_or_default())
         .with(options.world_size)
         .with(process.printable_host())
         .with(process.pid)
         .with(options.transient)
         // A stall can begin just before a heartbeat is due.
-        .with(millis(link.lease + listener::interval(link, options.world_size)))
-        .with(show_duration(link.lease))
-        .with(millis(link.url.reconnect_time))
+        .with(millis(session.lease + listener::interval(session, options.world_size)))
+        .with(show_duration(session.lease))
+        .with(millis(session.url.reconnect_time))
 }
 
 /// Returns the connection that listens.
-fn join(link: &Link, options: &StoreOptions, deadline: Deadline) -> Result<Connection> {
-    let caller = &link.interrupts.begin(None)?;
-    let terms = link.terms(caller, deadline);
-    let subscription = caller.reach(&link.url.address, "Redis", deadline, |socket| {
-        link.subscribe(Connection::log_in(socket, &link.url, terms)?, terms)
+fn join(session: &RedisSession, options: &StoreOptions, deadline: Deadline) -> Result<Connection> {
+    let caller = &session.interrupts.begin(None)?;
+    let terms = session.terms(caller, deadline);
+    let subscription = caller.reach(&session.url.address, "Redis", deadline, |socket| {
+        session.subscribe(Connection::log_in(socket, &session.url, terms)?, terms)
     })?;
-    let (claim, mut backoff) = (claim(link, options), Backoff::default());
+    let (claim, mut backoff) = (claim(session, options), Backoff::default());
     loop {
-        match link.invoke(&claim, Ticket::default(), terms)? {
+        match session.invoke(&claim, CallId::default(), terms)? {
             Answer::Done(mut items) => {
-                link.job_id.get_or_try_init(|| items.text())?;
+                session.job_id.get_or_try_init(|| items.text())?;
                 return Ok(subscription);
             }
             Answer::NotYet(_) if caller.pause(&mut backoff, deadline)? => {}
-            Answer::NotYet(why) => return Err(link.name_server(Kind::Refused.error(why))),
-            Answer::Failed(error) => return Err(link.name_server(error)),
+            Answer::NotYet(why) => return Err(session.name_server(Kind::Refused.error(why))),
+            Answer::Failed(error) => return Err(session.name_server(error)),
             _ => return Err(Reply::unexpected()),
         }
     }
@@ -93,17 +93,17 @@ impl Redis {
     pub fn connect(address: &str, options: &StoreOptions, deadline: Deadline) -> Result<Self> {
         let lease = options.heartbeat_timeout.unwrap_or(Limits::default().heartbeat_timeout);
         let lease = checked_heartbeat_timeout(lease)?;
-        let link = Arc::new(Link::new(Url::parse(address)?, options, lease)?);
-        let subscription = join(&link, options, deadline)?;
+        let session = Arc::new(RedisSession::new(Url::parse(address)?, options, lease)?);
+        let subscription = join(&session, options, deadline)?;
         let local_ip = subscription.socket.local_addr().doing("reading a socket's address")?.ip();
         let progress = Arc::<Progress>::default();
-        let shared = (link.clone(), progress.clone(), options.world_size);
+        let shared = (session.clone(), progress.clone(), options.world_size);
         let listener = sys::thread::spawn("pcoord-redis", move || {
-            let (link, progress, world_size) = &shared;
-            Listener { link, progress, world_size: *world_size }.run(subscription);
+            let (session, progress, world_size) = &shared;
+            Listener { session, progress, world_size: *world_size }.run(subscription);
         })?;
         let listener = ProcessLocal::new(Mutex::new(Some(listener)));
-        Ok(Self { link, progress, listener, local_ip })
+        Ok(Self { session, progress, listener, local_ip })
     }
 
     /// For what must be said although the handle is being shut down.
@@ -112,16 +112,16 @@ impl Redis {
         time: Duration,
         talk: impl FnOnce(Terms<'_>) -> Result<T>,
     ) -> Result<T> {
-        let never_rung = Interrupts::default();
-        talk(self.link.terms(&never_rung.begin(None)?, Deadline::after(time)))
+        let never_woken = Interrupts::default();
+        talk(self.session.terms(&never_woken.begin(None)?, Deadline::after(time)))
     }
 
-    fn converse(&self, operation: &Operation, lane: &Lane, terms: Terms<'_>) -> Result<Answer> {
+    fn converse(&self, operation: &Operation, slot: &CallSlot, terms: Terms<'_>) -> Result<Answer> {
         loop {
             let may_wait = !terms.deadline.expired();
-            match self.link.invoke(operation, lane.ticket(may_wait), terms)? {
+            match self.session.invoke(operation, slot.call_id(may_wait), terms)? {
                 Answer::Parked => {
-                    if let Some(items) = lane.wait(terms.caller, terms.deadline)? {
+                    if let Some(items) = slot.wait(terms.caller, terms.deadline)? {
                         return Ok(Answer::Done(items));
                     }
                 }
@@ -131,8 +131,9 @@ impl Redis {
     }
 
     /// Withdraws a wait that ended on this side. If it had just succeeded, that is its result.
-    fn withdraw(&self, operation: &Operation, lane: &Lane, cause: &Error) -> Result<Answer> {
-        let withdraw = |terms: Terms<'_>| self.link.invoke(operation, lane.ticket(false), terms);
+    fn withdraw(&self, operation: &Operation, slot: &CallSlot, cause: &Error) -> Result<Answer> {
+        let withdraw =
+            |terms: Terms<'_>| self.session.invoke(operation, slot.call_id(false), terms);
         match self.undisturbed(GRACE, withdraw)? {
             Answer::TimedOut(_) if cause.kind == Kind::Closed => Ok(Answer::Failed(cause.clone())),
             answer => Ok(answer),
@@ -144,24 +145,25 @@ impl Redis {
         check_sizes(request, max_key, max_value)?;
         // As arguments, as a command that grows by doubling, and packed.
         sys::allocate::check_room(4 * request.encoded_len())?;
-        let link = &self.link;
-        let lane = link.lanes.enter();
-        let caller = &link.interrupts.begin(call.closed)?;
-        let terms = link.terms(caller, call.deadline);
+        let session = &self.session;
+        let slot = session.slots.enter();
+        let caller = &session.interrupts.begin(call.closed)?;
+        let terms = session.terms(caller, call.deadline);
         if let Request::Status = request {
-            self.progress.report(link, terms)?;
+            self.progress.report(session, terms)?;
         }
         let operation = translate::operation(request, max_value);
-        let answer = match self.converse(&operation, &lane, terms) {
+        let answer = match self.converse(&operation, &slot, terms) {
             Ok(answer) => answer,
             Err(cause) => {
+                let cause = unanswered(cause, request);
                 let cut_short = matches!(cause.kind, Kind::Timeout | Kind::Closed);
-                if !request.waits() || !cut_short || link.fate().is_some() {
+                if !request.waits() || !cut_short || session.failure().is_some() {
                     return Err(cause);
                 }
-                match self.withdraw(&operation, &lane, &cause) {
+                match self.withdraw(&operation, &slot, &cause) {
                     Ok(answer) => answer,
-                    Err(_) => return Err(self.abandon(operation, lane, request, call, cause)),
+                    Err(_) => return Err(self.abandon(operation, slot, request, call, cause)),
                 }
             }
         };
@@ -189,36 +191,37 @@ impl Redis {
     fn abandon(
         &self,
         operation: Operation,
-        lane: Lane,
+        slot: CallSlot,
         request: &Request<'_>,
         call: Call<'_>,
         cause: Error,
     ) -> Error {
         let (wait, cause) = match *request {
-            _ if self.link.interrupts.is_shut_down() => return cause,
-            Request::QueuePop { name } => (late::Wait::Pop(name.to_vec()), cause),
+            _ if self.session.interrupts.is_shut_down() => return cause,
+            Request::QueuePop { name } => (withdrawal::Wait::Pop(name.to_vec()), cause),
             Request::Arrive { group, name, collective, .. } => {
                 let pending = match call.unconfirmed.add((group, name.to_vec()), collective, false)
                 {
                     Ok(pending) => pending,
                     Err(error) => return error,
                 };
-                let server = format_args!("Redis at {}", self.link.url.address);
+                let server = format_args!("Redis at {}", self.session.url.address);
                 let cause = if call.is_closed() { cause } else { unconfirmed::no_answer(server) };
-                (late::Wait::Round { group, name: name.to_vec(), collective, pending }, cause)
+                (withdrawal::Wait::Round { group, name: name.to_vec(), collective, pending }, cause)
             }
             _ => return cause,
         };
-        let link = self.link.clone();
-        match sys::thread::spawn("pcoord-redis", move || wait.withdraw(&link, &operation, &lane)) {
+        let session = self.session.clone();
+        match sys::thread::spawn("pcoord-redis", move || wait.withdraw(&session, &operation, &slot))
+        {
             Ok(_) => cause,
-            Err(error) => self.link.fall_out(error),
+            Err(error) => self.session.fail(error),
         }
     }
 
     fn tell(&self, operation: &Operation) {
-        let send = |terms: Terms<'_>| self.link.invoke(operation, Ticket::default(), terms);
-        if let Err(error) = self.undisturbed(FAREWELL_TIME, send) {
+        let send = |terms: Terms<'_>| self.session.invoke(operation, CallId::default(), terms);
+        if let Err(error) = self.undisturbed(LEAVE_TIMEOUT, send) {
             log::info!("the store may not know of a shutdown: {error}");
         }
     }
@@ -232,15 +235,15 @@ impl Backend for Redis {
             _ => self.serve(request, call),
         };
         outcome.map_err(|error| match error.kind {
-            Kind::Closed if !call.is_closed() => self.link.fate().unwrap_or(error),
+            Kind::Closed if !call.is_closed() => self.session.failure().unwrap_or(error),
             _ => error,
         })
     }
 
     fn wake(&self) {
         if self.listener.is_here() {
-            self.link.interrupts.wake();
-            self.link.lanes.wake();
+            self.session.interrupts.wake();
+            self.session.slots.wake();
         }
     }
 
@@ -249,16 +252,16 @@ impl Backend for Redis {
         // Held throughout, so that no caller returns before the job has been left.
         let mut listener = listener.lock();
         let Some(thread) = listener.take() else { return };
-        if self.link.close() {
-            let lanes = self.link.lanes.drain(Deadline::after(GRACE * 2));
-            self.tell(&Operation::new("leave").with(lanes));
+        if self.session.close() {
+            let slots = self.session.slots.drain(Deadline::after(GRACE * 2));
+            self.tell(&Operation::new("leave").with(slots));
         }
         thread.join();
-        self.link.hang_up();
+        self.session.close_idle_connections();
     }
 
     fn release(&self, group: u32) {
-        if self.listener.is_here() && !self.link.interrupts.is_shut_down() {
+        if self.listener.is_here() && !self.session.interrupts.is_shut_down() {
             self.tell(&Operation::new("release_group").with(group));
         }
     }

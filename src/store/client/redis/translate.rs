@@ -208,9 +208,9 @@ fn status(mut items: Items) -> Result<JobStatus> {
     let abort = records(&mut items, abort)?.pop();
     let mut members: Vec<_> =
         (0..world_size).map(|rank| MemberStatus { rank, ..MemberStatus::default() }).collect();
-    for seated in records(&mut items, member)? {
-        let place = members.get_mut(seated.rank as usize).ok_or_else(Reply::unexpected)?;
-        *place = seated;
+    for listed in records(&mut items, member)? {
+        let place = members.get_mut(listed.rank as usize).ok_or_else(Reply::unexpected)?;
+        *place = listed;
     }
     for (rank, what) in BTreeMap::from_iter(records(&mut items, wait)?).into_values() {
         members.get_mut(rank as usize).ok_or_else(Reply::unexpected)?.waits.push(what);

@@ -38,11 +38,11 @@ impl Torch {
             let (torch, name, closed) = &shared;
             pending.settle(torch.interrupts.begin(Some(closed)).and_then(|caller| {
                 let place = (torch.rank, torch.world_size);
-                let round = torch.on_a_line(&caller, deadline, torch.patience, |line| {
-                    Round::find(line, name, place, collective)
+                let round = torch.with_connection(&caller, deadline, torch.patience, |exchange| {
+                    Round::find(exchange, name, place, collective)
                 });
                 let round = round.map_err(|error| match error.kind {
-                    Kind::Timeout => torch.fall_out(error),
+                    Kind::Timeout => torch.lose_count(error),
                     _ => error,
                 })?;
                 torch.take_part(&round, &data, &caller, deadline)
@@ -68,7 +68,7 @@ impl Torch {
     }
 
     /// For a server that has been silent for too long, or has gone, in the middle of a round.
-    fn fall_out(&self, error: Error) -> Error {
+    fn lose_count(&self, error: Error) -> Error {
         let why = format!("this rank's arrival may or may not count: {error}");
         let lasting = self.out_of_step.get_or_init(|| Kind::PeerLost.error(why));
         if error.kind == Kind::Closed { error } else { lasting.clone() }
@@ -81,29 +81,33 @@ impl Torch {
         caller: &Caller<'_>,
         deadline: Deadline,
     ) -> Result<Reply> {
-        let (patience, fall_out) = (self.patience, |error| self.fall_out(error));
-        self.on_a_line(caller, deadline, patience, |line| {
-            caller.to_the_end(|| round.arrive(line, data))
+        let (patience, lose_count) = (self.patience, |error| self.lose_count(error));
+        self.with_connection(caller, deadline, patience, |exchange| {
+            caller.to_the_end(|| round.arrive(exchange, data))
         })
-        .map_err(fall_out)?;
-        let waited = self.on_a_line(caller, deadline, patience, |line| round.wait(line));
+        .map_err(lose_count)?;
+        let waited =
+            self.with_connection(caller, deadline, patience, |exchange| round.wait(exchange));
         if !matches!(waited, Ok(true)) {
             // A shutdown ends the wait, but must not keep the arrival from being taken back.
             let undisturbed = Interrupts::default();
             let (steady, now) = (&undisturbed.begin(None)?, Deadline::after(Duration::ZERO));
             let grace = if self.interrupts.is_shut_down() { GRACE } else { patience };
-            let awaited = self.on_a_line(steady, now, grace, |line| round.withdraw(line));
             let awaited =
-                awaited.map_err(|error| fall_out(waited.clone().err().unwrap_or(error)))?;
+                self.with_connection(steady, now, grace, |exchange| round.withdraw(exchange));
+            let awaited =
+                awaited.map_err(|error| lose_count(waited.clone().err().unwrap_or(error)))?;
             if awaited > 0 {
                 waited?;
-                return self
-                    .on_a_line(caller, now, GRACE, |line| round.timed_out(line, awaited))?;
+                return self.with_connection(caller, now, GRACE, |exchange| {
+                    round.timed_out(exchange, awaited)
+                })?;
             }
         }
         // The round is over, so a timeout here must not pass for a withdrawal.
-        let collected = self.on_a_line(caller, deadline, patience, |line| round.collect(line));
+        let collected =
+            self.with_connection(caller, deadline, patience, |exchange| round.collect(exchange));
         collected
-            .map_err(|error| if error.kind == Kind::Timeout { fall_out(error) } else { error })?
+            .map_err(|error| if error.kind == Kind::Timeout { lose_count(error) } else { error })?
     }
 }

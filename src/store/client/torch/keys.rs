@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::line::Line;
+use super::exchange::Exchange;
 use super::{Outcome, slashed};
 use crate::net::Backoff;
 use crate::store::describe::keys_text;
@@ -19,7 +19,7 @@ fn with_slashes<T>(keys: &[&[u8]], body: impl FnOnce(&[&[u8]]) -> T) -> T {
     body(&keys.iter().map(Vec::as_slice).collect::<Vec<_>>())
 }
 
-impl Line<'_> {
+impl Exchange<'_> {
     pub fn serve(&self, request: &Request<'_>) -> Result<Outcome> {
         let done = |()| Reply::Done;
         let reply = match *request {

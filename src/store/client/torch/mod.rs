@@ -3,8 +3,8 @@
 //! A connection can hold only one wait, so each call that overlaps another takes one of its own.
 
 mod collective;
+pub(crate) mod exchange;
 mod keys;
-pub(crate) mod line;
 pub(crate) mod round;
 
 use std::net::{IpAddr, TcpStream};
@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use once_cell::sync::OnceCell;
 
-use self::line::{Line, WORKER_COUNT};
-use super::backend::{Backend, Call, GRACE, StoreOptions};
+use self::exchange::{Exchange, WORKER_COUNT};
+use super::backend::{Backend, Call, GRACE, StoreOptions, unanswered};
 use super::interrupt::{Caller, Interrupts};
 use crate::error::Doing;
 use crate::net::{Address, tcp};
@@ -55,11 +55,11 @@ impl Torch {
         let interrupts = Interrupts::default();
         let caller = &interrupts.begin(None)?;
         let socket = caller.reach(&address, "a PyTorch store", deadline, |socket| {
-            Line { socket: &socket, caller, deadline, grace: GRACE }.greet().map(|()| socket)
+            Exchange { socket: &socket, caller, deadline, grace: GRACE }.greet().map(|()| socket)
         })?;
         if options.world_size > 0 {
             // A Python host waits for this count to reach the world size.
-            Line { socket: &socket, caller, deadline, grace: GRACE }
+            Exchange { socket: &socket, caller, deadline, grace: GRACE }
                 .ask_number(Command::Add { key: WORKER_COUNT, amount: 1 })
                 .map_err(|error| error.context(format_args!("PyTorch's store at {address}")))?;
         }
@@ -79,20 +79,20 @@ impl Torch {
     fn open(&self, caller: &Caller<'_>, deadline: Deadline, grace: Duration) -> Result<TcpStream> {
         let socket =
             caller.connect_again(&self.address, deadline.at_least(grace), self.patience)?;
-        Line { socket: &socket, caller, deadline, grace }.greet().map(|()| socket)
+        Exchange { socket: &socket, caller, deadline, grace }.greet().map(|()| socket)
     }
 
-    fn on_a_line<T>(
+    fn with_connection<T>(
         &self,
         caller: &Caller<'_>,
         deadline: Deadline,
         grace: Duration,
-        talk: impl FnOnce(&Line<'_>) -> Result<T>,
+        talk: impl FnOnce(&Exchange<'_>) -> Result<T>,
     ) -> Result<T> {
         let idle = self.idle.lock().pop();
         let socket = idle.map_or_else(|| self.open(caller, deadline, grace), Ok);
         let outcome = socket.and_then(|socket| {
-            let value = talk(&Line { socket: &socket, caller, deadline, grace })?;
+            let value = talk(&Exchange { socket: &socket, caller, deadline, grace })?;
             // After a shutdown, a host that lingers for its clients must see this one go.
             let mut idle = self.idle.lock();
             idle.extend((!self.interrupts.is_shut_down()).then_some(socket));
@@ -132,9 +132,10 @@ impl Backend for Arc<Torch> {
             return self.arrive(name, collective, data, call);
         }
         let caller = &self.interrupts.begin(call.closed)?;
-        match self.on_a_line(caller, call.deadline, GRACE, |line| line.serve(request)) {
+        match self.with_connection(caller, call.deadline, GRACE, |exchange| exchange.serve(request))
+        {
             Err(lost) if lost.kind == Kind::PeerLost => Err(self.explain(lost, request, caller)),
-            outcome => outcome?,
+            outcome => outcome.map_err(|error| unanswered(error, request))?,
         }
     }
 

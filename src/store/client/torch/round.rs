@@ -5,7 +5,7 @@
 
 use bytes::Bytes;
 
-use super::line::Line;
+use super::exchange::Exchange;
 use super::{Outcome, slashed};
 use crate::store::describe::ranks_text;
 use crate::store::request::{Collective, Reply};
@@ -29,13 +29,13 @@ pub struct Round {
 impl Round {
     /// The round that is open. It cannot end before this rank has arrived.
     pub fn find(
-        line: &Line<'_>,
+        exchange: &Exchange<'_>,
         name: &[u8],
         (rank, size): (u32, u32),
         collective: Collective,
     ) -> Result<Self> {
         let mut round = Self { name: slashed(name), rank, size, collective, number: 0 };
-        round.number = round.add_to_count(line, 0)? / i64::from(size);
+        round.number = round.add_to_count(exchange, 0)? / i64::from(size);
         Ok(round)
     }
 
@@ -63,37 +63,37 @@ impl Round {
         self.number.saturating_add(1).saturating_mul(self.size.into())
     }
 
-    fn add_to_count(&self, line: &Line<'_>, amount: i64) -> Result<i64> {
-        line.ask_number(Command::Add { key: &self.count_key(), amount })
+    fn add_to_count(&self, exchange: &Exchange<'_>, amount: i64) -> Result<i64> {
+        exchange.ask_number(Command::Add { key: &self.count_key(), amount })
     }
 
-    pub fn arrive(&self, line: &Line<'_>, data: &[u8]) -> Result<()> {
+    pub fn arrive(&self, exchange: &Exchange<'_>, data: &[u8]) -> Result<()> {
         let call = format!("{} {}", self.number, self.collective);
         let keys = [self.rank_key("call", self.rank), self.rank_key("data", self.rank)];
         let mut pairs = vec![(&keys[0][..], call.as_bytes())];
         if self.collective != Collective::Barrier {
             pairs.push((&keys[1], data));
         }
-        line.send([Command::MultiSet { pairs }])?;
-        if self.add_to_count(line, 1)? == self.full_count() {
-            line.apply(Command::Set { key: &self.release_key(self.number), value: b"1" })?;
+        exchange.send([Command::MultiSet { pairs }])?;
+        if self.add_to_count(exchange, 1)? == self.full_count() {
+            exchange.apply(Command::Set { key: &self.release_key(self.number), value: b"1" })?;
             if self.number > 1 {
-                line.ask_number(Command::Delete { key: &self.release_key(self.number - 1) })?;
+                exchange.ask_number(Command::Delete { key: &self.release_key(self.number - 1) })?;
             }
         }
         Ok(())
     }
 
     /// False if the deadline came first.
-    pub fn wait(&self, line: &Line<'_>) -> Result<bool> {
-        Ok(line.wait(&[&self.release_key(self.number)])?.is_empty())
+    pub fn wait(&self, exchange: &Exchange<'_>) -> Result<bool> {
+        Ok(exchange.wait(&[&self.release_key(self.number)])?.is_empty())
     }
 
     /// Takes the arrival back, and returns how many ranks were awaited: 0 if the round was over.
-    pub fn withdraw(&self, line: &Line<'_>) -> Result<i64> {
+    pub fn withdraw(&self, exchange: &Exchange<'_>) -> Result<i64> {
         let key = &self.count_key();
         loop {
-            let held = line.read_value(key)?.unwrap_or_default();
+            let held = exchange.read_value(key)?.unwrap_or_default();
             let Some(count) = leading_integer(&held) else {
                 bail!(Protocol, "the count of arrivals has been overwritten");
             };
@@ -102,27 +102,32 @@ impl Round {
             }
             // The server ignores what follows the digits, and it tells whose swap went through.
             let less = format!("{} without rank {}", count.saturating_sub(1), self.rank);
-            let (swapped, now) = line.swap(key, Some(&held), less.as_bytes())?;
+            let (swapped, now) = exchange.swap(key, Some(&held), less.as_bytes())?;
             if swapped || now.is_some_and(|now| now == less) {
                 return Ok(self.full_count().saturating_sub(count));
             }
         }
     }
 
-    fn read_each(&self, line: &Line<'_>, what: &str, ranks: &[u32]) -> Result<Vec<Option<Bytes>>> {
+    fn read_each(
+        &self,
+        exchange: &Exchange<'_>,
+        what: &str,
+        ranks: &[u32],
+    ) -> Result<Vec<Option<Bytes>>> {
         let keys: Vec<Vec<u8>> = ranks.iter().map(|&rank| self.rank_key(what, rank)).collect();
-        line.read_values(&keys.iter().map(Vec::as_slice).collect::<Vec<_>>())
+        exchange.read_values(&keys.iter().map(Vec::as_slice).collect::<Vec<_>>())
     }
 
     /// What each rank asked of this round. A Python rank leaves no word.
-    fn calls(&self, line: &Line<'_>) -> Result<Vec<Option<String>>> {
+    fn calls(&self, exchange: &Exchange<'_>) -> Result<Vec<Option<String>>> {
         let this_round = format!("{} ", self.number);
-        let calls = self.read_each(line, "call", &Vec::from_iter(0..self.size))?.into_iter();
+        let calls = self.read_each(exchange, "call", &Vec::from_iter(0..self.size))?.into_iter();
         Ok(calls.map(|call| call?.strip_prefix(this_round.as_bytes()).map(printable)).collect())
     }
 
-    pub fn timed_out(&self, line: &Line<'_>, awaited: i64) -> Result<Outcome> {
-        let calls = self.calls(line)?;
+    pub fn timed_out(&self, exchange: &Exchange<'_>, awaited: i64) -> Result<Outcome> {
+        let calls = self.calls(exchange)?;
         let silent = (0..self.size).filter(|&rank| calls[rank as usize].is_none());
         Ok(Err(wording::timed_out(format_args!(
             "{awaited} of {} ranks; nothing was heard from {}",
@@ -131,14 +136,14 @@ impl Round {
         ))))
     }
 
-    pub fn collect(&self, line: &Line<'_>) -> Result<Outcome> {
+    pub fn collect(&self, exchange: &Exchange<'_>) -> Result<Outcome> {
         let givers = match self.collective {
             Collective::Barrier => return Ok(Ok(Reply::Done)),
             Collective::Broadcast { root, .. } => vec![root],
             _ => Vec::from_iter(0..self.size),
         };
         let mine = self.collective.to_string();
-        for (rank, call) in self.calls(line)?.into_iter().enumerate() {
+        for (rank, call) in self.calls(exchange)?.into_iter().enumerate() {
             let theirs = call.as_deref().unwrap_or("PyTorch's barrier");
             if theirs != mine {
                 let mismatch = wording::mismatch(self.rank, mine, rank, theirs);
@@ -146,7 +151,7 @@ impl Round {
             }
         }
         let parts: Option<Vec<Bytes>> =
-            self.read_each(line, "data", &givers)?.into_iter().collect();
+            self.read_each(exchange, "data", &givers)?.into_iter().collect();
         crate::sys::allocate::check_room(parts.iter().flatten().map(Bytes::len).sum())?;
         Ok(parts
             .map(|parts| Reply::Value(parts.concat().into()))

@@ -6,25 +6,25 @@ local JOB = KEYS[1]       -- string: the record of the job
 local VALUES = KEYS[2]    -- hash: key -> value
 local INDEX = KEYS[3]     -- sorted set: the keys, for listing by prefix
 local QUEUES = KEYS[4]    -- hash: the ends of each queue, and its items
-local CALLS = KEYS[5]     -- hash: lane -> the record of its latest call
-local PARKED = KEYS[6]    -- hash: lane -> the names that its call waits for
-local WAITERS = KEYS[7]   -- sorted set: topic .. order .. lane
+local CALLS = KEYS[5]     -- hash: slot -> the record of its latest call
+local PARKED = KEYS[6]    -- hash: slot -> the names that its call waits for
+local WAITERS = KEYS[7]   -- sorted set: topic .. order .. slot
 local RESULTS = KEYS[8]   -- hash: large results that several calls share, and their counts
 local ROUNDS = KEYS[9]    -- hash: round -> its record
 local ARRIVALS = KEYS[10] -- hash: place and round -> the record of an arrival
 local GROUPS = KEYS[11]   -- hash: subgroups, their ranks, and each rank's place
-local MEMBERS = KEYS[12]  -- hash: rank -> its seat
+local MEMBERS = KEYS[12]  -- hash: rank -> its record
 local LEASES = KEYS[13]   -- sorted set: the connected ranks, by the end of their leases
 local EVENTS = KEYS[14]   -- list: departures, losses and the abort
 
 -- A client is known by the channel on which it listens. Each of its calls that run at one time has
--- a lane, and a serial number that grows along that lane.
+-- a slot, and a serial number that grows along that slot.
 local request = {
   operation = ARGV[1],
   client = ARGV[2],
   rank = tonumber(ARGV[3]),
   job_id = ARGV[4],
-  lane = ARGV[2] .. ' ' .. ARGV[5],
+  slot = ARGV[2] .. ' ' .. ARGV[5],
   serial = tonumber(ARGV[6]),
   may_wait = ARGV[7] == '1',
 }
@@ -109,10 +109,10 @@ end
 
 -- The reply for a rank that has met an obstacle: { rank = whom to blame, why = a sentence }.
 local function blame(rank, obstacle)
-  local seat = rank and obstacle.rank and rank ~= obstacle.rank and load(MEMBERS, rank)
-  if seat and not seat.told_of then
-    seat.told_of = obstacle.rank
-    save(MEMBERS, rank, seat)
+  local member = rank and obstacle.rank and rank ~= obstacle.rank and load(MEMBERS, rank)
+  if member and not member.told_of then
+    member.told_of = obstacle.rank
+    save(MEMBERS, rank, member)
   end
   return { 'peer_lost', obstacle.why, obstacle.attendance }
 end

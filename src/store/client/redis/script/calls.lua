@@ -9,28 +9,28 @@ local function topic(kind, name)
   return kind .. ' ' .. #name .. ' ' .. name
 end
 
-local function entry(lane, call, name)
-  return topic(call.kind, name) .. string.format('%0' .. ORDER_DIGITS .. '.0f', call.order) .. lane
+local function entry(slot, call, name)
+  return topic(call.kind, name) .. string.format('%0' .. ORDER_DIGITS .. '.0f', call.order) .. slot
 end
 
 -- `call.kind` says what the names are. The call is listed under each.
 local function park(call, names)
   call.serial, call.rank, call.order = request.serial, request.rank, next_number()
-  save(CALLS, request.lane, call)
-  save(PARKED, request.lane, names)
+  save(CALLS, request.slot, call)
+  save(PARKED, request.slot, names)
   for _, name in ipairs(names) do
-    write('ZADD', WAITERS, 0, entry(request.lane, call, name))
+    write('ZADD', WAITERS, 0, entry(request.slot, call, name))
   end
 end
 
--- The lanes that wait for a name, oldest first.
+-- The slots that wait for a name, oldest first.
 local function waiting_for(kind, name, limit)
   local prefix = topic(kind, name)
-  local lanes = starting_with(WAITERS, prefix, limit)
-  for index, found in ipairs(lanes) do
-    lanes[index] = found:sub(#prefix + ORDER_DIGITS + 1)
+  local slots = starting_with(WAITERS, prefix, limit)
+  for index, found in ipairs(slots) do
+    slots[index] = found:sub(#prefix + ORDER_DIGITS + 1)
   end
-  return lanes
+  return slots
 end
 
 local function arrival_field(round, place)
@@ -57,12 +57,12 @@ local function withdraw(name, place)
 end
 
 -- Frees all that a call's record holds on to, an arrival included.
-local function release(lane, call)
+local function release(slot, call)
   if call.kind then
-    for _, name in ipairs(load(PARKED, lane)) do
-      write('ZREM', WAITERS, entry(lane, call, name))
+    for _, name in ipairs(load(PARKED, slot)) do
+      write('ZREM', WAITERS, entry(slot, call, name))
     end
-    write('HDEL', PARKED, lane)
+    write('HDEL', PARKED, slot)
   end
   if call.round then
     withdraw(call.round, call.place)
@@ -72,11 +72,11 @@ local function release(lane, call)
   end
 end
 
-local function forget(lane)
-  local call = load(CALLS, lane)
+local function forget(slot)
+  local call = load(CALLS, slot)
   if call then
-    write('HDEL', CALLS, lane)
-    release(lane, call)
+    write('HDEL', CALLS, slot)
+    release(slot, call)
   end
 end
 
@@ -84,42 +84,42 @@ local function is_listening(client)
   return read('PUBSUB', 'NUMSUB', client)[2] > 0
 end
 
-local function client_of(lane)
-  return lane:match('^(%S+) (%d+)$')
+local function client_of(slot)
+  return slot:match('^(%S+) (%d+)$')
 end
 
--- The message is "LANE SERIAL " and then "." for success, "=" and a value, or "?" for "ask again".
-local function finish(lane, reply, result)
-  local call = load(CALLS, lane)
-  release(lane, call)
-  save(CALLS, lane, { serial = call.serial, rank = call.rank, reply = reply, result = result })
+-- The message is "SLOT SERIAL " and then "." for success, "=" and a value, or "?" for "ask again".
+local function finish(slot, reply, result)
+  local call = load(CALLS, slot)
+  release(slot, call)
+  save(CALLS, slot, { serial = call.serial, rank = call.rank, reply = reply, result = result })
   local news = '?'
   if reply[1] == 'ok' and not result and #reply <= 2 then
     news = reply[2] and '=' .. reply[2] or '.'
   end
-  local client, number = client_of(lane)
+  local client, number = client_of(slot)
   read('PUBLISH', client, number .. ' ' .. call.serial .. ' ' .. news)
 end
 
-local function deliver(lanes, value)
-  local result = #lanes > 0 and #value > LONGEST_PUBLISHED and next_number() or nil
+local function deliver(slots, value)
+  local result = #slots > 0 and #value > LONGEST_PUBLISHED and next_number() or nil
   if result then
-    write('HSET', RESULTS, result, value, 'count ' .. result, #lanes)
+    write('HSET', RESULTS, result, value, 'count ' .. result, #slots)
   end
-  for _, lane in ipairs(lanes) do
-    finish(lane, { 'ok', not result and value or nil }, result)
+  for _, slot in ipairs(slots) do
+    finish(slot, { 'ok', not result and value or nil }, result)
   end
 end
 
-local function obstruct(lane, obstacle)
-  finish(lane, blame(load(CALLS, lane).rank, obstacle))
+local function obstruct(slot, obstacle)
+  finish(slot, blame(load(CALLS, slot).rank, obstacle))
 end
 
 -- The names that a parked call still waits for.
-local function awaited(lane, call)
+local function awaited(slot, call)
   local names = {}
-  for _, name in ipairs(load(PARKED, lane)) do
-    if read('ZSCORE', WAITERS, entry(lane, call, name)) then
+  for _, name in ipairs(load(PARKED, slot)) do
+    if read('ZSCORE', WAITERS, entry(slot, call, name)) then
       names[#names + 1] = name
     end
   end

@@ -17,9 +17,9 @@ end
 
 -- The calls of clients that use keys only carry over.
 local function clear_run()
-  for _, lane in ipairs(read('HKEYS', CALLS)) do
-    if load(CALLS, lane).rank then
-      forget(lane)
+  for _, slot in ipairs(read('HKEYS', CALLS)) do
+    if load(CALLS, slot).rank then
+      forget(slot)
     end
   end
   new_record(job.id, job.counter, job.first_event + read('LLEN', EVENTS))
@@ -76,7 +76,7 @@ local function make_room(claim)
   end
 end
 
-local function take_seat(claim, now)
+local function claim_rank(claim, now)
   claim.client, claim.state, claim.active_at, claim.groups = request.client, 'connected', now, {}
   save(MEMBERS, request.rank, claim)
   write('ZADD', LEASES, now + claim.lease_ms, request.rank)
@@ -85,8 +85,8 @@ local function take_seat(claim, now)
   note('joined', job.joined + 1)
   if job.joined == job.world_size then
     note('complete', true)
-    for _, lane in ipairs(waiting_for('members', '')) do
-      finish(lane, { 'ok' })
+    for _, slot in ipairs(waiting_for('members', '')) do
+      finish(slot, { 'ok' })
     end
   end
 end
@@ -122,7 +122,7 @@ local function join()
     if reply then
       return reply
     end
-    take_seat(claim, now)
+    claim_rank(claim, now)
   end
   note('expiry_ms', math.max(job.expiry_ms, tonumber(expiry_ms)))
   for _, key in ipairs(KEYS) do

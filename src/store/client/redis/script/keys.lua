@@ -12,14 +12,14 @@ local function put(key, value)
   write('HSET', VALUES, key, value)
   write('ZADD', INDEX, 0, key)
   deliver(waiting_for('value', key), value)
-  for _, lane in ipairs(waiting_for('keys', key)) do
-    local call = load(CALLS, lane)
+  for _, slot in ipairs(waiting_for('keys', key)) do
+    local call = load(CALLS, slot)
     call.missing = call.missing - 1
     if call.missing == 0 then
-      finish(lane, { 'ok' })
+      finish(slot, { 'ok' })
     else
-      write('ZREM', WAITERS, entry(lane, call, key))
-      save(CALLS, lane, call)
+      write('ZREM', WAITERS, entry(slot, call, key))
+      save(CALLS, slot, call)
     end
   end
 end
@@ -147,14 +147,14 @@ end
 
 function once.queue_push()
   local name, item, front = arguments()
-  local lane = waiting_for('item', name, 1)[1]
-  while lane and not is_listening((client_of(lane))) do
+  local slot = waiting_for('item', name, 1)[1]
+  while slot and not is_listening((client_of(slot))) do
     -- It may be dead. If it is not, it asks again when it has reconnected.
-    forget(lane)
-    lane = waiting_for('item', name, 1)[1]
+    forget(slot)
+    slot = waiting_for('item', name, 1)[1]
   end
-  if lane then
-    deliver({ lane }, item)
+  if slot then
+    deliver({ slot }, item)
     return { 'ok' }
   end
   local queue, number = load_queue(name), nil

@@ -1,18 +1,18 @@
 -- Leases, departures, events and job control.
 
-local function title(rank, seat)
-  return seat.process and say(JOINED_RANK, rank, seat.process) or say(UNJOINED_RANK, rank)
+local function title(rank, member)
+  return member.process and say(JOINED_RANK, rank, member.process) or say(UNJOINED_RANK, rank)
 end
 
 local function announce(kind, rank, why)
   local event = cmsgpack.pack({ kind, rank or false, why })
   local next_event = job.first_event + write('RPUSH', EVENTS, event)
   for _, interest in ipairs(kind == 'left' and { 'all' } or { 'all', 'losses' }) do
-    for _, lane in ipairs(waiting_for('events', interest)) do
+    for _, slot in ipairs(waiting_for('events', interest)) do
       if kind ~= 'left' then
-        blame(load(CALLS, lane).rank, { rank = rank })
+        blame(load(CALLS, slot).rank, { rank = rank })
       end
-      finish(lane, { 'ok', next_event, kind, rank or false, why })
+      finish(slot, { 'ok', next_event, kind, rank or false, why })
     end
   end
 end
@@ -37,16 +37,16 @@ function repeatable.events()
 end
 
 local function fail_waits_for_members(obstacle)
-  for _, lane in ipairs(waiting_for('members', '')) do
-    obstruct(lane, obstacle)
+  for _, slot in ipairs(waiting_for('members', '')) do
+    obstruct(slot, obstacle)
   end
 end
 
 local function fail_waits(obstacle)
-  for _, lane in ipairs(read('HKEYS', PARKED)) do
-    local call = load(CALLS, lane)
+  for _, slot in ipairs(read('HKEYS', PARKED)) do
+    local call = load(CALLS, slot)
     if call.rank and (call.kind == 'value' or call.kind == 'keys' or call.kind == 'item') then
-      obstruct(lane, obstacle)
+      obstruct(slot, obstacle)
     end
   end
   fail_waits_for_members(obstacle)
@@ -57,47 +57,48 @@ local function dropped(rank, cause)
 end
 
 -- Records that a rank has left or, with a `cause`, is lost, and fails whatever needed it.
-local function depart(rank, seat, cause)
-  local obstacle = { rank = rank, why = say(cause and WAS_LOST or HAS_LEFT, title(rank, seat), cause) }
-  local groups = seat.groups
+local function depart(rank, member, cause)
+  local why = say(cause and WAS_LOST or HAS_LEFT, title(rank, member), cause)
+  local obstacle = { rank = rank, why = why }
+  local groups = member.groups
   write('ZREM', LEASES, rank)
-  seat.state, seat.why, seat.groups = cause and 'lost' or 'left', cause, {}
-  if not seat.gone_order then
-    seat.gone_order = job.departures or 0
-    note('departures', seat.gone_order + 1)
+  member.state, member.why, member.groups = cause and 'lost' or 'left', cause, {}
+  if not member.gone_order then
+    member.gone_order = job.departures or 0
+    note('departures', member.gone_order + 1)
   end
-  save(MEMBERS, rank, seat)
+  save(MEMBERS, rank, member)
 
   for _, id in ipairs(groups) do
     leave_group(id, rank, obstacle)
   end
-  if cause or not seat.transient then
+  if cause or not member.transient then
     fail_rounds(obstacle, WHOLE_JOB)
-    announce(seat.state, rank, obstacle.why)
+    announce(member.state, rank, why)
   end
   if cause then
     fail_waits(obstacle)
-  elseif not seat.process then
+  elseif not member.process then
     note('never_coming', job.never_coming or obstacle)
     fail_waits_for_members(obstacle)
   end
-  local first = job[seat.state]
-  if seat.transient then
+  local first = job[member.state]
+  if member.transient then
     write('HDEL', MEMBERS, rank)
     note('joined', job.joined - 1)
-  elseif not first or seat.gone_order < load(MEMBERS, first.rank).gone_order then
-    note(seat.state, obstacle)
+  elseif not first or member.gone_order < load(MEMBERS, first.rank).gone_order then
+    note(member.state, obstacle)
   end
 end
 
 -- As `depart`, for a rank that has not ended its own calls.
-local function evict(rank, seat, cause)
-  for _, lane in ipairs(read('HKEYS', PARKED)) do
-    if client_of(lane) == seat.client then
-      finish(lane, dropped(rank, cause))
+local function evict(rank, member, cause)
+  for _, slot in ipairs(read('HKEYS', PARKED)) do
+    if client_of(slot) == member.client then
+      finish(slot, dropped(rank, cause))
     end
   end
-  depart(rank, seat, cause)
+  depart(rank, member, cause)
 end
 
 -- A client that has stopped listening is dead or reconnecting, so its lease is cut short. Any
@@ -108,18 +109,18 @@ local function check_leases(now)
     note('next_roll_call', now + 50 + #leases)
     for index = 1, #leases, 2 do
       local rank = leases[index]
-      local seat = load(MEMBERS, rank)
-      if not seat.cut_off and not is_listening(seat.client) then
-        seat.cut_off = true
-        save(MEMBERS, rank, seat)
-        write('ZADD', LEASES, math.min(leases[index + 1], now + seat.reconnect_ms), rank)
+      local member = load(MEMBERS, rank)
+      if not member.cut_off and not is_listening(member.client) then
+        member.cut_off = true
+        save(MEMBERS, rank, member)
+        write('ZADD', LEASES, math.min(leases[index + 1], now + member.reconnect_ms), rank)
       end
     end
   end
   for _, rank in ipairs(read('ZRANGEBYSCORE', LEASES, '-inf', now)) do
-    local seat = load(MEMBERS, rank)
-    evict(tonumber(rank), seat, seat.cut_off and CONNECTION_CLOSED .. ', and its lease ran out'
-      or 'its lease ran out: ' .. say(NO_HEARTBEAT, seat.lease_text))
+    local member = load(MEMBERS, rank)
+    evict(tonumber(rank), member, member.cut_off and CONNECTION_CLOSED .. ', and its lease ran out'
+      or 'its lease ran out: ' .. say(NO_HEARTBEAT, member.lease_text))
   end
 end
 
@@ -130,19 +131,19 @@ function repeatable.beat()
     read('PEXPIRE', key, job.expiry_ms)
   end
   local now = now_ms()
-  local seat = request.rank and load(MEMBERS, request.rank)
-  if seat then
+  local member = request.rank and load(MEMBERS, request.rank)
+  if member then
     if step ~= '' then
-      seat.step, seat.active_at, seat.endless_pause = step, now, nil
+      member.step, member.active_at, member.endless_pause = step, now, nil
     end
     if pause_ms == 'endless' then
-      seat.endless_pause = true
+      member.endless_pause = true
     elseif pause_ms ~= '' then
-      seat.active_at, seat.endless_pause = now + pause_ms, nil
+      member.active_at, member.endless_pause = now + pause_ms, nil
     end
-    seat.cut_off = nil
-    save(MEMBERS, request.rank, seat)
-    write('ZADD', LEASES, now + seat.lease_ms, request.rank)
+    member.cut_off = nil
+    save(MEMBERS, request.rank, member)
+    write('ZADD', LEASES, now + member.lease_ms, request.rank)
   end
   check_leases(now)
   return { 'ok' }
@@ -159,14 +160,14 @@ function repeatable.leave()
 end
 
 function repeatable.release_group()
-  local id, seat = tonumber((arguments())), load(MEMBERS, request.rank)
-  for index = #seat.groups, 1, -1 do
-    if seat.groups[index] == id then
-      table.remove(seat.groups, index)
+  local id, member = tonumber((arguments())), load(MEMBERS, request.rank)
+  for index = #member.groups, 1, -1 do
+    if member.groups[index] == id then
+      table.remove(member.groups, index)
     end
   end
-  save(MEMBERS, request.rank, seat)
-  local why = say(HAS_LEFT_SUBGROUP, title(request.rank, seat))
+  save(MEMBERS, request.rank, member)
+  local why = say(HAS_LEFT_SUBGROUP, title(request.rank, member))
   leave_group(id, request.rank, { rank = request.rank, why = why })
   return { 'ok' }
 end
@@ -192,9 +193,9 @@ function once.settle()
   if rank >= job.world_size then
     return { 'invalid', say(NO_SUCH_RANK, rank, job.world_size) }
   end
-  local seat = load(MEMBERS, rank) or { groups = {} }
-  if seat.state ~= 'lost' and (cause or seat.state ~= 'left') then
-    evict(rank, seat, cause)
+  local member = load(MEMBERS, rank) or { groups = {} }
+  if member.state ~= 'lost' and (cause or member.state ~= 'left') then
+    evict(rank, member, cause)
   end
   return { 'ok' }
 end
@@ -228,21 +229,22 @@ function repeatable.stop()
 end
 
 function repeatable.status()
-  local now, seats, waits, rounds = now_ms(), {}, {}, {}
+  local now, members, waits, rounds = now_ms(), {}, {}, {}
   for _, rank in ipairs(read('HKEYS', MEMBERS)) do
-    local seat = load(MEMBERS, rank)
-    local idle = now - (seat.active_at or now)
-    local paused = seat.endless_pause or idle < 0
-    seats[#seats + 1] = {
-      rank, seat.state, seat.host or '', seat.pid or 0, seat.step or false, paused and 0 or idle,
-      paused and 1 or 0, seat.gone_order or false, seat.told_of or false, seat.why or '',
+    local member = load(MEMBERS, rank)
+    local idle = now - (member.active_at or now)
+    local paused = member.endless_pause or idle < 0
+    members[#members + 1] = {
+      rank, member.state, member.host or '', member.pid or 0, member.step or false,
+      paused and 0 or idle, paused and 1 or 0, member.gone_order or false, member.told_of or false,
+      member.why or '',
     }
   end
-  for _, lane in ipairs(read('HKEYS', PARKED)) do
-    local call = load(CALLS, lane)
+  for _, slot in ipairs(read('HKEYS', PARKED)) do
+    local call = load(CALLS, slot)
     if call.rank and call.kind ~= 'events' then
       local kind = call.round and load(ROUNDS, call.round).kind or call.kind
-      waits[#waits + 1] = { call.order, call.rank, kind, awaited(lane, call) }
+      waits[#waits + 1] = { call.order, call.rank, kind, awaited(slot, call) }
     end
   end
   for _, name in ipairs(read('HKEYS', ROUNDS)) do
@@ -252,6 +254,7 @@ function repeatable.status()
   end
   local abort = { job.abort and { job.abort.rank or false, job.abort.code, job.abort.message } }
   return {
-    'ok', job.world_size, job.stop_step or false, read('HLEN', VALUES), abort, seats, waits, rounds,
+    'ok', job.world_size, job.stop_step or false, read('HLEN', VALUES), abort, members, waits,
+    rounds,
   }
 end

@@ -70,8 +70,8 @@ impl Operation {
 
 /// Identifies a call, so that the script can tell a repeat from a new one.
 #[derive(Clone, Copy, Default)]
-pub struct Ticket {
-    pub lane: usize,
+pub struct CallId {
+    pub slot: usize,
     pub serial: u64,
     /// Without it, a call that cannot finish is withdrawn.
     pub may_wait: bool,

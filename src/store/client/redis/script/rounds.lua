@@ -1,6 +1,7 @@
 -- Collectives and subgroups. A round is named "GROUP NAME", and exists while a rank waits in it.
 
--- By place, counted from 1. False where nobody has come.
+-- By place, counted from 1. False where nobody has come. While a rank waits, its arrival has the
+-- call's slot in the field `lane`.
 local function load_arrivals(name, round)
   local arrivals = {}
   for place = 0, round.size - 1 do
@@ -85,21 +86,21 @@ local function fail_rounds(obstacle, group)
   end
 end
 
-local function make_group(members)
-  table.sort(members, function(a, b)
+local function make_group(arrivals)
+  table.sort(arrivals, function(a, b)
     return a.key < b.key or (a.key == b.key and a.index < b.index)
   end)
   local id, ranks = (job.last_group or 0) + 1, {}
   note('last_group', id)
-  for index, member in ipairs(members) do
-    local seat = load(MEMBERS, member.rank)
-    table.insert(seat.groups, id)
-    save(MEMBERS, member.rank, seat)
-    ranks[index] = member.rank
-    write('HSET', GROUPS, id .. ' ' .. member.rank, index - 1)
-    finish(member.lane, { 'ok', id, index - 1, #members })
+  for index, arrival in ipairs(arrivals) do
+    local member = load(MEMBERS, arrival.rank)
+    table.insert(member.groups, id)
+    save(MEMBERS, arrival.rank, member)
+    ranks[index] = arrival.rank
+    write('HSET', GROUPS, id .. ' ' .. arrival.rank, index - 1)
+    finish(arrival.lane, { 'ok', id, index - 1, #arrivals })
   end
-  save(GROUPS, id, { size = #members, holders = #members })
+  save(GROUPS, id, { size = #arrivals, holders = #arrivals })
   save(GROUPS, 'ranks ' .. id, ranks)
 end
 
@@ -125,20 +126,20 @@ end
 
 -- A broadcast is a gather to which only the root brings data.
 local function decide(arrivals, kind, limit)
-  local lanes, parts, size = {}, {}, 0
+  local slots, parts, size = {}, {}, 0
   for index, arrival in ipairs(arrivals) do
-    lanes[index], parts[index], size = arrival.lane, arrival.data, size + #arrival.data
+    slots[index], parts[index], size = arrival.lane, arrival.data, size + #arrival.data
   end
   local dispute = mismatch(arrivals)
   local refusal = dispute and { 'invalid', dispute } or over_limit('the gathered data', size, limit)
   if refusal then
-    for _, lane in ipairs(lanes) do
-      finish(lane, refusal)
+    for _, slot in ipairs(slots) do
+      finish(slot, refusal)
     end
   elseif kind == 'split' then
     split(arrivals)
   else
-    deliver(lanes, table.concat(parts))
+    deliver(slots, table.concat(parts))
   end
 end
 
@@ -166,7 +167,7 @@ function once.arrive()
   end
   local round = load(ROUNDS, name) or { group = id, size = size, kind = kind, count = 0 }
   round.count = round.count + 1
-  save(ARRIVALS, field, { lane = request.lane, rank = request.rank, call = call, data = data })
+  save(ARRIVALS, field, { lane = request.slot, rank = request.rank, call = call, data = data })
   save(ROUNDS, name, round)
   park({ kind = kind, round = name, place = place }, { short_name })
   if round.count == size then

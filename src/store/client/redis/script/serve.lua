@@ -7,13 +7,13 @@ local function give_up(call)
   elseif call.kind == 'members' then
     reply = { 'timeout', attendance(job.world_size, presence_in_job) }
   else
-    reply = { 'timeout', awaited(request.lane, call) }
+    reply = { 'timeout', awaited(request.slot, call) }
   end
   if call.rank and call.kind ~= 'events' and not load(MEMBERS, call.rank).transient then
     note('gave_up', true)
   end
-  release(request.lane, call)
-  save(CALLS, request.lane, { serial = call.serial, rank = call.rank, reply = reply })
+  release(request.slot, call)
+  save(CALLS, request.slot, { serial = call.serial, rank = call.rank, reply = reply })
   return reply
 end
 
@@ -32,30 +32,30 @@ local function serve()
     return { 'gone', 'it no longer holds the job: it was restarted or flushed, or keys expired' }
   end
   if request.rank then
-    local seat = load(MEMBERS, request.rank)
-    if not seat or seat.client ~= request.client then
+    local member = load(MEMBERS, request.rank)
+    if not member or member.client ~= request.client then
       return { 'gone', 'this rank was given up as lost, and the job has gone on without it' }
-    elseif seat.state ~= 'connected' then
-      return dropped(request.rank, seat.why)
+    elseif member.state ~= 'connected' then
+      return dropped(request.rank, member.why)
     end
   end
 
-  -- Serial 0 is for requests that take no lane.
-  local call = request.serial > 0 and load(CALLS, request.lane)
+  -- Serial 0 is for requests that take no slot.
+  local call = request.serial > 0 and load(CALLS, request.slot)
   if call and call.serial == request.serial then
     return outcome(call)
   elseif call and call.serial > request.serial then
     return { 'invalid', 'this copy of a request came late, on a connection that was given up' }
   elseif call and (call.kind or call.result) then
-    release(request.lane, call)
-    save(CALLS, request.lane, { serial = call.serial, rank = call.rank, reply = { 'ok' } })
+    release(request.slot, call)
+    save(CALLS, request.slot, { serial = call.serial, rank = call.rank, reply = { 'ok' } })
   end
 
   local reply = (once[request.operation] or repeatable[request.operation])()
   if not reply then
-    return outcome(load(CALLS, request.lane))
+    return outcome(load(CALLS, request.slot))
   elseif once[request.operation] then
-    save(CALLS, request.lane, { serial = request.serial, rank = request.rank, reply = reply })
+    save(CALLS, request.slot, { serial = request.serial, rank = request.rank, reply = reply })
   end
   return reply
 end

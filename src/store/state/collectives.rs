@@ -1,70 +1,16 @@
 //! Collectives. A round exists only while some rank is waiting in it.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 
-use super::job::{Job, Obstacle};
-use super::rank_set::RankSet;
-use super::waiters::{Awaited, WaiterId};
+use super::job::Job;
+use super::roster::Obstacle;
+use super::round::{Arrival, Round, RoundKey};
+use super::waiters::Awaited;
 use super::{Caller, JobId, State};
-use crate::store::limits::{MOST_ROUNDS_SEARCHED, max_payload, within};
+use crate::store::limits::MOST_ROUNDS_SEARCHED;
 use crate::store::request::{Collective, Reply, WHOLE_JOB};
 use crate::store::wording::{self, Absence, Elsewhere};
-use crate::sys::allocate;
 use crate::{Kind, Result};
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct RoundKey {
-    pub group: u32,
-    name: Bytes,
-}
-
-pub(super) struct Arrival {
-    pub waiter: WaiterId,
-    pub rank: u32,
-    pub collective: Collective,
-    data: Bytes,
-}
-
-pub(super) struct Round {
-    size: u32,
-    /// What the first rank asked for, and whether any has asked for something else since.
-    opened_as: Collective,
-    disputed: bool,
-    /// By place in the group.
-    arrivals: BTreeMap<u32, Arrival>,
-    /// Includes those that have withdrawn, so that the first to time out is not blamed by the rest.
-    came: RankSet,
-    /// An absent rank that timed out in another round.
-    gave_up_elsewhere: Option<Elsewhere>,
-}
-
-impl Round {
-    pub fn title(&self, key: &RoundKey) -> String {
-        wording::named(self.opened_as.name(), &key.name)
-    }
-
-    pub fn absent_places(&self) -> impl Iterator<Item = u32> {
-        (0..self.size).filter(|place| !self.arrivals.contains_key(place))
-    }
-
-    fn mismatch(&self) -> Option<String> {
-        let mut arrivals = self.arrivals.iter().filter(|_| self.disputed);
-        let (first_place, first) = arrivals.next()?;
-        let (place, other) =
-            arrivals.find(|(_, other)| !other.collective.agrees_with(first.collective))?;
-        Some(wording::mismatch(first_place, first.collective, place, other.collective))
-    }
-
-    fn joined_data(&self, max_value: usize) -> Result<Bytes> {
-        let total = self.arrivals.values().map(|arrival| arrival.data.len()).sum();
-        within("the gathered data", total, max_payload(max_value))?;
-        let mut all = allocate::with_capacity(total)?;
-        self.arrivals.values().for_each(|arrival| all.extend_from_slice(&arrival.data));
-        Ok(all.into())
-    }
-}
 
 impl Job {
     pub(super) fn withdraw(&mut self, key: &RoundKey, place: u32) {
@@ -179,17 +125,8 @@ impl State {
         let awaited = Awaited::Round { key: key.clone(), place };
         let waiter = self.park(caller, awaited, name.len() + data.len())?;
         let rounds = &mut self.jobs[caller.job].rounds;
-        let round = rounds.entry(key.clone()).or_insert_with(|| Round {
-            size,
-            opened_as: collective,
-            disputed: false,
-            arrivals: BTreeMap::new(),
-            came: RankSet::default(),
-            gave_up_elsewhere: None,
-        });
-        round.arrivals.insert(place, Arrival { waiter, rank, collective, data });
-        round.came.insert(place);
-        round.disputed |= !collective.agrees_with(round.opened_as);
+        let round = rounds.entry(key.clone()).or_insert_with(|| Round::new(size, collective));
+        round.add(place, Arrival { waiter, rank, collective, data });
         if round.arrivals.len() == size as usize
             && let Some(round) = rounds.remove(&key)
         {

@@ -1,4 +1,4 @@
-//! A client's tie to its job in Redis, which outlasts any one connection.
+//! A client's session with its job in Redis, which outlasts any one connection.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +8,8 @@ use redis::Value;
 
 use super::connection::{Connection, Terms, refusal};
 use super::items::Items;
-use super::lanes::Lanes;
-use super::script::{self, Answer, Operation, Ticket};
+use super::script::{self, Answer, CallId, Operation};
+use super::slots::CallSlots;
 use super::url::Url;
 use crate::net::{Backoff, random_hex};
 use crate::store::client::backend::{GRACE, StoreOptions};
@@ -20,12 +20,12 @@ use crate::{Deadline, Error, Kind, Result};
 const SHORTEST_STALL: Duration = Duration::from_secs(1);
 const LONGEST_STALL: Duration = Duration::from_secs(10);
 
-pub struct Link {
+pub struct RedisSession {
     pub url: Url,
     /// How long this client and Redis bear each other's silence.
     pub lease: Duration,
     pub interrupts: Interrupts,
-    pub lanes: Arc<Lanes>,
+    pub slots: Arc<CallSlots>,
     /// Changes when Redis loses the job's keys.
     pub job_id: OnceCell<String>,
     /// Where this client listens, which is also its name.
@@ -34,23 +34,23 @@ pub struct Link {
     keys: Vec<String>,
     script_hash: OnceCell<String>,
     idle: Mutex<Vec<Connection>>,
-    fate: Mutex<Option<Error>>,
+    failure: Mutex<Option<Error>>,
 }
 
-impl Link {
+impl RedisSession {
     pub fn new(url: Url, options: &StoreOptions, lease: Duration) -> Result<Self> {
         Ok(Self {
             url,
             lease,
             interrupts: Interrupts::default(),
-            lanes: Arc::default(),
+            slots: Arc::default(),
             job_id: OnceCell::new(),
             channel: format!("{}{}", script::PREFIX, random_hex()?),
             rank: (options.world_size > 0).then_some(options.rank),
             keys: script::keys_of(&options.job),
             script_hash: OnceCell::new(),
             idle: Mutex::default(),
-            fate: Mutex::default(),
+            failure: Mutex::default(),
         })
     }
 
@@ -62,32 +62,32 @@ impl Link {
         error.context(format_args!("Redis at {}", self.url.address))
     }
 
-    /// Why this client has fallen out of the job for good, if it has.
-    pub fn fate(&self) -> Option<Error> {
-        self.fate.lock().clone()
+    /// Why this client is out of the job for good, if it has.
+    pub fn failure(&self) -> Option<Error> {
+        self.failure.lock().clone()
     }
 
     /// Ends every call, now and later, with `PeerLost`. The heartbeat stops, so the others learn of it.
-    pub fn fall_out(&self, why: Error) -> Error {
+    pub fn fail(&self, why: Error) -> Error {
         let why = Kind::PeerLost.error(why.to_string());
-        let mut fate = self.fate.lock();
+        let mut failure = self.failure.lock();
         if self.interrupts.shut_down() {
-            *fate = Some(why.clone());
+            *failure = Some(why.clone());
         }
-        self.lanes.wake();
+        self.slots.wake();
         why
     }
 
     /// Ends every call, now and later, with `Closed`. True if this client was still in the job.
     pub fn close(&self) -> bool {
-        let mut fate = self.fate.lock();
-        *fate = None;
+        let mut failure = self.failure.lock();
+        *failure = None;
         let first = self.interrupts.shut_down();
-        self.lanes.wake();
+        self.slots.wake();
         first
     }
 
-    pub fn hang_up(&self) {
+    pub fn close_idle_connections(&self) {
         self.idle.lock().clear();
     }
 
@@ -122,7 +122,7 @@ impl Link {
             }
             log::debug!("{error}");
             // Whatever broke one connection has probably broken the others.
-            self.hang_up();
+            self.close_idle_connections();
             if !terms.caller.pause(&mut backoff, give_up)? || give_up.expired() {
                 return Err(Kind::Timeout.error(error.to_string()));
             }
@@ -134,7 +134,7 @@ impl Link {
         Items::from(vec![hash]).text()
     }
 
-    fn attempt(&self, operation: &Operation, ticket: Ticket, terms: Terms<'_>) -> Result<Value> {
+    fn attempt(&self, operation: &Operation, call_id: CallId, terms: Terms<'_>) -> Result<Value> {
         let idle = self.idle.lock().pop();
         let mut connection = idle.map_or_else(|| self.open(terms), Ok)?;
         let hash = self.script_hash.get_or_try_init(|| self.load_script(&mut connection, terms))?;
@@ -143,7 +143,7 @@ impl Link {
         command.arg(operation.name).arg(&self.channel);
         command.arg(self.rank.map(|rank| rank.to_string()).unwrap_or_default());
         command.arg(self.job_id.get().map_or("", String::as_str));
-        command.arg(ticket.lane).arg(ticket.serial).arg(ticket.may_wait);
+        command.arg(call_id.slot).arg(call_id.serial).arg(call_id.may_wait);
         operation.append_to(&mut command);
 
         connection.send(&command, terms)?;
@@ -164,11 +164,11 @@ impl Link {
     pub fn invoke(
         &self,
         operation: &Operation,
-        ticket: Ticket,
+        call_id: CallId,
         terms: Terms<'_>,
     ) -> Result<Answer> {
-        match Answer::parse(self.persist(terms, || self.attempt(operation, ticket, terms))?)? {
-            Answer::Gone(why) => Err(self.fall_out(self.name_server(Kind::PeerLost.error(why)))),
+        match Answer::parse(self.persist(terms, || self.attempt(operation, call_id, terms))?)? {
+            Answer::Gone(why) => Err(self.fail(self.name_server(Kind::PeerLost.error(why)))),
             answer => Ok(answer),
         }
     }

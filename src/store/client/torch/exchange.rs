@@ -16,7 +16,7 @@ pub const WORKER_COUNT: &[u8] = b"init/";
 
 /// After an error the connection may be in the middle of a message, and must be dropped.
 /// Keys are as on the wire.
-pub struct Line<'a> {
+pub struct Exchange<'a> {
     pub socket: &'a TcpStream,
     pub caller: &'a Caller<'a>,
     pub deadline: Deadline,
@@ -24,7 +24,7 @@ pub struct Line<'a> {
     pub grace: Duration,
 }
 
-impl Line<'_> {
+impl Exchange<'_> {
     fn trip_limit(&self) -> Deadline {
         self.deadline.at_least(self.grace)
     }

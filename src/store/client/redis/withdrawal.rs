@@ -1,8 +1,8 @@
 //! Withdraws a wait after its call has returned, because Redis did not answer in time.
 
-use super::lanes::Lane;
-use super::link::Link;
 use super::script::{Answer, Operation};
+use super::session::RedisSession;
+use super::slots::CallSlot;
 use super::translate;
 use crate::store::client::unconfirmed::Pending;
 use crate::store::limits::Limits;
@@ -16,8 +16,8 @@ pub enum Wait {
 
 impl Wait {
     /// Tries for as long as the lease. Beyond that, this rank cannot stay in the job.
-    pub fn withdraw(self, link: &Link, operation: &Operation, lane: &Lane) {
-        let answer = invoke(link, operation, lane);
+    pub fn withdraw(self, session: &RedisSession, operation: &Operation, slot: &CallSlot) {
+        let answer = invoke(session, operation, slot);
         match (self, answer) {
             (Self::Round { group, name, collective, pending }, Ok(answer)) => {
                 let request = Request::Arrive { group, name: &name, collective, data: &[] };
@@ -28,7 +28,7 @@ impl Wait {
                 if let Ok(Reply::Value(item)) = popped {
                     let push = Request::QueuePush { name: &name, value: &item, front: true };
                     let push = translate::operation(&push, Limits::default().max_value);
-                    let _ = invoke(link, &push, &link.lanes.enter());
+                    let _ = invoke(session, &push, &session.slots.enter());
                 }
             }
             (_, Err(_)) => {}
@@ -36,11 +36,15 @@ impl Wait {
     }
 }
 
-fn invoke(link: &Link, operation: &Operation, lane: &Lane) -> Result<Answer> {
-    let answer = link.interrupts.begin(None).and_then(|caller| {
-        link.invoke(operation, lane.ticket(false), link.terms(&caller, Deadline::after(link.lease)))
+fn invoke(session: &RedisSession, operation: &Operation, slot: &CallSlot) -> Result<Answer> {
+    let answer = session.interrupts.begin(None).and_then(|caller| {
+        session.invoke(
+            operation,
+            slot.call_id(false),
+            session.terms(&caller, Deadline::after(session.lease)),
+        )
     });
     answer.map_err(|error| {
-        link.fall_out(error.context("the store did not confirm that a wait had ended"))
+        session.fail(error.context("the store did not confirm that a wait had ended"))
     })
 }
