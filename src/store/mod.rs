@@ -2,6 +2,7 @@
 
 pub mod client;
 pub mod describe;
+pub mod input;
 pub mod limits;
 pub mod request;
 mod server;

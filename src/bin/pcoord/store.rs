@@ -1,7 +1,7 @@
 //! The store commands: `serve`, and `get`, `set`, `keys` and `barrier` for shell scripts.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -12,18 +12,13 @@ use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use pcoord::error::Doing;
-use pcoord::net::Token;
-use pcoord::store::limits::HIGHEST_MAX_VALUE;
+use pcoord::store::input::{read_token, read_value};
 use pcoord::store::{Limits, Notice, Server, ServerOptions, Store, StoreOptions};
-use pcoord::text::{printable, quoted};
+use pcoord::text::printable;
 use pcoord::units::{parse_duration, parse_size, show_duration};
-use pcoord::{Deadline, Kind, Result, bail};
+use pcoord::{Deadline, Result, bail};
 
 use crate::print;
-
-const LONGEST_TOKEN: u64 = 4096;
-/// How long a command waits for its server before it says so.
-const QUIET_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -133,31 +128,6 @@ pub struct Client {
     secret: Secret,
 }
 
-impl Secret {
-    fn token(&self) -> Result<Option<Token>> {
-        let Some(path) = &self.token_file else {
-            let secret = std::env::var_os("PCOORD_TOKEN").unwrap_or_default().into_string();
-            let secret = secret.map_err(|_| Kind::Invalid.error("PCOORD_TOKEN is not UTF-8"))?;
-            return Ok(Token::new(&secret));
-        };
-        let name = quoted(path.as_os_str().as_bytes());
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(LONGEST_TOKEN + 1).read_to_end(&mut bytes))
-            .doing(format_args!("reading the token file {name}"))?;
-        if bytes.len() as u64 > LONGEST_TOKEN {
-            bail!(Limit, "the token file {name} is longer than the limit of {LONGEST_TOKEN} bytes");
-        }
-        let Ok(text) = str::from_utf8(&bytes) else {
-            bail!(Invalid, "the token file {name} is not UTF-8 text: save it as UTF-8 or ASCII");
-        };
-        if Token::trim(text).is_empty() {
-            bail!(Invalid, "the token file {name} is empty");
-        }
-        Ok(Token::new(text))
-    }
-}
-
 impl Serve {
     fn limits(&self) -> Limits {
         let default = Limits::default();
@@ -184,7 +154,7 @@ impl Serve {
             }
         };
         let options = ServerOptions {
-            token: self.secret.token()?,
+            token: read_token(self.secret.token_file.as_deref())?,
             world_size: self.world_size.unwrap_or(0),
             limits: self.limits(),
             tcp_only: self.tcp_only,
@@ -208,7 +178,7 @@ impl Client {
             );
         }
         let options = StoreOptions {
-            token: self.secret.token()?,
+            token: read_token(self.secret.token_file.as_deref())?,
             job: self.job.clone().unwrap_or_default(),
             rank,
             world_size,
@@ -216,19 +186,10 @@ impl Client {
             ..StoreOptions::default()
         };
         let deadline = Deadline::after(self.timeout);
-        let early = deadline.min(Deadline::after(QUIET_WAIT));
-        let store = match Store::connect(&self.store, &options, early) {
-            Err(error)
-                if matches!(error.kind, Kind::Unreachable | Kind::Timeout | Kind::Protocol)
-                    && early.expired()
-                    && !deadline.expired() =>
-            {
-                let limit = show_duration(self.timeout);
-                crate::complain(&format!("{error}; trying again for up to {limit} (--timeout)"));
-                Store::connect(&self.store, &options, deadline)
-            }
-            outcome => outcome,
-        };
+        let store = Store::connect_reporting(&self.store, &options, deadline, |error| {
+            let limit = show_duration(self.timeout);
+            crate::complain(&format!("{error}; trying again for up to {limit} (--timeout)"));
+        });
         Ok((store?, deadline))
     }
 
@@ -245,32 +206,20 @@ fn print_value(value: &[u8]) -> Result<()> {
     print(format!("{}\n", printable(value.strip_suffix(b"\n").unwrap_or(value))).as_bytes())
 }
 
-fn read_value() -> Result<Vec<u8>> {
-    let mut value = Vec::new();
-    let mut input = io::stdin().take(HIGHEST_MAX_VALUE as u64 + 1);
-    if input.read_to_end(&mut value).doing("reading standard input")? > HIGHEST_MAX_VALUE {
-        bail!(Limit, "standard input has more than {HIGHEST_MAX_VALUE} bytes, the largest value");
-    }
-    Ok(value)
-}
-
 impl Command {
     pub fn execute(self) -> Result<ExitCode> {
         match self {
             Self::Serve(serve) => serve.run()?,
             Self::Get { key, no_wait, client } => {
                 let (store, deadline) = client.connect()?;
-                let key = key.as_bytes();
-                let value = if no_wait {
-                    store.try_get(key, deadline)?
-                } else {
-                    Some(store.get(key, deadline)?)
-                };
-                let Some(value) = value else { bail!(NotFound, "key {} is not set", quoted(key)) };
-                print_value(&value)?;
+                let get = if no_wait { Store::get_now } else { Store::get };
+                print_value(&get(&store, key.as_bytes(), deadline)?)?;
             }
             Self::Set { key, value, client } => {
-                let value = value.map_or_else(read_value, |value| Ok(value.into_vec()))?;
+                let value = match value {
+                    Some(value) => value.into_vec(),
+                    None => read_value(io::stdin(), "standard input")?,
+                };
                 let (store, deadline) = client.connect()?;
                 store.set(key.as_bytes(), &value, deadline)?;
             }

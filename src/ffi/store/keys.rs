@@ -4,13 +4,12 @@ use std::ffi::{c_char, c_void};
 
 use super::buffers::{hand_out_many, hand_out_one, pcoord_buffers_t};
 use super::{begin, pcoord_store_t};
+use crate::Result;
 use crate::ffi::args::{self, Out};
 use crate::ffi::barrier;
 use crate::ffi::buffer::pcoord_buffer_t;
 use crate::ffi::status::pcoord_status_t;
-use crate::store::describe::quoted;
 use crate::store::limits::check_key_count;
-use crate::{Kind, Result};
 
 unsafe fn key_array<'a>(keys: *const *const c_char, count: usize) -> Result<Vec<&'a [u8]>> {
     // SAFETY: the caller's contract.
@@ -69,9 +68,7 @@ pub unsafe extern "C" fn pcoord_store_try_get(
     barrier::status("pcoord_store_try_get", || unsafe {
         let out = Out::new(out, "out")?;
         let (store, deadline) = begin(store, timeout_ms)?;
-        let key = args::c_bytes(key, "key")?;
-        let missing = || Kind::NotFound.error(format!("key {} is not set", quoted(key)));
-        out.set(hand_out_one(&store.try_get(key, deadline)?.ok_or_else(missing)?)?);
+        out.set(hand_out_one(&store.get_now(args::c_bytes(key, "key")?, deadline)?)?);
         Ok(())
     })
 }

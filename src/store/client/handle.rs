@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use super::backend::{Backend, Call, StoreOptions, name_the_object};
 use super::scheme;
@@ -12,7 +13,7 @@ use crate::net::stream::cancelled;
 use crate::store::request::{Reply, Request, WHOLE_JOB, group_prefix};
 use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
-use crate::{Deadline, Kind, Result};
+use crate::{Deadline, Error, Kind, Result};
 
 /// Clones are the same handle. Dropping the last one shuts it down.
 #[derive(Clone)]
@@ -131,6 +132,27 @@ impl Store {
         let rank = if options.world_size == 0 { 0 } else { options.rank };
         let membership = Membership { group: WHOLE_JOB, rank, size: options.world_size };
         Ok(Self::new(session, Role::Connection, membership, Vec::new()))
+    }
+
+    /// As `connect`, but if the server is not there after a few seconds, tells `still_trying` why.
+    pub fn connect_reporting(
+        address: &str,
+        options: &StoreOptions,
+        deadline: Deadline,
+        still_trying: impl FnOnce(&Error),
+    ) -> Result<Self> {
+        let early = deadline.min(Deadline::after(Duration::from_secs(3)));
+        match Self::connect(address, options, early) {
+            Err(error)
+                if matches!(error.kind, Kind::Unreachable | Kind::Timeout | Kind::Protocol)
+                    && early.expired()
+                    && !deadline.expired() =>
+            {
+                still_trying(&error);
+                Self::connect(address, options, deadline)
+            }
+            outcome => outcome,
+        }
     }
 
     fn new(session: Arc<Session>, role: Role, membership: Membership, prefix: Vec<u8>) -> Self {

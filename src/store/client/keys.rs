@@ -6,7 +6,8 @@ use bytes::Bytes;
 
 use super::Store;
 use crate::store::request::{Reply, Request};
-use crate::{Deadline, Result};
+use crate::store::wording::named;
+use crate::{Deadline, Kind, Result};
 
 fn borrowed<'a>(keys: &'a [Cow<'_, [u8]>]) -> Vec<&'a [u8]> {
     keys.iter().map(|key| &**key).collect()
@@ -28,6 +29,12 @@ impl Store {
 
     pub fn try_get(&self, key: impl AsRef<[u8]>, deadline: Deadline) -> Result<Option<Bytes>> {
         Ok(self.get_many(&[key], deadline)?.pop().flatten())
+    }
+
+    /// Does not wait: a missing key is `NotFound`.
+    pub fn get_now(&self, key: impl AsRef<[u8]>, deadline: Deadline) -> Result<Bytes> {
+        let missing = || Kind::NotFound.error(format!("{} is not set", named("key", key.as_ref())));
+        self.try_get(&key, deadline)?.ok_or_else(missing)
     }
 
     /// Waits until each key has existed.
