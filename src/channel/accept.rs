@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use nix::poll::PollFlags;
 
+use super::admission::Admission;
 use super::greeting::{self, SERVICE};
 use super::link::{Role, Session};
-use super::lobby::Lobby;
 use super::{shm, tcp};
 use crate::error::Doing;
 use crate::net::{Acceptor, Arrival, Caller, Listener, Origin, Terms, Token, local, stream};
@@ -22,7 +22,7 @@ use crate::{Deadline, Kind, Result, sys};
 /// The channel behind a listener.
 #[derive(Clone)]
 struct Target {
-    lobby: Arc<Lobby>,
+    admission: Arc<Admission>,
     has_token: bool,
     limit: usize,
 }
@@ -36,10 +36,10 @@ pub struct Serving {
 pub fn serve(
     listener: Listener,
     token: Option<Token>,
-    lobby: Arc<Lobby>,
+    admission: Arc<Admission>,
     limit: usize,
 ) -> Result<Serving> {
-    let target = Target { lobby, has_token: token.is_some(), limit };
+    let target = Target { admission, has_token: token.is_some(), limit };
     let terms = Terms {
         service: &SERVICE,
         token,
@@ -114,11 +114,11 @@ impl Target {
     fn meet(&self, arrival: Arrival) {
         let (caller, greeting) = match arrival {
             Arrival::Caller(caller, greeting) => (caller, greeting),
-            Arrival::Failure(why) => return self.lobby.turn_away(why),
+            Arrival::Failure(why) => return self.admission.turn_away(why),
         };
         let Err(why) = greeting.and_then(|greeting| self.admit(&caller, &greeting)) else { return };
         if !matches!(why.kind, Kind::PeerLost | Kind::AddressInUse) {
-            self.lobby
+            self.admission
                 .turn_away(why.clone().context(format_args!("{} was refused", caller.origin)));
         }
         // Last, so that the trainer knows of the refusal by the time that the simulator does.
@@ -130,7 +130,7 @@ impl Target {
         let (answer, peer) = (greeting::answer(limit), caller.origin.to_string());
         let socket = caller.socket.try_clone().and_then(sys::fd::own_socket);
         let socket = socket.doing("keeping a connection")?;
-        self.lobby.admit(|| -> Result<Session> {
+        self.admission.admit(|| -> Result<Session> {
             if let Origin::Tcp(_) = caller.origin {
                 let session = tcp::session(socket.into(), limit, peer);
                 return caller.welcome(&answer).map(|()| session);

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
 use super::accept;
-use super::lobby::Lobby;
+use super::admission::Admission;
 use super::{DEFAULT_MAX_MESSAGE, EDITOR_PORT, Options};
 use crate::error::Doing;
 use crate::net::{self, Address};
@@ -77,10 +77,14 @@ impl Endpoint {
     }
 
     /// Returns the address that was bound, and what keeps it open.
-    pub fn listen(&self, options: &Options, lobby: &Arc<Lobby>) -> Result<(String, Box<dyn Send>)> {
+    pub fn listen(
+        &self,
+        options: &Options,
+        admission: &Arc<Admission>,
+    ) -> Result<(String, Box<dyn Send>)> {
         let limit = options.max_message.unwrap_or(DEFAULT_MAX_MESSAGE);
         let open = |listener| {
-            let serving = accept::serve(listener, options.token.clone(), lobby.clone(), limit);
+            let serving = accept::serve(listener, options.token.clone(), admission.clone(), limit);
             serving.map(|serving| Box::new(serving) as Box<dyn Send>)
         };
         let (bound, listener) = match self.for_worker(options.worker_id)? {
@@ -107,7 +111,7 @@ impl Endpoint {
             #[cfg(feature = "unity")]
             Self::Unity(address) => {
                 let (listener, bound) = bind(&address, options.worker_id)?;
-                let server = super::unity::serve(listener, lobby.clone(), limit)?;
+                let server = super::unity::serve(listener, admission.clone(), limit)?;
                 (Self::Unity(bound.into()), Box::new(server) as Box<dyn Send>)
             }
             #[cfg(not(feature = "unity"))]

@@ -51,8 +51,8 @@ impl Incoming {
 }
 
 /// One connection. Only `say_goodbye` and `linger` may block.
-pub trait Link: Send {
-    /// What to poll while asleep. A link without one sets its lobby's `wake` event.
+pub trait ChannelLink: Send {
+    /// What to poll while asleep. A link without one sets its admission's `wake` event.
     fn socket(&self) -> Option<Arc<Socket>>;
 
     /// Whether a message is seen only after `pump`.
@@ -82,8 +82,12 @@ pub trait Link: Send {
         0
     }
 
-    /// While this is set the peer must wake us. Call `next` once more after setting it.
-    fn set_asleep(&mut self, _asleep: bool) {}
+    /// As `next`, and from here until `note_awake` the peer must wake us.
+    fn next_before_sleep(&mut self) -> Option<Incoming> {
+        self.next()
+    }
+
+    fn note_awake(&mut self) {}
 
     /// False if the peer needs this CPU to answer.
     fn is_worth_spinning(&self) -> bool {
@@ -123,7 +127,7 @@ impl Presence for Socket {
 
 /// A link, with what was agreed when it was made.
 pub struct Session {
-    pub link: Box<dyn Link>,
+    pub link: Box<dyn ChannelLink>,
     pub presence: Arc<dyn Presence>,
     /// The largest message, in either direction.
     pub limit: usize,
@@ -135,7 +139,7 @@ pub struct Session {
 
 impl Session {
     pub fn new(
-        link: impl Link + 'static,
+        link: impl ChannelLink + 'static,
         presence: Arc<dyn Presence>,
         limit: usize,
         peer: String,

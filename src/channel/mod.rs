@@ -1,15 +1,15 @@
 //! A trainer and a simulator in lock step.
 //!
-//! `state` holds the rules, which are the same for every transport; a transport is a `link::Link`.
+//! `state` holds the rules, which are the same for every transport; a transport is a `link::ChannelLink`.
 //! Calls do their own I/O. A library thread only lets simulators in, so that `connect` succeeds
 //! while the trainer is busy.
 
 mod accept;
+mod admission;
 mod dial;
 pub(crate) mod endpoint;
 pub(crate) mod greeting;
 pub(crate) mod link;
-mod lobby;
 pub mod shm;
 mod state;
 pub mod tcp;
@@ -21,10 +21,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use self::admission::Admission;
 use self::endpoint::Endpoint;
 pub use self::link::Message;
 use self::link::Role;
-use self::lobby::Lobby;
 use self::state::State;
 use self::wait::Goal;
 pub use self::wait::{PollHook, wait_ready};
@@ -71,7 +71,7 @@ pub struct Channel {
 
 struct End {
     state: Mutex<State>,
-    lobby: Arc<Lobby>,
+    admission: Arc<Admission>,
     /// Dropping it closes the listening socket.
     listener: Mutex<Option<Box<dyn Send>>>,
     poll: Option<PollHook>,
@@ -82,18 +82,18 @@ struct End {
 impl Channel {
     pub fn listen(address: &str, options: Options) -> Result<Self> {
         options.check()?;
-        let lobby = Arc::new(Lobby::new()?);
-        let (address, listener) = Endpoint::parse(address)?.listen(&options, &lobby)?;
-        let end = End::new(Role::Trainer, lobby, Some(listener), options);
+        let admission = Arc::new(Admission::new()?);
+        let (address, listener) = Endpoint::parse(address)?.listen(&options, &admission)?;
+        let end = End::new(Role::Trainer, admission, Some(listener), options);
         Ok(Self { address, end: ProcessLocal::new(end) })
     }
 
     pub fn connect(address: &str, options: Options, deadline: Deadline) -> Result<Self> {
         options.check()?;
         let endpoint = Endpoint::parse(address)?.for_worker(options.worker_id)?;
-        let (address, lobby) = (endpoint.to_string(), Arc::new(Lobby::new()?));
+        let (address, admission) = (endpoint.to_string(), Arc::new(Admission::new()?));
         let session = dial::dial(endpoint, &options, deadline).map_err(|e| e.context(&address))?;
-        let end = End::new(Role::Simulator, lobby, None, options);
+        let end = End::new(Role::Simulator, admission, None, options);
         end.state.lock().begin(session);
         Ok(Self { address, end: ProcessLocal::new(end) })
     }
@@ -105,8 +105,8 @@ impl Channel {
     pub fn watch(&self, process: ExitWatch) -> Result<()> {
         let end = self.named(self.end.get())?;
         self.named(end.state.lock().watch(process.clone()))?;
-        let lobby = Arc::downgrade(&end.lobby);
-        process.on_exit(move |_| lobby.upgrade().map_or((), |lobby| lobby.wake.set()));
+        let admission = Arc::downgrade(&end.admission);
+        process.on_exit(move |_| admission.upgrade().map_or((), |admission| admission.wake.set()));
         Ok(())
     }
 
@@ -160,19 +160,25 @@ impl Channel {
 impl End {
     fn new(
         role: Role,
-        lobby: Arc<Lobby>,
+        admission: Arc<Admission>,
         listener: Option<Box<dyn Send>>,
         options: Options,
     ) -> Self {
-        let state = Mutex::new(State::new(role, lobby.clone()));
-        Self { state, lobby, listener: listener.into(), poll: options.poll, in_call: false.into() }
+        let state = Mutex::new(State::new(role, admission.clone()));
+        Self {
+            state,
+            admission,
+            listener: listener.into(),
+            poll: options.poll,
+            in_call: false.into(),
+        }
     }
 
     fn shutdown(&self) {
         let mut sessions = self.state.lock().close();
-        self.lobby.wake.set();
+        self.admission.wake.set();
         drop(self.listener.lock().take());
-        sessions.extend(self.lobby.close());
+        sessions.extend(self.admission.close());
         let deadline = Deadline::after(GOODBYE_GRACE);
         for session in &mut sessions {
             session.link.say_goodbye(deadline);

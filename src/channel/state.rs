@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::link::{Incoming, Link, Message, Role, Session};
-use super::lobby::Lobby;
+use super::admission::Admission;
+use super::link::{ChannelLink, Incoming, Message, Role, Session};
 use crate::process::{Exit, ExitWatch};
 use crate::sys::clock::Instant;
 use crate::units::show_duration;
@@ -27,7 +27,7 @@ enum News {
 
 pub struct State {
     role: Role,
-    lobby: Arc<Lobby>,
+    admission: Arc<Admission>,
     session: Option<Session>,
     news: Option<News>,
     my_turn: bool,
@@ -51,10 +51,10 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(role: Role, lobby: Arc<Lobby>) -> Self {
+    pub fn new(role: Role, admission: Arc<Admission>) -> Self {
         Self {
             role,
-            lobby,
+            admission,
             session: None,
             news: None,
             my_turn: false,
@@ -77,7 +77,7 @@ impl State {
         self.my_turn = self.role == Role::Simulator;
     }
 
-    pub fn link(&mut self) -> Option<&mut (dyn Link + 'static)> {
+    pub fn link(&mut self) -> Option<&mut (dyn ChannelLink + 'static)> {
         self.session.as_mut().map(|session| &mut *session.link)
     }
 
@@ -135,6 +135,20 @@ impl State {
     /// Looks for news in what the link knows already.
     #[inline]
     pub fn look(&mut self, now: Instant) {
+        self.look_with(now, |link| link.next());
+    }
+
+    /// As `look`. If there is no news, the peer wakes us when it has some.
+    pub fn look_before_sleep(&mut self, now: Instant) {
+        self.look_with(now, |link| link.next_before_sleep());
+    }
+
+    #[inline]
+    fn look_with(
+        &mut self,
+        now: Instant,
+        next: impl FnOnce(&mut dyn ChannelLink) -> Option<Incoming>,
+    ) {
         if self.is_receivable() {
             return;
         }
@@ -147,7 +161,7 @@ impl State {
         if exit.is_some() {
             session.link.pump();
         }
-        self.news = match session.link.next() {
+        self.news = match next(&mut *session.link) {
             None => exit.map(|exit| News::End(Some(self.death(&exit)))),
             Some(Incoming::Goodbye) => Some(News::End(None)),
             Some(Incoming::Broken(why)) => self.explain(why, exit.as_deref(), now),
@@ -167,11 +181,11 @@ impl State {
         }
         // One that connected after the watched process died is its replacement, and comes second.
         let is_due = |session: &Session| exit.is_none_or(|e| session.connected_at <= e.ended_at);
-        if let Some(session) = self.lobby.take_if(is_due) {
+        if let Some(session) = self.admission.take_if(is_due) {
             self.begin(session);
             self.pump(now);
         } else if let Some(exit) = exit {
-            let note = self.lobby.turned_away().map_or(String::new(), |why| format!("; {why}"));
+            let note = self.admission.turned_away().map_or(String::new(), |why| format!("; {why}"));
             let why = format!("the simulator ended before it connected{note}: {}", exit.describe());
             self.news = Some(News::End(Some(Kind::PeerLost.error(why))));
         }
@@ -283,7 +297,7 @@ impl State {
             }
             None => "that one is running and".to_owned(),
         };
-        match self.lobby.turned_away() {
+        match self.admission.turned_away() {
             Some(why) if why.kind == Kind::Refused => why.context(absent),
             other => Kind::Unreachable.error(format!(
                 "{absent}; check {check} was given this address{}",
@@ -313,7 +327,7 @@ impl State {
             self.retired.truncate(usize::from(!self.lent));
             self.retired.push(session);
         }
-        self.lobby.forget_turned_away();
+        self.admission.forget_turned_away();
         self.watches_replacement = false;
         (self.news, self.awaiting_exit_until) = (None, None);
         (self.my_turn, self.lent, self.announced_oversize) = (false, false, false);
@@ -321,7 +335,11 @@ impl State {
 
     /// The link, if a message of `len` bytes may be sent on it now.
     #[inline]
-    fn link_for(&mut self, len: usize, now: Instant) -> Result<Option<&mut (dyn Link + 'static)>> {
+    fn link_for(
+        &mut self,
+        len: usize,
+        now: Instant,
+    ) -> Result<Option<&mut (dyn ChannelLink + 'static)>> {
         self.check_open()?;
         if let Some(ending) = &self.ended {
             return ending.clone().map_or(Ok(None), Err);
@@ -395,11 +413,11 @@ impl State {
             return Ok(());
         }
         let is_stale = |old: &Session| old.connected_at <= exit.ended_at;
-        while self.lobby.take_if(|old| is_stale(old) && old.presence.is_gone()).is_some() {}
+        while self.admission.take_if(|old| is_stale(old) && old.presence.is_gone()).is_some() {}
         if self.session.as_ref().is_none_or(is_stale) {
             self.retire();
             self.ended = Some(Some(self.death(&exit)));
-            self.lobby.wake.set();
+            self.admission.wake.set();
         }
         Ok(())
     }

@@ -17,6 +17,7 @@ use crate::text::numbered;
 use crate::units::show_duration;
 use crate::{Deadline, Result, bail, sys};
 
+const DEFAULT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Longer than waking a sleeping peer takes, so that two sides that slept can start spinning again.
 const SHORTEST_SPIN: Duration = Duration::from_micros(60);
 const LONGEST_SPIN: Duration = Duration::from_micros(400);
@@ -31,11 +32,17 @@ thread_local! {
 /// The caller's way to end a long wait.
 #[derive(Clone)]
 pub struct PollHook {
-    pub should_stop: Arc<dyn Fn() -> bool + Send + Sync>,
-    pub period: Duration,
+    should_stop: Arc<dyn Fn() -> bool + Send + Sync>,
+    pub(super) period: Duration,
 }
 
 impl PollHook {
+    /// An interval of 0 is the default.
+    pub fn new(should_stop: impl Fn() -> bool + Send + Sync + 'static, interval: Duration) -> Self {
+        let period = if interval.is_zero() { DEFAULT_POLL_INTERVAL } else { interval };
+        Self { should_stop: Arc::new(should_stop), period }
+    }
+
     pub(super) fn ask(&self) -> Result<()> {
         if (self.should_stop)() {
             bail!(Cancelled, "the poll callback ended the wait");
@@ -184,24 +191,20 @@ impl Waiter<'_> {
             let now = Instant::now();
             let mut alarm = wait.deadline.min(next_poll);
             let over = self.survey(|channel, state| {
-                // The first look may bring in a new link, which must be told too.
-                state.look(now);
+                state.look_before_sleep(now);
                 let exit_due = state.awaiting_exit_until();
                 let socket = state.link().filter(|_| exit_due.is_none()).and_then(|link| {
-                    link.set_asleep(true);
                     let writing =
                         if link.unsent() > 0 { PollFlags::POLLOUT } else { PollFlags::empty() };
                     Some((link.socket()?, PollFlags::POLLIN | writing))
                 });
-                state.look(now);
-                alarm =
-                    state.awaiting_exit_until().map(Deadline::At).map_or(alarm, |at| alarm.min(at));
+                alarm = exit_due.map(Deadline::At).map_or(alarm, |at| alarm.min(at));
                 interests.push(Interest { channel, socket });
             });
             let polled = if over { Ok(()) } else { self.poll(&interests, alarm) };
             for Interest { channel, .. } in interests.drain(..) {
                 if let Some(link) = self.calls[channel].end.state.lock().link() {
-                    link.set_asleep(false);
+                    link.note_awake();
                 }
             }
             polled?;
@@ -223,7 +226,7 @@ impl Waiter<'_> {
         let sockets = || interests.iter().filter_map(|it| Some((it.channel, it.socket.as_ref()?)));
         let mut fds = Vec::with_capacity(2 * self.calls.len());
         fds.extend(
-            self.calls.iter().map(|c| PollFd::new(c.end.lobby.wake.as_fd(), PollFlags::POLLIN)),
+            self.calls.iter().map(|c| PollFd::new(c.end.admission.wake.as_fd(), PollFlags::POLLIN)),
         );
         fds.extend(sockets().map(|(_, (socket, events))| PollFd::new(socket.0.as_fd(), *events)));
         sys::fd::poll(&mut fds, alarm).doing("waiting for a channel")?;
@@ -231,7 +234,7 @@ impl Waiter<'_> {
         let mut fired = fds.iter().map(|fd| fd.any() != Some(false));
         for call in self.calls {
             if fired.next() == Some(true) {
-                call.end.lobby.wake.clear();
+                call.end.admission.wake.clear();
             }
         }
         for ((channel, _), _) in sockets().zip(fired).filter(|(_, fired)| *fired) {

@@ -14,8 +14,6 @@ use crate::channel::{self, Channel, Message, PollHook};
 use crate::net::Token;
 use crate::{Result, bail, text};
 
-const DEFAULT_POLL_INTERVAL: Duration = Duration::from_millis(100);
-
 /// One end of a link between a trainer and one simulator, which take turns to send.
 ///
 /// A channel takes one of send, recv, exchange, reserve and wait at a time; a second is
@@ -72,17 +70,12 @@ pub(super) unsafe fn poll_hook(
     user: *mut c_void,
     interval_ms: i64,
 ) -> Result<Option<PollHook>> {
-    let period = match u64::try_from(interval_ms) {
-        Ok(0) => DEFAULT_POLL_INTERVAL,
-        Ok(millis) => Duration::from_millis(millis),
-        Err(_) => bail!(Invalid, "options.poll_interval_ms is {interval_ms}; it must be 0 or more"),
+    let Ok(interval) = u64::try_from(interval_ms).map(Duration::from_millis) else {
+        bail!(Invalid, "options.poll_interval_ms is {interval_ms}; it must be 0 or more");
     };
     let user = UserPointer(user);
-    Ok(poll.map(|poll| PollHook {
-        // SAFETY: the caller's contract.
-        should_stop: Arc::new(move || unsafe { poll(user.get()) }),
-        period,
-    }))
+    // SAFETY: the caller's contract.
+    Ok(poll.map(|poll| PollHook::new(move || unsafe { poll(user.get()) }, interval)))
 }
 
 /// `pointer` must be NULL or valid, and its callback safe to call while the result lives.

@@ -20,8 +20,8 @@ pub fn run(input: &[u8]) {
             assert_eq!(Message::decode(&mut Reader(&again[TAG_OFFSET..])), Ok(message));
         }
     }
-    let hello = |seat| {
-        let claim = Claim { rank: seat as u32, world_size: CLIENTS as u32, ..Claim::default() };
+    let hello = |slot| {
+        let claim = Claim { rank: slot as u32, world_size: CLIENTS as u32, ..Claim::default() };
         Client::new(&SERVICE, None, &claim.encode()).unwrap().hello().to_vec()
     };
     for sent in server::play(input, hello) {

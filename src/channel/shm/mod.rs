@@ -1,15 +1,18 @@
 //! Messages through shared memory. The socket beside it only wakes a sleeper and reveals a death.
 
+mod mailbox;
+#[cfg(test)]
+mod model;
 pub mod region;
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use self::region::{ASLEEP, CPU, GOODBYE, GOODBYE_WORD, OVERSIZE, POST, Side};
-use super::link::{Incoming, Link, Message, Role, Session, Socket};
+use self::mailbox::Mailbox;
+use self::region::CPU;
+use super::link::{ChannelLink, Incoming, Message, Role, Session, Socket};
 use crate::net::stream;
 use crate::sys::allocate::commit;
 use crate::sys::cpu::current_cpu;
@@ -49,132 +52,91 @@ pub(crate) fn session(
             );
         }
     }
-    let (socket, (ours, theirs)) = (Arc::new(Socket(socket)), region::sides(role, limit));
-    let link = ShmLink {
-        socket: socket.clone(),
-        memory,
-        ours,
-        theirs,
-        limit,
-        committed: 0,
-        sent: 0,
-        received: 0,
-        received_len: 0,
-        hung_up: false,
-    };
+    let (socket, mailbox) = (Arc::new(Socket(socket)), Mailbox::new(role, limit));
+    let link = ShmLink { socket: socket.clone(), memory, mailbox, committed: 0 };
     Ok(Session::new(link, socket, limit, peer))
 }
 
 struct ShmLink {
     socket: Arc<Socket>,
     memory: Mapping,
-    ours: Side,
-    theirs: Side,
-    limit: usize,
+    mailbox: Mailbox,
     /// How much of our message area has pages behind it.
     committed: usize,
-    sent: u32,
-    received: u32,
-    received_len: usize,
-    hung_up: bool,
 }
 
 impl ShmLink {
-    #[inline]
-    fn word(&self, side: Side, field: usize) -> &AtomicU32 {
-        self.memory.u32_at(side.mailbox + field)
-    }
-
-    #[inline]
-    fn long_word(&self, side: Side, field: usize) -> &AtomicU64 {
-        self.memory.u64_at(side.mailbox + field)
-    }
-
-    /// We write and then read `asleep`; the peer writes `asleep` and then reads. All four are
-    /// sequentially consistent, so one of us sees the other.
-    #[inline]
+    /// A full socket will wake the peer anyway, and a broken one shows in `pump`.
     fn wake_peer(&self) {
-        let asleep = self.word(self.theirs, ASLEEP);
-        if asleep.load(SeqCst) != 0 && asleep.swap(0, SeqCst) != 0 {
-            // A full socket will wake the peer anyway, and a broken one shows in `pump`.
-            let _ = stream::send(&self.socket.0, &[0]);
-        }
-    }
-
-    #[inline]
-    fn read_mailbox(&mut self) -> Result<Option<Incoming>> {
-        // In the reverse of the order of writing, so that nothing earlier is missed.
-        let goodbye = region::read_goodbye(self.word(self.theirs, GOODBYE).load(SeqCst))?;
-        let post = self.long_word(self.theirs, POST).load(SeqCst);
-        let oversize = self.long_word(self.theirs, OVERSIZE);
-        if let Some(len) = region::read_oversize(oversize.load(SeqCst), self.limit)? {
-            oversize.store(0, SeqCst);
-            return Ok(Some(Incoming::Oversize(len)));
-        }
-        if let Some(len) = region::read_post(post, self.received, self.limit)? {
-            (self.received, self.received_len) = (region::next_count(self.received), len);
-            return Ok(Some(Incoming::Message));
-        }
-        Ok(if goodbye { Some(Incoming::Goodbye) } else { self.hung_up.then(Incoming::hung_up) })
+        let _ = stream::send(&self.socket.0, &[0]);
     }
 }
 
-impl Link for ShmLink {
+impl ChannelLink for ShmLink {
     fn socket(&self) -> Option<Arc<Socket>> {
         Some(self.socket.clone())
     }
 
     fn pump(&mut self) {
-        self.hung_up |= match stream::recv(&self.socket.0, &mut [0; 64]) {
+        self.mailbox.hung_up |= match stream::recv(&self.socket.0, &mut [0; 64]) {
             Ok(received) => received == 0,
             Err(cause) => cause.kind() != io::ErrorKind::WouldBlock,
         };
     }
 
     fn next(&mut self) -> Option<Incoming> {
-        self.read_mailbox().unwrap_or_else(|corrupt| Some(Incoming::Broken(corrupt)))
+        self.mailbox.read(&self.memory).unwrap_or_else(|corrupt| Some(Incoming::Broken(corrupt)))
     }
 
     fn message(&self) -> Message {
-        let data = self.memory.pointer(self.theirs.message, self.received_len);
-        Message { data, len: self.received_len, bytes: None }
+        let len = self.mailbox.received_len;
+        Message { data: self.memory.pointer(self.mailbox.theirs.message, len), len, bytes: None }
     }
 
     #[inline]
     fn reserve(&mut self, len: usize) -> Result<*mut u8> {
+        let area = self.mailbox.ours.message;
         if len > self.committed {
-            commit(&self.memory, self.ours.message + self.committed, len - self.committed)?;
+            commit(&self.memory, area + self.committed, len - self.committed)?;
             self.committed = len.next_multiple_of(region::PAGE);
         }
-        Ok(self.memory.pointer(self.ours.message, len))
+        Ok(self.memory.pointer(area, len))
     }
 
     fn send(&mut self, data: &[u8]) -> Result<()> {
         if self.reserve(data.len())?.cast_const() != data.as_ptr() {
-            self.memory.write(self.ours.message, data);
+            self.memory.write(self.mailbox.ours.message, data);
         }
-        self.sent = region::next_count(self.sent);
-        self.word(self.ours, CPU).store(current_cpu().wrapping_add(1), Relaxed);
-        self.long_word(self.ours, POST).store(region::post(self.sent, data.len()), SeqCst);
-        self.wake_peer();
+        let cpu = self.memory.u32_at(self.mailbox.ours.words + CPU);
+        cpu.store(current_cpu().wrapping_add(1), Relaxed);
+        if self.mailbox.post(&self.memory, data.len()) {
+            self.wake_peer();
+        }
         Ok(())
     }
 
     fn announce_oversize(&mut self, len: usize) {
-        self.long_word(self.ours, OVERSIZE).store(len as u64, SeqCst);
-        self.wake_peer();
+        if self.mailbox.announce_oversize(&self.memory, len) {
+            self.wake_peer();
+        }
     }
 
-    fn set_asleep(&mut self, asleep: bool) {
-        self.word(self.ours, ASLEEP).store(asleep.into(), SeqCst);
+    fn next_before_sleep(&mut self) -> Option<Incoming> {
+        let news = self.mailbox.read_before_sleep(&self.memory);
+        news.unwrap_or_else(|corrupt| Some(Incoming::Broken(corrupt)))
+    }
+
+    fn note_awake(&mut self) {
+        self.mailbox.note_awake(&self.memory);
     }
 
     fn is_worth_spinning(&self) -> bool {
-        self.word(self.theirs, CPU).load(Relaxed) != current_cpu().wrapping_add(1)
+        let cpu = self.memory.u32_at(self.mailbox.theirs.words + CPU);
+        cpu.load(Relaxed) != current_cpu().wrapping_add(1)
     }
 
     fn say_goodbye(&mut self, _: Deadline) {
-        self.word(self.ours, GOODBYE).store(GOODBYE_WORD, SeqCst);
+        self.mailbox.say_goodbye(&self.memory);
         self.hang_up();
     }
 

@@ -31,7 +31,7 @@ const COUNT_MASK: u32 = (1 << (64 - LENGTH_BITS)) - 1;
 /// Where one side writes.
 #[derive(Clone, Copy, Debug)]
 pub struct Side {
-    pub mailbox: usize,
+    pub words: usize,
     pub message: usize,
 }
 
@@ -41,8 +41,8 @@ pub fn size(limit: usize) -> usize {
 
 /// Our side, then the peer's.
 pub fn sides(role: Role, limit: usize) -> (Side, Side) {
-    let simulator = Side { mailbox: 256, message: PAGE };
-    let trainer = Side { mailbox: 512, message: PAGE + limit.next_multiple_of(PAGE) };
+    let simulator = Side { words: 256, message: PAGE };
+    let trainer = Side { words: 512, message: PAGE + limit.next_multiple_of(PAGE) };
     match role {
         Role::Simulator => (simulator, trainer),
         Role::Trainer => (trainer, simulator),

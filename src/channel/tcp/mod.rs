@@ -10,7 +10,7 @@ use std::time::Duration;
 use nix::poll::PollFlags;
 
 use self::frame::{Frame, MessageBuffer};
-use super::link::{Draft, Incoming, Link, Message, Session, Socket};
+use super::link::{ChannelLink, Draft, Incoming, Message, Session, Socket};
 use crate::net::{self, stream};
 use crate::{Deadline, Result, sys};
 
@@ -90,7 +90,7 @@ impl TcpLink {
     }
 }
 
-impl Link for TcpLink {
+impl ChannelLink for TcpLink {
     fn socket(&self) -> Option<Arc<Socket>> {
         Some(self.socket.clone())
     }

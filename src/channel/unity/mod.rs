@@ -1,11 +1,11 @@
 //! Unity ML-Agents: its gRPC method as a transport, and its messages as plain arrays.
 
 pub mod behavior;
+mod connection;
 mod environment;
 pub mod grpc;
 pub mod image;
 mod launch;
-mod line;
 pub mod proto;
 mod server;
 pub mod side;

@@ -14,10 +14,10 @@ use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::super::admission::Admission;
 use super::super::link::Session;
-use super::super::lobby::Lobby;
+use super::connection::{self, Responder, UnityConnection, UnityLink};
 use super::grpc::{self, Body, Fault};
-use super::line::{self, Line, Responder, UnityLink};
 use crate::error::Doing;
 use crate::sys::fork::ProcessLocal;
 use crate::sys::global::PerProcess;
@@ -58,7 +58,7 @@ pub struct Server {
 
 pub fn serve(
     listener: TcpListener,
-    lobby: Arc<Lobby>,
+    admission: Arc<Admission>,
     limit: usize,
 ) -> Result<ProcessLocal<Server>> {
     let runtime = runtime()?;
@@ -66,7 +66,7 @@ pub fn serve(
     let watched = listener.try_clone().and_then(sys::fd::own_socket);
     let watched =
         watched.and_then(tokio::net::TcpListener::from_std).doing("registering a listener")?;
-    let accepting = runtime.spawn(accept(watched, lobby, limit.min(grpc::LARGEST_MESSAGE)));
+    let accepting = runtime.spawn(accept(watched, admission, limit.min(grpc::LARGEST_MESSAGE)));
     Ok(ProcessLocal::new(Server { listener, accepting }))
 }
 
@@ -77,7 +77,7 @@ impl Drop for Server {
     }
 }
 
-async fn accept(listener: tokio::net::TcpListener, lobby: Arc<Lobby>, limit: usize) {
+async fn accept(listener: tokio::net::TcpListener, admission: Arc<Admission>, limit: usize) {
     loop {
         let registered = listener.accept().await.and_then(|(stream, peer)| {
             let stream = sys::fd::own_socket(stream.into_std()?)?;
@@ -86,13 +86,13 @@ async fn accept(listener: tokio::net::TcpListener, lobby: Arc<Lobby>, limit: usi
         });
         match registered {
             Ok((stream, peer)) => {
-                let line = Arc::new(Line::new(lobby.clone()));
-                let caller = Caller { line, peer, limit, admitted: AtomicBool::new(false) };
+                let connection = Arc::new(UnityConnection::new(admission.clone()));
+                let caller = Caller { connection, peer, limit, admitted: AtomicBool::new(false) };
                 tokio::spawn(Arc::new(caller).converse(stream));
             }
             Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(cause) => {
-                lobby.turn_away(Error::system("accepting a simulator", cause));
+                admission.turn_away(Error::system("accepting a simulator", cause));
                 sleep(RETRY_PERIOD).await;
             }
         }
@@ -101,7 +101,7 @@ async fn accept(listener: tokio::net::TcpListener, lobby: Arc<Lobby>, limit: usi
 
 /// A connection. It becomes the channel's simulator with its first call.
 struct Caller {
-    line: Arc<Line>,
+    connection: Arc<UnityConnection>,
     peer: SocketAddr,
     limit: usize,
     admitted: AtomicBool,
@@ -114,9 +114,9 @@ impl Caller {
             && !self.is_admitted()
         {
             let why = format!("{} does not speak gRPC as Unity does: {cause}", self.peer);
-            self.line.lobby.turn_away(Kind::Protocol.error(why));
+            self.connection.admission.turn_away(Kind::Protocol.error(why));
         }
-        self.line.note_disconnected();
+        self.connection.note_disconnected();
     }
 
     fn is_admitted(&self) -> bool {
@@ -131,14 +131,14 @@ impl Caller {
             .max_concurrent_streams(4)
             .max_header_list_size(16 << 10)
             .handshake::<_, Bytes>(stream);
-        let Ok(connection) = timeout(TIME_FOR_A_FIRST_CALL, handshake).await else { return Ok(()) };
-        let mut connection = connection?;
+        let Ok(http2) = timeout(TIME_FOR_A_FIRST_CALL, handshake).await else { return Ok(()) };
+        let mut http2 = http2?;
         let mut first_call_due = std::pin::pin!(sleep(TIME_FOR_A_FIRST_CALL));
         loop {
             tokio::select! {
                 biased;
-                () = self.line.finish.notified() => break,
-                call = connection.accept() => match call.transpose()? {
+                () = self.connection.finish.notified() => break,
+                call = http2.accept() => match call.transpose()? {
                     Some((request, call)) => drop(tokio::spawn(self.clone().take(request, call))),
                     None => return Ok(()),
                 },
@@ -146,30 +146,34 @@ impl Caller {
             }
         }
         // This also makes the editor's next run dial again, where gRPC would reuse the connection.
-        connection.graceful_shutdown();
-        let drain = async { while let Some(Ok(_)) = connection.accept().await {} };
+        http2.graceful_shutdown();
+        let drain = async { while let Some(Ok(_)) = http2.accept().await {} };
         let _ = timeout(TIME_TO_FINISH, drain).await;
         Ok(())
     }
 
     async fn take(self: Arc<Self>, request: Request<RecvStream>, call: Responder) {
         if request.method() != Method::POST || request.uri().path() != METHOD {
-            return line::reject(call, line::UNIMPLEMENTED, "only ML-Agents' Exchange is served");
+            return connection::reject(
+                call,
+                connection::UNIMPLEMENTED,
+                "only ML-Agents' Exchange is served",
+            );
         }
         if let Err(why) = self.enter().await {
-            line::reject(call, line::FAILED_PRECONDITION, &why.message);
-            return self.line.finish.notify_one();
+            connection::reject(call, connection::FAILED_PRECONDITION, &why.message);
+            return self.connection.finish.notify_one();
         }
         match read_message(request.into_body(), self.limit).await {
-            Ok(Some(message)) => self.line.deliver(message, call),
+            Ok(Some(message)) => self.connection.deliver(message, call),
             Ok(None) => {}
-            Err(Fault::Malformed(why)) => self.line.fail(call, Kind::Protocol.error(why)),
-            Err(Fault::NoMemory(error)) => self.line.fail(call, error),
+            Err(Fault::Malformed(why)) => self.connection.fail(call, Kind::Protocol.error(why)),
+            Err(Fault::NoMemory(error)) => self.connection.fail(call, error),
             Err(Fault::Oversize(len)) => {
-                self.line.note_oversize(len);
+                self.connection.note_oversize(len);
                 let why =
                     format!("the message has {len} bytes; the trainer's limit is {}", self.limit);
-                line::reject(call, line::RESOURCE_EXHAUSTED, &why);
+                connection::reject(call, connection::RESOURCE_EXHAUSTED, &why);
             }
         }
     }
@@ -177,9 +181,9 @@ impl Caller {
     async fn enter(&self) -> Result<()> {
         let mut give_up = None;
         while !self.is_admitted() {
-            let outcome = self.line.lobby.admit(|| {
-                let (link, peer) = (UnityLink::new(self.line.clone()), self.peer.to_string());
-                Ok(Session::new(link, self.line.clone(), self.limit, peer))
+            let outcome = self.connection.admission.admit(|| {
+                let (link, peer) = (UnityLink::new(self.connection.clone()), self.peer.to_string());
+                Ok(Session::new(link, self.connection.clone(), self.limit, peer))
             });
             let now = Instant::now();
             let is_patient = now < *give_up.get_or_insert(now + PATIENCE_WITH_AN_OCCUPANT);

@@ -22,6 +22,17 @@ pub struct Introduction {
     pub package_version: String,
 }
 
+impl Introduction {
+    /// 0 areas and no version are the defaults.
+    pub fn new(seed: i32, num_areas: u32, package_version: Option<&str>) -> Result<Self> {
+        let Ok(num_areas) = i32::try_from(num_areas.max(1)) else {
+            bail!(Invalid, "options.num_areas is {num_areas}, which is over {}", i32::MAX);
+        };
+        let package_version = package_version.unwrap_or(PACKAGE_VERSION).to_owned();
+        Ok(Self { seed, num_areas, package_version })
+    }
+}
+
 /// What Unity tells us at the start.
 #[derive(Debug, Default)]
 pub struct Identity {
@@ -287,8 +298,7 @@ mod tests {
 
     /// A trainer that has sent its first reset.
     fn resetting() -> Trainer {
-        let package_version = PACKAGE_VERSION.to_owned();
-        let mut trainer = Trainer::new(Introduction { seed: 42, num_areas: 1, package_version });
+        let mut trainer = Trainer::new(Introduction::new(42, 1, None).unwrap());
         let scale = SideMessage::time_scale(20.0).unwrap();
         trainer.send_side(scale.channel, &scale.payload).unwrap();
         trainer.request_reset();

@@ -92,7 +92,7 @@ unsafe fn read_settings(
     use std::ffi::OsStr;
     use std::os::unix::ffi::OsStrExt;
 
-    use crate::channel::unity::trainer::{Introduction, PACKAGE_VERSION};
+    use crate::channel::unity::trainer::Introduction;
     use crate::channel::unity::{Build, Settings};
 
     // SAFETY: the caller's contract.
@@ -100,17 +100,8 @@ unsafe fn read_settings(
         let given = super::options::read(pointer, "options")?;
         let known = PCOORD_UNITY_HEADLESS | PCOORD_UNITY_SHOW_OUTPUT;
         let flags = args::flags(given.flags, known, "options.flags")?;
-        let Ok(num_areas) = i32::try_from(given.num_areas.max(1)) else {
-            crate::bail!(
-                Invalid,
-                "options.num_areas is {}, which is over {}",
-                given.num_areas,
-                i32::MAX
-            );
-        };
         let path = |text| args::optional_c_bytes(text).map(|bytes| OsStr::from_bytes(bytes).into());
         let version = args::optional_string(given.package_version, "options.package_version")?;
-        let package_version = version.unwrap_or(PACKAGE_VERSION).to_owned();
         Ok(Settings {
             build: path(given.build).map(|build| Build {
                 path: build,
@@ -127,7 +118,7 @@ unsafe fn read_settings(
                 worker_id: given.worker_id,
                 poll: super::channel::poll_hook(given.poll, given.user, given.poll_interval_ms)?,
             },
-            introduction: Introduction { seed: given.seed, num_areas, package_version },
+            introduction: Introduction::new(given.seed, given.num_areas, version)?,
         })
     }
 }

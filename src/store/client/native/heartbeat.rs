@@ -123,7 +123,7 @@ impl HeartbeatThread {
             return Ok(shared);
         }
         let (tasks, plans) = mpsc::channel();
-        let thread = sys::thread::spawn("pcoord-pulse", move || run(&plans))?;
+        let thread = sys::thread::spawn("pcoord-beat", move || run(&plans))?;
         let shared = Arc::new(Self { running: Some((tasks, thread)) });
         *current = Arc::downgrade(&shared);
         Ok(shared)

@@ -1,4 +1,4 @@
-//! Where a simulator that has connected waits until the trainer's next call.
+//! Lets in one simulator at a time, and keeps its session until the trainer's next call.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -11,7 +11,7 @@ use crate::{Error, Kind, Result, bail};
 /// Simulators that came and went while the trainer made no call.
 const MOST_WAITING: usize = 16;
 
-pub struct Lobby {
+pub struct Admission {
     /// Ends the channel's sleep, so that it looks again.
     pub wake: Event,
     inside: Mutex<Inside>,
@@ -25,7 +25,7 @@ struct Inside {
     closed: bool,
 }
 
-impl Lobby {
+impl Admission {
     pub fn new() -> Result<Self> {
         Ok(Self { wake: Event::new()?, inside: Mutex::default() })
     }

@@ -8,8 +8,8 @@ use h2::server::SendResponse;
 use http::{HeaderMap, HeaderValue, Response};
 use tokio::sync::Notify;
 
-use super::super::link::{Draft, Incoming, Link, Message, Presence, Socket};
-use super::super::lobby::Lobby;
+use super::super::admission::Admission;
+use super::super::link::{ChannelLink, Draft, Incoming, Message, Presence, Socket};
 use super::{grpc, proto};
 use crate::sys::sync::{Condvar, Mutex};
 use crate::{Deadline, Error, Kind, Result};
@@ -45,8 +45,8 @@ pub fn reject(mut call: Responder, status: u16, why: &str) {
     let _ = call.send_response(head, true);
 }
 
-pub struct Line {
-    pub lobby: Arc<Lobby>,
+pub struct UnityConnection {
+    pub admission: Arc<Admission>,
     /// Tells the server thread to send what is queued, then close the connection.
     pub finish: Notify,
     inside: Mutex<Inside>,
@@ -64,10 +64,10 @@ struct Inside {
     is_disconnected: bool,
 }
 
-impl Line {
-    pub fn new(lobby: Arc<Lobby>) -> Self {
+impl UnityConnection {
+    pub fn new(admission: Arc<Admission>) -> Self {
         Self {
-            lobby,
+            admission,
             finish: Notify::new(),
             inside: Mutex::default(),
             disconnected: Condvar::default(),
@@ -80,7 +80,7 @@ impl Line {
         let must_wake = std::mem::take(&mut inside.trainer_asleep);
         drop(inside);
         if must_wake {
-            self.lobby.wake.set();
+            self.admission.wake.set();
         }
     }
 
@@ -134,31 +134,31 @@ impl Line {
     }
 }
 
-impl Presence for Line {
+impl Presence for UnityConnection {
     fn is_gone(&self) -> bool {
         self.inside.lock().end.is_some()
     }
 }
 
 pub struct UnityLink {
-    line: Arc<Line>,
+    connection: Arc<UnityConnection>,
     message: Bytes,
     draft: Draft,
 }
 
 impl UnityLink {
-    pub fn new(line: Arc<Line>) -> Self {
-        Self { line, message: Bytes::new(), draft: Draft::default() }
+    pub fn new(connection: Arc<UnityConnection>) -> Self {
+        Self { connection, message: Bytes::new(), draft: Draft::default() }
     }
 }
 
-impl Link for UnityLink {
+impl ChannelLink for UnityLink {
     fn socket(&self) -> Option<Arc<Socket>> {
         None
     }
 
     fn next(&mut self) -> Option<Incoming> {
-        let mut inside = self.line.inside.lock();
+        let mut inside = self.connection.inside.lock();
         let Some((incoming, message)) = inside.arrivals.pop_front() else {
             return inside.end.clone();
         };
@@ -177,9 +177,9 @@ impl Link for UnityLink {
 
     fn send(&mut self, data: &[u8]) -> Result<()> {
         crate::sys::allocate::check_room(data.len())?;
-        let call = self.line.inside.lock().open_call.take();
+        let call = self.connection.inside.lock().open_call.take();
         if call.is_some_and(|call| answer(call, data).is_err()) {
-            self.line.end(Incoming::Broken(Kind::PeerLost.error("it abandoned its call")));
+            self.connection.end(Incoming::Broken(Kind::PeerLost.error("it abandoned its call")));
         }
         Ok(())
     }
@@ -187,8 +187,13 @@ impl Link for UnityLink {
     /// Unity would quit at an error, so its call stays open for a smaller reply.
     fn announce_oversize(&mut self, _: usize) {}
 
-    fn set_asleep(&mut self, asleep: bool) {
-        self.line.inside.lock().trainer_asleep = asleep;
+    fn next_before_sleep(&mut self) -> Option<Incoming> {
+        self.connection.inside.lock().trainer_asleep = true;
+        self.next()
+    }
+
+    fn note_awake(&mut self) {
+        self.connection.inside.lock().trainer_asleep = false;
     }
 
     /// The server thread needs a CPU to carry each message.
@@ -198,22 +203,22 @@ impl Link for UnityLink {
 
     /// With no call open, the goodbye is kept for the next one.
     fn say_goodbye(&mut self, deadline: Deadline) {
-        let mut inside = self.line.inside.lock();
+        let mut inside = self.connection.inside.lock();
         inside.trainer_left = true;
         let Some(call) = inside.open_call.take() else { return };
         drop(inside);
         let _ = answer(call, &proto::GOODBYE);
-        self.line.finish.notify_one();
-        self.line.await_disconnection(deadline);
+        self.connection.finish.notify_one();
+        self.connection.await_disconnection(deadline);
     }
 
     fn linger(&mut self, deadline: Deadline) {
-        self.line.await_disconnection(deadline);
+        self.connection.await_disconnection(deadline);
     }
 
     fn hang_up(&mut self) {
-        drop(self.line.inside.lock().open_call.take());
-        self.line.end(Incoming::hung_up());
+        drop(self.connection.inside.lock().open_call.take());
+        self.connection.end(Incoming::hung_up());
     }
 }
 
