@@ -15,7 +15,8 @@ use super::status::pcoord_status_t;
 use super::worker::pcoord_worker_t;
 use crate::launcher::report::{Outcome, RankReport, Report};
 use crate::launcher::{Config, Group, Lines, Restart, Rules, Target};
-use crate::{Deadline, Result, bail, text};
+use crate::sys::fork::ProcessLocal;
+use crate::{Result, bail, text};
 
 /// After a failure, restart every rank, with a fresh store.
 pub const PCOORD_RESTART_ALL: u32 = 0;
@@ -44,8 +45,7 @@ const DESTROY_GRACE: Duration = Duration::from_secs(1);
 
 /// The ranks of a job, as children of this process, around a store that it hosts. Thread-safe.
 pub struct pcoord_group_t {
-    group: Group,
-    owner: u32,
+    group: ProcessLocal<Group>,
     report: OnceLock<OwnedReport>,
 }
 
@@ -238,11 +238,12 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
                 max_restarts: options.max_restarts,
                 backoff: duration(options.backoff_ms, "options.backoff_ms")?
                     .unwrap_or(Rules::default().backoff),
-                no_retry_codes: failing_codes(args::array(
+                no_retry_codes: args::array(
                     options.no_retry_codes,
                     options.no_retry_count,
                     "options.no_retry_codes",
-                )?)?,
+                )?
+                .to_vec(),
             },
             grace: duration(options.grace_ms, "options.grace_ms")?.unwrap_or(Config::DEFAULT_GRACE),
             progress_timeout: duration(options.progress_timeout_ms, "options.progress_timeout_ms")?
@@ -252,13 +253,9 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
     }
 }
 
-unsafe fn handle<'a>(group: *const pcoord_group_t) -> Result<&'a pcoord_group_t> {
+unsafe fn handle<'a>(group: *const pcoord_group_t) -> Result<&'a Group> {
     // SAFETY: the caller's contract.
-    let group = unsafe { args::handle(group, "group") }?;
-    if group.owner != std::process::id() {
-        return Err(crate::sys::fork::inherited());
-    }
-    Ok(group)
+    unsafe { args::handle(group, "group") }?.group.get()
 }
 
 /// Starts the ranks of a program or a worker, and returns once they all run. Each finds the others
@@ -280,7 +277,7 @@ pub unsafe extern "C" fn pcoord_group_start(
         };
         let group = Group::start(config)?;
         group.started()?;
-        out.give(pcoord_group_t { group, owner: std::process::id(), report: OnceLock::new() });
+        out.give(pcoord_group_t { group: ProcessLocal::new(group), report: OnceLock::new() });
         Ok(())
     })
 }
@@ -300,8 +297,8 @@ pub unsafe extern "C" fn pcoord_group_join(
 ) -> pcoord_status_t {
     barrier::status("pcoord_group_join", || {
         // SAFETY: the header's contract.
-        let (out, group) = unsafe { (Out::optional(report), handle(group)?) };
-        let report = group.group.join(args::deadline(timeout_ms, "timeout_ms")?)?;
+        let (out, group) = unsafe { (Out::optional(report), args::handle(group, "group")?) };
+        let report = group.group.get()?.join(args::deadline(timeout_ms, "timeout_ms")?)?;
         out.set(&group.report.get_or_init(|| OwnedReport::new(report)).view);
         report.as_result()
     })
@@ -315,7 +312,7 @@ pub unsafe extern "C" fn pcoord_group_signal(
     signal: std::ffi::c_int,
 ) -> pcoord_status_t {
     // SAFETY: the header's contract.
-    barrier::status("pcoord_group_signal", || unsafe { handle(group) }?.group.signal(signal))
+    barrier::status("pcoord_group_signal", || unsafe { handle(group) }?.signal(signal))
 }
 
 /// SIGTERM to each rank, and SIGKILL to it and its descendants after `grace_ms`. Nothing is
@@ -327,12 +324,8 @@ pub unsafe extern "C" fn pcoord_group_shutdown(
 ) -> pcoord_status_t {
     barrier::status("pcoord_group_shutdown", || {
         // SAFETY: the header's contract.
-        let group = &unsafe { handle(group) }?.group;
-        group.interrupt(
-            libc::SIGTERM,
-            Some(args::timeout(grace_ms, "grace_ms")?.unwrap_or(Duration::MAX)),
-        );
-        group.join(Deadline::Never).map(drop)
+        let group = unsafe { handle(group) }?;
+        group.shutdown(args::timeout(grace_ms, "grace_ms")?.unwrap_or(Duration::MAX)).map(drop)
     })
 }
 
@@ -340,20 +333,9 @@ pub unsafe extern "C" fn pcoord_group_shutdown(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_group_destroy(group: *mut pcoord_group_t) {
     barrier::value("pcoord_group_destroy", (), || {
-        // SAFETY: the header's contract. A forked copy has no threads, and must leave the ranks alone.
-        if group.is_null() || unsafe { handle(group) }.is_err() {
-            return Ok(());
-        }
         // SAFETY: the header's contract.
-        let Some(handle) = (unsafe { args::take(group) }) else { return Ok(()) };
-        handle.group.interrupt(libc::SIGTERM, Some(DESTROY_GRACE));
-        handle.group.join(Deadline::Never).map(drop)
+        let handle = unsafe { args::take(group) };
+        let group = handle.as_ref().and_then(|handle| handle.group.get().ok());
+        group.map_or(Ok(()), |group| group.shutdown(DESTROY_GRACE).map(drop))
     })
-}
-
-fn failing_codes(codes: &[i32]) -> Result<Vec<i32>> {
-    if let Some(code) = codes.iter().find(|code| !(1..=255).contains(*code)) {
-        bail!(Invalid, "options.no_retry_codes holds {code}; each must be from 1 to 255");
-    }
-    Ok(codes.to_vec())
 }

@@ -6,7 +6,7 @@ use super::{accepted, scripted_peer};
 use crate::job::detect::{Placement, Variables, detect_among};
 use crate::job::join::pmi::Pmi;
 use crate::job::join::published::PublishedAddress;
-use crate::launcher::nodes::Choices;
+use crate::launcher::discover::Choices;
 
 pub fn run(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
@@ -38,7 +38,7 @@ pub fn run(input: &[u8]) {
         }
         accepted(detection.launch.known_address);
     }
-    let topology = accepted(Choices::default().resolve_in(&variables));
+    let topology = accepted(Choices::default().resolve_in(&Variables::from_iter(variables)));
     if let Some(cluster) = topology.and_then(|topology| topology.cluster) {
         assert!(cluster.node_rank.is_none_or(|node| node < cluster.nodes));
         assert_ne!(cluster.meeting_point.port(), 0);

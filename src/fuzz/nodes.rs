@@ -1,21 +1,23 @@
-//! What launchers say to each other, as a follower and the leader's policy take it.
+//! What launchers say to each other, as an agent and the coordinator take it.
 //!
 //! An input that starts like JSON has a message on each line. Any other is the stream itself.
 
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
+
 use super::{as_tcp, assert_printable, scripted_peer};
-use crate::launcher::authority::{Authority, Ready};
-use crate::launcher::ending::{Ending, Moment};
-use crate::launcher::follower::Follower;
-use crate::launcher::layout::Layout;
-use crate::launcher::message::{Note, Order};
-use crate::launcher::nodes::{Briefing, Link};
-use crate::launcher::policy::{Action, Event, Policy};
+use crate::launcher::driver::connection::Connection;
+use crate::launcher::machines::agent::{self, RankCommand};
+use crate::launcher::machines::coordinator::{self, StoreCommand, StoreEvent};
+use crate::launcher::machines::ending::Ending;
+use crate::launcher::machines::message::{Greeting, Incoming, RankEvent, RankOrder, Welcome};
+use crate::launcher::machines::{Action, Event, Moment, Node};
 use crate::launcher::report::Report;
 use crate::launcher::{Restart, Rules};
 use crate::net::codec::Writer;
+
+const SECOND: Duration = Duration::from_secs(1);
 
 pub fn run(input: &[u8]) {
     let mut framed = Vec::new();
@@ -23,85 +25,102 @@ pub fn run(input: &[u8]) {
         framed.u32(line.len() as u32).u64(0).raw(line);
     }
     let stream = if matches!(input, [b'{' | b'"', ..]) { &framed } else { input };
-    follow(read_to_the_end(stream));
     let restart = if input.len().is_multiple_of(2) { Restart::All } else { Restart::Failed };
-    lead(read_to_the_end(stream), restart);
+    let greeting = |node| Greeting { node: Some(node), nodes: 2, ranks: 2, ..Greeting::default() };
+    let settings = || agent::Settings { ranks: 2, join_timeout: SECOND, ..Default::default() };
+
+    let welcomed = agent::Event::Welcomed(Welcome { timeout: None });
+    let orders = read_to_the_end(stream).map(agent::Event::Arrived);
+    play(
+        Node::new(settings(), None, SECOND),
+        [welcomed].into_iter().chain(orders).map(Event::Agent),
+    );
+
+    let rules = Rules { restart, max_restarts: 2, ..Rules::default() };
+    let hosting = coordinator::Settings { rules, join_timeout: SECOND, ..Default::default() };
+    let notes = read_to_the_end(stream).map(|note| coordinator::Event::Arrived(1, note));
+    let events = [coordinator::Event::Greeted(1, greeting(1))].into_iter().chain(notes);
+    play(
+        Node::new(settings(), Some((hosting, greeting(0))), SECOND),
+        events.map(Event::Coordinator),
+    );
 }
 
-fn read_to_the_end(stream: &[u8]) -> Link {
+fn read_to_the_end<M: DeserializeOwned>(stream: &[u8]) -> impl Iterator<Item = Incoming<M>> {
     let (socket, _peer) = scripted_peer(stream);
-    let ready = Ready::from([socket.as_raw_fd()]);
-    let mut link = Link::new(as_tcp(socket), Duration::from_secs(3600));
-    link.exchange(&ready);
-    assert!(link.broken().is_some());
-    link
+    let (mut connection, mut incoming) = (Connection::new(as_tcp(socket)), Vec::new());
+    while !matches!(incoming.last(), Some(Incoming::Closed(_))) {
+        incoming.extend(connection.exchange());
+    }
+    incoming.into_iter()
+}
+
+/// Whatever the peer said before it went, a node whose ranks end when told to comes to a report.
+fn play(mut node: Node, events: impl Iterator<Item = Event>) {
+    let (mut now, mut ranks) = (SECOND, 0..0);
+    for event in events {
+        node.handle(event, now);
+        answer(&mut node, &mut ranks, now);
+        now += SECOND;
+    }
+    for _ in 0..100 {
+        if let Some(report) = node.report() {
+            return check_report(report);
+        }
+        // The peer's ranks may all have succeeded, and then ours run on.
+        let interrupt = agent::Event::Interrupt { signal: libc::SIGTERM, grace: None };
+        match node.next_timer() {
+            Some(due) => now = due,
+            None => node.handle(Event::Agent(interrupt), now),
+        }
+        node.advance(now);
+        answer(&mut node, &mut ranks, now);
+    }
+    panic!("the node waits for ever");
+}
+
+/// Plays the ranks and the stores.
+fn answer(node: &mut Node, ranks: &mut std::ops::Range<u32>, now: Moment) {
+    let store = |event| Event::Coordinator(coordinator::Event::Store(event));
+    let mut answers = std::collections::VecDeque::new();
+    loop {
+        match node.next_action(now) {
+            Some(Action::Agent(agent::Action::Prepare(plan))) => {
+                *ranks = plan.ranks();
+                assert!(ranks.clone().all(|rank| plan.layout.node_of(rank) == plan.node));
+            }
+            Some(Action::Agent(agent::Action::Announce(text))) => assert_printable(&text),
+            Some(Action::Agent(agent::Action::Status(it))) => assert_printable(&it.table()),
+            Some(Action::Agent(agent::Action::Ranks(RankCommand::Finish))) => {
+                answers.push_back(Event::Agent(agent::Event::RanksGone))
+            }
+            Some(Action::Agent(agent::Action::Ranks(RankCommand::Order(RankOrder::Stop {
+                ..
+            })))) => {
+                let ended = |rank| agent::Event::Rank(RankEvent::Ended(Ending::unstarted(rank)));
+                answers.extend(ranks.clone().map(ended).map(Event::Agent))
+            }
+            Some(Action::Coordinator(coordinator::Action::Store(command))) => {
+                answers.extend(match command {
+                    StoreCommand::Settle { .. } => None,
+                    StoreCommand::Examine { .. } => {
+                        Some(store(StoreEvent::Told { of: None, during: None }))
+                    }
+                    StoreCommand::Status => Some(store(StoreEvent::Status(None))),
+                    _ => Some(store(StoreEvent::Ready(Ok(Default::default())))),
+                })
+            }
+            Some(_) => {}
+            None => match answers.pop_front() {
+                Some(event) => node.handle(event, now),
+                None => return,
+            },
+        }
+    }
 }
 
 fn check_report(report: &Report) {
     assert_printable(&report.text());
     assert_eq!(&serde_json::from_str::<Report>(&report.json()).unwrap(), report);
     assert!(report.as_result().is_err() || report.exit_code == 0);
-}
-
-/// Whatever the leader said before it went, a node whose ranks have ended comes to a report.
-fn follow(mut link: Link) {
-    let (layout, node) = loop {
-        match link.receive() {
-            Some(Briefing::Plan { layout, node, .. }) => break (layout, node),
-            Some(Briefing::GivenUp(report)) => return check_report(&report),
-            Some(Briefing::Waiting(_)) => {}
-            None => return,
-        }
-    };
-    // A launcher checks this much against its own flags.
-    let ranks = layout.ranks(node);
-    if !(1..=8).contains(&ranks.len()) {
-        return;
-    }
-    assert!(ranks.clone().all(|rank| layout.node_of(rank) == node));
-    let mut follower = Follower::new(link, layout, node);
-    follower.advance(&Ready::new());
-    for _ in 0..2 {
-        while let Some(order) = follower.next_order().unwrap() {
-            match order {
-                Order::Finish(report) => return check_report(&report),
-                Order::Status(snapshot) => assert_printable(&snapshot.table()),
-                _ => {}
-            }
-        }
-        for rank in ranks.clone() {
-            follower.take_note(Note::Ended(Ending { rank, ..Ending::default() }));
-        }
-    }
-    panic!("the node waits for ever");
-}
-
-/// Whatever the nodes said before they went, the leader comes to a report.
-fn lead(mut link: Link, restart: Restart) {
-    let layout = Layout::new([("a".to_owned(), 1), ("b".to_owned(), 2)]);
-    let mut policy = Policy::new(Rules { restart, max_restarts: 2, ..Rules::default() }, layout);
-    let mut now = Moment::ZERO;
-    while let Some(note) = link.receive() {
-        now += Duration::from_secs(1);
-        let event = match note {
-            Note::Ended(ending) => {
-                let ending = Ending { at: link.to_our_clock(ending.at), ..ending };
-                Event::Ended { ending, told_of: None }
-            }
-            Note::Explained { rank, pid, stack } => Event::Explained { rank, pid, stack },
-            Note::Interrupted { signal } => Event::Interrupted { signal },
-            Note::Started { .. } | Note::Warned { .. } | Note::StatusWanted => continue,
-        };
-        policy.handle(event, now);
-    }
-    for node in 0..2 {
-        policy.handle(Event::NodeLost { node, why: String::new(), last_heard: now }, now);
-    }
-    while let Some(due) = policy.next_timer() {
-        policy.advance(due);
-    }
-    match std::iter::from_fn(|| policy.next_action()).last() {
-        Some(Action::Finish(report)) => check_report(&report),
-        last => panic!("the leader's last action is {last:?}"),
-    }
 }

@@ -72,7 +72,6 @@ fn units(text: &str) {
 
 fn lists(text: &str) {
     let hosts = accepted(hostlist::expand(text));
-    assert_eq!(hostlist::first(text).ok().as_ref(), hosts.as_ref().map(|hosts| &hosts[0]));
     if let Some(hosts) = hosts {
         assert!(hosts.len() <= MOST_HOSTS);
         let start = &hosts[..hosts.len().min(8)];

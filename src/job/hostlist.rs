@@ -15,13 +15,6 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
     Ok(hosts)
 }
 
-/// The first host, without expanding the rest.
-pub fn first(list: &str) -> Result<String> {
-    let Pattern { groups, suffix } = &patterns(list)?[0];
-    let start = groups.iter().map(|group| group.name("", group.ranges[0].low, &group.ranges[0]));
-    Ok(start.collect::<String>() + suffix)
-}
-
 /// One count for each host.
 pub fn task_counts(text: &str) -> Result<Vec<u32>> {
     let mut counts = Vec::new();
@@ -170,7 +163,6 @@ mod tests {
             ("n[1-2]-ib", "n1-ib n2-ib"),
         ] {
             assert_eq!(expand(list).unwrap().join(" "), hosts);
-            assert_eq!(first(list).unwrap(), hosts.split(' ').next().unwrap());
         }
     }
 
@@ -180,7 +172,7 @@ mod tests {
             assert_eq!(expand(list).unwrap_err().kind, Kind::Invalid, "{list}");
         }
         for list in ["n[0-18446744073709551615]", "a[1-999]b[1-999]"] {
-            assert_eq!(first(list).unwrap_err().kind, Kind::Limit, "{list}");
+            assert_eq!(expand(list).unwrap_err().kind, Kind::Limit, "{list}");
         }
     }
 
@@ -196,8 +188,8 @@ mod tests {
 
     proptest! {
         #[test]
-        fn first_agrees_with_expand_on_any_text(list in r"[n0-3\[\], é-]{0,12}") {
-            prop_assert_eq!(first(&list), expand(&list).map(|hosts| hosts[0].clone()));
+        fn any_text_is_refused_or_has_a_first_host(list in r"[n0-3\[\], é-]{0,12}") {
+            prop_assert!(expand(&list).ok().is_none_or(|hosts| !hosts.is_empty()));
         }
     }
 }

@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 
-use super::policy::Rules;
+use super::layout::MOST_RANKS_ON_A_NODE;
+use super::machines::policy::Rules;
 use crate::job::detect::Variables;
 use crate::net::{Address, Token};
 use crate::process::{Command, Surroundings};
 use crate::{Result, bail};
-
-pub const MOST_RANKS_ON_A_NODE: u32 = 4096;
 
 #[derive(Clone, Debug)]
 pub enum Target {
@@ -132,6 +131,9 @@ impl Config {
         if let Target::Program(argv) = &self.target {
             let mut command = Command::program(argv)?;
             self.env.iter().try_for_each(|entry| command.env_entry(entry).map(drop))?;
+        }
+        if let Some(code) = self.rules.no_retry_codes.iter().find(|it| !(1..=255).contains(*it)) {
+            bail!(Invalid, "options.no_retry_codes holds {code}; each must be from 1 to 255");
         }
         match self.ranks {
             0 => bail!(Invalid, "ranks is 0; a group needs at least one"),

@@ -1,8 +1,9 @@
-//! How many ranks suit this machine, and which CPUs each gets.
+//! How many ranks suit this machine, which CPUs each gets, and how many descriptors they need.
 
 use std::str::FromStr;
 
 use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 
 use crate::error::Doing;
@@ -99,6 +100,18 @@ fn divide(cpus: &[usize], ranks: usize) -> Vec<Vec<usize>> {
         cpus.get(first..end).unwrap_or_default().to_vec()
     };
     (0..ranks).map(share).collect()
+}
+
+/// Raises the descriptor limit only if the job needs it, since the ranks inherit it.
+/// Returns a generous estimate of the need.
+pub fn make_room_for(local_ranks: u32, connections: u32) -> u64 {
+    let needed = 512 + 12 * u64::from(local_ranks) + 4 * u64::from(connections);
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
+        && soft < needed
+    {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, needed.min(hard), hard);
+    }
+    needed
 }
 
 #[cfg(test)]

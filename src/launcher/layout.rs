@@ -6,6 +6,10 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::store::limits::MAX_WORLD_SIZE;
+use crate::text::{numbered, printable};
+
+pub const MOST_RANKS_ON_A_NODE: u32 = 4096;
+const NODES_LISTED: u32 = 16;
 
 /// Ranks are numbered node by node, and nodes may have different counts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -61,6 +65,18 @@ impl Layout {
 
     pub fn node_of(&self, rank: u32) -> u32 {
         self.nodes.partition_point(|node| node.ranks.end <= rank) as u32
+    }
+
+    /// Node 0 lists every node. In a large job the others list only themselves.
+    pub fn listing_for(&self, own_node: u32) -> String {
+        let (nodes, ranks) = (self.node_count(), self.world_size());
+        let listed =
+            if own_node == 0 || nodes <= NODES_LISTED { 0..nodes } else { own_node..own_node + 1 };
+        let lines = listed.map(|node| {
+            let (host, ranks) = (printable(self.host(node)), numbered("rank", self.ranks(node)));
+            format!("\n  node {node} (host {host}): {ranks}")
+        });
+        format!("all {nodes} nodes have joined, with {ranks} ranks{}", lines.collect::<String>())
     }
 }
 

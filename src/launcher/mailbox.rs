@@ -1,48 +1,27 @@
-//! How other threads reach the supervisor.
+//! How other threads reach the driver.
 
 use std::collections::VecDeque;
+use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
-use std::time::Duration;
 
-use super::ending::Moment;
-use super::message::Note;
+use super::machines::agent;
+use super::machines::coordinator::StoreEvent;
+use super::machines::message::Welcome;
 use super::status::Snapshot;
-use crate::Result;
-use crate::process::Exit;
-use crate::store::Notice;
 use crate::sys::event::Event;
 use crate::sys::sync::Mutex;
+use crate::sys::thread::{self, Thread};
+use crate::{Error, Result};
 
 pub enum Input {
-    /// A rank's own process has ended.
-    Exited {
-        rank: u32,
-        exit: Arc<Exit>,
-    },
-    /// A child of this process was stopped by a signal.
-    Stopped {
-        pid: i32,
-        signal: i32,
-    },
-    /// The launcher's terminal has a new size.
-    Resized,
-    Note(Note),
-    Store {
-        notice: Notice,
-        at: Moment,
-    },
-    /// Pass this on to the ranks of this node, and carry on.
-    Signal(i32),
-    /// Stop the whole job with this signal, and perhaps with another grace.
-    Interrupt {
-        signal: i32,
-        grace: Option<Duration>,
-    },
+    Agent(agent::Event),
+    Store(StoreEvent),
+    Connected(TcpStream, Welcome),
     Status(Sender<Snapshot>),
-    /// The call to the leader has an outcome.
-    Answered,
+    /// A thread that the driver relies on has ended with this.
+    Failed(Error),
     /// Kill this node's ranks and tell nobody, as if the node had died.
     Abandon,
 }
@@ -61,13 +40,29 @@ impl Mailbox {
         has_mail.set();
     }
 
-    pub fn take(&self) -> Option<Input> {
+    pub fn tell_agent(&self, event: agent::Event) {
+        self.post(Input::Agent(event));
+    }
+
+    /// Takes all that has come.
+    pub fn take(&self) -> VecDeque<Input> {
         let (inputs, has_mail) = &*self.0;
-        let mut inputs = inputs.lock();
-        if inputs.is_empty() {
-            has_mail.clear();
-        }
-        inputs.pop_front()
+        has_mail.clear();
+        std::mem::take(&mut inputs.lock())
+    }
+
+    /// Starts a thread that works for the driver, which hears if it fails.
+    pub fn spawn(
+        &self,
+        name: &str,
+        body: impl FnOnce(&Self) -> Result<()> + Send + 'static,
+    ) -> Result<Thread> {
+        let mailbox = self.clone();
+        thread::spawn(name, move || {
+            if let Err(error) = thread::catch_panic(|| body(&mailbox)).flatten() {
+                mailbox.post(Input::Failed(error));
+            }
+        })
     }
 }
 

@@ -222,8 +222,7 @@ pub(super) fn cut(text: &str, bytes: usize) -> String {
     if text.len() <= bytes {
         return text.to_owned();
     }
-    let end = (0..=bytes).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
-    format!("{}...", &text[..end])
+    format!("{}...", &text[..text.floor_char_boundary(bytes)])
 }
 
 #[cfg(test)]

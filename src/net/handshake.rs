@@ -245,6 +245,11 @@ impl Server {
         Ok(ServerStep::Greeted { version, greeting: hello.rest().to_vec() })
     }
 
+    /// The version that a client which has greeted asked for.
+    pub fn version(&self) -> u16 {
+        self.service.open(&self.transcript.hello).and_then(|(_, mut it)| it.u16()).unwrap_or(0)
+    }
+
     pub fn welcome(&self, answer: &[u8]) -> Vec<u8> {
         let proof = self.token.as_ref().map(|token| token.prove(&self.transcript.parts("server")));
         self.service.message(WELCOME, &[&proof.unwrap_or_default(), answer])

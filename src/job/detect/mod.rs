@@ -7,7 +7,7 @@ mod openmpi;
 pub mod pcoord;
 mod placement;
 mod plain;
-mod slurm;
+pub mod slurm;
 #[cfg(test)]
 mod tests;
 pub mod torchrun;

@@ -40,39 +40,72 @@ pub(super) fn sign(variables: &Variables) -> Option<&'static str> {
     variables.first_set(&[TASKS, STEP]).or(later_rank.then_some(RANK))
 }
 
+/// What every task of a step is told, whether it is a rank or a `pcoord run`.
+pub struct Step<'a> {
+    variables: &'a Variables,
+    pub job: u32,
+    pub number: u32,
+    pub node: Option<Number>,
+    pub nodes: Number,
+    pub tasks: Number,
+}
+
+impl<'a> Step<'a> {
+    /// `None` outside a step. A batch script has most of Slurm's variables too, but not these.
+    pub fn read(variables: &'a Variables) -> Result<Option<Self>> {
+        if sign(variables).is_none() || !variables.has(STEP) || !variables.has(NODES) {
+            return Ok(None);
+        }
+        let nodes = variables.number(NODES)?;
+        Ok(Some(Self {
+            variables,
+            job: variables.number_or_zero(JOB)?,
+            number: variables.number_or_zero(STEP)?,
+            node: variables.optional_number(NODE)?,
+            nodes,
+            tasks: variables.optional_number(TASKS)?.unwrap_or(nodes),
+        }))
+    }
+
+    pub fn name(&self) -> String {
+        format!("{}.{}", self.job, self.number)
+    }
+
+    pub fn hosts(&self) -> Result<Vec<String>> {
+        let hosts = self.variables.get(HOSTS).map_or(Ok(Vec::new()), hostlist::expand);
+        hosts.map_err(|error| error.context(HOSTS))
+    }
+}
+
 fn read(variables: &Variables) -> Result<Launch> {
     variables.require(&[JOB, STEP, RANK, TASKS, LOCAL_RANK, TASKS_PER_NODE, NODE, NODES, HOSTS])?;
-    let (node, nodes) = (variables.number(NODE)?, variables.number(NODES)?);
+    let Some(step @ Step { node: Some(node), nodes, .. }) = Step::read(variables)? else {
+        bail!(Invalid, "{STEP}={} is not a step that srun starts", quoted(variables.text(STEP)?));
+    };
     let local_rank = variables.number(LOCAL_RANK)?;
     let local = (Some(local_rank), local_size(variables, node, nodes)?);
     let placement = Placement {
         attempt: variables.number_or_zero(REQUEUES)?,
         ..Placement::checked(variables, LAUNCHER.world, local, (Some(node), Some(nodes)))?
     };
-    let step = format!("{}.{}", variables.text(JOB)?, variables.text(STEP)?);
     let cluster = variables.get("SLURM_CLUSTER_NAME").unwrap_or_default();
     // A requeued job keeps its job and step numbers.
-    let identity = format!("slurm/{cluster}/{step}/{}", placement.attempt);
+    let identity = format!("slurm/{cluster}/{}/{}", step.name(), placement.attempt);
 
     let mut hosts = Vec::new();
     if nodes.value > 1 {
-        hosts.push(first_host(variables, nodes)?);
+        hosts = step.hosts()?;
+        if hosts.len() < nodes.value as usize {
+            bail!(Invalid, "{HOSTS}={} contradicts {nodes}", quoted(variables.text(HOSTS)?));
+        }
+        hosts.truncate(1);
         // For clusters whose node names are not host names. The identity rejects a wrong guess.
         hosts.extend(variables.get("MASTER_ADDR").filter(|name| *name != hosts[0]).map(Into::into));
     }
     // Rank 0 need not be on the first host.
     let hosted_here = node.value == 0 && local_rank.value == 0;
     let known_address = Ok(KnownAddress { hosts, port: None, hosted_here });
-    Ok(Launch { placement, identity, carrier: carrier(variables, &step)?, known_address })
-}
-
-fn first_host(variables: &Variables, nodes: Number) -> Result<String> {
-    let list = variables.text(HOSTS)?;
-    let mut hosts = hostlist::expand(list).map_err(|error| error.context(HOSTS))?;
-    if hosts.len() < nodes.value as usize {
-        bail!(Invalid, "{HOSTS}={} contradicts {nodes}", quoted(list));
-    }
-    Ok(hosts.swap_remove(0))
+    Ok(Launch { placement, identity, carrier: carrier(variables, &step.name())?, known_address })
 }
 
 fn local_size(variables: &Variables, node: Number, nodes: Number) -> Result<Option<Number>> {

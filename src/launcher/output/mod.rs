@@ -3,8 +3,8 @@
 
 mod colours;
 mod labels;
-mod last_words;
 mod log;
+mod stderr_tail;
 mod stream;
 mod writer;
 
@@ -13,7 +13,7 @@ use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -21,19 +21,20 @@ use nix::poll::PollTimeout;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use super::config::{Config, Lines};
-use super::ending::Moment;
+use super::machines::Moment;
 use super::mailbox::Mailbox;
 use crate::error::Doing;
 use crate::process::{self, Child, Stdio};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event;
+use crate::sys::fd::FileId;
 use crate::sys::sync::Mutex;
 use crate::text::quoted_path;
 use crate::{Result, sys};
 use colours::ColourFilter;
 use labels::{Screen, SourceId};
-pub use last_words::LastWords;
 use log::Log;
+pub use stderr_tail::StderrTail;
 use stream::Stream;
 use writer::{Console, Destination, Writer};
 
@@ -66,7 +67,7 @@ pub struct Output {
     coloured: bool,
     timestamps: bool,
     log_dir: Option<PathBuf>,
-    next_id: SourceId,
+    next_id: AtomicU64,
 }
 
 struct Shared {
@@ -79,12 +80,17 @@ struct Shared {
 
 struct State {
     streams: HashMap<SourceId, Stream>,
-    tails: HashMap<SourceId, LastWords>,
+    tails: HashMap<SourceId, StderrTail>,
     /// One for each console, or one for both if they are the same file.
     screens: Vec<Screen>,
     unwritten: Vec<(Destination, Vec<u8>)>,
     timestamps: bool,
     closing: bool,
+}
+
+/// For when there is no relay to say it through.
+pub fn say(text: &str) {
+    let _ = sys::fd::write_all(io::stderr().as_fd(), format!("pcoord: {text}\n").as_bytes());
 }
 
 impl Output {
@@ -93,10 +99,9 @@ impl Output {
         if config.lines == Lines::Direct && config.log_dir.is_none() {
             return Ok(None);
         }
-        let identity = |fd| nix::sys::stat::fstat(fd).ok().map(|file| (file.st_dev, file.st_ino));
         let (stdout, stderr) = (io::stdout(), io::stderr());
         let mut screens = vec![Screen::new(stdout.is_terminal())];
-        if identity(stdout.as_fd()) != identity(stderr.as_fd()) {
+        if FileId::of(&stdout) != FileId::of(&stderr) {
             screens.push(Screen::new(stderr.is_terminal()));
         }
         let state = State {
@@ -115,13 +120,13 @@ impl Output {
             state: Mutex::new(state),
         });
         shared.watch(&shared.wake, LAUNCHER)?;
-        let (relay, supervisor) = (shared.clone(), config.owns_process.then(|| mailbox.clone()));
-        sys::thread::spawn("pcoord-output", move || relay.run(supervisor))?;
+        let (relay, driver) = (shared.clone(), config.owns_process.then(|| mailbox.clone()));
+        sys::thread::spawn("pcoord-output", move || relay.run(driver))?;
         let coloured = config.variables.get("NO_COLOR").is_none()
             && config.variables.get("TERM") != Some("dumb");
         let labelled = config.lines == Lines::Labelled;
         let (timestamps, log_dir) = (config.timestamps, config.log_dir.clone());
-        Ok(Some(Self { shared, labelled, coloured, timestamps, log_dir, next_id: 0 }))
+        Ok(Some(Self { shared, labelled, coloured, timestamps, log_dir, next_id: 0.into() }))
     }
 
     pub fn prepare_log_dir(&self) -> Result<()> {
@@ -165,10 +170,10 @@ impl Output {
         }
     }
 
-    pub fn attach(&mut self, child: &Child, source: Source) -> Result<Streams> {
-        let streams = Streams { stdout: self.next_id, stderr: self.next_id + 1 };
-        self.next_id += 2;
-        self.shared.state.lock().tails.insert(streams.stderr, LastWords::default());
+    pub fn attach(&self, child: &Child, source: Source) -> Result<Streams> {
+        let stdout = self.next_id.fetch_add(2, Relaxed);
+        let streams = Streams { stdout, stderr: stdout + 1 };
+        self.shared.state.lock().tails.insert(streams.stderr, StderrTail::default());
         for (id, stream, console) in [
             (streams.stdout, process::Stream::Stdout, Console::Stdout),
             (streams.stderr, process::Stream::Stderr, Console::Stderr),
@@ -216,7 +221,7 @@ impl Output {
     }
 
     /// Takes in what an ended process wrote, and returns the end of its stderr.
-    pub fn collect(&self, streams: Streams) -> LastWords {
+    pub fn collect(&self, streams: Streams) -> StderrTail {
         let mut state = self.shared.state.lock();
         self.shared.drain(&mut state, streams.stdout);
         self.shared.drain(&mut state, streams.stderr);
@@ -234,8 +239,8 @@ impl Output {
         self.shared.wake.set();
     }
 
-    /// Stops reading, with `last_words` announced. The event is set once everything is written.
-    pub fn close(&self, last_words: &str) -> &Event {
+    /// Stops reading, with `report` announced. The event is set once everything is written.
+    pub fn close(&self, report: &str) -> &Event {
         let mut state = self.shared.state.lock();
         let mut ids: Vec<_> = state.streams.keys().copied().collect();
         ids.sort_unstable();
@@ -243,8 +248,8 @@ impl Output {
             self.shared.drain(&mut state, id);
             self.shared.remove(&mut state, id);
         }
-        if !last_words.is_empty() {
-            state.announce(last_words);
+        if !report.is_empty() {
+            state.announce(report);
         }
         state.closing = true;
         self.shared.wake.set();
@@ -265,9 +270,9 @@ impl Shared {
             .doing("watching a rank's output")
     }
 
-    fn run(&self, supervisor: Option<Mailbox>) {
+    fn run(&self, driver: Option<Mailbox>) {
         let mut events = [EpollEvent::empty(); 64];
-        let mut writer = Writer::new(supervisor);
+        let mut writer = Writer::new(driver);
         let mut next_due: Option<Instant> = None;
         loop {
             let millis = next_due.map(|due| (due - Instant::now()).as_millis() + 1);

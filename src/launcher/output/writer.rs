@@ -6,7 +6,8 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use crate::error::describe;
-use crate::launcher::mailbox::{Input, Mailbox};
+use crate::launcher::machines::agent::Event;
+use crate::launcher::mailbox::Mailbox;
 use crate::sys;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,14 +23,14 @@ pub enum Destination {
 
 pub struct Writer {
     /// Told when our reader has gone, as `head` does.
-    supervisor: Option<Mailbox>,
+    driver: Option<Mailbox>,
     /// What is known to be incomplete, and whether the user has been told.
     losses: Vec<(&'static str, bool)>,
 }
 
 impl Writer {
-    pub fn new(supervisor: Option<Mailbox>) -> Self {
-        Self { supervisor, losses: Vec::new() }
+    pub fn new(driver: Option<Mailbox>) -> Self {
+        Self { driver, losses: Vec::new() }
     }
 
     /// True if output was lost, and stderr would not take even the news of that.
@@ -47,8 +48,8 @@ impl Writer {
         let Err(error) = sys::fd::write_all(fd, bytes) else { return };
         if error.kind() == io::ErrorKind::BrokenPipe && !matches!(destination, Destination::Log(_))
         {
-            if let Some(supervisor) = self.supervisor.take() {
-                supervisor.post(Input::Interrupt { signal: libc::SIGPIPE, grace: None });
+            if let Some(driver) = self.driver.take() {
+                driver.tell_agent(Event::Interrupt { signal: libc::SIGPIPE, grace: None });
             }
         } else if !self.losses.contains(&(what, true)) {
             let text = format!("pcoord: the ranks' {what} incomplete: {}\n", describe(&error));

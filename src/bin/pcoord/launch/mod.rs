@@ -4,7 +4,8 @@ mod run;
 
 use std::process::ExitCode;
 
-use pcoord::launcher::status;
+use pcoord::launcher::command::status;
+use pcoord::launcher::status::Snapshot;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -29,9 +30,7 @@ impl Command {
                 let jobs = status::fetch(pid)?;
                 let text = match json {
                     true => status::json(jobs) + "\n",
-                    false => {
-                        jobs.iter().map(status::Snapshot::table).collect::<Vec<_>>().join("\n")
-                    }
+                    false => jobs.iter().map(Snapshot::table).collect::<Vec<_>>().join("\n"),
                 };
                 crate::print(text.as_bytes())?;
                 Ok(ExitCode::SUCCESS)

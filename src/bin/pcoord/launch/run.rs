@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use pcoord::launcher::nodes::Choices;
+use pcoord::launcher::discover::Choices;
 use pcoord::launcher::{Config, Lines, RankCount, Restart, Rules, Target, command};
 use pcoord::units::parse_duration;
 use pcoord::{Result, bail};

@@ -1,0 +1,147 @@
+//! `pcoord run`: a group in a process of its own.
+//!
+//! It is two processes, both subreapers. The parent is the one that the user started; its child is
+//! the supervisor, in another process group. Whichever survives the other kills all that is left,
+//! so not even a descendant that called `setsid` outlives a SIGKILL.
+
+mod parent;
+mod signals;
+pub mod status;
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags};
+use nix::sys::signal::Signal;
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::{Pid, getpgrp, getpid, pipe2, setpgid};
+
+use super::hardware::make_room_for;
+use super::mailbox::Input;
+use super::output::{Output, say};
+use super::ranks::{self, orphans};
+use super::report::Report;
+use super::{Config, Group, Target};
+use crate::error::Doing;
+use crate::process::reap_orphans;
+use crate::sys::fd::FileId;
+use crate::sys::job_clock::{self, JobClock};
+use crate::sys::process::wait;
+use crate::text::quoted_path;
+use crate::{Deadline, Result, sys};
+use parent::Parent;
+use signals::{Forwarder, Received, Route};
+use status::StatusListener;
+
+/// Runs the job and returns the exit code, in both processes. No thread may have been started.
+pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
+    config.owns_process = true;
+    config.launcher_group = Some(getpgrp());
+    config.check()?;
+    let report_file = report_path.as_deref().map(create_report).transpose()?;
+    sys::group::keep_exit_statuses();
+    let signals = signals::listen()?;
+    let clock = JobClock::start()?;
+    config.env.insert(0, format!("{}={}", job_clock::VARIABLE, clock.address).into());
+    let (from_parent, to_supervisor) = pipe2(OFlag::O_CLOEXEC).doing("creating a pipe")?;
+    let (parent, inherited) = (getpid(), orphans::existing());
+    become_subreaper()?;
+    if let Some(supervisor) = sys::group::fork_alone()? {
+        drop(from_parent);
+        let to_supervisor = to_supervisor.into();
+        return Parent { supervisor, to_supervisor, inherited, clock }.run(&signals);
+    }
+    drop(to_supervisor);
+    // A parent that is killed while the job is suspended must still take the job with it.
+    nix::sys::prctl::set_pdeathsig(Signal::SIGCONT).doing("watching the launcher")?;
+    setpgid(Pid::from_raw(0), Pid::from_raw(0)).doing("leaving the process group")?;
+    become_subreaper()?;
+    grow_descriptor_table(&signals, make_room_for(config.ranks, config.ranks));
+    let (report, mut is_incomplete) = supervise(config, parent, &signals, from_parent.into())?;
+    if let Some((mut file, path)) = report_file.zip(report_path)
+        && let Err(error) = writeln!(file, "{}", report.json())
+            .doing(format_args!("writing the report {}", quoted_path(&path)))
+    {
+        say(&error.message);
+        is_incomplete = true;
+    }
+    // The job's own failure says more than ours.
+    Ok(if report.exit_code == 0 { is_incomplete.into() } else { report.exit_code })
+}
+
+/// Before the job starts, so that a bad path costs no run and no earlier report is taken for this one.
+fn create_report(path: &Path) -> Result<File> {
+    // Opening /dev/stdout anew would erase the log behind it.
+    let (stdout, stderr, existing) = (std::io::stdout(), std::io::stderr(), FileId::at(path));
+    let is_same = |stream: &BorrowedFd| existing.is_some() && FileId::of(stream) == existing;
+    match [stdout.as_fd(), stderr.as_fd()].into_iter().find(is_same) {
+        Some(stream) => stream.try_clone_to_owned().map(File::from),
+        None => File::create(path),
+    }
+    .doing(format_args!("creating the report {}", quoted_path(path)))
+}
+
+fn become_subreaper() -> Result<()> {
+    nix::sys::prctl::set_child_subreaper(true).doing("becoming a subreaper")
+}
+
+/// Once a process has threads, each doubling of the table stalls it for an RCU grace period.
+fn grow_descriptor_table(any: impl AsFd, size: u64) {
+    if let Ok(high) = fcntl(any, FcntlArg::F_DUPFD_CLOEXEC(size as i32 - 1)) {
+        let _ = nix::unistd::close(high);
+    }
+}
+
+/// Also returns whether output was lost with no word of it.
+fn supervise(
+    config: Config,
+    parent: Pid,
+    signals: &SignalFd,
+    mut pipe: File,
+) -> Result<(Report, bool)> {
+    let command = match &config.target {
+        Target::Program(argv) => {
+            argv.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
+        }
+        Target::Worker { name, .. } => name.clone(),
+    };
+    let group = Group::start(config)?;
+    let status = StatusListener::open(parent.as_raw(), command)?;
+    let mut forwarder = Forwarder::default();
+    loop {
+        let sources = [group.as_fd(), pipe.as_fd(), signals.as_fd(), status.listener.as_fd()];
+        let mut sources = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        sys::fd::poll(&mut sources, Deadline::Never).doing("waiting for the job")?;
+        let [ended, relayed, signalled, asked] = sources.map(|source| source.any() != Some(false));
+        if ended {
+            let report = group.join(Deadline::Never)?.clone();
+            return Ok((report, group.shared.output.get().is_some_and(Output::has_untold_loss)));
+        }
+        if relayed {
+            let mut bytes = [0; 8];
+            if pipe.read_exact(&mut bytes).is_err() {
+                return Ok((Report::of_early_signal(libc::SIGKILL), false));
+            }
+            forwarder.forward(Received::from_bytes(bytes), Route::Parent, &group);
+        }
+        match signalled.then(|| Received::read(signals)).flatten() {
+            Some(Received { signal: libc::SIGCHLD, .. }) => {
+                reap_orphans();
+                while let Some((pid, signal)) = wait::next_stopped() {
+                    let _ = group.shared.ranks.send(ranks::Input::Stopped { pid, signal });
+                }
+            }
+            Some(received) => forwarder.forward(received, Route::Direct, &group),
+            None => {}
+        }
+        if asked && status.answer(|reply| group.shared.mailbox.post(Input::Status(reply))).is_err()
+        {
+            // Out of descriptors, the listener stays readable.
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+}

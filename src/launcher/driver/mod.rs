@@ -1,0 +1,211 @@
+//! Runs one node's machines: carries events to them, and their actions to sockets and threads.
+//!
+//! This thread sends the heartbeats, so nothing on it may block. Starting a process, reading /proc,
+//! calling a store, looking up a name and writing output each happen on another.
+
+pub mod connection;
+mod meeting;
+mod network;
+mod stores;
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags};
+
+use super::clock::{deadline_of, now};
+use super::machines::agent::{self, RankCommand};
+use super::machines::message::{Plan, RankOrder};
+use super::machines::{Action, Event, Node, coordinator};
+use super::mailbox::{Input, Mailbox};
+use super::output::{Output, say};
+use super::ranks::{self, JobFacts};
+use super::report::Report;
+use super::status::Snapshot;
+use super::{Shared, hardware};
+use crate::sys::thread::Thread;
+use crate::{Deadline, Result, sys};
+use meeting::{COORDINATOR, LOOPBACK};
+use network::Network;
+
+/// How long output that nobody reads may delay an end that was asked for.
+const LAST_OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(super) fn run(shared: &Arc<Shared>, rank_inputs: Receiver<ranks::Input>) {
+    let mut was_interrupted = false;
+    let drive = || {
+        if let Some(output) = Output::start(&shared.config, &shared.mailbox)? {
+            shared.output.get_or_init(|| output).prepare_log_dir()?;
+        }
+        Driver::new(shared, rank_inputs)?.run(&mut was_interrupted)
+    };
+    let report = sys::thread::catch_panic(drive).flatten().unwrap_or_else(|error| {
+        let _ = shared.started.set(Err(error.clone()));
+        Report::of_launcher(error.to_string())
+    });
+    let _ = shared.started.set(report.as_result());
+    let text = if shared.config.owns_process { report.text() } else { String::new() };
+    let is_hurried = was_interrupted || report.interrupted_by.is_some();
+    match shared.output.get() {
+        Some(output) => await_output(output.close(&text), &shared.mailbox, is_hurried),
+        None if !text.is_empty() => say(&text),
+        None => {}
+    }
+    let _ = shared.report.set(report);
+    shared.ended.set();
+}
+
+/// Waits for the output to be written, but not for long once someone wants the job gone.
+fn await_output(flushed: &sys::event::Event, mailbox: &Mailbox, mut is_hurried: bool) {
+    while !is_hurried && !flushed.wait(Deadline::after(Duration::ZERO)) {
+        let mut fds =
+            [flushed.as_fd(), mailbox.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
+        is_hurried = sys::fd::poll(&mut fds, Deadline::Never).is_err()
+            || mailbox.take().iter().any(is_an_end);
+    }
+    flushed.wait(Deadline::after(LAST_OUTPUT_PATIENCE));
+}
+
+fn is_an_end(input: &Input) -> bool {
+    matches!(input, Input::Agent(agent::Event::Interrupt { .. }) | Input::Abandon)
+}
+
+struct Driver<'a> {
+    shared: &'a Arc<Shared>,
+    node: Node,
+    network: Network,
+    /// Until the ranks' thread takes it.
+    rank_inputs: Option<Receiver<ranks::Input>>,
+    ranks: Option<Thread>,
+    stores: Option<(Sender<stores::Input>, Thread)>,
+    inquirers: Vec<Sender<Snapshot>>,
+}
+
+impl<'a> Driver<'a> {
+    fn new(shared: &'a Arc<Shared>, rank_inputs: Receiver<ranks::Input>) -> Result<Self> {
+        let (node, network) = meeting::begin(&shared.config, &shared.mailbox)?;
+        let (rank_inputs, inquirers) = (Some(rank_inputs), Vec::new());
+        Ok(Self { shared, node, network, rank_inputs, ranks: None, stores: None, inquirers })
+    }
+
+    fn run(mut self, was_interrupted: &mut bool) -> Result<Report> {
+        loop {
+            self.node.advance(now());
+            self.perform_actions()?;
+            if let Some(report) = self.node.report() {
+                return Ok(report.clone());
+            }
+            let until = deadline_of(self.node.next_timer());
+            for event in self.network.wait(&self.shared.mailbox, until)? {
+                self.handle(event)?;
+            }
+            let inputs = self.shared.mailbox.take();
+            *was_interrupted |= inputs.iter().any(is_an_end);
+            for input in inputs {
+                let event = match input {
+                    Input::Agent(event) => Event::Agent(event),
+                    Input::Store(event) => Event::Coordinator(coordinator::Event::Store(event)),
+                    Input::Connected(stream, welcome) => {
+                        self.network.add(COORDINATOR, stream);
+                        Event::Agent(agent::Event::Welcomed(welcome))
+                    }
+                    Input::Status(inquirer) => {
+                        self.inquirers.push(inquirer);
+                        Event::Agent(agent::Event::StatusWanted)
+                    }
+                    Input::Failed(error) => return Err(error),
+                    Input::Abandon => return Ok(Report::of_early_signal(libc::SIGKILL)),
+                };
+                self.handle(event)?;
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) -> Result<()> {
+        self.node.handle(event, now());
+        self.perform_actions()
+    }
+
+    fn perform_actions(&mut self) -> Result<()> {
+        use {agent::Action as A, coordinator::Action as C};
+        while let Some(action) = self.node.next_action(now()) {
+            match action {
+                Action::Agent(A::Send(note)) => self.network.send(&[COORDINATOR], &note),
+                Action::Agent(A::Close) => self.network.close(COORDINATOR),
+                Action::Agent(A::Prepare(plan)) => self.prepare(plan)?,
+                Action::Agent(A::Ranks(command)) => self.command_ranks(command),
+                Action::Agent(A::Status(snapshot)) => {
+                    self.inquirers.drain(..).for_each(|it| drop(it.send(snapshot.clone())))
+                }
+                Action::Agent(A::Announce(text)) | Action::Coordinator(C::Announce(text)) => {
+                    self.shared.announce(&text)
+                }
+                Action::Coordinator(C::Welcome(id, welcome)) => self.network.welcome(id, welcome),
+                Action::Coordinator(C::Refuse(id, why)) => self.network.refuse(id, &why),
+                Action::Coordinator(C::Send(ids, order)) => self.network.send(&ids, &order),
+                Action::Coordinator(C::Close(id)) => self.network.close(id),
+                Action::Coordinator(C::Store(command)) => {
+                    self.tell_stores(stores::Input::Command(command))
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts the threads of the ranks and, on node 0, of the stores.
+    fn prepare(&mut self, plan: Plan) -> Result<()> {
+        let (shared, config) = (self.shared, &self.shared.config);
+        let token = meeting::ranks_token(config, &plan)?;
+        let coordinator_ip = self.network.coordinator_ip().unwrap_or(LOOPBACK);
+        let store_ip = self.network.bound_ip.unwrap_or(LOOPBACK);
+        let (master_addr, torch) = match config.cluster {
+            Some(_) => (coordinator_ip.to_string(), SocketAddr::new(store_ip, 0)),
+            None => meeting::lone_master(config),
+        };
+        if self.network.is_coordinators {
+            let world_size = plan.layout.world_size();
+            if config.owns_process {
+                hardware::make_room_for(config.ranks, world_size);
+            }
+            let setup = stores::Setup { token: token.clone(), world_size, store_ip, torch };
+            self.stores = Some(stores::spawn(shared.clone(), setup)?);
+        }
+        if let Some(inputs) = self.rank_inputs.take() {
+            let facts = JobFacts { plan, coordinator_ip, master_addr, token };
+            self.ranks = Some(ranks::spawn(shared.clone(), facts, inputs)?);
+        }
+        Ok(())
+    }
+
+    fn command_ranks(&self, command: RankCommand) {
+        let _ = self.shared.ranks.send(ranks::Input::Command(command));
+        // The signal goes before the store's news, so that the ranks do not all complain of a loss.
+        if matches!(command, RankCommand::Order(RankOrder::Stop { .. })) {
+            let (done, is_done) = mpsc::channel();
+            let _ = self.shared.ranks.send(ranks::Input::Acknowledge(done));
+            self.tell_stores(stores::Input::AwaitRanks(is_done));
+        }
+    }
+
+    fn tell_stores(&self, input: stores::Input) {
+        let _ = self.stores.as_ref().map(|(inputs, _)| inputs.send(input));
+    }
+}
+
+impl Drop for Driver<'_> {
+    /// The ranks go last, so that an abandoned node is not mistaken for failing ranks.
+    fn drop(&mut self) {
+        self.network.close_all();
+        self.tell_stores(stores::Input::Quit);
+        self.stores.take().into_iter().for_each(|(_, thread)| thread.join());
+        let _ = self.shared.ranks.send(ranks::Input::Quit);
+        self.ranks
+            .take()
+            .filter(|_| !self.node.agent.is_stuck())
+            .into_iter()
+            .for_each(Thread::join);
+    }
+}

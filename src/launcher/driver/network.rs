@@ -1,0 +1,134 @@
+//! One node's sockets: on node 0 the listener and a connection for each other node, and elsewhere
+//! the one connection to node 0.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags};
+use serde::Serialize;
+
+use super::connection::{Connection, SERVICE, frame};
+use crate::error::Doing;
+use crate::launcher::machines::coordinator::{self, ConnectionId};
+use crate::launcher::machines::message::{Greeting, Welcome};
+use crate::launcher::machines::{Event, LOCAL, agent};
+use crate::launcher::mailbox::Mailbox;
+use crate::net::{Acceptor, Arrival, Caller, Terms, Token, handshake};
+use crate::text::malformed;
+use crate::{Deadline, Error, Kind, Result, bail, sys};
+
+#[derive(Default)]
+pub struct Network {
+    pub is_coordinators: bool,
+    pub bound_ip: Option<IpAddr>,
+    acceptor: Option<Acceptor>,
+    /// Those that wait for the coordinator's answer.
+    callers: HashMap<ConnectionId, Box<Caller>>,
+    connections: HashMap<ConnectionId, Connection>,
+    last_id: ConnectionId,
+    /// Ends the calls to node 0.
+    pub cancel: Option<Arc<sys::event::Event>>,
+}
+
+impl Network {
+    pub fn listen(&mut self, listener: TcpListener, token: Option<Token>) -> Result<()> {
+        self.bound_ip = Some(listener.local_addr().doing("reading the launcher's address")?.ip());
+        let terms = Terms {
+            service: &SERVICE,
+            token,
+            largest_message: handshake::LARGEST_BODY,
+            most_pending: 256,
+            handshake_time: Duration::from_secs(10),
+            failure: "node 0 cannot accept another node".to_owned(),
+        };
+        self.last_id = LOCAL;
+        self.acceptor.insert(Acceptor::new()?).add(listener, terms, ()).map(drop)
+    }
+
+    /// Sleeps until there is mail, a socket is ready, or it is `until`.
+    pub fn wait(&mut self, mailbox: &Mailbox, until: Deadline) -> Result<Vec<Event>> {
+        let until = self.acceptor.as_ref().map_or(until, |it| it.next_timer().min(until));
+        let others = self.acceptor.iter().map(AsFd::as_fd).chain([mailbox.as_fd()]);
+        let mut fds: Vec<_> = self.connections.values().map(Connection::interest).collect();
+        fds.extend(others.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
+        sys::fd::poll(&mut fds, until).doing("waiting for the other nodes")?;
+        let ready: Vec<_> = fds.iter().map(|fd| fd.any() != Some(false)).collect();
+
+        let mut events = Vec::new();
+        for ((&id, connection), _) in self.connections.iter_mut().zip(ready).filter(|it| it.1) {
+            if self.is_coordinators {
+                let arrived = |it| Event::Coordinator(coordinator::Event::Arrived(id, it));
+                events.extend(connection.exchange().into_iter().map(arrived));
+            } else {
+                let arrived = |it| Event::Agent(agent::Event::Arrived(it));
+                events.extend(connection.exchange().into_iter().map(arrived));
+            }
+        }
+        for ((), arrival) in self.acceptor.iter_mut().flat_map(Acceptor::advance) {
+            let Arrival::Caller(caller, greeting) = arrival else { continue };
+            match greeting.and_then(|bytes| read_greeting(&caller, &bytes)) {
+                Ok(greeting) => {
+                    self.last_id += 1;
+                    self.callers.insert(self.last_id, caller);
+                    let event = coordinator::Event::Greeted(self.last_id, greeting);
+                    events.push(Event::Coordinator(event));
+                }
+                Err(why) => caller.refuse(&why),
+            }
+        }
+        Ok(events)
+    }
+
+    /// A caller that has gone is found out by the first read.
+    pub fn welcome(&mut self, id: ConnectionId, welcome: Welcome) {
+        let Some(caller) = self.callers.remove(&id) else { return };
+        let _ = caller.welcome(&serde_json::to_vec(&welcome).unwrap_or_default());
+        self.add(id, caller.socket.into());
+    }
+
+    pub fn refuse(&mut self, id: ConnectionId, why: &Error) {
+        self.callers.remove(&id).inspect(|caller| caller.refuse(why));
+    }
+
+    pub fn add(&mut self, id: ConnectionId, stream: TcpStream) {
+        self.connections.insert(id, Connection::new(stream));
+    }
+
+    pub fn send(&mut self, ids: &[ConnectionId], message: &impl Serialize) {
+        let frame = frame(message);
+        for id in ids {
+            self.connections.get_mut(id).into_iter().for_each(|it| it.send(&frame));
+        }
+    }
+
+    pub fn close(&mut self, id: ConnectionId) {
+        self.connections.remove(&id);
+    }
+
+    pub fn close_all(&mut self) {
+        self.cancel.iter().for_each(|cancel| cancel.set());
+        *self = Self::default();
+    }
+
+    /// The address by which the other nodes, or this one, reached node 0.
+    pub fn coordinator_ip(&self) -> Option<IpAddr> {
+        let end = if self.is_coordinators { TcpStream::local_addr } else { TcpStream::peer_addr };
+        let addresses = self.connections.values().filter_map(|it| end(&it.stream).ok());
+        addresses.map(|it| it.ip().to_canonical()).min_by_key(|ip| (ip.is_loopback(), *ip))
+    }
+}
+
+fn read_greeting(caller: &Caller, bytes: &[u8]) -> Result<Greeting> {
+    let (theirs, ours) = (caller.handshake.version(), SERVICE.version);
+    if theirs != ours {
+        bail!(
+            Refused,
+            "this launcher speaks version {theirs} of the node protocol, and node 0 speaks version \
+             {ours}: use the same pcoord release on all nodes"
+        );
+    }
+    serde_json::from_slice(bytes).map_err(|it| Kind::Protocol.error(malformed("greeting", &it)))
+}

@@ -1,0 +1,111 @@
+//! The nodes that have joined: who may, and which number each gets.
+
+use std::collections::BTreeMap;
+
+use super::ConnectionId;
+use crate::launcher::layout::{Layout, MOST_RANKS_ON_A_NODE};
+use crate::launcher::machines::message::Greeting;
+use crate::launcher::machines::peer::Peer;
+use crate::text::quoted;
+use crate::{Result, bail};
+
+pub struct Member {
+    pub greeting: Greeting,
+    pub peer: Peer,
+}
+
+pub struct Members {
+    /// Node 0's, which the others must agree with.
+    first: Greeting,
+    pub connected: BTreeMap<ConnectionId, Member>,
+    /// By node. Until all are here, only of those that came with a number.
+    numbered: BTreeMap<u32, ConnectionId>,
+}
+
+impl Members {
+    pub fn new(first: Greeting) -> Self {
+        Self { first, connected: BTreeMap::new(), numbered: BTreeMap::new() }
+    }
+
+    pub fn expected(&self) -> u32 {
+        self.first.nodes
+    }
+
+    pub fn are_all_here(&self) -> bool {
+        self.connected.len() >= self.first.nodes as usize
+    }
+
+    pub fn connection_of(&self, node: u32) -> Option<ConnectionId> {
+        self.numbered.get(&node).copied()
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = u32> {
+        self.numbered.keys().copied()
+    }
+
+    pub fn check(&self, new: &Greeting) -> Result<()> {
+        let first = &self.first;
+        if new.run_id != first.run_id {
+            let name = |it: &Greeting| it.run_id.as_ref().map_or("no id".to_owned(), quoted);
+            bail!(Refused, "the job there has {}, and this one has {}", name(first), name(new));
+        }
+        if new.nodes != first.nodes {
+            bail!(
+                Refused,
+                "{first} expects {} nodes, but {new} expects {}",
+                first.nodes,
+                new.nodes
+            );
+        }
+        if new.node.is_some_and(|node| node >= first.nodes)
+            || !(1..=MOST_RANKS_ON_A_NODE).contains(&new.ranks)
+        {
+            bail!(Invalid, "{new} has a node rank or a number of ranks that is out of range");
+        }
+        if let Some(node) = new.node
+            && let Some(earlier) = self.connection_of(node)
+        {
+            let earlier = &self.connected[&earlier].greeting;
+            bail!(Refused, "node {node} is claimed twice: by {earlier}, and by {new}");
+        }
+        if self.are_all_here() {
+            bail!(Refused, "the job has its {} nodes already, and no room for {new}", first.nodes);
+        }
+        Ok(())
+    }
+
+    pub fn add(&mut self, connection: ConnectionId, member: Member) {
+        self.numbered.extend(member.greeting.node.map(|node| (node, connection)));
+        self.connected.insert(connection, member);
+    }
+
+    pub fn remove(&mut self, connection: ConnectionId) -> Option<Member> {
+        let member = self.connected.remove(&connection)?;
+        member.greeting.node.and_then(|node| self.numbered.remove(&node));
+        Some(member)
+    }
+
+    fn unclaimed(&self) -> impl Iterator<Item = u32> {
+        (0..self.first.nodes).filter(|node| !self.numbered.contains_key(node))
+    }
+
+    /// Nodes that came without a number will fill the lowest.
+    pub fn missing(&self) -> impl Iterator<Item = u32> {
+        self.unclaimed().skip(self.connected.len() - self.numbered.len())
+    }
+
+    /// Fixes every node's number, once all are here.
+    pub fn number_nodes(&mut self) -> Layout {
+        let unclaimed: Vec<_> = self.unclaimed().collect();
+        let unnumbered = self.connected.iter_mut().filter(|(_, it)| it.greeting.node.is_none());
+        let mut unnumbered: Vec<_> = unnumbered.collect();
+        unnumbered.sort_by(|(_, a), (_, b)| a.greeting.host.cmp(&b.greeting.host));
+        for (node, (connection, member)) in unclaimed.into_iter().zip(unnumbered) {
+            member.greeting.node = Some(node);
+            self.numbered.insert(node, *connection);
+        }
+        let greetings =
+            self.numbered.values().map(|connection| &self.connected[connection].greeting);
+        Layout::new(greetings.map(|greeting| (greeting.host.clone(), greeting.ranks)))
+    }
+}

@@ -1,0 +1,303 @@
+//! Node 0's second machine. It brings the nodes together, decides for the whole job, and sees the
+//! report delivered.
+
+mod job;
+mod members;
+mod stall;
+mod stores;
+mod unwatched;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+pub use stores::{StoreCommand, StoreEvent};
+
+use super::message::{Greeting, Incoming, Note, Order, Plan, RankEvent, Welcome};
+use super::peer::Peer;
+use super::policy::{Loss, Rules};
+use super::timers::{Countdown, Reminder, interval_for};
+use super::{LOCAL, Moment};
+use crate::launcher::report::Report;
+use crate::launcher::status::Snapshot;
+use crate::text::numbered;
+use crate::units::show_duration;
+use crate::{Error, Kind};
+use job::{Job, News, Output};
+use members::{Member, Members};
+
+const FIRST_REMINDER: Duration = Duration::from_secs(1);
+/// A delivery of the report that takes longer than this is explained.
+const SLOW_DELIVERY: Duration = Duration::from_secs(3);
+/// How much longer it may take after a signal.
+const HURRIED_DELIVERY: Duration = Duration::from_secs(2);
+
+/// Never used twice.
+pub type ConnectionId = u64;
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub rules: Rules,
+    pub stopped_exit_code: Option<i32>,
+    pub progress_timeout: Option<Duration>,
+    pub heartbeat_timeout: Option<Duration>,
+    pub join_timeout: Duration,
+    /// `None` for a job of one node.
+    pub node_timeout: Option<Duration>,
+    /// For messages.
+    pub meeting_point: String,
+    pub run_id: String,
+    pub seed: String,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    /// A launcher has proved the token. The answer is `Welcome` or `Refuse`.
+    Greeted(ConnectionId, Greeting),
+    Arrived(ConnectionId, Incoming<Note>),
+    Store(StoreEvent),
+    /// This process was asked to end. While the job runs, its agent says so as any other does.
+    Interrupt {
+        signal: i32,
+    },
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Welcome(ConnectionId, Welcome),
+    Refuse(ConnectionId, Error),
+    Send(Vec<ConnectionId>, Order),
+    Close(ConnectionId),
+    /// The first follows this node's `Plan`.
+    Store(StoreCommand),
+    /// For this process's user.
+    Announce(String),
+}
+
+enum Phase {
+    Meeting(Countdown, Reminder),
+    Running(Box<Job>),
+    /// Each node hangs up once it has the report, and gets as long for that as for any message.
+    Delivering {
+        reminder: Reminder,
+        until: Option<Moment>,
+    },
+}
+
+pub struct Coordinator {
+    settings: Settings,
+    members: Members,
+    phase: Phase,
+    next_heartbeat: Option<Moment>,
+    actions: VecDeque<Action>,
+}
+
+impl Coordinator {
+    pub fn new(settings: Settings, own: Greeting, now: Moment) -> Self {
+        let countdown = Countdown::new(settings.join_timeout, now);
+        let mut coordinator = Self {
+            members: Members::new(own.clone()),
+            phase: Phase::Meeting(countdown, Reminder::new(FIRST_REMINDER, now)),
+            next_heartbeat: settings.node_timeout.map(|_| now),
+            settings,
+            actions: VecDeque::new(),
+        };
+        coordinator.handle(Event::Greeted(LOCAL, own), now);
+        coordinator
+    }
+
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub fn is_done(&self) -> bool {
+        matches!(self.phase, Phase::Delivering { .. }) && self.members.connected.is_empty()
+    }
+
+    pub fn next_timer(&self) -> Option<Moment> {
+        let timers = match &self.phase {
+            _ if self.is_done() => return None,
+            Phase::Meeting(limit, reminder) => {
+                [limit.next_timer(), reminder.next_timer()].map(Some)
+            }
+            Phase::Running(job) => [job.next_timer(), None],
+            Phase::Delivering { reminder, until } => [Some(reminder.next_timer()), *until],
+        };
+        timers.into_iter().flatten().chain(self.next_heartbeat).min()
+    }
+
+    pub fn handle(&mut self, event: Event, now: Moment) {
+        match (event, &mut self.phase) {
+            (Event::Greeted(connection, greeting), _) => self.admit(connection, greeting, now),
+            (Event::Arrived(connection, incoming), _) => {
+                if let Err(why) = self.receive(connection, incoming, now) {
+                    self.lose(connection, why);
+                }
+            }
+            (Event::Store(event), Phase::Running(job)) => job.hear_stores(event, now),
+            (Event::Interrupt { signal }, Phase::Meeting(..)) => {
+                self.finish(Report::of_early_signal(signal), now)
+            }
+            (Event::Interrupt { .. }, Phase::Delivering { until, .. }) => {
+                until.get_or_insert(now + HURRIED_DELIVERY);
+            }
+            _ => {}
+        }
+        self.advance(now);
+    }
+
+    /// Serves the timers that are due.
+    pub fn advance(&mut self, now: Moment) {
+        if self.next_heartbeat.is_some_and(|due| due <= now) {
+            self.next_heartbeat = self.settings.node_timeout.map(|it| now + interval_for(it));
+            self.exchange_heartbeats(now);
+        }
+        if matches!(self.phase, Phase::Meeting(..)) && self.members.are_all_here() {
+            self.begin(now);
+        }
+        match &mut self.phase {
+            Phase::Meeting(limit, reminder) => {
+                if limit.has_expired(now) {
+                    let missing = numbered("node", self.members.missing());
+                    let waited = show_duration(self.settings.join_timeout);
+                    let text = format!("{missing} did not join within {waited}");
+                    self.finish(Report::of_launcher(text), now);
+                } else if reminder.is_due(now) {
+                    self.send_to_all(Order::Announce(self.awaited()));
+                }
+            }
+            Phase::Running(_) => self.run_job(now),
+            Phase::Delivering { reminder, until } => {
+                if until.is_some_and(|until| until <= now) {
+                    let left: Vec<_> = self.members.connected.keys().copied().collect();
+                    left.into_iter().for_each(|connection| self.lose(connection, String::new()));
+                } else if !self.members.connected.is_empty() && reminder.is_due(now) {
+                    let nodes = numbered("node", self.members.nodes());
+                    let text = format!("the job has ended; waiting for {nodes} to take the report");
+                    self.actions.push_back(Action::Announce(text));
+                }
+            }
+        }
+    }
+
+    fn awaited(&self) -> String {
+        let (missing, all) = (numbered("node", self.members.missing()), self.members.expected());
+        format!("waiting for {missing} of {all} to join at {}", self.settings.meeting_point)
+    }
+
+    fn admit(&mut self, connection: ConnectionId, greeting: Greeting, now: Moment) {
+        // Worth retrying: the engine will start a new node 0 too.
+        let ending = |how| Err(Kind::Unreachable.error(format!("an earlier job there {how}")));
+        let verdict = match self.phase {
+            Phase::Meeting(..) => self.members.check(&greeting),
+            Phase::Running(_) => {
+                self.members.check(&greeting).and_then(|()| ending("is ending, having lost a node"))
+            }
+            Phase::Delivering { .. } => ending("has ended"),
+        };
+        if let Err(why) = verdict {
+            return self.actions.push_back(Action::Refuse(connection, why));
+        }
+        let timeout = self.settings.node_timeout.filter(|_| connection != LOCAL);
+        self.members.add(connection, Member { greeting, peer: Peer::new(timeout, now) });
+        self.actions.push_back(Action::Welcome(connection, Welcome { timeout }));
+    }
+
+    fn begin(&mut self, now: Moment) {
+        let layout = self.members.number_nodes();
+        for node in 0..layout.node_count() {
+            let (run_id, seed) = (self.settings.run_id.clone(), self.settings.seed.clone());
+            self.send(node, Order::Plan(Plan { layout: layout.clone(), node, run_id, seed }));
+        }
+        self.phase = Phase::Running(Box::new(Job::new(self.settings.clone(), layout, now)));
+    }
+
+    /// The error says why the node is lost.
+    fn receive(
+        &mut self,
+        connection: ConnectionId,
+        incoming: Incoming<Note>,
+        now: Moment,
+    ) -> Result<(), String> {
+        let Some(member) = self.members.connected.get_mut(&connection) else { return Ok(()) };
+        let Some(mut note) = member.peer.receive(incoming, now)? else { return Ok(()) };
+        match (&mut self.phase, member.greeting.node) {
+            (Phase::Running(job), Some(node)) => {
+                if matches!(&note, Note::Rank(it) if !job.layout.ranks(node).contains(&it.rank())) {
+                    return Err("it spoke of another node's rank".to_owned());
+                }
+                if let Note::Rank(RankEvent::Ended(ending)) = &mut note {
+                    ending.at = member.peer.to_our_clock(ending.at);
+                }
+                if let (Note::GivingUp, Some(timeout)) = (&note, self.settings.node_timeout) {
+                    let why =
+                        format!("node {node} heard nothing from it for {}", show_duration(timeout));
+                    let last_heard = member.peer.last_sent().saturating_sub(timeout);
+                    job.from_nodes.push_back(News::Lost(Loss {
+                        node,
+                        culprit: 0,
+                        why,
+                        last_heard,
+                    }));
+                    self.members.remove(connection);
+                    self.actions.push_back(Action::Close(connection));
+                    return Ok(());
+                }
+                job.from_nodes.push_back(News::Note { node, note });
+            }
+            (Phase::Meeting(..), _) if matches!(note, Note::StatusWanted) => {
+                let order = Order::Status(Snapshot::bare(&self.awaited()));
+                self.actions.push_back(Action::Send(vec![connection], order));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn exchange_heartbeats(&mut self, now: Moment) {
+        let members = self.members.connected.iter_mut();
+        let silent = members.filter_map(|(id, member)| Some((*id, member.peer.check(now).err()?)));
+        for (connection, why) in silent.collect::<Vec<_>>() {
+            // If it was only frozen, it will read this and not blame us.
+            self.actions.push_back(Action::Send(vec![connection], Order::Excluded(why.clone())));
+            self.lose(connection, why);
+        }
+        self.send_to_all(Order::Heartbeat);
+    }
+
+    fn lose(&mut self, connection: ConnectionId, why: String) {
+        let Some(Member { greeting, peer }) = self.members.remove(connection) else { return };
+        self.actions.push_back(Action::Close(connection));
+        if let (Phase::Running(job), Some(node)) = (&mut self.phase, greeting.node) {
+            let loss = Loss { node, culprit: node, why, last_heard: peer.last_heard };
+            job.from_nodes.push_back(News::Lost(loss));
+        }
+    }
+
+    fn run_job(&mut self, now: Moment) {
+        while let Phase::Running(job) = &mut self.phase {
+            job.advance(now);
+            match job.outputs.pop_front() {
+                Some(Output::To(node, order)) => self.send(node, order),
+                Some(Output::ToAll(order)) => self.send_to_all(order),
+                Some(Output::Store(command)) => self.actions.push_back(Action::Store(command)),
+                Some(Output::Finish(report)) => self.finish(*report, now),
+                None => break,
+            }
+        }
+    }
+
+    fn finish(&mut self, report: Report, now: Moment) {
+        self.send_to_all(Order::Finish(Box::new(report)));
+        self.phase = Phase::Delivering { reminder: Reminder::new(SLOW_DELIVERY, now), until: None };
+    }
+
+    fn send(&mut self, node: u32, order: Order) {
+        let connection = self.members.connection_of(node);
+        self.actions.extend(connection.map(|connection| Action::Send(vec![connection], order)));
+    }
+
+    fn send_to_all(&mut self, order: Order) {
+        let all = self.members.connected.keys().copied().collect();
+        self.actions.push_back(Action::Send(all, order));
+    }
+}

@@ -1,0 +1,48 @@
+//! Says, once, that a timeout which the user set is watching nothing: it needs ranks that join.
+
+use std::time::Duration;
+
+use super::Settings;
+use crate::launcher::machines::Moment;
+use crate::launcher::machines::timers::Countdown;
+use crate::store::{JobStatus, MemberState};
+use crate::text::numbered;
+use crate::units::show_duration;
+
+pub struct Unwatched {
+    pub countdown: Countdown,
+    timeout: Duration,
+    flag: &'static str,
+}
+
+impl Unwatched {
+    pub fn new(settings: &Settings, now: Moment) -> Option<Self> {
+        let progress = settings.progress_timeout.map(|timeout| (timeout, "--progress-timeout"));
+        let heartbeat = settings.heartbeat_timeout.map(|timeout| (timeout, "--heartbeat-timeout"));
+        let (timeout, flag) = progress.or(heartbeat)?;
+        Some(Self { countdown: Countdown::new(timeout, now), timeout, flag })
+    }
+
+    pub fn while_running(self, status: &JobStatus) -> Option<String> {
+        let absent = status.members.iter().filter(|member| member.state == MemberState::Absent);
+        let mut absent = absent.map(|member| member.rank).peekable();
+        absent.peek()?;
+        Some(format!(
+            "{} did not join the launcher's store within {}; the job is not watched by {} until \
+             every rank has called pcoord_job_join",
+            numbered("rank", absent),
+            show_duration(self.timeout),
+            self.flag
+        ))
+    }
+
+    pub fn at_the_end(self, status: &JobStatus) -> Option<String> {
+        status.members.iter().all(|member| member.pid == 0).then(|| {
+            format!(
+                "no rank joined the launcher's store; a program is not watched by {} unless it \
+                 calls pcoord_job_join",
+                self.flag
+            )
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! What is known about the end of one rank's process.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Moment;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub rank: u32,
+    /// 0 if it could not be started.
+    pub pid: i32,
+    pub code: Option<i32>,
+    pub signal: Option<i32>,
+    pub out_of_memory: bool,
+    /// Such as "exited with code 3".
+    pub summary: String,
+    pub message: String,
+    /// Its node has a stack for it, which takes time to turn into text.
+    pub has_stack: bool,
+    pub stderr_tail: String,
+    /// When it began to fail, if it could say so; otherwise when it was seen to end.
+    pub at: Moment,
+    /// The signal that we sent while it was still healthy.
+    pub stopped_with: Option<i32>,
+    /// It had just been told that a peer was gone.
+    pub lost_peer: bool,
+    /// Someone else's SIGKILL hit it before our signal did. That leaves no time behind, and freeing
+    /// a GPU's memory takes so long that peers may notice the closed sockets and exit first.
+    pub killed_from_outside: bool,
+    /// It has not ended at all, but we have stopped waiting.
+    pub unkillable: bool,
+}
+
+impl Ending {
+    /// For a rank that the job ended before.
+    pub fn unstarted(rank: u32) -> Self {
+        Self { rank, stopped_with: Some(libc::SIGTERM), at: Moment::MAX, ..Self::default() }
+    }
+
+    pub fn unkillable(rank: u32, pid: i32, summary: &str, at: Moment) -> Self {
+        Self { rank, pid, summary: summary.to_owned(), at, unkillable: true, ..Self::default() }
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.code == Some(0)
+    }
+
+    pub fn never_started(&self) -> bool {
+        self.pid == 0
+    }
+
+    /// A scheduler's signal may reach a rank just before it reaches the launcher.
+    pub fn credit_to_interruption(&mut self, signal: i32, at: Moment) {
+        const SPREAD: Duration = Duration::from_secs(1);
+        let died_of_it = self.signal == Some(signal) || self.code == Some(128 + signal);
+        if died_of_it && signal != libc::SIGKILL && at.saturating_sub(self.at) < SPREAD {
+            self.stopped_with = Some(signal);
+        }
+    }
+
+    /// Whether it ended as a process does that obeys our signal, or is killed for ignoring it.
+    pub fn obeyed(&self) -> bool {
+        self.stopped_with.is_some_and(|sent| {
+            [Some(sent), Some(libc::SIGKILL)].contains(&self.signal)
+                || self.code == Some(128 + sent)
+        })
+    }
+}

@@ -1,0 +1,156 @@
+//! What agents and the coordinator say to each other. `docs/protocol.md` describes the exchange.
+
+use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Moment;
+use super::ending::Ending;
+use crate::launcher::layout::Layout;
+use crate::launcher::report::Report;
+use crate::launcher::status::Snapshot;
+
+/// What a launcher says of itself in the handshake.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Greeting {
+    pub node: Option<u32>,
+    pub nodes: u32,
+    pub ranks: u32,
+    pub host: String,
+    pub pid: u32,
+    pub run_id: Option<String>,
+}
+
+impl fmt::Display for Greeting {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "the launcher on host {} (pid {})", self.host, self.pid)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    /// For silence, on both sides. The agent in the coordinator's own process has none.
+    pub timeout: Option<Duration>,
+}
+
+/// From the coordinator to an agent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Order {
+    Heartbeat,
+    Plan(Plan),
+    Ranks(RankOrder),
+    Announce(String),
+    Status(Snapshot),
+    /// The coordinator has taken this node for lost, for this reason.
+    Excluded(String),
+    Finish(Box<Report>),
+}
+
+/// A node's part in the job. It holds for all attempts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub layout: Layout,
+    pub node: u32,
+    pub run_id: String,
+    /// The ranks' token is made from this, and from the launchers' token if they have one.
+    pub seed: String,
+}
+
+impl Plan {
+    pub fn ranks(&self) -> Range<u32> {
+        self.layout.ranks(self.node)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RankOrder {
+    StartAll(Attempt),
+    Restart {
+        rank: u32,
+        restarts: u32,
+    },
+    /// The `spared` rank may be on its way out with the true cause, so it gets a moment first.
+    Stop {
+        signal: i32,
+        interrupted: bool,
+        spared: Option<u32>,
+    },
+    /// End a stuck rank in a way that shows its stack.
+    KillWithStack {
+        rank: u32,
+    },
+    FetchStack {
+        rank: u32,
+        pid: i32,
+    },
+}
+
+impl RankOrder {
+    /// `None` if it is for all ranks.
+    pub fn rank(&self) -> Option<u32> {
+        match *self {
+            Self::StartAll(_) | Self::Stop { .. } => None,
+            Self::Restart { rank, .. }
+            | Self::KillWithStack { rank }
+            | Self::FetchStack { rank, .. } => Some(rank),
+        }
+    }
+}
+
+/// One attempt's stores, on the coordinator's host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub number: u32,
+    pub store_port: u16,
+    pub master_port: u16,
+    pub torch_store: bool,
+    pub max_restarts: u32,
+}
+
+/// From an agent to the coordinator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Note {
+    Heartbeat,
+    Rank(RankEvent),
+    Interrupted {
+        signal: i32,
+    },
+    /// Sent only by a launcher that has a `stopped_exit_code`.
+    Warned {
+        signal: i32,
+    },
+    StatusWanted,
+    /// The last note of an agent to which the coordinator has been silent for too long.
+    GivingUp,
+}
+
+/// Each rank that was ordered to start is `Ended` exactly once, even if it never ran.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum RankEvent {
+    Started { rank: u32, pid: i32 },
+    Ended(Ending),
+    Stack { rank: u32, pid: i32, stack: String },
+}
+
+impl RankEvent {
+    pub fn rank(&self) -> u32 {
+        match *self {
+            Self::Started { rank, .. }
+            | Self::Ended(Ending { rank, .. })
+            | Self::Stack { rank, .. } => rank,
+        }
+    }
+}
+
+/// What comes in on a connection.
+#[derive(Clone, Debug)]
+pub enum Incoming<M> {
+    /// With a reading of the sender's clock.
+    Message(M, Moment),
+    /// Part of a long message, which is a sign of life too.
+    Bytes,
+    /// With the reason. Nothing follows.
+    Closed(String),
+}

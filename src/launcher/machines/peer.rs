@@ -1,0 +1,96 @@
+//! The other end of a connection: whether it is alive, and how its clock stands to ours.
+
+use std::time::Duration;
+
+use super::Moment;
+use super::message::Incoming;
+use super::timers::Countdown;
+use crate::units::show_duration;
+
+/// Two clocks may drift apart by one part in this many.
+const DRIFT: i128 = 10_000;
+
+pub struct Peer {
+    /// `None` for a peer in this process.
+    silence: Option<(Duration, Countdown)>,
+    pub last_heard: Moment,
+    /// Our clock minus the peer's in ns, and the peer's reading at the time. It is the least seen,
+    /// since a message is only ever late.
+    lead: Option<(i128, Moment)>,
+}
+
+impl Peer {
+    pub fn new(timeout: Option<Duration>, now: Moment) -> Self {
+        let silence = timeout.map(|timeout| (timeout, Countdown::new(timeout, now)));
+        Self { silence, last_heard: now, lead: None }
+    }
+
+    /// The error says why the peer is lost.
+    pub fn receive<M>(&mut self, incoming: Incoming<M>, now: Moment) -> Result<Option<M>, String> {
+        let message = match incoming {
+            Incoming::Closed(why) => return Err(why),
+            Incoming::Bytes => None,
+            Incoming::Message(message, sent_at) => {
+                let seen = nanos(now) - nanos(sent_at);
+                let drifted = |(lead, at)| lead + nanos(sent_at.saturating_sub(at)) / DRIFT;
+                self.lead = Some((self.lead.map_or(seen, drifted).min(seen), sent_at));
+                Some(message)
+            }
+        };
+        self.last_heard = now;
+        if let Some((timeout, countdown)) = &mut self.silence {
+            *countdown = Countdown::new(*timeout, now);
+        }
+        Ok(message)
+    }
+
+    /// Call it with each heartbeat that is sent. The error says why the peer is lost.
+    pub fn check(&mut self, now: Moment) -> Result<(), String> {
+        let Some((timeout, countdown)) = &mut self.silence else { return Ok(()) };
+        match countdown.has_expired(now) {
+            true => Err(format!("nothing was heard from it for {}", show_duration(*timeout))),
+            false => Ok(()),
+        }
+    }
+
+    /// When the latest message was sent, on our clock.
+    pub fn last_sent(&self) -> Moment {
+        self.lead.map_or(self.last_heard, |(_, sent_at)| self.to_our_clock(sent_at))
+    }
+
+    /// A reading of the peer's clock, on ours.
+    pub fn to_our_clock(&self, theirs: Moment) -> Moment {
+        let ours = nanos(theirs) + self.lead.map_or(0, |(lead, _)| lead);
+        Moment::from_nanos(ours.clamp(0, u64::MAX.into()) as u64)
+    }
+}
+
+fn nanos(moment: Moment) -> i128 {
+    moment.as_nanos() as i128
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn a_backlog_of_messages_does_not_move_the_peers_clock() {
+        let mut peer = Peer::new(None, Moment::ZERO);
+        peer.receive(Incoming::Message((), SECOND * 100), SECOND).unwrap();
+        for _ in 0..4096 {
+            peer.receive(Incoming::Message((), SECOND * 100), SECOND * 9).unwrap();
+        }
+        assert_eq!(peer.to_our_clock(SECOND * 102), SECOND * 3);
+    }
+
+    #[test]
+    fn only_silence_that_we_were_there_to_hear_counts() {
+        let mut peer = Peer::new(Some(SECOND * 5), Moment::ZERO);
+        for second in [1, 3600, 3601, 3602] {
+            assert_eq!(peer.check(SECOND * second), Ok(()));
+        }
+        assert_eq!(peer.check(SECOND * 3603).unwrap_err(), "nothing was heard from it for 5 s");
+    }
+}

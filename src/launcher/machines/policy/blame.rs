@@ -1,0 +1,237 @@
+//! Tells the first cause of a failure from its consequences.
+
+use super::{Accusation, Loss};
+use crate::launcher::layout::Layout;
+use crate::launcher::machines::Moment;
+use crate::launcher::machines::ending::Ending;
+use crate::launcher::report::{Cause, CauseKind, JobResult, Outcome, RankReport, Report, cut};
+use crate::text::printable;
+
+/// The exit code for a hang, as timeout(1) has it.
+const HUNG: i32 = 124;
+const SHORT_MESSAGE_BYTES: usize = 512;
+
+#[derive(Clone, Default)]
+pub struct Slot {
+    pub running: bool,
+    pub restarts: u32,
+    pub ending: Option<Ending>,
+    pub accusation: Option<Accusation>,
+    /// Its failure was answered with a restart.
+    pub forgiven: bool,
+}
+
+impl Slot {
+    pub fn started(restarts: u32) -> Self {
+        Self { running: true, restarts, ..Self::default() }
+    }
+}
+
+pub struct LostNode {
+    pub loss: Loss,
+    /// `None` if all its ranks had ended.
+    pub first_orphan: Option<u32>,
+}
+
+impl LostNode {
+    pub fn summary(&self, layout: &Layout) -> String {
+        let Loss { culprit, why, .. } = &self.loss;
+        format!("node {culprit} (host {}) was lost: {why}", layout.host(*culprit))
+    }
+}
+
+/// Everything that is known about the current attempt.
+pub struct Evidence {
+    pub layout: Layout,
+    pub slots: Vec<Slot>,
+    pub lost_nodes: Vec<LostNode>,
+    pub interrupted: Option<i32>,
+}
+
+/// The least of these is the first cause.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Suspicion {
+    forgiven: bool,
+    after_our_signal: bool,
+    lost_peer: bool,
+    timed_by_itself: bool,
+    at: Moment,
+}
+
+impl Evidence {
+    pub fn new(layout: Layout) -> Self {
+        Self { layout, slots: Vec::new(), lost_nodes: Vec::new(), interrupted: None }
+    }
+
+    pub fn running_slot(&mut self, rank: u32) -> Option<&mut Slot> {
+        self.slots.get_mut(rank as usize).filter(|slot| slot.running)
+    }
+
+    /// `None` for a rank that did nothing wrong.
+    fn suspicion(&self, slot: &Slot) -> Option<Suspicion> {
+        let ending = slot.ending.as_ref();
+        let accused = slot.accusation.as_ref();
+        // A rank that fails while it checkpoints for an interrupted job is still worth a report.
+        let failure = ending.filter(|ending| {
+            let excused = ending.stopped_with.is_some() && self.interrupted.is_none();
+            !(ending.succeeded() || ending.obeyed() || excused)
+        });
+        let stuck = accused.is_some_and(|accusation| accusation.kind != CauseKind::Aborted);
+        Some(Suspicion {
+            at: accused.map(|accusation| accusation.at).or(failure.map(|ending| ending.at))?,
+            forgiven: slot.forgiven,
+            after_our_signal: !stuck && failure.is_some_and(|ending| ending.stopped_with.is_some()),
+            lost_peer: !stuck && ending.is_some_and(|ending| ending.lost_peer),
+            timed_by_itself: stuck || !ending.is_some_and(|ending| ending.killed_from_outside),
+        })
+    }
+
+    /// Whether the rank was merely cut short by a peer's obeying the signal that stopped the job.
+    fn is_fallout_of_interruption(&self, suspicion: &Suspicion) -> bool {
+        self.interrupted.is_some() && suspicion.after_our_signal && suspicion.lost_peer
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        let suspects =
+            (0..).zip(&self.slots).filter_map(|(rank, slot)| Some((self.suspicion(slot)?, rank)));
+        let suspect =
+            suspects.filter(|(suspicion, _)| !self.is_fallout_of_interruption(suspicion)).min();
+        let lost = self.lost_nodes.iter().filter(|lost| lost.first_orphan.is_some());
+        let lost = lost.min_by_key(|lost| lost.loss.last_heard);
+        match (suspect, lost) {
+            (Some((suspicion, rank)), Some(lost)) if self.failed_before(&suspicion, rank, lost) => {
+                Some(self.cause_of_rank(rank))
+            }
+            (_, Some(lost)) => Some(Cause {
+                kind: CauseKind::NodeLost,
+                rank: lost.first_orphan,
+                node: Some(lost.loss.culprit),
+                host: self.layout.host(lost.loss.culprit).to_owned(),
+                summary: lost.summary(&self.layout),
+                ..Cause::default()
+            }),
+            (suspect, None) => suspect.map(|(_, rank)| self.cause_of_rank(rank)),
+        }
+    }
+
+    fn failed_before(&self, suspicion: &Suspicion, rank: u32, lost: &LostNode) -> bool {
+        let killed_with_its_node =
+            !suspicion.timed_by_itself && self.layout.node_of(rank) == lost.loss.culprit;
+        suspicion.at < lost.loss.last_heard
+            && !(suspicion.lost_peer || suspicion.forgiven || killed_with_its_node)
+    }
+
+    pub fn cause_of_rank(&self, rank: u32) -> Cause {
+        let slot = &self.slots[rank as usize];
+        let ending = slot.ending.clone().unwrap_or_default();
+        let node = self.layout.node_of(rank);
+        let host = self.layout.host(node).to_owned();
+        let pid = (!ending.never_started()).then_some(ending.pid);
+        let who = match pid {
+            Some(pid) => format!("rank {rank} (host {host}, pid {pid})"),
+            None => format!("rank {rank} (host {host})"),
+        };
+        let (kind, what, message) = match &slot.accusation {
+            Some(accusation) => (accusation.kind, &accusation.summary, &accusation.message),
+            None if pid.is_none() => (CauseKind::NotStarted, &ending.summary, &ending.message),
+            None if ending.code.is_some() => (CauseKind::Exit, &ending.summary, &ending.message),
+            None => (CauseKind::Signal, &ending.summary, &ending.message),
+        };
+        let asked_for = slot.accusation.as_ref().and_then(|accusation| accusation.code);
+        Cause {
+            kind,
+            rank: Some(rank),
+            node: Some(node),
+            host,
+            pid,
+            code: asked_for.or(ending.code),
+            signal: ending.signal.filter(|_| !ending.obeyed()),
+            out_of_memory: ending.out_of_memory,
+            summary: format!("{who} {what}"),
+            message: message.clone(),
+            stack: String::new(),
+            stderr_tail: ending.stderr_tail,
+        }
+    }
+
+    pub fn report(&self) -> Report {
+        let cause = self.cause();
+        let ranks =
+            (0..).zip(&self.slots).map(|(rank, slot)| self.rank_report(rank, slot, cause.as_ref()));
+        let ranks: Vec<_> = ranks.collect();
+        let interrupted_by = self.interrupted;
+        let (result, exit_code) = match (&cause, interrupted_by) {
+            (Some(cause), _) => (JobResult::Failed, exit_code(cause)),
+            (None, None) => (JobResult::Succeeded, 0),
+            (None, Some(_)) if ranks.iter().all(|rank| rank.code == Some(0)) => {
+                (JobResult::Interrupted, 0)
+            }
+            (None, Some(signal)) => (JobResult::Interrupted, 128 + signal),
+        };
+        Report { interrupted_by, ranks, ..Report::new(result, exit_code, cause) }
+    }
+
+    fn rank_report(&self, rank: u32, slot: &Slot, cause: Option<&Cause>) -> RankReport {
+        let is_cause = cause
+            .is_some_and(|cause| cause.rank == Some(rank) && cause.kind != CauseKind::NodeLost);
+        let ending = slot.ending.as_ref();
+        let outcome = match ending {
+            _ if is_cause => Outcome::Cause,
+            None => Outcome::Unknown,
+            Some(ending)
+                if ending.succeeded() && (cause.is_none() || ending.stopped_with.is_none()) =>
+            {
+                Outcome::Succeeded
+            }
+            Some(ending) if ending.obeyed() || ending.succeeded() => Outcome::Stopped,
+            Some(ending) if ending.lost_peer => Outcome::LostPeer,
+            Some(ending) if ending.stopped_with.is_some() => Outcome::Stopped,
+            Some(_) => Outcome::FailedLater,
+        };
+        let node = self.layout.node_of(rank);
+        RankReport {
+            rank,
+            node,
+            host: self.layout.host(node).to_owned(),
+            pid: ending.filter(|ending| !ending.never_started()).map(|ending| ending.pid),
+            outcome,
+            restarts: slot.restarts,
+            code: ending.and_then(|ending| ending.code),
+            signal: ending.and_then(|ending| ending.signal),
+            message: ending
+                .map(|ending| cut(&ending.message, SHORT_MESSAGE_BYTES))
+                .unwrap_or_default(),
+        }
+    }
+}
+
+fn exit_code(cause: &Cause) -> i32 {
+    let own_code = cause.code.filter(|code| *code != 0);
+    match cause.kind {
+        CauseKind::Stalled | CauseKind::Unresponsive => HUNG,
+        CauseKind::Signal => cause.signal.map_or(1, |signal| 128 + signal),
+        _ => own_code.unwrap_or(1),
+    }
+}
+
+/// What the other ranks are told about one that failed.
+pub fn loss_text(ending: &Ending, accusation: Option<&Accusation>) -> String {
+    let (summary, message) = match accusation {
+        Some(accusation) => (&accusation.summary, &accusation.message),
+        None => (&ending.summary, &ending.message),
+    };
+    match message.as_str() {
+        "" => format!("it {summary}"),
+        message => format!("it {summary}: {}", cut(message, SHORT_MESSAGE_BYTES)),
+    }
+}
+
+/// The exit code decides, but the message of a rank that forgot to return one must not vanish.
+pub fn unheeded_failure(ending: &Ending) -> Option<String> {
+    let Ending { rank, pid, message, .. } = Some(ending).filter(|it| !it.message.is_empty())?;
+    let message = printable(cut(message, SHORT_MESSAGE_BYTES));
+    Some(format!(
+        "rank {rank} (pid {pid}) exited with code 0, which counts as success, but it had reported \
+         a failure: {message}"
+    ))
+}

@@ -1,0 +1,60 @@
+//! Timers for waiting on others.
+
+use std::time::Duration;
+
+use super::Moment;
+
+/// How often a wait of this length looks at the clock, and a peer with this timeout hears from us.
+pub fn interval_for(length: Duration) -> Duration {
+    (length / 5).min(Duration::from_secs(1))
+}
+
+/// A timeout that counts only the time during which this process ran. It is looked at every
+/// interval, so a longer gap means that we were suspended, and is charged as one interval.
+pub struct Countdown {
+    left: Duration,
+    interval: Duration,
+    looked_at: Moment,
+}
+
+impl Countdown {
+    pub fn new(length: Duration, now: Moment) -> Self {
+        Self { left: length, interval: interval_for(length), looked_at: now }
+    }
+
+    pub fn next_timer(&self) -> Moment {
+        self.looked_at + self.interval.min(self.left)
+    }
+
+    pub fn has_expired(&mut self, now: Moment) -> bool {
+        let gap = now.saturating_sub(std::mem::replace(&mut self.looked_at, now));
+        self.left = self.left.saturating_sub(gap.min(self.interval));
+        self.left.is_zero()
+    }
+}
+
+/// When to say what we are waiting for: at growing intervals.
+pub struct Reminder {
+    began: Moment,
+    next: Moment,
+}
+
+impl Reminder {
+    const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
+
+    pub fn new(first: Duration, now: Moment) -> Self {
+        Self { began: now, next: now + first }
+    }
+
+    pub fn next_timer(&self) -> Moment {
+        self.next
+    }
+
+    pub fn is_due(&mut self, now: Moment) -> bool {
+        let is_due = now >= self.next;
+        if is_due {
+            self.next = now + ((now - self.began) * 3).min(Self::LONGEST_INTERVAL);
+        }
+        is_due
+    }
+}

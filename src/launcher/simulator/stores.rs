@@ -1,0 +1,72 @@
+//! The stores on node 0, which answer in order and a little late.
+
+use std::time::Duration;
+
+use super::scenario::{Hit, SECOND, up_to};
+use super::world::{Step, World};
+use crate::launcher::machines::coordinator::{Event, StoreCommand, StoreEvent};
+use crate::launcher::machines::ending::Ending;
+use crate::launcher::machines::message::Attempt;
+use crate::launcher::machines::policy::Accusation;
+use crate::launcher::report::CauseKind;
+use crate::store::{JobStatus, MemberState, MemberStatus};
+
+impl World {
+    fn store_says(&mut self, event: StoreEvent) {
+        let at = self.store_busy_until.max(self.now) + up_to(&mut self.rng, SECOND / 1000);
+        self.store_busy_until = at;
+        self.after(at - self.now, 0, Step::Coordinator(Event::Store(event)));
+    }
+
+    pub fn command_store(&mut self, command: StoreCommand) {
+        let event = match command {
+            StoreCommand::Settle { .. } => return,
+            StoreCommand::Start { attempt } => {
+                StoreEvent::Ready(Ok(Attempt { number: attempt, ..Attempt::default() }))
+            }
+            StoreCommand::Replace { .. } => StoreEvent::Ready(Ok(Attempt::default())),
+            StoreCommand::Examine { .. } => StoreEvent::Told { of: None, during: None },
+            StoreCommand::Status => {
+                let members = (0..self.layout.world_size()).map(|rank| self.member(rank)).collect();
+                StoreEvent::Status(Some(JobStatus { members, ..JobStatus::default() }))
+            }
+        };
+        self.store_says(event);
+    }
+
+    /// A rank makes a step all the time, but not while it is paused, nor for a moment afterwards.
+    fn member(&self, rank: u32) -> MemberStatus {
+        let Some(process) = self.processes.get(&rank) else {
+            return MemberStatus { rank, state: MemberState::Left, ..MemberStatus::default() };
+        };
+        let pause = &self.hosts[self.layout.node_of(rank) as usize].pause;
+        let paused_since = Some(pause.start).filter(|_| self.now < pause.end + SECOND / 10);
+        let idle = process.frozen_since.or(paused_since).map_or(Duration::ZERO, |at| self.now - at);
+        let (state, idle_ms) = (MemberState::Connected, idle.as_millis() as u64);
+        MemberStatus { rank, state, idle_ms, step: Some(1), ..MemberStatus::default() }
+    }
+
+    /// The store hears of an abort, or misses a frozen rank's heartbeats.
+    pub fn store_notices(&mut self, rank: u32, pid: i32, hit: Hit) {
+        if self.processes.get(&rank).is_none_or(|process| process.pid != pid) {
+            return;
+        }
+        let (kind, code) = match hit {
+            Hit::Abort => (CauseKind::Aborted, Some(42)),
+            _ => (CauseKind::Unresponsive, None),
+        };
+        let (summary, message, at) = (String::new(), String::new(), self.clock(0));
+        let accusation = Accusation { kind, summary, message, code, at };
+        self.store_says(StoreEvent::Accused { rank, accusation });
+        self.release_aborter(rank, pid, hit);
+    }
+
+    /// Its call returns once the store has heard it, or has gone. It may well exit with 0 then.
+    pub fn release_aborter(&mut self, rank: u32, pid: i32, hit: Hit) {
+        let node = self.layout.node_of(rank) as usize;
+        let ending = Ending { rank, pid, code: Some(0), at: self.clock(node), ..Ending::default() };
+        if hit == Hit::Abort {
+            self.after(Duration::ZERO, node, Step::Exits(ending));
+        }
+    }
+}

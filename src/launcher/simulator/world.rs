@@ -1,0 +1,339 @@
+//! The simulated hosts, and the one queue of all that is to happen to them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::network::{Connection, DOWN, InFlight, Packet, UP};
+use super::ranks::{Process, RankThread, Work};
+use super::scenario::{Fault, Hit, JOIN_TIMEOUT, Planned, SECOND, Scenario, When, up_to};
+use crate::Kind;
+use crate::launcher::layout::Layout;
+use crate::launcher::machines::ending::Ending;
+use crate::launcher::machines::message::{Greeting, Incoming, Order};
+use crate::launcher::machines::{Action, Event, Moment, Node, agent, coordinator};
+use crate::launcher::report::Report;
+
+/// Far beyond the last fault and every timeout.
+const END_OF_TIME: Duration = Duration::from_secs(3600);
+
+#[derive(Debug)]
+pub enum Step {
+    Boot,
+    Call,
+    Timer,
+    Resume,
+    Fault(Planned),
+    Arrives(InFlight),
+    Agent(agent::Event),
+    Coordinator(coordinator::Event),
+    Command(agent::RankCommand),
+    Spawned(u32),
+    Ends(Ending),
+    Exits(Ending),
+    StoreNotices { rank: u32, pid: i32, hit: Hit },
+}
+
+#[derive(Default)]
+pub struct Host {
+    node: Option<Node>,
+    clock_offset: Duration,
+    timer: Option<Duration>,
+    /// To node 0.
+    pub connection: Option<usize>,
+    pub blocked_until: [Duration; 2],
+    /// The latest.
+    pub pause: Range<Duration>,
+    /// What has come due during a pause.
+    backlog: Vec<Step>,
+    pub ranks: RankThread,
+    pub has_crashed: bool,
+    pub report: Option<Report>,
+    pub ended_at: Duration,
+    pub announced: Vec<String>,
+}
+
+pub struct World {
+    pub scenario: Scenario,
+    pub layout: Layout,
+    pub rng: Rng,
+    pub now: Duration,
+    queue: BTreeMap<(Duration, u64), (usize, Step)>,
+    pub steps: u64,
+    pub hosts: Vec<Host>,
+    /// The first stands for the one inside node 0.
+    pub connections: Vec<Connection>,
+    /// By rank, those that are alive.
+    pub processes: BTreeMap<u32, Process>,
+    pub last_pid: i32,
+    pub store_busy_until: Duration,
+    /// The faults that have happened and are not harmless.
+    pub harms: Vec<Planned>,
+    pub hit_pids: BTreeSet<i32>,
+    is_traced: bool,
+}
+
+impl World {
+    pub fn new(scenario: Scenario, is_traced: bool) -> Self {
+        let names = (0..).map(|node| format!("host{node:02}"));
+        let mut world = Self {
+            layout: Layout::new(names.zip(scenario.ranks.iter().copied())),
+            rng: Rng::with_seed(scenario.seed.rotate_left(32)),
+            now: Duration::ZERO,
+            queue: BTreeMap::new(),
+            steps: 0,
+            hosts: scenario.ranks.iter().map(|_| Host::default()).collect(),
+            connections: vec![Connection::default()],
+            processes: BTreeMap::new(),
+            last_pid: 0,
+            store_busy_until: Duration::ZERO,
+            harms: Vec::new(),
+            hit_pids: BTreeSet::new(),
+            is_traced,
+            scenario,
+        };
+        for node in 0..world.hosts.len() {
+            world.hosts[node].clock_offset = SECOND + up_to(&mut world.rng, SECOND * 100_000);
+            world.hosts[node].ranks.grace = world.scenario.grace;
+            let time = up_to(&mut world.rng, SECOND * 2);
+            world.after(time, node, Step::Boot);
+        }
+        for planned in world.scenario.faults.clone() {
+            if let When::At(time) = planned.when {
+                world.after(time, planned.node, Step::Fault(planned));
+            }
+        }
+        world
+    }
+
+    pub fn run(mut self) -> Self {
+        while let Some(((time, _), (node, step))) = self.queue.pop_first()
+            && time < END_OF_TIME
+        {
+            self.now = time;
+            self.take(node, step);
+        }
+        self.check_the_end();
+        self
+    }
+
+    pub fn clock(&self, node: usize) -> Moment {
+        self.now + self.hosts[node].clock_offset
+    }
+
+    pub fn after(&mut self, time: Duration, node: usize, step: Step) {
+        self.steps += 1;
+        self.queue.insert((self.now + time, self.steps), (node, step));
+    }
+
+    fn take(&mut self, node: usize, step: Step) {
+        let host = &mut self.hosts[node];
+        let is_gone = host.has_crashed || host.report.is_some();
+        let is_paused = self.now < host.pause.end;
+        if self.is_traced && !is_paused && !matches!(step, Step::Timer) {
+            eprintln!("{:10.6} node {node}: {step:?}", self.now.as_secs_f64());
+        }
+        match step {
+            Step::Arrives(it) if self.is_dropped(&it) => {}
+            Step::Arrives(InFlight { connection, packet: Packet::Greeting(_), .. })
+                if is_gone || self.hosts[node].node.is_none() =>
+            {
+                self.send(connection, DOWN, Packet::Refusal(Kind::Unreachable.error("refused")))
+            }
+            Step::StoreNotices { rank, pid, hit } if is_gone => {
+                self.release_aborter(rank, pid, hit)
+            }
+            _ if is_gone => {}
+            Step::Fault(planned) if !is_paused || !planned.fault.needs_a_running_host() => {
+                self.inflict(planned)
+            }
+            // The kernel has taken it, whatever the sender does next.
+            Step::Arrives(it) if is_paused => {
+                self.hosts[node].backlog.push(Step::Arrives(InFlight { was_held: false, ..it }))
+            }
+            step if is_paused => self.hosts[node].backlog.push(step),
+            Step::Resume => {
+                // The worst order: timers fire before the waiting messages are read.
+                self.drive(node, None);
+                std::mem::take(&mut self.hosts[node].backlog)
+                    .into_iter()
+                    .for_each(|it| self.take(node, it));
+            }
+            Step::Fault(_) => unreachable!(),
+            Step::Boot => self.boot(node),
+            Step::Call => self.call(node),
+            Step::Timer if self.hosts[node].timer.is_some_and(|due| due <= self.now) => {
+                self.drive(node, None)
+            }
+            Step::Timer => {}
+            Step::Arrives(in_flight) => self.receive(node, in_flight),
+            Step::Agent(event) => self.tell_agent(node, event),
+            Step::Coordinator(event) => self.drive(node, Some(Event::Coordinator(event))),
+            Step::Command(command) => self.give_work(node, Some(Work::Command(command))),
+            Step::Spawned(rank) => self.spawned(node, rank),
+            Step::Ends(ending) => self.end(node, ending),
+            Step::Exits(ending) => self.exit(node, ending),
+            Step::StoreNotices { rank, pid, hit } => self.store_notices(rank, pid, hit),
+        }
+    }
+
+    pub fn greeting(&self, node: usize) -> Greeting {
+        Greeting {
+            // The others are numbered by their hosts' names.
+            node: (node % 3 == 0).then_some(node as u32),
+            nodes: self.layout.node_count(),
+            ranks: self.scenario.ranks[node],
+            host: self.layout.host(node as u32).to_owned(),
+            ..Greeting::default()
+        }
+    }
+
+    fn boot(&mut self, node: usize) {
+        let Scenario { grace, node_timeout, progress_timeout, .. } = self.scenario;
+        let (ranks, join_timeout) = (self.scenario.ranks[node], JOIN_TIMEOUT);
+        let agent = agent::Settings { ranks, grace, join_timeout, ..Default::default() };
+        let coordinator = coordinator::Settings {
+            rules: self.scenario.rules.clone(),
+            node_timeout: Some(node_timeout),
+            progress_timeout,
+            join_timeout,
+            ..Default::default()
+        };
+        let hosting = (node == 0).then(|| (coordinator, self.greeting(0)));
+        self.hosts[node].node = Some(Node::new(agent, hosting, self.clock(node)));
+        self.drive(node, None);
+        if node > 0 {
+            self.call(node);
+        }
+    }
+
+    pub fn tell_agent(&mut self, node: usize, event: agent::Event) {
+        self.drive(node, Some(Event::Agent(event)));
+    }
+
+    /// What the driver does: an event or the timers, and then all the actions.
+    pub fn drive(&mut self, node: usize, event: Option<Event>) {
+        let now = self.clock(node);
+        let Some(machines) = &mut self.hosts[node].node else { return };
+        match event {
+            Some(event) => machines.handle(event, now),
+            None => machines.advance(now),
+        }
+        let actions: Vec<_> = std::iter::from_fn(|| machines.next_action(now)).collect();
+        let (report, timer) = (machines.report().cloned(), machines.next_timer());
+        let timer = timer.map(|due| self.now + due.saturating_sub(now));
+        if std::mem::replace(&mut self.hosts[node].timer, timer) != timer {
+            timer.inspect(|due| self.after(*due - self.now, node, Step::Timer));
+        }
+        assert!(timer != Some(self.now), "node {node} has a timer that it does not serve");
+        actions.into_iter().for_each(|action| self.perform(node, action));
+        if report.is_some() {
+            self.check_no_rank_is_left(node);
+            (self.hosts[node].report, self.hosts[node].ended_at) = (report, self.now);
+            self.vanish(node, true);
+        }
+    }
+
+    fn perform(&mut self, node: usize, action: Action) {
+        use {agent::Action as A, coordinator::Action as C};
+        let (now, own) = (self.clock(node), self.hosts[node].connection);
+        match action {
+            Action::Agent(A::Send(note)) => {
+                self.send(own.unwrap(), UP, Packet::Note(Incoming::Message(note, now)))
+            }
+            Action::Agent(A::Close) => own.into_iter().for_each(|own| self.close(own, UP)),
+            Action::Agent(A::Prepare(plan)) => {
+                assert_eq!((plan.node as usize, &plan.layout), (node, &self.layout))
+            }
+            Action::Agent(A::Ranks(command)) => {
+                self.after(Duration::ZERO, node, Step::Command(command))
+            }
+            Action::Agent(A::Status(_)) => {}
+            Action::Agent(A::Announce(text)) | Action::Coordinator(C::Announce(text)) => {
+                self.hosts[node].announced.push(text)
+            }
+            Action::Coordinator(C::Welcome(id, it)) => {
+                self.send(id as usize, DOWN, Packet::Welcome(it))
+            }
+            Action::Coordinator(C::Refuse(id, it)) => {
+                self.send(id as usize, DOWN, Packet::Refusal(it))
+            }
+            Action::Coordinator(C::Send(ids, order)) => {
+                if matches!(order, Order::Finish(_)) {
+                    self.check_the_job_is_over();
+                    let faults = self.scenario.faults.clone().into_iter();
+                    faults
+                        .filter(|it| it.when == When::AtTheEnd)
+                        .for_each(|it| self.inflict_at_the_end(it));
+                }
+                for id in ids {
+                    self.send(
+                        id as usize,
+                        DOWN,
+                        Packet::Order(Incoming::Message(order.clone(), now)),
+                    );
+                }
+            }
+            Action::Coordinator(C::Close(id)) => self.close(id as usize, DOWN),
+            Action::Coordinator(C::Store(command)) => self.command_store(command),
+        }
+    }
+
+    /// A partition catches the report itself. Any other fault comes right behind it.
+    fn inflict_at_the_end(&mut self, planned: Planned) {
+        match planned.fault {
+            Fault::Partition { .. } => self.inflict(planned),
+            _ => self.after(Duration::ZERO, planned.node, Step::Fault(planned)),
+        }
+    }
+
+    fn inflict(&mut self, planned: Planned) {
+        let Planned { node, fault, is_harmless, .. } = planned;
+        self.harms.extend(Some(planned).filter(|_| !is_harmless));
+        let (now, host) = (self.now, &mut self.hosts[node]);
+        match fault {
+            Fault::SlowExec(time) => host.ranks.slow_exec = Some(time),
+            Fault::Pause(length) => {
+                let start = if now < host.pause.end { host.pause.start } else { now };
+                host.pause = start..host.pause.end.max(now + length);
+                self.after(length, node, Step::Resume);
+            }
+            Fault::Partition { length, up, down } => {
+                for (until, _) in host.blocked_until.iter_mut().zip([up, down]).filter(|it| it.1) {
+                    *until = (*until).max(now + length);
+                }
+            }
+            Fault::Cut => {
+                for id in self.connections_of(node) {
+                    self.close(id, UP);
+                    self.close(id, DOWN);
+                }
+            }
+            Fault::Crash { closes_sockets } => {
+                host.has_crashed = true;
+                self.vanish(node, closes_sockets);
+            }
+            Fault::Interrupt(signal) => {
+                self.tell_agent(node, agent::Event::Interrupt { signal, grace: None })
+            }
+            Fault::Rank(local, hit) => {
+                self.hit(node, self.layout.ranks(node as u32).start + local, hit)
+            }
+            Fault::StatusRequest => self.tell_agent(node, agent::Event::StatusWanted),
+        }
+    }
+
+    /// The launcher has ended, and its ranks die with it.
+    fn vanish(&mut self, node: usize, closes_sockets: bool) {
+        self.processes.retain(|rank, _| self.layout.node_of(*rank) as usize != node);
+        for id in self.connections_of(node).into_iter().filter(|_| closes_sockets) {
+            self.close(id, if node == 0 { DOWN } else { UP });
+        }
+        // An aborting rank waits no longer for this store.
+        std::mem::take(&mut self.hosts[node].backlog)
+            .into_iter()
+            .for_each(|it| self.take(node, it));
+    }
+}
