@@ -59,7 +59,8 @@ impl Default for Spinner {
 
 impl Spinner {
     pub const fn new() -> Self {
-        Self { odds: AtomicCell::new(Odds::EVEN), rests_until: AtomicCell::new(Instant::ORIGIN) }
+        let odds = Odds { doubt: 0, skips_left: 0 };
+        Self { odds: AtomicCell::new(odds), rests_until: AtomicCell::new(Instant::ORIGIN) }
     }
 
     /// Repeats `look` briefly, unless this spin is one to skip. `None` means: sleep.
@@ -71,10 +72,9 @@ impl Spinner {
     /// The first half of `spin`, for a caller that needs work to learn its policy.
     #[inline]
     pub fn is_due(&self) -> bool {
-        let mut odds = self.odds.load();
-        let is_due = odds.should_try();
-        self.odds.store(odds);
-        is_due
+        let odds = self.odds.load();
+        self.odds.store(Odds { skips_left: odds.skips_left.saturating_sub(1), ..odds });
+        odds.skips_left == 0
     }
 
     /// The second half. `look` is given the time, except for a stream's first look.
@@ -117,57 +117,26 @@ impl Spinner {
 
     #[inline]
     fn note(&self, traffic: Traffic, succeeded: bool) {
-        let mut odds = self.odds.load();
-        match traffic {
-            Traffic::Exchange => odds.note_exchange(succeeded),
-            Traffic::Stream => odds.note_stream(succeeded),
-        }
-        self.odds.store(odds);
+        let Odds { doubt, skips_left } = self.odds.load();
+        let fail = |more_doubt, most_doubt| Odds {
+            doubt: u32::min(doubt + more_doubt, most_doubt),
+            skips_left: (1 << doubt) - 1,
+        };
+        self.odds.store(match (traffic, succeeded) {
+            (Traffic::Exchange, true) => Odds { doubt: doubt.saturating_sub(1), skips_left },
+            (Traffic::Exchange, false) => fail(2, MOST_DOUBT),
+            (Traffic::Stream, true) => Odds { doubt: 0, skips_left },
+            (Traffic::Stream, false) => fail(1, MOST_DOUBT_IN_A_STREAM),
+        });
     }
 }
 
 /// Aligned, so that its cell needs no lock.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 #[repr(align(8))]
-pub struct Odds {
+struct Odds {
     doubt: u32,
     skips_left: u32,
-}
-
-impl Odds {
-    pub const EVEN: Self = Self { doubt: 0, skips_left: 0 };
-
-    #[inline]
-    pub fn should_try(&mut self) -> bool {
-        let due = self.skips_left == 0;
-        self.skips_left = self.skips_left.saturating_sub(1);
-        due
-    }
-
-    /// For a request and its answer, where spinning pays only if most spins succeed.
-    #[inline]
-    pub fn note_exchange(&mut self, succeeded: bool) {
-        if succeeded {
-            self.doubt = self.doubt.saturating_sub(1);
-        } else {
-            self.fail(2, MOST_DOUBT);
-        }
-    }
-
-    /// For a stream, where one success shows that it flows again.
-    #[inline]
-    pub fn note_stream(&mut self, succeeded: bool) {
-        if succeeded {
-            self.doubt = 0;
-        } else {
-            self.fail(1, MOST_DOUBT_IN_A_STREAM);
-        }
-    }
-
-    fn fail(&mut self, more_doubt: u32, most_doubt: u32) {
-        self.skips_left = (1 << self.doubt) - 1;
-        self.doubt = (self.doubt + more_doubt).min(most_doubt);
-    }
 }
 
 #[cfg(test)]
