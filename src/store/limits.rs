@@ -66,8 +66,7 @@ impl Limits {
             ("max_memory", self.max_memory, usize::MAX),
         ] {
             if !(1..=highest).contains(&value) {
-                let message = format!("{name} is {value}, and must be from 1 to {highest} bytes");
-                return Err(Kind::Invalid.error(message));
+                bail!(Invalid, "{name} is {value}, and must be from 1 to {highest} bytes");
             }
         }
         if self.handshake_timeout.is_zero() {
@@ -100,10 +99,10 @@ impl Claim {
 /// Refuses a timeout that would flood the server, and shortens one that would overflow a clock.
 pub(super) fn checked_heartbeat_timeout(timeout: Duration) -> Result<Duration> {
     if timeout < LOWEST_HEARTBEAT_TIMEOUT {
-        let message = format!(
+        bail!(
+            Invalid,
             "the heartbeat timeout is {timeout:?}, and must be at least {LOWEST_HEARTBEAT_TIMEOUT:?}"
         );
-        return Err(Kind::Invalid.error(message));
     }
     Ok(timeout.min(HIGHEST_TIMEOUT))
 }
@@ -124,8 +123,7 @@ pub(super) fn within(what: &str, len: usize, limit: usize) -> Result<()> {
 pub fn check_key_count(keys: usize) -> Result<()> {
     const LIST_BYTES_FOR_A_KEY: usize = 128;
     if keys > MAX_KEYS {
-        let message = format!("the request has {keys} keys, and the limit is {MAX_KEYS}");
-        return Err(Kind::Limit.error(message));
+        bail!(Limit, "the request has {keys} keys, and the limit is {MAX_KEYS}");
     }
     allocate::check_room(keys * LIST_BYTES_FOR_A_KEY)
 }

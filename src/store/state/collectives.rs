@@ -10,7 +10,7 @@ use super::{Caller, JobId, State};
 use crate::store::limits::MOST_ROUNDS_SEARCHED;
 use crate::store::request::{Collective, Reply, WHOLE_JOB};
 use crate::store::wording::{self, Absence, Elsewhere};
-use crate::{Kind, Result};
+use crate::{Kind, Result, bail};
 
 impl Job {
     pub(super) fn withdraw(&mut self, key: &RoundKey, place: u32) {
@@ -77,8 +77,7 @@ impl Job {
 fn check_contribution(collective: Collective, place: u32, size: u32, data: &[u8]) -> Result<()> {
     let expected = match collective {
         Collective::Broadcast { root, .. } if root >= size => {
-            let message = format!("root {root} is not below the world size, {size}");
-            return Err(Kind::Invalid.error(message));
+            bail!(Invalid, "root {root} is not below the world size, {size}");
         }
         Collective::Broadcast { root, len } if root == place => len,
         Collective::Allgather { len } => len,
@@ -86,8 +85,7 @@ fn check_contribution(collective: Collective, place: u32, size: u32, data: &[u8]
         _ => 0,
     };
     if data.len() as u64 != expected {
-        let message = format!("the request has {} bytes of data, not {expected}", data.len());
-        return Err(Kind::Protocol.error(message));
+        bail!(Protocol, "the request has {} bytes of data, not {expected}", data.len());
     }
     Ok(())
 }

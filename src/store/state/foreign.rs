@@ -1,7 +1,5 @@
 //! What PyTorch's and CuPy's protocols need beyond the native requests.
 
-use std::collections::BTreeSet;
-
 use bytes::Bytes;
 
 use super::job::Value;
@@ -10,7 +8,7 @@ use super::waiters::Awaited;
 use super::{Caller, ClientId, JobId, State};
 use crate::store::limits::within;
 use crate::store::request::Reply;
-use crate::{Kind, Result};
+use crate::{Result, bail};
 
 /// Whom a write wakes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,12 +84,7 @@ impl Foreign<'_> {
 
     /// True if each is present. Otherwise parks until each has been.
     pub fn wait(&mut self, id: u32, keys: &[&[u8]]) -> Result<bool> {
-        self.state.memory.prepare_entries(keys.len(), keys.iter().map(|key| key.len()).sum())?;
-        let missing: BTreeSet<Bytes> = keys
-            .iter()
-            .filter(|key| !self.is_present(key))
-            .map(|key| Bytes::copy_from_slice(key))
-            .collect();
+        let missing = self.state.missing(keys, |key| self.is_present(key))?;
         if missing.is_empty() {
             return Ok(true);
         }
@@ -112,8 +105,7 @@ impl Foreign<'_> {
     pub fn count_in(&mut self, id: u32) -> Result<()> {
         let parties = self.state.settings.world_size as usize;
         if parties == 0 {
-            let message = "this barrier needs a server that was given a world size";
-            return Err(Kind::Invalid.error(message));
+            bail!(Invalid, "this barrier needs a server that was given a world size");
         }
         self.park(id, Awaited::Count)?;
         let counted = &mut self.state.jobs[self.job].counted;

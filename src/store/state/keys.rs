@@ -105,13 +105,22 @@ impl State {
         }
     }
 
-    pub(super) fn wait(&mut self, caller: Caller, keys: &[&[u8]]) -> Result<Option<Reply>> {
+    pub(super) fn missing(
+        &self,
+        keys: &[&[u8]],
+        is_present: impl Fn(&[u8]) -> bool,
+    ) -> Result<BTreeSet<Bytes>> {
         self.memory.prepare_entries(keys.len(), keys.iter().map(|key| key.len()).sum())?;
-        let missing: BTreeSet<Bytes> = keys
+        Ok(keys
             .iter()
-            .filter(|key| self.value(caller.job, key).is_none())
-            .map(|key| Bytes::copy_from_slice(key))
-            .collect();
+            .copied()
+            .filter(|key| !is_present(key))
+            .map(Bytes::copy_from_slice)
+            .collect())
+    }
+
+    pub(super) fn wait(&mut self, caller: Caller, keys: &[&[u8]]) -> Result<Option<Reply>> {
+        let missing = self.missing(keys, |key| self.value(caller.job, key).is_some())?;
         if missing.is_empty() {
             return Ok(Some(Reply::Done));
         }

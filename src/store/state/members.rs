@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use super::roster::{Member, Obstacle, Roster};
 use super::waiters::Awaited;
-use super::{
-    Action, CHECKS_PER_TIMEOUT, Caller, ClientId, JobId, SILENT_CHECKS_BORNE, State, Timer,
-};
-use crate::store::limits::{checked_heartbeat_timeout, kept_reason};
+use super::{Action, Caller, ClientId, JobId, Settings, State, Timer};
+use super::{CHECKS_PER_TIMEOUT, SILENT_CHECKS_BORNE};
+use crate::store::limits::{Limits, checked_heartbeat_timeout, kept_reason};
 use crate::store::request::{Claim, Reply, WHOLE_JOB, Welcome};
 use crate::store::status::{Abort, EventKind, MemberState, Verdict};
 use crate::store::wording;
@@ -38,14 +37,8 @@ impl State {
         self.clients[client].job = Some(job);
         self.clients[client].heartbeat_timeout = heartbeat_timeout;
         self.set_client_timer(client, next_check);
-        let (max_key, max_value) = (limits.max_key, limits.max_value);
-        Ok(Welcome {
-            attempt: self.settings.attempt,
-            restarts,
-            heartbeat_timeout,
-            max_key,
-            max_value,
-        })
+        let Settings { attempt, limits: Limits { max_key, max_value, .. }, .. } = self.settings;
+        Ok(Welcome { attempt, restarts, heartbeat_timeout, max_key, max_value })
     }
 
     /// Whether this claim opens another run of a job whose last run is over.
@@ -191,11 +184,11 @@ impl State {
 
     fn evict(&mut self, client: ClientId, verdict: &Verdict) {
         let Some((job, rank)) = self.detach(client) else { return };
-        let message = match verdict {
+        let why = Kind::PeerLost.error(match verdict {
             Verdict::Left => wording::dropped(rank, wording::process_ended()),
             Verdict::Lost(why) => wording::dropped(rank, why),
-        };
-        self.actions.push_back(Action::Close { client, why: Kind::PeerLost.error(message) });
+        });
+        self.actions.push_back(Action::Close { client, why });
         self.depart(job, rank, verdict);
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::roster::{Member, Pause};
+use super::roster::{Activity, Member};
 use super::waiters::Awaited;
 use super::{Action, Caller, ClientId, JobId, State, WaiterId};
 use crate::store::limits::{MAX_EVENTS_IN_REPLY, MAX_WORLD_SIZE};
@@ -110,8 +110,7 @@ impl State {
     pub fn progress(&mut self, client: ClientId, step: u64, now: Instant) {
         if let Some(member) = self.member_of(client) {
             member.step = Some(step);
-            member.active_at = now;
-            member.pause = Pause::None;
+            member.activity = Activity::Since(now);
         }
     }
 
@@ -119,7 +118,7 @@ impl State {
     pub fn pause(&mut self, client: ClientId, length: Option<Duration>, now: Instant) {
         if let Some(member) = self.member_of(client) {
             let end = length.and_then(|length| now.checked_add(length));
-            member.pause = end.map_or(Pause::UntilProgress, Pause::Until);
+            member.activity = end.map_or(Activity::PausedUntilProgress, Activity::PausedUntil);
         }
     }
 
@@ -158,10 +157,10 @@ impl State {
         let Some(member) = self.jobs[job].roster.members.get(&rank) else {
             return MemberStatus { rank, ..MemberStatus::default() };
         };
-        let (paused, idle_since) = match member.pause {
-            Pause::None => (false, member.active_at),
-            Pause::Until(end) => (now < end, end),
-            Pause::UntilProgress => (true, now),
+        let (paused, idle_since) = match member.activity {
+            Activity::Since(start) => (false, start),
+            Activity::PausedUntil(end) => (now < end, end),
+            Activity::PausedUntilProgress => (true, now),
         };
         let parked = member.client.iter().flat_map(|&client| &self.clients[client].parked);
         let waits = parked

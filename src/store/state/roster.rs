@@ -11,6 +11,7 @@ use crate::store::wording;
 use crate::sys::clock::Instant;
 
 /// A rank that has been claimed or settled.
+#[derive(Default)]
 pub(super) struct Member {
     pub state: MemberState,
     pub client: Option<ClientId>,
@@ -19,8 +20,7 @@ pub(super) struct Member {
     pub claims: u32,
     pub transient: bool,
     pub step: Option<u64>,
-    pub active_at: Instant,
-    pub pause: Pause,
+    pub activity: Activity,
     pub gone_order: Option<u32>,
     pub told_of: Option<u32>,
     /// From the first to the last of the latest run of such news.
@@ -30,32 +30,17 @@ pub(super) struct Member {
     pub groups: Vec<u32>,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Pause {
-    None,
-    Until(Instant),
-    UntilProgress,
+#[derive(Clone, Copy, Default)]
+pub(super) enum Activity {
+    Since(Instant),
+    PausedUntil(Instant),
+    #[default]
+    PausedUntilProgress,
 }
 
 impl Member {
     pub fn unclaimed(now: Instant) -> Self {
-        Self {
-            state: MemberState::Absent,
-            client: None,
-            host: String::new(),
-            pid: 0,
-            claims: 0,
-            transient: false,
-            step: None,
-            active_at: now,
-            pause: Pause::None,
-            gone_order: None,
-            told_of: None,
-            told: None,
-            why: String::new(),
-            verdict_due: None,
-            groups: Vec::new(),
-        }
+        Self { activity: Activity::Since(now), ..Self::default() }
     }
 
     /// "rank 2 (host a, pid 7)".

@@ -14,7 +14,7 @@ use crate::store::request::Reply;
 use crate::store::status::{AFTERSHOCK, Interest};
 use crate::store::wording::{self, named};
 use crate::sys::clock::Instant;
-use crate::{Error, Kind, Result};
+use crate::{Error, Kind, Result, bail};
 
 pub(super) enum Awaited {
     Value(Bytes),
@@ -84,8 +84,7 @@ impl State {
     ) -> Result<WaiterId> {
         let Caller { client, id, job, rank, due } = caller;
         if self.clients[client].parked.len() >= MAX_PARKED {
-            let message = format!("{MAX_PARKED} calls are blocked on one connection, the limit");
-            return Err(Kind::Limit.error(message));
+            bail!(Limit, "{MAX_PARKED} calls are blocked on one connection, the limit");
         }
         let names: usize = awaited.names().map(|name| ENTRY_COST + name.len()).sum();
         // A full store must still report losses.

@@ -13,12 +13,6 @@ use crate::sys::clock::Instant;
 use crate::units::show_duration;
 use crate::{Deadline, Kind, Result};
 
-/// How late the progress of a rank in a small job may be seen.
-const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
-/// A larger job beats less often.
-const BEATS_IN_AN_INTERVAL: u32 = 1000;
-const BEATS_IN_A_LEASE: u32 = 4;
-
 /// Values of [`Progress::pause_ms`] that are no length.
 const NO_PAUSE: u64 = 0;
 const ENDLESS: u64 = u64::MAX;
@@ -58,71 +52,50 @@ impl Progress {
     }
 }
 
-/// The time between heartbeats.
-pub fn interval(session: &RedisSession, world_size: u32) -> Duration {
-    let usual = LONGEST_INTERVAL.min(session.url.reconnect_time / BEATS_IN_A_LEASE);
-    let stretch = world_size.div_ceil(BEATS_IN_AN_INTERVAL).max(1);
-    (usual * stretch).min(session.lease / BEATS_IN_A_LEASE)
-}
-
-pub struct Listener<'a> {
-    pub session: &'a RedisSession,
-    pub progress: &'a Progress,
-    pub world_size: u32,
-}
-
-impl Listener<'_> {
+impl RedisSession {
     /// Until the session is closed.
-    pub fn run(&self, subscription: Connection) {
-        let session = self.session;
-        let outcome =
-            session.interrupts.begin(None).and_then(|caller| self.serve(subscription, &caller));
-        match outcome {
+    pub fn run_listener(&self, subscription: Connection, progress: &Progress) {
+        let caller = self.interrupts.begin(None);
+        match caller.and_then(|caller| self.serve(subscription, progress, &caller)) {
             Err(error) if error.kind == Kind::Timeout => {
-                let silence =
-                    format!("the store was out of reach for {}", show_duration(session.lease));
-                session.fail(error.context(silence));
+                let lease = show_duration(self.lease);
+                self.fail(error.context(format_args!("the store was out of reach for {lease}")));
             }
-            Err(error) if error.kind != Kind::Closed => _ = session.fail(error),
+            Err(error) if error.kind != Kind::Closed => _ = self.fail(error),
             _ => {}
         }
     }
 
-    fn interval(&self) -> Duration {
-        interval(self.session, self.world_size)
-    }
-
-    fn serve(&self, mut subscription: Connection, caller: &Caller<'_>) -> Result<()> {
-        let session = self.session;
-        let within_lease = || session.terms(caller, Deadline::after(session.lease));
+    fn serve(&self, mut news: Connection, progress: &Progress, caller: &Caller<'_>) -> Result<()> {
+        let within_lease = || self.terms(caller, Deadline::after(self.lease));
         let mut heard = Instant::now();
         loop {
-            if let Err(error) = self.listen(&mut subscription, &mut heard, within_lease()) {
+            if let Err(error) = self.listen(&mut news, &mut heard, within_lease()) {
                 caller.check_open()?;
-                log::debug!("{}", session.name_server(error));
-                subscription = session.subscribe_again(within_lease())?;
+                log::debug!("{}", self.name_server(error));
+                news = self.subscribe_again(within_lease())?;
                 heard = Instant::now();
-                session.slots.ask_all_again();
+                self.slots.ask_all_again();
             }
-            self.progress.report(session, within_lease())?;
+            progress.report(self, within_lease())?;
         }
     }
 
     /// Until the next heartbeat is due. A ping shows whether messages still get through.
     fn listen(&self, from: &mut Connection, heard: &mut Instant, terms: Terms<'_>) -> Result<()> {
-        let next_beat = Deadline::after(self.interval());
+        let next_beat = Deadline::after(self.interval);
         from.send(&redis::cmd("PING"), terms)?;
         while !next_beat.expired() {
             match from.receive(terms.caller, || next_beat) {
                 Ok(Value::Array(items)) => {
                     *heard = Instant::now();
                     if let [_, _, Value::BulkString(message)] = &items[..] {
-                        self.session.slots.deliver(message);
+                        self.slots.deliver(message);
                     }
                 }
                 Ok(_) => *heard = Instant::now(),
                 Err(error) if error.kind != Kind::Timeout => return Err(error),
-                Err(error) if heard.elapsed() > terms.stall + self.interval() => return Err(error),
+                Err(error) if heard.elapsed() > terms.stall + self.interval => return Err(error),
                 Err(_) => break,
             }
         }

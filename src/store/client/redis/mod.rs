@@ -1,8 +1,8 @@
 //! The back end for Redis and Valkey.
 //!
-//! A Lua script does what pcoord's own server would, and remembers the last reply on each slot, so a
-//! request can be sent again after a connection breaks. A waiting call holds no connection: its
-//! reply is published to the client's listener.
+//! A Lua script does the atomic steps of pcoord's own server. It remembers the last reply in each of
+//! a client's slots, so a request can be sent again after a connection breaks. A waiting call holds
+//! no connection: its reply is published to the client's listener.
 
 mod connection;
 mod items;
@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::connection::{Connection, Terms};
-use self::listener::{Listener, Progress};
+use self::listener::Progress;
 use self::script::{Answer, CallId, Operation};
 use self::session::RedisSession;
 use self::slots::CallSlot;
@@ -28,9 +28,10 @@ use super::backend::{Backend, Call, GRACE, StoreOptions, unanswered};
 use super::interrupt::Interrupts;
 use super::unconfirmed;
 use crate::error::Doing;
-use crate::net::Backoff;
-use crate::store::limits::{Limits, check_sizes, checked_heartbeat_timeout, checked_total};
+use crate::net::{Backoff, Token};
+use crate::store::limits::{Limits, check_sizes, checked_total};
 use crate::store::request::{Reply, Request};
+use crate::store::wording;
 use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
@@ -50,21 +51,25 @@ pub(super) struct Redis {
 
 fn claim(session: &RedisSession, options: &StoreOptions) -> Operation {
     let millis = |duration: Duration| duration.as_millis() as u64;
-    let process = options.claim();
-    let proof =
-        options.token.as_ref().map(|token| token.prove(&[b"redis", options.job.as_bytes()]));
+    let (host, pid) = (options.claim().printable_host(), std::process::id().to_string());
+    // The member's record, as Redis stores it.
+    let member = serde_json::json!({
+        "world_size": options.world_size,
+        "host": host,
+        "pid": pid,
+        "process": wording::process(&host, &pid),
+        "transient": options.transient,
+        // A stall can begin just before a heartbeat is due.
+        "lease_ms": millis(session.lease + session.interval),
+        "lease_text": show_duration(session.lease),
+        "reconnect_ms": millis(session.url.reconnect_time),
+    });
+    let prove = |token: &Token| token.prove(&[b"redis", options.job.as_bytes()]).to_vec();
     Operation::new("join")
         // The keys must outlast the silence of a client that is not lost yet.
         .with(millis(session.url.expiry.max(session.lease * 2)))
-        .with(proof.map(Vec::from).unwrap_or_default())
-        .with(options.world_size)
-        .with(process.printable_host())
-        .with(process.pid)
-        .with(options.transient)
-        // A stall can begin just before a heartbeat is due.
-        .with(millis(session.lease + listener::interval(session, options.world_size)))
-        .with(show_duration(session.lease))
-        .with(millis(session.url.reconnect_time))
+        .with(options.token.as_ref().map(prove).unwrap_or_default())
+        .with(member.to_string())
 }
 
 /// Returns the connection that listens.
@@ -91,29 +96,22 @@ fn join(session: &RedisSession, options: &StoreOptions, deadline: Deadline) -> R
 
 impl Redis {
     pub fn connect(address: &str, options: &StoreOptions, deadline: Deadline) -> Result<Self> {
-        let lease = options.heartbeat_timeout.unwrap_or(Limits::default().heartbeat_timeout);
-        let lease = checked_heartbeat_timeout(lease)?;
-        let session = Arc::new(RedisSession::new(Url::parse(address)?, options, lease)?);
+        let session = Arc::new(RedisSession::new(Url::parse(address)?, options)?);
         let subscription = join(&session, options, deadline)?;
         let local_ip = subscription.socket.local_addr().doing("reading a socket's address")?.ip();
         let progress = Arc::<Progress>::default();
-        let shared = (session.clone(), progress.clone(), options.world_size);
-        let listener = sys::thread::spawn("pcoord-redis", move || {
-            let (session, progress, world_size) = &shared;
-            Listener { session, progress, world_size: *world_size }.run(subscription);
-        })?;
+        let shared = (session.clone(), progress.clone());
+        let listen = move || shared.0.run_listener(subscription, &shared.1);
+        let listener = sys::thread::spawn("pcoord-redis", listen)?;
         let listener = ProcessLocal::new(Mutex::new(Some(listener)));
         Ok(Self { session, progress, listener, local_ip })
     }
 
     /// For what must be said although the handle is being shut down.
-    fn undisturbed<T>(
-        &self,
-        time: Duration,
-        talk: impl FnOnce(Terms<'_>) -> Result<T>,
-    ) -> Result<T> {
+    fn undisturbed(&self, operation: &Operation, id: CallId, time: Duration) -> Result<Answer> {
         let never_woken = Interrupts::default();
-        talk(self.session.terms(&never_woken.begin(None)?, Deadline::after(time)))
+        let caller = &never_woken.begin(None)?;
+        self.session.invoke(operation, id, self.session.terms(caller, Deadline::after(time)))
     }
 
     fn converse(&self, operation: &Operation, slot: &CallSlot, terms: Terms<'_>) -> Result<Answer> {
@@ -130,16 +128,6 @@ impl Redis {
         }
     }
 
-    /// Withdraws a wait that ended on this side. If it had just succeeded, that is its result.
-    fn withdraw(&self, operation: &Operation, slot: &CallSlot, cause: &Error) -> Result<Answer> {
-        let withdraw =
-            |terms: Terms<'_>| self.session.invoke(operation, slot.call_id(false), terms);
-        match self.undisturbed(GRACE, withdraw)? {
-            Answer::TimedOut(_) if cause.kind == Kind::Closed => Ok(Answer::Failed(cause.clone())),
-            answer => Ok(answer),
-        }
-    }
-
     fn serve(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
         let Limits { max_key, max_value, .. } = Limits::default();
         check_sizes(request, max_key, max_value)?;
@@ -153,21 +141,20 @@ impl Redis {
             self.progress.report(session, terms)?;
         }
         let operation = translate::operation(request, max_value);
-        let answer = match self.converse(&operation, &slot, terms) {
-            Ok(answer) => answer,
-            Err(cause) => {
-                let cause = unanswered(cause, request);
-                let cut_short = matches!(cause.kind, Kind::Timeout | Kind::Closed);
-                if !request.waits() || !cut_short || session.failure().is_some() {
-                    return Err(cause);
-                }
-                match self.withdraw(&operation, &slot, &cause) {
-                    Ok(answer) => answer,
-                    Err(_) => return Err(self.abandon(operation, slot, request, call, cause)),
-                }
-            }
+        let cause = match self.converse(&operation, &slot, terms) {
+            Ok(answer) => return translate::outcome(request, answer),
+            Err(cause) => unanswered(cause, request),
         };
-        translate::outcome(request, answer)
+        let cut_short = matches!(cause.kind, Kind::Timeout | Kind::Closed);
+        if !request.waits() || !cut_short || session.failure().is_some() {
+            return Err(cause);
+        }
+        // The wait is withdrawn. If it had just succeeded, that is its result.
+        match self.undisturbed(&operation, slot.call_id(false), GRACE) {
+            Ok(Answer::TimedOut(_)) if cause.kind == Kind::Closed => Err(cause),
+            Ok(answer) => translate::outcome(request, answer),
+            Err(_) => Err(self.abandon(operation, slot, request, call, cause)),
+        }
     }
 
     /// Redis adds only to a number in its own spelling, and otherwise gives back what the key holds.
@@ -212,16 +199,15 @@ impl Redis {
             _ => return cause,
         };
         let session = self.session.clone();
-        match sys::thread::spawn("pcoord-redis", move || wait.withdraw(&session, &operation, &slot))
-        {
+        let withdraw = move || wait.withdraw(&session, &operation, &slot);
+        match sys::thread::spawn("pcoord-redis", withdraw) {
             Ok(_) => cause,
             Err(error) => self.session.fail(error),
         }
     }
 
     fn tell(&self, operation: &Operation) {
-        let send = |terms: Terms<'_>| self.session.invoke(operation, CallId::default(), terms);
-        if let Err(error) = self.undisturbed(LEAVE_TIMEOUT, send) {
+        if let Err(error) = self.undisturbed(operation, CallId::default(), LEAVE_TIMEOUT) {
             log::info!("the store may not know of a shutdown: {error}");
         }
     }

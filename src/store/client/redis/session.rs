@@ -14,9 +14,15 @@ use super::url::Url;
 use crate::net::{Backoff, random_hex};
 use crate::store::client::backend::{GRACE, StoreOptions};
 use crate::store::client::interrupt::{Caller, Interrupts};
+use crate::store::limits::{Limits, checked_heartbeat_timeout};
 use crate::sys::sync::Mutex;
 use crate::{Deadline, Error, Kind, Result};
 
+/// How late the progress of a rank in a small job may be seen.
+const LONGEST_INTERVAL: Duration = Duration::from_secs(1);
+/// A larger job beats less often.
+const BEATS_IN_AN_INTERVAL: u32 = 1000;
+const BEATS_IN_A_LEASE: u32 = 4;
 const SHORTEST_STALL: Duration = Duration::from_secs(1);
 const LONGEST_STALL: Duration = Duration::from_secs(10);
 
@@ -24,6 +30,8 @@ pub struct RedisSession {
     pub url: Url,
     /// How long this client and Redis bear each other's silence.
     pub lease: Duration,
+    /// The time between heartbeats.
+    pub interval: Duration,
     pub interrupts: Interrupts,
     pub slots: Arc<CallSlots>,
     /// Changes when Redis loses the job's keys.
@@ -38,10 +46,15 @@ pub struct RedisSession {
 }
 
 impl RedisSession {
-    pub fn new(url: Url, options: &StoreOptions, lease: Duration) -> Result<Self> {
+    pub fn new(url: Url, options: &StoreOptions) -> Result<Self> {
+        let lease = options.heartbeat_timeout.unwrap_or(Limits::default().heartbeat_timeout);
+        let lease = checked_heartbeat_timeout(lease)?;
+        let usual = LONGEST_INTERVAL.min(url.reconnect_time / BEATS_IN_A_LEASE);
+        let stretch = options.world_size.div_ceil(BEATS_IN_AN_INTERVAL).max(1);
         Ok(Self {
             url,
             lease,
+            interval: (usual * stretch).min(lease / BEATS_IN_A_LEASE),
             interrupts: Interrupts::default(),
             slots: Arc::default(),
             job_id: OnceCell::new(),
@@ -62,7 +75,7 @@ impl RedisSession {
         error.context(format_args!("Redis at {}", self.url.address))
     }
 
-    /// Why this client is out of the job for good, if it has.
+    /// Why this client is out of the job for good, if it is.
     pub fn failure(&self) -> Option<Error> {
         self.failure.lock().clone()
     }

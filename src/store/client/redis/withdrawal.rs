@@ -37,13 +37,9 @@ impl Wait {
 }
 
 fn invoke(session: &RedisSession, operation: &Operation, slot: &CallSlot) -> Result<Answer> {
-    let answer = session.interrupts.begin(None).and_then(|caller| {
-        session.invoke(
-            operation,
-            slot.call_id(false),
-            session.terms(&caller, Deadline::after(session.lease)),
-        )
-    });
+    let (id, deadline) = (slot.call_id(false), Deadline::after(session.lease));
+    let caller = session.interrupts.begin(None);
+    let answer = caller.and_then(|it| session.invoke(operation, id, session.terms(&it, deadline)));
     answer.map_err(|error| {
         session.fail(error.context("the store did not confirm that a wait had ended"))
     })

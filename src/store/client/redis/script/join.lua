@@ -92,8 +92,7 @@ local function claim_rank(claim, now)
 end
 
 local function join()
-  local expiry_ms, token, world_size, host, pid, transient, lease_ms, lease_text, reconnect_ms =
-    arguments()
+  local expiry_ms, token, record = arguments()
   if not job then
     -- The other keys can outlive the record by a moment, or by longer if it was evicted.
     read('UNLINK', unpack(KEYS))
@@ -107,17 +106,8 @@ local function join()
       return WRONG_TOKEN
     end
   elseif not is_repeat then
-    local claim = {
-      token = token,
-      world_size = tonumber(world_size),
-      host = host,
-      pid = pid,
-      process = say(PROCESS, host, pid),
-      transient = transient == '1',
-      lease_ms = tonumber(lease_ms),
-      lease_text = lease_text,
-      reconnect_ms = tonumber(reconnect_ms),
-    }
+    local claim = cjson.decode(record)
+    claim.token = token
     local reply = make_room(claim)
     if reply then
       return reply
