@@ -10,8 +10,9 @@ use std::{fmt, io};
 use socket2::Socket;
 
 use super::handshake::Service;
-use super::{Spare, local};
+use super::{local, stream};
 use crate::sys::clock::Instant;
+use crate::sys::event::Event;
 use crate::sys::fd::own_socket;
 use crate::{Error, Result};
 
@@ -30,6 +31,33 @@ impl fmt::Display for Origin {
             Self::Local(peer) => write!(out, "pid {}", peer.pid),
             Self::Tcp(address) => address.fmt(out),
         }
+    }
+}
+
+/// A descriptor held in reserve, to accept a caller with and tell it that none is left.
+pub struct Spare(Option<Event>);
+
+impl Spare {
+    pub fn new() -> Result<Self> {
+        Ok(Self(Some(Event::new()?)))
+    }
+
+    /// `accept` fails so even when nobody is waiting.
+    pub fn is_needed_after(cause: &io::Error) -> bool {
+        matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+    }
+
+    fn turn_away(&mut self, listener: &Socket, refusal: &[u8]) -> io::Result<()> {
+        self.0 = None;
+        let accepted = listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+        let outcome = accepted.map(|(socket, _)| _ = stream::send(&socket, refusal));
+        self.restore();
+        outcome
+    }
+
+    /// Another thread of the host may have taken its number meanwhile.
+    fn restore(&mut self) {
+        self.0 = self.0.take().or_else(|| Event::new().ok());
     }
 }
 

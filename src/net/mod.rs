@@ -12,15 +12,13 @@ mod listener;
 pub mod local;
 mod output;
 mod retry;
-mod spare;
 pub mod stream;
 pub mod tcp;
 mod token;
 
 pub use acceptor::{Acceptor, Arrival, Caller, Terms};
 pub use address::Address;
-pub use listener::{Listener, Origin};
+pub use listener::{Listener, Origin, Spare};
 pub use output::Output;
 pub use retry::Backoff;
-pub use spare::Spare;
 pub use token::{Nonce, Proof, Token, random_bytes, random_hex};
