@@ -2,47 +2,50 @@
 //!
 //! After the handshake each frame is `length:u32 clock_ns:u64 json`.
 
-use std::io::ErrorKind;
 use std::net::TcpStream;
 use std::os::fd::AsFd;
 
-use bytes::{Buf, BytesMut};
+use bytes::Bytes;
 use nix::poll::{PollFd, PollFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::describe;
 use crate::launcher::clock::now;
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::message::Incoming;
 use crate::net::codec::{Reader, Writer};
+use crate::net::framing::{Framing, Input, Length};
 use crate::net::handshake::Service;
-use crate::net::stream;
+use crate::net::Output;
 use crate::text::malformed;
+use crate::{Result, bail};
 
 pub static SERVICE: Service = Service { magic: *b"PCLN", version: 2, name: "launcher" };
 
-const HEADER_LEN: usize = 12;
-/// Room for the report of the largest job.
-const LARGEST_FRAME: usize = 256 << 20;
-/// For one turn, so that one busy peer delays no heartbeat.
-const READ_BYTES: usize = 64 << 10;
+const FRAMING: Framing = Framing {
+    header_len: 12,
+    length: Length::U32At(0),
+    bodiless: None,
+    // Room for the report of the largest job.
+    largest_body: 256 << 20,
+    too_long: "it sent a message of",
+};
 
-pub fn frame(message: &impl Serialize) -> Vec<u8> {
+pub fn frame(message: &impl Serialize) -> Bytes {
     let (json, mut frame) = (serde_json::to_vec(message).unwrap_or_default(), Vec::new());
     frame.u32(json.len() as u32).u64(now().as_nanos() as u64).raw(&json);
-    frame
+    frame.into()
 }
 
 pub struct Connection {
     pub stream: TcpStream,
-    input: BytesMut,
-    output: BytesMut,
+    input: Input,
+    output: Output,
 }
 
 impl Connection {
     pub fn new(stream: TcpStream) -> Self {
-        Self { stream, input: BytesMut::new(), output: BytesMut::new() }
+        Self { stream, input: Input::new(FRAMING, 4096), output: Output::default() }
     }
 
     pub fn interest(&self) -> PollFd<'_> {
@@ -50,58 +53,42 @@ impl Connection {
         PollFd::new(self.stream.as_fd(), PollFlags::POLLIN | writing)
     }
 
-    pub fn send(&mut self, frame: &[u8]) {
-        self.output.extend_from_slice(frame);
+    pub fn send(&mut self, frame: &Bytes) {
+        self.output.shared(frame);
         self.flush();
     }
 
+    /// Reading finds out about a failure too, after it has taken in the peer's last messages.
     fn flush(&mut self) {
-        while !self.output.is_empty() {
-            match stream::send(&self.stream, &self.output) {
-                Ok(sent) => self.output.advance(sent),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                // Reading finds out too, after it has taken in the peer's last messages.
-                Err(_) => self.output.clear(),
-            }
+        if self.output.flush(&self.stream).is_err() {
+            self.output = Output::default();
         }
     }
 
-    /// For a socket that is ready: sends what waits, and returns what has come.
+    /// For a socket that is ready: sends what waits, and returns what has come. It reads once, so
+    /// that a busy peer delays no heartbeat.
     pub fn exchange<M: DeserializeOwned>(&mut self) -> Vec<Incoming<M>> {
         self.flush();
-        let mut buffer = [0; READ_BYTES];
-        let closed = |why| vec![Incoming::Closed(why)];
-        match stream::recv(&self.stream, &mut buffer) {
-            Ok(0) => return closed("its launcher closed the connection".to_owned()),
-            Ok(len) => self.input.extend_from_slice(&buffer[..len]),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return Vec::new(),
-            Err(error) => {
-                return closed(format!("the connection to it broke: {}", describe(&error)));
-            }
+        let mut incoming = Vec::new();
+        if let Err(error) = self.receive(&mut incoming) {
+            incoming.push(Incoming::Closed(error.to_string()));
         }
-        let mut incoming = vec![Incoming::Bytes];
-        loop {
-            match self.next_message() {
-                Ok(Some(message)) => incoming.push(message),
-                Ok(None) => return incoming,
-                Err(what) => {
-                    incoming.push(Incoming::Closed(format!("it sent {what}")));
-                    return incoming;
-                }
-            }
-        }
+        incoming
     }
 
-    fn next_message<M: DeserializeOwned>(&mut self) -> Result<Option<Incoming<M>>, String> {
-        let mut header = Reader(&self.input);
-        let (Ok(len), Ok(clock)) = (header.u32(), header.u64()) else { return Ok(None) };
-        if len as usize > LARGEST_FRAME {
-            return Err(format!("a message of {len} bytes; the limit is {LARGEST_FRAME}"));
+    fn receive<M: DeserializeOwned>(&mut self, incoming: &mut Vec<Incoming<M>>) -> Result<()> {
+        if self.input.receive(&self.stream, "its launcher closed the connection")? > 0 {
+            incoming.push(Incoming::Bytes);
         }
-        let Ok(json) = header.take(len as usize) else { return Ok(None) };
-        let message = serde_json::from_slice(json).map_err(|it| malformed("message", &it))?;
-        self.input.advance(HEADER_LEN + len as usize);
-        Ok(Some(Incoming::Message(message, Moment::from_nanos(clock))))
+        while let Some(frame) = self.input.next_frame()? {
+            let mut fields = Reader(&frame);
+            let (_length, clock) = (fields.u32()?, Moment::from_nanos(fields.u64()?));
+            match serde_json::from_slice(fields.rest()) {
+                Ok(message) => incoming.push(Incoming::Message(message, clock)),
+                Err(error) => bail!(Protocol, "it sent {}", malformed("message", &error)),
+            }
+        }
+        Ok(())
     }
 }
 

@@ -14,7 +14,7 @@ impl World {
     }
 
     fn hears_coordinator(&self, node: usize) -> bool {
-        !self.harmed(node, Fault::silences) && !self.harmed(0, Fault::silences)
+        !self.harmed(node, Fault::silences) && !self.harmed(0, Fault::silences) && !self.was_hurried
     }
 
     fn is_stuck(&self, node: usize) -> bool {
@@ -46,18 +46,18 @@ impl World {
             let Some(report) = &host.report else { panic!("the job ends: node {node} never does") };
             // One that was interrupted before the job began has left it, and reports only that.
             let has_left = self.harmed(node, Fault::interrupts) && report.ranks.is_empty();
-            let is_late = report.ranks.is_empty() && self.any_harm(|_| true);
-            if self.hears_coordinator(node) && !has_left && !is_late {
+            let has_joined = host.connection.is_some_and(|id| self.connections[id].is_welcomed);
+            if self.hears_coordinator(node) && has_joined && !has_left {
                 let first = self.hosts[0].report.as_ref();
                 assert!(
                     Some(report) == first,
-                    "all agree: node {node} has {report:#?}, not {first:#?}"
+                    "all agree: node {node} has {report:?}, not {first:?}"
                 );
             }
             for cause in report.cause.iter().chain(&report.retried) {
                 assert!(
                     self.deserves(cause),
-                    "the one that was hit is blamed: node {node} has {cause:#?}"
+                    "the one that was hit is blamed: node {node} has {cause:?}"
                 );
             }
         }
@@ -68,9 +68,10 @@ impl World {
         let node = cause.node.unwrap_or(0) as usize;
         match cause.kind {
             // Nobody can tell which end of a broken connection is at fault.
-            CauseKind::NodeLost if self.any_harm(Fault::breaks_a_link) => {
+            CauseKind::NodeLost if self.any_harm(Fault::breaks_a_link) || self.lost_a_farewell => {
                 node == 0 || !self.hears_coordinator(node) || self.harmed(node, Fault::interrupts)
             }
+            CauseKind::NodeLost if self.was_hurried && node == 0 => true,
             CauseKind::NodeLost => self.harmed(node, |it| it.silences() || it.interrupts()),
             CauseKind::Launcher => self.any_harm(|it| it.silences() || it.interrupts()),
             _ if cause.pid.is_some_and(|pid| self.hit_pids.contains(&pid)) => true,
@@ -87,7 +88,7 @@ impl World {
         let is_clean = report.result == JobResult::Succeeded && report.restarts == 0;
         let only_ranks = !self.any_harm(|fault| !matches!(fault, Fault::Rank(..)));
         if only_ranks {
-            assert_eq!(is_clean, self.hit_pids.is_empty(), "a job fails only if hit: {report:#?}");
+            assert_eq!(is_clean, self.hit_pids.is_empty(), "a job fails only if hit: {report:?}");
         }
         assert!(report.restarts <= self.scenario.rules.max_restarts, "the budget holds");
     }

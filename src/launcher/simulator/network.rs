@@ -18,6 +18,14 @@ pub enum Packet {
 }
 
 impl Packet {
+    pub fn is_a_farewell(&self) -> bool {
+        matches!(
+            self,
+            Self::Note(Incoming::Message(Note::GivingUp, _))
+                | Self::Order(Incoming::Message(Order::Excluded(_), _))
+        )
+    }
+
     fn is_the_end(&self) -> bool {
         matches!(self, Self::Note(Incoming::Closed(_)) | Self::Order(Incoming::Closed(_)))
     }
@@ -35,7 +43,7 @@ pub struct Direction {
 #[derive(Default)]
 pub struct Connection {
     pub node: usize,
-    is_welcomed: bool,
+    pub is_welcomed: bool,
     /// To node 0, and from it.
     pub directions: [Direction; 2],
 }

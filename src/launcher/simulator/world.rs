@@ -72,6 +72,11 @@ pub struct World {
     /// The faults that have happened and are not harmless.
     pub harms: Vec<Planned>,
     pub hit_pids: BTreeSet<i32>,
+    is_over: bool,
+    /// A partition, however brief, has kept a frozen node from learning why its peer left.
+    pub lost_a_farewell: bool,
+    /// Node 0 was told to end while the report was on its way.
+    pub was_hurried: bool,
     is_traced: bool,
 }
 
@@ -91,6 +96,9 @@ impl World {
             store_busy_until: Duration::ZERO,
             harms: Vec::new(),
             hit_pids: BTreeSet::new(),
+            is_over: false,
+            lost_a_farewell: false,
+            was_hurried: false,
             is_traced,
             scenario,
         };
@@ -136,7 +144,9 @@ impl World {
             eprintln!("{:10.6} node {node}: {step:?}", self.now.as_secs_f64());
         }
         match step {
-            Step::Arrives(it) if self.is_dropped(&it) => {}
+            Step::Arrives(it) if self.is_dropped(&it) => {
+                self.lost_a_farewell |= it.packet.is_a_farewell()
+            }
             Step::Arrives(InFlight { connection, packet: Packet::Greeting(_), .. })
                 if is_gone || self.hosts[node].node.is_none() =>
             {
@@ -263,6 +273,7 @@ impl World {
             Action::Coordinator(C::Send(ids, order)) => {
                 if matches!(order, Order::Finish(_)) {
                     self.check_the_job_is_over();
+                    self.is_over = true;
                     let faults = self.scenario.faults.clone().into_iter();
                     faults
                         .filter(|it| it.when == When::AtTheEnd)
@@ -316,6 +327,7 @@ impl World {
                 self.vanish(node, closes_sockets);
             }
             Fault::Interrupt(signal) => {
+                self.was_hurried |= node == 0 && self.is_over;
                 self.tell_agent(node, agent::Event::Interrupt { signal, grace: None })
             }
             Fault::Rank(local, hit) => {
