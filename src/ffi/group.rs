@@ -244,10 +244,15 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
                     "options.no_retry_codes",
                 )?
                 .to_vec(),
-            },
-            grace: duration(options.grace_ms, "options.grace_ms")?.unwrap_or(Config::DEFAULT_GRACE),
-            progress_timeout: duration(options.progress_timeout_ms, "options.progress_timeout_ms")?
+                grace: duration(options.grace_ms, "options.grace_ms")?
+                    .unwrap_or(Rules::default().grace),
+                progress_timeout: duration(
+                    options.progress_timeout_ms,
+                    "options.progress_timeout_ms",
+                )?
                 .filter(|timeout| *timeout != Duration::MAX),
+                ..Rules::default()
+            },
             ..Config::new(target(options)?, options.ranks)
         })
     }

@@ -7,6 +7,7 @@ use crate::job::detect::{Placement, Variables, detect_among};
 use crate::job::join::pmi::Pmi;
 use crate::job::join::published::PublishedAddress;
 use crate::launcher::discover::Choices;
+use crate::launcher::{Config, Target};
 
 pub fn run(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
@@ -38,8 +39,11 @@ pub fn run(input: &[u8]) {
         }
         accepted(detection.launch.known_address);
     }
-    let topology = accepted(Choices::default().resolve_in(&Variables::from_iter(variables)));
-    if let Some(cluster) = topology.and_then(|topology| topology.cluster) {
+    let variables = Variables::from_iter(variables);
+    let config = Config { variables, ..Config::new(Target::Program(Vec::new()), 1) };
+    if let Some(cluster) =
+        accepted(Choices::default().apply(config)).and_then(|config| config.cluster)
+    {
         assert!(cluster.node_rank.is_none_or(|node| node < cluster.nodes));
         assert_ne!(cluster.meeting_point.port(), 0);
     }

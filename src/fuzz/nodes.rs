@@ -12,6 +12,7 @@ use crate::launcher::machines::agent::{self, RankCommand};
 use crate::launcher::machines::coordinator::{self, StoreCommand, StoreEvent};
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::{Greeting, Incoming, RankEvent, RankOrder, Welcome};
+use crate::launcher::machines::settings::Settings;
 use crate::launcher::machines::{Action, Event, Moment, Node};
 use crate::launcher::report::Report;
 use crate::launcher::{Restart, Rules};
@@ -26,23 +27,19 @@ pub fn run(input: &[u8]) {
     }
     let stream = if matches!(input, [b'{' | b'"', ..]) { &framed } else { input };
     let restart = if input.len().is_multiple_of(2) { Restart::All } else { Restart::Failed };
-    let greeting = |node| Greeting { node: Some(node), nodes: 2, ranks: 2, ..Greeting::default() };
-    let settings = || agent::Settings { ranks: 2, join_timeout: SECOND, ..Default::default() };
+    let rules = Rules { restart, max_restarts: 2, ..Rules::default() };
+    let greeting = Greeting { node: Some(1), nodes: 2, ranks: 2, ..Greeting::default() };
+    let settings = Settings { rules, greeting, join_timeout: SECOND, ..Settings::default() };
 
     let welcomed = agent::Event::Welcomed(Welcome { timeout: None });
-    let orders = read_to_the_end(stream).map(agent::Event::Arrived);
-    play(
-        Node::new(settings(), None, SECOND),
-        [welcomed].into_iter().chain(orders).map(Event::Agent),
-    );
+    let orders = [welcomed].into_iter().chain(read_to_the_end(stream).map(agent::Event::Arrived));
+    play(Node::new(settings.clone(), false, SECOND), orders.map(Event::Agent));
 
-    let rules = Rules { restart, max_restarts: 2, ..Rules::default() };
-    let hosting = coordinator::Settings { rules, join_timeout: SECOND, ..Default::default() };
+    let greeted = coordinator::Event::Greeted(1, settings.greeting.clone());
     let notes = read_to_the_end(stream).map(|note| coordinator::Event::Arrived(1, note));
-    let events = [coordinator::Event::Greeted(1, greeting(1))].into_iter().chain(notes);
     play(
-        Node::new(settings(), Some((hosting, greeting(0))), SECOND),
-        events.map(Event::Coordinator),
+        Node::new(settings, true, SECOND),
+        [greeted].into_iter().chain(notes).map(Event::Coordinator),
     );
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::unistd::Pid;
 
 use super::layout::MOST_RANKS_ON_A_NODE;
-use super::machines::policy::Rules;
+use super::machines::settings::Rules;
 use crate::job::detect::Variables;
 use crate::net::{Address, Token};
 use crate::process::{Command, Surroundings};
@@ -68,12 +68,6 @@ pub struct Config {
     pub cwd: Option<PathBuf>,
     pub bind_cpus: bool,
     pub rules: Rules,
-    pub grace: Duration,
-    /// In place of 0, for a job whose ranks stopped well after a signal.
-    pub stopped_exit_code: Option<i32>,
-    pub progress_timeout: Option<Duration>,
-    /// How long a rank that has joined may be silent; by default the store's own limit.
-    pub heartbeat_timeout: Option<Duration>,
     pub lines: Lines,
     /// Relayed output comes through pseudo-terminals, and not pipes.
     pub pty: bool,
@@ -97,8 +91,6 @@ pub struct Config {
 }
 
 impl Config {
-    pub const DEFAULT_GRACE: Duration = Duration::from_secs(30);
-
     pub fn new(target: Target, ranks: u32) -> Self {
         Self {
             target,
@@ -107,10 +99,6 @@ impl Config {
             cwd: None,
             bind_cpus: false,
             rules: Rules::default(),
-            grace: Self::DEFAULT_GRACE,
-            stopped_exit_code: None,
-            progress_timeout: None,
-            heartbeat_timeout: None,
             lines: Lines::Direct,
             pty: true,
             timestamps: false,

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::config::Cluster;
+use super::config::{Cluster, Config};
 use super::hardware::RankCount;
 use crate::job::detect::slurm::Step;
 use crate::job::detect::{Variables, pcoord};
@@ -33,22 +33,10 @@ pub struct Choices {
     pub node_timeout: Duration,
 }
 
-#[derive(Debug)]
-pub struct Topology {
-    pub ranks: RankCount,
-    pub run_id: Option<String>,
-    /// These two are for a job of one node.
-    pub master_addr: Option<String>,
-    pub master_port: Option<u16>,
-    pub cluster: Option<Cluster>,
-}
-
 impl Choices {
-    pub fn resolve(self) -> Result<Topology> {
-        self.resolve_in(&Variables::of_this_process())
-    }
-
-    pub(crate) fn resolve_in(mut self, env: &Variables) -> Result<Topology> {
+    /// Fills in the number of ranks and all that concerns the nodes, given the config's variables.
+    pub fn apply(mut self, config: Config) -> Result<Config> {
+        let env = &config.variables;
         // Inside a rank, the engine's variables describe the outer launcher.
         if !self.standalone && !env.has(pcoord::RANK) {
             self.read_kubeflow(env)?;
@@ -79,12 +67,13 @@ impl Choices {
         if let Some(host) = &self.master_addr {
             Address::new(host, 0).map_err(|error| error.context("--master-addr"))?;
         }
-        Ok(Topology {
+        Ok(Config {
             cluster: cluster.transpose()?,
-            ranks: self.ranks.unwrap_or(RankCount::Exactly(1)),
+            ranks: self.ranks.unwrap_or(RankCount::Exactly(1)).resolve()?,
             run_id: self.run_id,
             master_addr: self.master_addr,
             master_port: self.master_port,
+            ..config
         })
     }
 
@@ -204,12 +193,14 @@ fn fill<T: FromStr>(choice: &mut Option<T>, env: &Variables, name: &str) -> Resu
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::launcher::Target;
 
     /// "NODES RANK ADDRESS", "alone" or the error.
     fn resolved(choices: Choices, variables: &str) -> String {
         let pairs = variables.split_whitespace().filter_map(|pair| pair.split_once('='));
-        let env = pairs.collect();
-        match choices.resolve_in(&env).map(|topology| topology.cluster) {
+        let config =
+            Config { variables: pairs.collect(), ..Config::new(Target::Program(vec![]), 1) };
+        match choices.apply(config).map(|config| config.cluster) {
             Ok(Some(cluster)) => {
                 format!("{} {:?} {}", cluster.nodes, cluster.node_rank, cluster.meeting_point)
             }

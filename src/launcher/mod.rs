@@ -26,7 +26,7 @@ use std::time::Duration;
 
 pub use config::{Cluster, Config, Lines, Target};
 pub use hardware::RankCount;
-pub use machines::policy::{Restart, Rules};
+pub use machines::settings::{Restart, Rules};
 
 use crate::sys::event::Event;
 use crate::sys::thread::Thread;

@@ -13,10 +13,10 @@ use serde::de::DeserializeOwned;
 use crate::launcher::clock::now;
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::message::Incoming;
+use crate::net::Output;
 use crate::net::codec::{Reader, Writer};
 use crate::net::framing::{Framing, Input, Length};
 use crate::net::handshake::Service;
-use crate::net::Output;
 use crate::text::malformed;
 use crate::{Result, bail};
 

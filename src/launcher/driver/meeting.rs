@@ -11,8 +11,8 @@ use crate::error::Doing;
 use crate::launcher::clock::now;
 use crate::launcher::config::{Cluster, Config};
 use crate::launcher::hardware;
-use crate::launcher::machines::coordinator::{self, ConnectionId};
 use crate::launcher::machines::message::{Greeting, Plan, Welcome};
+use crate::launcher::machines::settings::Settings;
 use crate::launcher::machines::{Node, agent};
 use crate::launcher::mailbox::{Input, Mailbox};
 use crate::net::stream::Blocking;
@@ -21,8 +21,6 @@ use crate::sys::event::Event;
 use crate::text::{malformed, printable};
 use crate::{Deadline, Kind, Result};
 
-/// An agent's one connection.
-pub const COORDINATOR: ConnectionId = ConnectionId::MAX;
 pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 /// For one call, so that a host that was still booting is soon tried again.
 const CALL_TIME: Duration = Duration::from_secs(5);
@@ -49,27 +47,16 @@ pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Node, Network)> {
             None => network.cancel = Some(call(cluster.clone(), &greeting, mailbox)?),
         }
     }
-    network.is_coordinators = network.cancel.is_none();
-    let agent = agent::Settings {
-        ranks: config.ranks,
-        meeting_point: cluster.map(|it| it.meeting_point.to_string()).unwrap_or_default(),
-        join_timeout: cluster.map_or(Duration::MAX, |cluster| cluster.join_timeout),
-        grace: config.grace,
-        reports_warnings: config.stopped_exit_code.is_some(),
-    };
-    let coordinator = coordinator::Settings {
+    let settings = Settings {
         rules: config.rules.clone(),
-        stopped_exit_code: config.stopped_exit_code,
-        progress_timeout: config.progress_timeout,
-        heartbeat_timeout: config.heartbeat_timeout,
-        join_timeout: agent.join_timeout,
+        greeting,
+        join_timeout: cluster.map_or(Duration::MAX, |cluster| cluster.join_timeout),
         node_timeout: cluster.map(|cluster| cluster.node_timeout),
-        meeting_point: agent.meeting_point.clone(),
+        meeting_point: cluster.map(|it| it.meeting_point.to_string()).unwrap_or_default(),
         run_id: config.run_id.clone().map_or_else(net::random_hex, Ok)?,
         seed: net::random_hex()?,
     };
-    let hosting = (coordinator, Greeting { node: Some(0), ..greeting });
-    Ok((Node::new(agent, network.is_coordinators.then_some(hosting), now()), network))
+    Ok((Node::new(settings, network.is_node_zero(), now()), network))
 }
 
 fn try_hosting(Cluster { node_rank, meeting_point, .. }: &Cluster) -> Result<Option<TcpListener>> {

@@ -28,8 +28,8 @@ use super::status::Snapshot;
 use super::{Shared, hardware};
 use crate::sys::thread::Thread;
 use crate::{Deadline, Result, sys};
-use meeting::{COORDINATOR, LOOPBACK};
-use network::Network;
+use meeting::LOOPBACK;
+use network::{COORDINATOR, Network};
 
 /// How long output that nobody reads may delay an end that was asked for.
 const LAST_OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
@@ -165,7 +165,7 @@ impl<'a> Driver<'a> {
             Some(_) => (coordinator_ip.to_string(), SocketAddr::new(store_ip, 0)),
             None => meeting::lone_master(config),
         };
-        if self.network.is_coordinators {
+        if self.network.is_node_zero() {
             let world_size = plan.layout.world_size();
             if config.owns_process {
                 hardware::make_room_for(config.ranks, world_size);
@@ -202,10 +202,8 @@ impl Drop for Driver<'_> {
         self.tell_stores(stores::Input::Quit);
         self.stores.take().into_iter().for_each(|(_, thread)| thread.join());
         let _ = self.shared.ranks.send(ranks::Input::Quit);
-        self.ranks
-            .take()
-            .filter(|_| !self.node.agent.is_stuck())
-            .into_iter()
-            .for_each(Thread::join);
+        if let Some(ranks) = self.ranks.take().filter(|_| !self.node.agent.is_stuck()) {
+            ranks.join();
+        }
     }
 }

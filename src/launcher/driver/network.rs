@@ -14,26 +14,33 @@ use super::connection::{Connection, SERVICE, frame};
 use crate::error::Doing;
 use crate::launcher::machines::coordinator::{self, ConnectionId};
 use crate::launcher::machines::message::{Greeting, Welcome};
-use crate::launcher::machines::{Event, LOCAL, agent};
+use crate::launcher::machines::{Event, agent};
 use crate::launcher::mailbox::Mailbox;
 use crate::net::{Acceptor, Arrival, Caller, Terms, Token, handshake};
 use crate::text::malformed;
 use crate::{Deadline, Error, Kind, Result, bail, sys};
 
+/// An agent's one connection.
+pub const COORDINATOR: ConnectionId = ConnectionId::MAX;
+
 #[derive(Default)]
 pub struct Network {
-    pub is_coordinators: bool,
     pub bound_ip: Option<IpAddr>,
     acceptor: Option<Acceptor>,
     /// Those that wait for the coordinator's answer.
     callers: HashMap<ConnectionId, Box<Caller>>,
     connections: HashMap<ConnectionId, Connection>,
+    /// It starts as that of the agent in this process.
     last_id: ConnectionId,
     /// Ends the calls to node 0.
     pub cancel: Option<Arc<sys::event::Event>>,
 }
 
 impl Network {
+    pub fn is_node_zero(&self) -> bool {
+        self.cancel.is_none()
+    }
+
     pub fn listen(&mut self, listener: TcpListener, token: Option<Token>) -> Result<()> {
         self.bound_ip = Some(listener.local_addr().doing("reading the launcher's address")?.ip());
         let terms = Terms {
@@ -44,7 +51,6 @@ impl Network {
             handshake_time: Duration::from_secs(10),
             failure: "node 0 cannot accept another node".to_owned(),
         };
-        self.last_id = LOCAL;
         self.acceptor.insert(Acceptor::new()?).add(listener, terms, ()).map(drop)
     }
 
@@ -59,7 +65,7 @@ impl Network {
 
         let mut events = Vec::new();
         for ((&id, connection), _) in self.connections.iter_mut().zip(ready).filter(|it| it.1) {
-            if self.is_coordinators {
+            if id != COORDINATOR {
                 let arrived = |it| Event::Coordinator(coordinator::Event::Arrived(id, it));
                 events.extend(connection.exchange().into_iter().map(arrived));
             } else {
@@ -115,7 +121,7 @@ impl Network {
 
     /// The address by which the other nodes, or this one, reached node 0.
     pub fn coordinator_ip(&self) -> Option<IpAddr> {
-        let end = if self.is_coordinators { TcpStream::local_addr } else { TcpStream::peer_addr };
+        let end = if self.is_node_zero() { TcpStream::local_addr } else { TcpStream::peer_addr };
         let addresses = self.connections.values().filter_map(|it| end(&it.stream).ok());
         addresses.map(|it| it.ip().to_canonical()).min_by_key(|ip| (ip.is_loopback(), *ip))
     }

@@ -15,9 +15,9 @@ use crate::launcher::clock::{moment_of, now};
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::coordinator::{StoreCommand, StoreEvent};
 use crate::launcher::machines::message::Attempt;
-use crate::launcher::machines::policy::{Accusation, Restart};
+use crate::launcher::machines::policy::Accusation;
 use crate::launcher::report::CauseKind;
-use crate::launcher::{Config, Shared, mailbox};
+use crate::launcher::{Config, Restart, Shared, mailbox};
 use crate::net::{Address, Token, tcp};
 use crate::store::{
     EventKind, JobStatus, MemberState, MemberStatus, Notice, Server, ServerOptions, Verdict,
@@ -94,7 +94,7 @@ impl Stores {
             observer: Some(Arc::new(observer(notices))),
             ..common()
         };
-        if let Some(timeout) = config.heartbeat_timeout {
+        if let Some(timeout) = config.rules.heartbeat_timeout {
             options.limits.heartbeat_timeout = timeout;
         }
         let torch = config.torch_store.then(|| Server::start(&setup.torch.to_string(), common()));

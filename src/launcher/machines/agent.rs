@@ -9,6 +9,7 @@ use super::ending::Ending;
 use super::message::{Incoming, Note, Order, Plan, RankEvent, RankOrder, Welcome};
 use super::peer::Peer;
 use super::policy::{self, Loss, Policy};
+use super::settings::Settings;
 use super::timers::{Countdown, Reminder, interval_for};
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
@@ -20,17 +21,6 @@ const FIRST_REMINDER: Duration = Duration::from_secs(1);
 const SLOW_START: Duration = Duration::from_secs(5);
 /// How long, beyond the grace, a stop waits behind an exec that does not return.
 const STUCK_START: Duration = Duration::from_secs(10);
-
-#[derive(Default)]
-pub struct Settings {
-    pub ranks: u32,
-    /// For messages.
-    pub meeting_point: String,
-    pub join_timeout: Duration,
-    pub grace: Duration,
-    /// The coordinator is told of warning signals.
-    pub reports_warnings: bool,
-}
 
 #[derive(Debug)]
 pub enum Event {
@@ -179,8 +169,8 @@ impl Agent {
             }
             (Event::Interrupt { signal, grace }, _) => self.interrupt(signal, grace, now),
             (Event::Signal(signal), _) if self.plan.is_some() => {
-                if self.settings.reports_warnings && matches!(signal, libc::SIGUSR1 | libc::SIGUSR2)
-                {
+                let is_warning = matches!(signal, libc::SIGUSR1 | libc::SIGUSR2);
+                if is_warning && self.settings.rules.stopped_exit_code.is_some() {
                     self.tell(Note::Warned { signal }, now);
                 }
                 self.actions.push_back(Action::Ranks(RankCommand::Signal(signal)));
@@ -237,17 +227,9 @@ impl Agent {
 
     /// Tells whoever decides for this node.
     fn tell(&mut self, note: Note, now: Moment) {
-        match (&mut self.phase, note) {
-            (Phase::Connected { .. }, note) => self.actions.push_back(Action::Send(note)),
-            (Phase::Alone(policy), Note::Rank(RankEvent::Ended(ending))) => {
-                policy.handle(policy::Event::Ended { ending, told_of: None }, now)
-            }
-            (Phase::Alone(policy), Note::Rank(RankEvent::Stack { rank, pid, stack })) => {
-                policy.handle(policy::Event::Stack { rank, pid, stack }, now)
-            }
-            (Phase::Alone(policy), Note::Interrupted { signal }) => {
-                policy.handle(policy::Event::Interrupted { signal }, now)
-            }
+        match &mut self.phase {
+            Phase::Connected { .. } => self.actions.push_back(Action::Send(note)),
+            Phase::Alone(policy) => policy.hear(note, now),
             _ => {}
         }
     }
@@ -255,7 +237,9 @@ impl Agent {
     fn obey(&mut self, order: Order, now: Moment) {
         match (order, &self.plan) {
             (Order::Heartbeat, _) => {}
-            (Order::Plan(plan), None) if plan.ranks().len() == self.settings.ranks as usize => {
+            (Order::Plan(plan), None)
+                if plan.ranks().len() == self.settings.greeting.ranks as usize =>
+            {
                 if plan.layout.node_count() > 1 {
                     self.actions.push_back(Action::Announce(plan.layout.listing_for(plan.node)));
                 }
@@ -312,7 +296,7 @@ impl Agent {
     }
 
     fn set_grace(&mut self, grace: Duration) {
-        self.settings.grace = grace;
+        self.settings.rules.grace = grace;
         self.actions.push_back(Action::Ranks(RankCommand::SetGrace(grace)));
     }
 
@@ -350,7 +334,7 @@ impl Agent {
     }
 
     fn patience(&self, now: Moment) -> Countdown {
-        Countdown::new(self.settings.grace.saturating_add(STUCK_START), now)
+        Countdown::new(self.settings.rules.grace.saturating_add(STUCK_START), now)
     }
 
     /// An exec can wait for ever on a file system, and holds up every later command.

@@ -7,6 +7,7 @@ pub mod ending;
 pub mod message;
 mod peer;
 pub mod policy;
+pub mod settings;
 mod timers;
 
 use std::time::Duration;
@@ -14,7 +15,8 @@ use std::time::Duration;
 use super::report::Report;
 use agent::Agent;
 use coordinator::{ConnectionId, Coordinator};
-use message::{Greeting, Incoming};
+use message::Incoming;
+use settings::Settings;
 
 /// A reading of a node's monotonic clock. The coordinator shifts other nodes' readings to its own.
 pub type Moment = Duration;
@@ -42,13 +44,8 @@ pub struct Node {
 }
 
 impl Node {
-    /// With the settings and the greeting of node 0, it hosts the coordinator.
-    pub fn new(
-        settings: agent::Settings,
-        hosting: Option<(coordinator::Settings, Greeting)>,
-        now: Moment,
-    ) -> Self {
-        let coordinator = hosting.map(|(settings, own)| Coordinator::new(settings, own, now));
+    pub fn new(settings: Settings, is_node_zero: bool, now: Moment) -> Self {
+        let coordinator = is_node_zero.then(|| Coordinator::new(settings.clone(), now));
         Self { agent: Agent::new(settings, now), coordinator }
     }
 

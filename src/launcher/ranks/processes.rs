@@ -65,7 +65,7 @@ impl<'a> Processes<'a> {
             leftovers: Leftovers::new(config.owns_process),
             stopped_at: None,
             stacks: HashMap::new(),
-            grace: config.grace,
+            grace: config.rules.grace,
         })
     }
 
@@ -269,7 +269,7 @@ impl<'a> Processes<'a> {
     }
 
     fn report_end(&mut self, number: u32, rank: Rank) {
-        let Some(exit) = rank.exit(self.config.stopped_exit_code.is_some()) else {
+        let Some(exit) = rank.exit(self.config.rules.stopped_exit_code.is_some()) else {
             let summary = "is stuck in the kernel, and outlived SIGKILL";
             let ending = Ending::unkillable(number, rank.child.pid(), summary, now());
             self.report(RankEvent::Ended(ending));

@@ -60,9 +60,8 @@ fn a_seed_repeats_its_run() {
 fn jobs_with(add_faults: impl Fn(&mut Scenario)) -> impl Iterator<Item = World> {
     (0..6).map(move |seed| {
         let (work, node_timeout) = (SECOND * 30, SECOND * 10);
-        let progress_timeout = Some(node_timeout * 2);
-        let base = Scenario::without_faults(seed);
-        let mut scenario = Scenario { work, node_timeout, progress_timeout, ..base };
+        let mut scenario = Scenario { work, node_timeout, ..Scenario::without_faults(seed) };
+        scenario.rules.progress_timeout = Some(node_timeout * 2);
         add_faults(&mut scenario);
         run(scenario, false)
     })

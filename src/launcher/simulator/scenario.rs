@@ -84,8 +84,6 @@ pub struct Scenario {
     pub ranks: Vec<u32>,
     pub rules: Rules,
     pub node_timeout: Duration,
-    pub progress_timeout: Option<Duration>,
-    pub grace: Duration,
     pub longest_delay: Duration,
     /// How long a rank takes to succeed.
     pub work: Duration,
@@ -106,10 +104,14 @@ impl Scenario {
         Self {
             seed,
             ranks: (0..nodes).map(|_| rng.u32(1..=3)).collect(),
-            rules: Rules { restart, max_restarts: rng.u32(0..=2), ..Rules::default() },
+            rules: Rules {
+                restart,
+                max_restarts: rng.u32(0..=2),
+                progress_timeout: rng.bool().then_some(node_timeout * 2),
+                grace: SECOND * rng.u32(0..=5),
+                ..Rules::default()
+            },
             node_timeout,
-            progress_timeout: rng.bool().then_some(node_timeout * 2),
-            grace: SECOND * rng.u32(0..=5),
             longest_delay: Duration::from_micros([50, 2_000, 50_000][rng.usize(..3)]),
             work: SECOND + up_to(&mut rng, SECOND * 15),
             faults: Vec::new(),

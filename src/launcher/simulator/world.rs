@@ -13,6 +13,7 @@ use crate::Kind;
 use crate::launcher::layout::Layout;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::{Greeting, Incoming, Order};
+use crate::launcher::machines::settings::Settings;
 use crate::launcher::machines::{Action, Event, Moment, Node, agent, coordinator};
 use crate::launcher::report::Report;
 
@@ -104,7 +105,7 @@ impl World {
         };
         for node in 0..world.hosts.len() {
             world.hosts[node].clock_offset = SECOND + up_to(&mut world.rng, SECOND * 100_000);
-            world.hosts[node].ranks.grace = world.scenario.grace;
+            world.hosts[node].ranks.grace = world.scenario.rules.grace;
             let time = up_to(&mut world.rng, SECOND * 2);
             world.after(time, node, Step::Boot);
         }
@@ -201,18 +202,14 @@ impl World {
     }
 
     fn boot(&mut self, node: usize) {
-        let Scenario { grace, node_timeout, progress_timeout, .. } = self.scenario;
-        let (ranks, join_timeout) = (self.scenario.ranks[node], JOIN_TIMEOUT);
-        let agent = agent::Settings { ranks, grace, join_timeout, ..Default::default() };
-        let coordinator = coordinator::Settings {
+        let settings = Settings {
             rules: self.scenario.rules.clone(),
-            node_timeout: Some(node_timeout),
-            progress_timeout,
-            join_timeout,
-            ..Default::default()
+            greeting: self.greeting(node),
+            join_timeout: JOIN_TIMEOUT,
+            node_timeout: Some(self.scenario.node_timeout),
+            ..Settings::default()
         };
-        let hosting = (node == 0).then(|| (coordinator, self.greeting(0)));
-        self.hosts[node].node = Some(Node::new(agent, hosting, self.clock(node)));
+        self.hosts[node].node = Some(Node::new(settings, node == 0, self.clock(node)));
         self.drive(node, None);
         if node > 0 {
             self.call(node);

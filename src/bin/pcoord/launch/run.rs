@@ -150,7 +150,6 @@ impl Args {
             join_timeout: self.join_timeout,
             node_timeout: self.node_timeout,
         };
-        let topology = choices.resolve()?;
         let target = match self.no_python {
             true => Target::Program(self.argv),
             false => Target::as_torchrun_would(self.argv, self.module),
@@ -163,22 +162,18 @@ impl Args {
                 max_restarts: self.max_restarts,
                 backoff: self.backoff,
                 no_retry_codes: self.no_retry_codes,
+                grace: self.grace,
+                stopped_exit_code: self.stopped_exit_code,
+                progress_timeout: self.progress_timeout,
+                heartbeat_timeout: self.heartbeat_timeout,
             },
-            grace: self.grace,
-            stopped_exit_code: self.stopped_exit_code,
-            progress_timeout: self.progress_timeout,
-            heartbeat_timeout: self.heartbeat_timeout,
             lines: if self.no_labels { Lines::Bare } else { Lines::Labelled },
             pty: !self.no_pty,
             timestamps: self.timestamps,
             log_dir: self.log_dir,
             torch_store: !self.no_torch_store,
-            master_addr: topology.master_addr,
-            master_port: topology.master_port,
-            run_id: topology.run_id,
-            cluster: topology.cluster,
-            ..Config::new(target, topology.ranks.resolve()?)
+            ..Config::new(target, 1)
         };
-        command::run(config, self.report).map(|code| ExitCode::from(code as u8))
+        command::run(choices.apply(config)?, self.report).map(|code| ExitCode::from(code as u8))
     }
 }

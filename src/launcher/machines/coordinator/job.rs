@@ -5,7 +5,6 @@
 
 use std::collections::VecDeque;
 
-use super::Settings;
 use super::stall::Watchdog;
 use super::stores::{StoreCommand, StoreEvent};
 use super::unwatched::Unwatched;
@@ -13,7 +12,8 @@ use crate::launcher::layout::Layout;
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::{Note, Order, RankEvent, RankOrder};
-use crate::launcher::machines::policy::{Accusation, Action, Event, Loss, Policy, Restart};
+use crate::launcher::machines::policy::{Accusation, Action, Event, Loss, Policy};
+use crate::launcher::machines::settings::{Restart, Settings};
 use crate::launcher::report::{CauseKind, JobResult, Report};
 use crate::launcher::status::Snapshot;
 use crate::store::{AFTERSHOCK, JobStatus};
@@ -69,8 +69,8 @@ impl Job {
     pub fn new(settings: Settings, layout: Layout, now: Moment) -> Self {
         Self {
             policy: Policy::new(settings.rules.clone(), layout.clone()),
-            watchdog: settings.progress_timeout.map(|timeout| Watchdog::new(timeout, now)),
-            unwatched: Unwatched::new(&settings, now),
+            watchdog: settings.rules.progress_timeout.map(|timeout| Watchdog::new(timeout, now)),
+            unwatched: Unwatched::new(&settings.rules, now),
             settings,
             layout,
             warning: None,
@@ -149,7 +149,8 @@ impl Job {
             }
             Action::Announce(text) => self.outputs.push_back(Output::ToAll(Order::Announce(text))),
             Action::Finish(report) => {
-                let is_open = self.settings.stopped_exit_code.is_some() || self.unwatched.is_some();
+                let is_open =
+                    self.settings.rules.stopped_exit_code.is_some() || self.unwatched.is_some();
                 match report.exit_code == 0 && is_open {
                     true => self.ask(StoreCommand::Status, Question::Finish(report)),
                     false => self.outputs.push_back(Output::Finish(report)),
@@ -160,19 +161,15 @@ impl Job {
 
     fn hear(&mut self, node: u32, note: Note, now: Moment) {
         match note {
-            Note::Heartbeat | Note::GivingUp => {}
             Note::Rank(RankEvent::Started { rank, pid }) => self.set_pid(rank, Some(pid)),
             Note::Rank(RankEvent::Ended(ending)) => {
                 let (rank, failed) = (ending.rank, !ending.succeeded() && !ending.obeyed());
                 self.set_pid(rank, None);
                 self.ask(StoreCommand::Examine { rank, failed }, Question::Ended(ending));
             }
-            Note::Rank(RankEvent::Stack { rank, pid, stack }) => {
-                self.policy.handle(Event::Stack { rank, pid, stack }, now)
-            }
-            Note::Interrupted { signal } => self.policy.handle(Event::Interrupted { signal }, now),
             Note::Warned { signal } => self.warning = Some(signal),
             Note::StatusWanted => self.ask(StoreCommand::Status, Question::Status { node }),
+            note => self.policy.hear(note, now),
         }
     }
 
@@ -245,7 +242,7 @@ impl Job {
         if let Some(status) = status {
             let signal = report.interrupted_by.or(self.warning).filter(|it| *it != libc::SIGPIPE);
             let was_stopped = signal.is_some() || status.stop_step.is_some();
-            if let Some(code) = self.settings.stopped_exit_code.filter(|_| was_stopped) {
+            if let Some(code) = self.settings.rules.stopped_exit_code.filter(|_| was_stopped) {
                 (report.result, report.exit_code) = (JobResult::Interrupted, code);
                 report.interrupted_by = signal;
             }

@@ -27,10 +27,6 @@ impl Members {
         Self { first, connected: BTreeMap::new(), numbered: BTreeMap::new() }
     }
 
-    pub fn expected(&self) -> u32 {
-        self.first.nodes
-    }
-
     pub fn are_all_here(&self) -> bool {
         self.connected.len() >= self.first.nodes as usize
     }

@@ -14,7 +14,8 @@ pub use stores::{StoreCommand, StoreEvent};
 
 use super::message::{Greeting, Incoming, Note, Order, Plan, RankEvent, Welcome};
 use super::peer::Peer;
-use super::policy::{Loss, Rules};
+use super::policy::Loss;
+use super::settings::Settings;
 use super::timers::{Countdown, Reminder, interval_for};
 use super::{LOCAL, Moment};
 use crate::launcher::report::Report;
@@ -33,21 +34,6 @@ const HURRIED_DELIVERY: Duration = Duration::from_secs(2);
 
 /// Never used twice.
 pub type ConnectionId = u64;
-
-#[derive(Clone, Default)]
-pub struct Settings {
-    pub rules: Rules,
-    pub stopped_exit_code: Option<i32>,
-    pub progress_timeout: Option<Duration>,
-    pub heartbeat_timeout: Option<Duration>,
-    pub join_timeout: Duration,
-    /// `None` for a job of one node.
-    pub node_timeout: Option<Duration>,
-    /// For messages.
-    pub meeting_point: String,
-    pub run_id: String,
-    pub seed: String,
-}
 
 #[derive(Debug)]
 pub enum Event {
@@ -92,7 +78,8 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn new(settings: Settings, own: Greeting, now: Moment) -> Self {
+    pub fn new(settings: Settings, now: Moment) -> Self {
+        let own = Greeting { node: Some(0), ..settings.greeting.clone() };
         let countdown = Countdown::new(settings.join_timeout, now);
         let mut coordinator = Self {
             members: Members::new(own.clone()),
@@ -180,7 +167,8 @@ impl Coordinator {
     }
 
     fn awaited(&self) -> String {
-        let (missing, all) = (numbered("node", self.members.missing()), self.members.expected());
+        let (missing, all) =
+            (numbered("node", self.members.missing()), self.settings.greeting.nodes);
         format!("waiting for {missing} of {all} to join at {}", self.settings.meeting_point)
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Settings;
 use crate::launcher::machines::Moment;
+use crate::launcher::machines::settings::Rules;
 use crate::launcher::machines::timers::Countdown;
 use crate::store::{JobStatus, MemberState};
 use crate::text::numbered;
@@ -16,9 +16,9 @@ pub struct Unwatched {
 }
 
 impl Unwatched {
-    pub fn new(settings: &Settings, now: Moment) -> Option<Self> {
-        let progress = settings.progress_timeout.map(|timeout| (timeout, "--progress-timeout"));
-        let heartbeat = settings.heartbeat_timeout.map(|timeout| (timeout, "--heartbeat-timeout"));
+    pub fn new(rules: &Rules, now: Moment) -> Option<Self> {
+        let progress = rules.progress_timeout.map(|timeout| (timeout, "--progress-timeout"));
+        let heartbeat = rules.heartbeat_timeout.map(|timeout| (timeout, "--heartbeat-timeout"));
         let (timeout, flag) = progress.or(heartbeat)?;
         Some(Self { countdown: Countdown::new(timeout, now), timeout, flag })
     }

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use super::Moment;
 use super::ending::Ending;
-use super::message::RankOrder;
+use super::message::{Note, RankEvent, RankOrder};
+use super::settings::{Restart, Rules};
 use crate::launcher::layout::Layout;
 use crate::launcher::report::{Cause, CauseKind, Report};
 use crate::text::numbered;
@@ -25,35 +26,6 @@ const SLOW_STOP: Duration = Duration::from_secs(3);
 /// The report does not wait longer than this for stacks.
 const STACK_PATIENCE: Duration = Duration::from_secs(30);
 const RETRIED_KEPT: usize = 32;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Restart {
-    /// The whole job, with a fresh store.
-    #[default]
-    All,
-    /// The failed rank alone, while the others carry on.
-    Failed,
-}
-
-#[derive(Clone, Debug)]
-pub struct Rules {
-    pub restart: Restart,
-    pub max_restarts: u32,
-    /// The first restart is immediate. The second waits this long, and each later one twice as long.
-    pub backoff: Duration,
-    pub no_retry_codes: Vec<i32>,
-}
-
-impl Default for Rules {
-    fn default() -> Self {
-        Self {
-            restart: Restart::All,
-            max_restarts: 0,
-            backoff: Duration::from_millis(100),
-            no_retry_codes: Vec::new(),
-        }
-    }
-}
 
 /// Trouble with a rank whose process is still there.
 #[derive(Clone, Debug, PartialEq)]
@@ -230,6 +202,17 @@ impl Policy {
             Event::Stack { rank, pid, stack } => self.add_stack(rank, pid, stack),
         }
         self.advance(now);
+    }
+
+    /// For a note that the store has nothing to add to.
+    pub fn hear(&mut self, note: Note, now: Moment) {
+        let event = match note {
+            Note::Rank(RankEvent::Ended(ending)) => Event::Ended { ending, told_of: None },
+            Note::Rank(RankEvent::Stack { rank, pid, stack }) => Event::Stack { rank, pid, stack },
+            Note::Interrupted { signal } => Event::Interrupted { signal },
+            _ => return,
+        };
+        self.handle(event, now);
     }
 
     pub fn advance(&mut self, now: Moment) {
