@@ -126,7 +126,7 @@ struct OwnedBatch {
 }
 
 impl OwnedBatch {
-    fn fill(&mut self, batch: &Batch, data: *mut u8) {
+    fn fill(&mut self, batch: &Batch, data: *mut u8, sample_size: usize) {
         self.indices.clone_from(&batch.indices);
         self.lens.clone_from(&batch.lens);
         self.bad.clear();
@@ -144,7 +144,7 @@ impl OwnedBatch {
         self.view = pcoord_batch_t {
             data: data.cast(),
             count: self.indices.len(),
-            sample_size: batch.sample_size,
+            sample_size,
             indices: self.indices.as_ptr(),
             lens: self.lens.as_ptr(),
             epoch: batch.epoch,
@@ -252,7 +252,7 @@ pub unsafe extern "C" fn pcoord_loader_create(
         // SAFETY: the header's contract.
         let (out, options) = unsafe { (Out::new(out, "out")?, read_options(options)?) };
         let loader = Loader::create(options, args::timeout(timeout_ms, "timeout_ms")?)?;
-        out.give(pcoord_loader_t(Lender::new(loader.depth()?, loader)?));
+        out.give(pcoord_loader_t(Lender::new(loader.shape()?.buffers, loader)?));
         Ok(())
     })
 }
@@ -282,10 +282,14 @@ pub unsafe extern "C" fn pcoord_loader_next(
     barrier::status_or_done("pcoord_loader_next", || {
         // SAFETY: the header's contract.
         let (out, lender) = unsafe { (Out::new(out, "out")?, &args::handle(loader, "loader")?.0) };
+        let sample_size = lender.owner.shape()?.max_output;
         lender.owner.next(args::timeout(timeout_ms, "timeout_ms")?, |buffer, batch, data| {
             // SAFETY: the loader has just delivered this buffer.
             out.set(
-                unsafe { lender.lend(buffer, |owned| owned.fill(batch, data.as_ptr())) }.cast(),
+                unsafe {
+                    lender.lend(buffer, |owned| owned.fill(batch, data.as_ptr(), sample_size))
+                }
+                .cast(),
             );
         })
     })
@@ -324,7 +328,7 @@ pub unsafe extern "C" fn pcoord_loader_arena(
 ) -> pcoord_status_t {
     // SAFETY: the header's contract.
     barrier::status("pcoord_loader_arena", || unsafe {
-        pool::give_arena(borrow(loader).and_then(Loader::arena), base, len)
+        pool::give_arena(borrow(loader).and_then(|loader| loader.arena()), base, len)
     })
 }
 

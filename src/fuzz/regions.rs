@@ -10,7 +10,7 @@ use crate::bus::ring::{self, Rings};
 use crate::channel::link::{Incoming, Role};
 use crate::channel::shm;
 use crate::net::codec::Reader;
-use crate::pool::engine::Engine;
+use crate::pool::engine::Handle;
 use crate::pool::in_flight::{Finished, NewTask};
 use crate::pool::shm::control::{Control, INLINE_INPUT, MessageOf, Shape};
 use crate::pool::shm::ring::State;
@@ -154,7 +154,8 @@ impl Instance for Absent {
 /// Each step is `action:u8 slot:u8 word:u64`. No task finishes twice, or with too long an output.
 fn control_in_its_owner(script: &mut Reader<'_>) {
     let options = Options { retries: 1, ..Options::new(Mode::Inline(Arc::new(Absent))) };
-    let engine = Engine::start(&options, SHAPE, (), None).unwrap();
+    let handle = Handle::start(&options, SHAPE, (), |_| (), None).unwrap();
+    let engine = handle.engine.get().unwrap();
     let (control, mut offered) = (&engine.memory().control, [false; SLOTS]);
     while let (Ok(action), Ok(index), Ok(word)) = (script.u8(), script.u8(), script.u64()) {
         let index = usize::from(index) % SLOTS;
@@ -184,5 +185,4 @@ fn control_in_its_owner(script: &mut Reader<'_>) {
             assert!(stats.queued + stats.running <= SLOTS && stats.worker_busy <= stats.elapsed);
         });
     }
-    engine.close();
 }

@@ -26,7 +26,6 @@ pub struct BadSample {
 pub struct Batch {
     pub epoch: u64,
     pub number: u64,
-    pub sample_size: usize,
     pub indices: Vec<u64>,
     pub lens: Vec<usize>,
     pub bad: Vec<BadSample>,

@@ -6,7 +6,7 @@ mod queue;
 mod read_ahead;
 mod stream;
 
-use std::sync::Arc;
+use std::ops::Deref;
 use std::time::Duration;
 
 pub use batch::{BadSample, Batch, OnBad};
@@ -15,15 +15,13 @@ pub use stream::Source;
 
 use self::order::Shard;
 use self::queue::{BatchQueue, Feed, Front};
-use crate::pool::engine::{Engine, Locked, Step, Waiter};
+use crate::pool::engine::{Engine, Handle, Locked, Step, Waiter};
 use crate::pool::shm::control::Shape;
 use crate::pool::shm::sleep::WORKER_IDLE;
 use crate::pool::{self, Buffer, Stats};
 use crate::sys::clock::Instant;
-use crate::sys::fork::ProcessLocal;
 use crate::sys::view::Writable;
-use crate::units::show_duration;
-use crate::{Deadline, Error, Kind, Result, bail, text};
+use crate::{Error, Kind, Result, bail};
 
 const DEFAULT_DEPTH: usize = 4;
 const DEFAULT_QUEUED_BATCHES: usize = 2;
@@ -83,9 +81,8 @@ impl Options<'_> {
     }
 }
 
-/// Dropping it closes it. In a fork, `release` and `close` do nothing, and the rest is an error.
 pub struct Loader {
-    engine: ProcessLocal<Arc<Engine<BatchQueue>>>,
+    handle: Handle<BatchQueue>,
     release_elsewhere: bool,
 }
 
@@ -106,25 +103,13 @@ impl Loader {
             }
         };
         let queue = BatchQueue::new(feed, shard, options.pool.seed, options.on_bad, shape.buffers)?;
-        let engine = Engine::start(&options.pool, shape, queue, timeout)?;
-        let engine = Arc::new(engine);
-        let release_elsewhere = options.pool.release_elsewhere;
-        let loader = Self { engine: ProcessLocal::new(engine.clone()), release_elsewhere };
+        let handle = Handle::start(&options.pool, shape, queue, stop_producer, timeout)?;
         if let Some(producer) = producer {
+            let engine = handle.engine.get()?;
             let fed = engine.clone();
             engine.workers.spawn("pcoord-source", move || producer.run(&fed))?;
         }
-        Ok(loader)
-    }
-
-    /// How many buffers there are.
-    pub fn depth(&self) -> Result<usize> {
-        Ok(self.engine.get()?.memory().control.shape().buffers)
-    }
-
-    /// The one region that holds all batches.
-    pub fn arena(&self) -> Result<Writable<'_>> {
-        Ok(self.engine.get()?.memory().arena())
+        Ok(Self { handle, release_elsewhere: options.pool.release_elsewhere })
     }
 
     /// The same on every rank.
@@ -214,36 +199,21 @@ impl Loader {
             })
         })
     }
+}
 
-    /// As a pool's; a source's callback that outlasts the grace is also TIMEOUT.
-    pub fn shutdown(&self, grace: Deadline) -> Result<()> {
-        let engine = self.engine.get()?;
-        stop_producer(engine);
-        engine.shutdown(grace)
-    }
+impl Deref for Loader {
+    type Target = Handle<BatchQueue>;
 
-    /// Shuts down and waits for every callback. Held batches stay valid.
-    pub fn close(&self) {
-        if let Some(engine) = self.engine.here() {
-            stop_producer(engine);
-            engine.close();
-        }
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.handle
     }
 }
 
-impl Drop for Loader {
-    fn drop(&mut self) {
-        self.close();
+fn stop_producer(queue: &BatchQueue) {
+    if let Feed::Stream(read_ahead) = &queue.feed {
+        read_ahead.interrupt();
     }
-}
-
-fn stop_producer(engine: &Engine<BatchQueue>) {
-    engine.with(|locked| {
-        locked.closed = true;
-        if let Feed::Stream(read_ahead) = &locked.queue.feed {
-            read_ahead.interrupt();
-        }
-    });
 }
 
 #[cold]
@@ -257,8 +227,5 @@ fn timed_out(engine: &Engine<BatchQueue>, timeout: Option<Duration>) -> Error {
             in_flight.describe_running("sample")
         ),
     });
-    let (name, waited) =
-        (text::quoted(&engine.workers.shared.name), show_duration(timeout.unwrap_or_default()));
-    Kind::Timeout
-        .error(format!("in the loader of {name}, no batch was ready after {waited}: {why}"))
+    engine.timed_out("loader", "no batch was ready after", timeout, &why)
 }

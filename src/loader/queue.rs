@@ -223,7 +223,6 @@ impl BatchQueue {
     pub fn take(&mut self, memory: &Memory) -> Option<(usize, &Batch)> {
         let buffer = self.to_deliver.pop_front()?;
         let first_slot = buffer * self.batch_size();
-        self.batches[buffer].sample_size = memory.control.shape().max_output;
         self.batches[buffer].mend(memory, first_slot, self.on_bad);
         self.held += 1;
         Some((buffer, &self.batches[buffer]))

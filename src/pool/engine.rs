@@ -2,6 +2,7 @@
 //!
 //! No thread stands between the caller and the workers. Each call does the bookkeeping that is due.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -15,8 +16,11 @@ use super::shm::sleep::WORKER_IDLE;
 use super::stats::{Stats, Tally};
 use super::workers::Workers;
 use crate::sys::clock::Instant;
+use crate::sys::fork::ProcessLocal;
 use crate::sys::spin::Spinner;
 use crate::sys::sync::Mutex;
+use crate::sys::view::Writable;
+use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result, text};
 
 /// Everything under the lock.
@@ -63,14 +67,23 @@ pub struct Engine<Q> {
     /// Locked, so that only one consumer spins.
     spinner: Mutex<Spinner>,
     started: Instant,
+}
+
+/// The owner of an engine, which closes it when dropped. In a fork, `close` and releases do
+/// nothing, and the rest is an error.
+pub struct Handle<Q> {
+    pub(crate) engine: ProcessLocal<Arc<Engine<Q>>>,
+    /// Runs under the lock.
+    on_close: fn(&Q),
     close_called: AtomicBool,
 }
 
-impl<Q> Engine<Q> {
-    pub fn start(
+impl<Q> Handle<Q> {
+    pub(crate) fn start(
         options: &Options<'_>,
         shape: Shape,
         queue: Q,
+        on_close: fn(&Q),
         timeout: Option<Duration>,
     ) -> Result<Self> {
         let workers = Workers::start(options, shape, timeout)?;
@@ -83,15 +96,51 @@ impl<Q> Engine<Q> {
             closed: false,
             wake_waiters: false,
         };
-        Ok(Self {
-            workers,
-            locked: Mutex::new(locked),
-            spinner: Mutex::default(),
-            started: Instant::now(),
-            close_called: false.into(),
-        })
+        let (locked, spinner) = (Mutex::new(locked), Mutex::default());
+        let engine = Arc::new(Engine { workers, locked, spinner, started: Instant::now() });
+        Ok(Self { engine: ProcessLocal::new(engine), on_close, close_called: false.into() })
     }
 
+    /// The numbers of workers and of buffers, and their size, with the defaults filled in.
+    pub fn shape(&self) -> Result<&Shape> {
+        Ok(self.engine.get()?.memory().control.shape())
+    }
+
+    /// The one region that holds all buffers.
+    pub fn arena(&self) -> Result<Writable<'_>> {
+        Ok(self.engine.get()?.memory().arena())
+    }
+
+    /// Cancels what is outstanding, and wakes blocked calls with CLOSED. Processes are killed when
+    /// the grace ends; for a callback in a thread that outlasts it, this is TIMEOUT.
+    pub fn shutdown(&self, grace: Deadline) -> Result<()> {
+        self.mark_closed(self.engine.get()?).shutdown(grace)
+    }
+
+    /// The first call shuts down and waits for every callback. Held buffers stay valid.
+    pub fn close(&self) {
+        if let Some(engine) = self.engine.here().filter(|_| !self.close_called.swap(true, Relaxed))
+        {
+            self.mark_closed(engine).close();
+        }
+    }
+
+    fn mark_closed<'a>(&self, engine: &'a Engine<Q>) -> &'a Workers {
+        engine.with(|locked| {
+            locked.closed = true;
+            (self.on_close)(&locked.queue);
+        });
+        &engine.workers
+    }
+}
+
+impl<Q> Drop for Handle<Q> {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl<Q> Engine<Q> {
     #[inline]
     pub fn memory(&self) -> &Memory {
         &self.workers.shared.memory
@@ -231,18 +280,11 @@ impl<Q> Engine<Q> {
         )
     }
 
-    /// Wakes blocked calls with CLOSED, and stops the workers.
-    pub fn shutdown(&self, grace: Deadline) -> Result<()> {
-        self.with(|locked| locked.closed = true);
-        self.workers.shutdown(grace)
-    }
-
-    /// Shuts down, and waits for threads however long they take. Only the first call does.
-    pub fn close(&self) {
-        if !self.close_called.swap(true, Relaxed) {
-            self.with(|locked| locked.closed = true);
-            self.workers.close();
-        }
+    /// "in the pool of "decode", `what` 2 s: `why`"
+    pub fn timed_out(&self, noun: &str, what: &str, timeout: Option<Duration>, why: &str) -> Error {
+        let name = text::quoted(&self.workers.shared.name);
+        let waited = show_duration(timeout.unwrap_or_default());
+        Kind::Timeout.error(format!("in the {noun} of {name}, {what} {waited}: {why}"))
     }
 }
 

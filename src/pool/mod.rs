@@ -18,6 +18,7 @@ mod stats;
 mod supervisor;
 mod workers;
 
+use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -28,18 +29,14 @@ pub use options::{Host, Mode, Options, suggest_workers};
 pub use queue::Delivery;
 pub use stats::{Bottleneck, Stats};
 
-use self::engine::{Engine, Locked, Step, Waiter};
+use self::engine::{Engine, Handle, Locked, Step, Waiter};
 use self::queue::TaskQueue;
 use self::shm::sleep::ANY_TASK;
 use crate::sys::event::Event;
-use crate::sys::fork::ProcessLocal;
-use crate::sys::view::Writable;
-use crate::units::show_duration;
-use crate::{Deadline, Error, Kind, Result, bail, text};
+use crate::{Error, Result, bail};
 
-/// Dropping it closes it. In a fork, `release` and `close` do nothing, and the rest is an error.
 pub struct Pool {
-    engine: ProcessLocal<Arc<Engine<TaskQueue>>>,
+    handle: Handle<TaskQueue>,
     max_queued: Option<usize>,
     descriptor: OnceLock<Arc<Event>>,
 }
@@ -50,24 +47,10 @@ impl Pool {
         let shape = options.shape()?;
         let queue = TaskQueue::new(shape.buffers, options)?;
         Ok(Self {
-            engine: ProcessLocal::new(Arc::new(Engine::start(options, shape, queue, timeout)?)),
+            handle: Handle::start(options, shape, queue, |_| (), timeout)?,
             max_queued: Some(options.max_queued).filter(|limit| *limit != 0),
             descriptor: OnceLock::new(),
         })
-    }
-
-    pub fn workers(&self) -> Result<usize> {
-        Ok(self.engine.get()?.memory().control.shape().workers)
-    }
-
-    /// How many buffers there are.
-    pub fn depth(&self) -> Result<usize> {
-        Ok(self.engine.get()?.memory().control.shape().buffers)
-    }
-
-    /// The one region that holds all results.
-    pub fn arena(&self) -> Result<Writable<'_>> {
-        Ok(self.engine.get()?.memory().arena())
     }
 
     /// Copies the input. Blocks only while `max_queued` tasks have not started.
@@ -207,24 +190,14 @@ impl Pool {
             Ok(self.descriptor.get_or_init(|| event).as_fd())
         })
     }
-
-    /// Cancels what is outstanding. Processes are killed when the grace ends; for a thread that
-    /// outlasts it, this is TIMEOUT.
-    pub fn shutdown(&self, grace: Deadline) -> Result<()> {
-        self.engine.get()?.shutdown(grace)
-    }
-
-    /// Shuts down and waits for every worker. Held results stay valid.
-    pub fn close(&self) {
-        if let Some(engine) = self.engine.here() {
-            engine.close();
-        }
-    }
 }
 
-impl Drop for Pool {
-    fn drop(&mut self) {
-        self.close();
+impl Deref for Pool {
+    type Target = Handle<TaskQueue>;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.handle
     }
 }
 
@@ -235,7 +208,5 @@ fn timed_out(engine: &Engine<TaskQueue>, what: &str, timeout: Option<Duration>) 
             (queue.backlog() + in_flight.queued(), in_flight.describe_running("task"));
         format!("{queued} tasks queued, {} ready, {} held, {running}", queue.ready(), queue.held())
     });
-    let (name, waited) =
-        (text::quoted(&engine.workers.shared.name), show_duration(timeout.unwrap_or_default()));
-    Kind::Timeout.error(format!("in the pool of {name}, {what} {waited}: {counts}"))
+    engine.timed_out("pool", what, timeout, &counts)
 }

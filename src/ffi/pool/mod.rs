@@ -94,7 +94,7 @@ pub unsafe extern "C" fn pcoord_pool_create(
         // SAFETY: the header's contract.
         let (out, options) = unsafe { (Out::new(out, "out")?, options::read(options, "options")?) };
         let pool = Pool::create(&options, args::timeout(timeout_ms, "timeout_ms")?)?;
-        out.give(pcoord_pool_t(Lender::new(pool.depth()?, pool)?));
+        out.give(pcoord_pool_t(Lender::new(pool.shape()?.buffers, pool)?));
         Ok(())
     })
 }
@@ -240,7 +240,7 @@ pub unsafe extern "C" fn pcoord_pool_outstanding(
 pub unsafe extern "C" fn pcoord_pool_workers(pool: *const pcoord_pool_t) -> u32 {
     barrier::value("pcoord_pool_workers", 0, || {
         // SAFETY: the header's contract.
-        Ok(unsafe { borrow(pool) }?.workers()? as u32)
+        Ok(unsafe { borrow(pool) }?.shape()?.workers as u32)
     })
 }
 
@@ -294,7 +294,7 @@ pub unsafe extern "C" fn pcoord_pool_arena(
 ) -> pcoord_status_t {
     // SAFETY: the header's contract.
     barrier::status("pcoord_pool_arena", || unsafe {
-        give_arena(borrow(pool).and_then(Pool::arena), base, len)
+        give_arena(borrow(pool).and_then(|pool| pool.arena()), base, len)
     })
 }
 
