@@ -89,7 +89,7 @@ impl<T> Drop for ProcessLocal<T> {
 }
 
 #[cold]
-pub fn inherited() -> Error {
+fn inherited() -> Error {
     Kind::Invalid.error("the handle belongs to the process that this one was forked from")
 }
 
