@@ -10,7 +10,7 @@ JOBS := $(shell nproc)
 BUILD := $(CMAKE) --build "$(PCOORD_BUILD)" --parallel $(JOBS)
 
 .PHONY: all configure library install package demo test header abi lint lint-scripts interop
-.PHONY: soak sanitize fuzz bench clean
+.PHONY: simulate soak sanitize fuzz bench clean
 
 all: library
 
@@ -60,6 +60,11 @@ lint-scripts:
 interop: configure
 	@$(BUILD) --target example_train
 	@set -e; for suite in tests/interop/$(or $(ONLY),*)/run; do echo "== $$suite"; $$suite; done
+
+# SEED=N replays one run, and prints its every step.
+simulate:
+	SEEDS=$(or $(SEEDS),10000) cargo test --locked --lib launcher::simulator -- --nocapture
+	$(if $(SEED),,python3 tests/simulator/planted_bugs.py)
 
 soak: configure
 	@$(BUILD) --target soak

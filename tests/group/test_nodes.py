@@ -1,13 +1,16 @@
 """Several launchers as one job. Here they share a host; tests/interop/nodes separates them."""
 
+import fcntl
 import json
 import os
+import shutil
 import signal
 import socket
 import struct
+import time
 import unittest
 
-from launching import LaunchTest, actor, has_ended, shell
+from launching import PATIENCE, LaunchTest, actor, has_ended, shell
 
 
 class Nodes(LaunchTest):
@@ -145,7 +148,66 @@ class Nodes(LaunchTest):
             self.assertRegex(first.ends_with(1).text, "node 1 .* nothing was heard from it for 3 s")
         finally:
             os.kill(supervisor, signal.SIGCONT)
-        frozen.ends_with(1)
+        self.assertEqual(frozen.ends_with(1).cause["summary"], first.cause["summary"])
+
+    def test_a_node_zero_that_was_frozen_does_not_blame_the_node_that_left(self):
+        frozen, other = self.nodes("--node-timeout", "3s", *actor("pid hang"))
+        supervisor = frozen.supervisor(frozen.pids(1)[0])
+        other.pids(1)
+        os.kill(supervisor, signal.SIGSTOP)
+        try:
+            self.assertEqual(other.ends_with(1).cause["node"], 0)
+        finally:
+            os.kill(supervisor, signal.SIGCONT)
+        self.assertRegex(frozen.ends_with(1).text, "node 0 .* node 1 heard nothing from it for 3 s")
+
+    def slow_program(self):
+        """An exec of it waits until the file that is returned with it is closed."""
+        program = shutil.copy("/bin/true", self.folder / "slow")
+        self.addCleanup(signal.signal, signal.SIGIO, signal.signal(signal.SIGIO, signal.SIG_IGN))
+        lease = program.open("rb")
+        self.addCleanup(lease.close)
+        fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        return program, lease
+
+    def test_a_slow_exec_is_explained_and_loses_no_node(self):
+        program, lease = self.slow_program()
+        nodes = [self.node(rank, "--node-timeout", "3s", program) for rank in range(2)]
+        for rank, node in enumerate(nodes):
+            node.expect(f"waiting for rank {rank} to start")
+        lease.close()
+        for node in nodes:
+            node.ends_with(0)
+
+    def test_an_exec_that_never_returns_does_not_hold_up_the_report(self):
+        program, _ = self.slow_program()
+        nodes = [self.node(0, *shell("exit 3")), self.node(1, "--grace", "0s", program)]
+        for node in nodes:
+            self.assertIn("rank 1 is held up by an exec", node.ends_with(3).text)
+
+    def test_suspending_every_process_of_the_job_ends_nothing(self):
+        timeouts = ["--node-timeout", "3s", "--heartbeat-timeout", "3s", "--progress-timeout", "3s"]
+        nodes = self.nodes(*timeouts, *actor("join pid train"))
+        ranks = [node.pids(1)[rank] for rank, node in enumerate(nodes)]
+        job = [*ranks, *map(nodes[0].supervisor, ranks), *(node.pid for node in nodes)]
+        for node in nodes:
+            node.expect("training")
+        for number in (signal.SIGSTOP, signal.SIGCONT):
+            for pid in job:
+                os.kill(pid, number)
+            # The suspension itself, and then time for any timeout that it has spoilt to fire.
+            time.sleep(5 if number == signal.SIGSTOP else 1)
+        nodes[0].signal(signal.SIGUSR1)
+        for node in nodes:
+            self.assertIn("stopped at", node.ends_with(0).text)
+
+    def test_a_launcher_of_another_release_is_refused_by_name(self):
+        self.node(0, "true").expect("waiting for node 1")
+        for version, part in [(1, b"speaks version 1 of the node"), (3, b"speaks up to version 2")]:
+            hello = struct.pack("<H16s", version, b"") + b"{}"
+            with socket.create_connection(("127.0.0.1", self.port), PATIENCE) as caller:
+                caller.sendall(b"PCLN\x01" + struct.pack("<I", len(hello)) + hello)
+                self.assertIn(part, caller.recv(4096))
 
     def torch_key_count(self, port):
         with socket.create_connection(("127.0.0.1", int(port))) as store:

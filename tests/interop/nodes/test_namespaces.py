@@ -46,6 +46,9 @@ class Host:
         """Packets vanish, and neither side is told."""
         run("ip", "link", "set", self.cable, "nomaster")
 
+    def plug_in(self):
+        run("ip", "link", "set", self.cable, "master", "switch")
+
     def kill(self):
         with self.holder:
             self.holder.kill()
@@ -144,6 +147,26 @@ class Namespaces(LaunchTest):
         nodes[0].expect("epoch 1/")
         self.hosts[0].kill()
         self.check_lost(nodes[1], 0, "alpha")
+
+    def test_an_outage_as_the_job_ends_only_delays_the_report(self):
+        hosts = self.make_hosts()
+        flags = ["--nnodes", 2, "--master-addr", "10.78.0.1", "--node-timeout", "60s"]
+        first, second = (
+            self.launch(
+                *flags, "--node-rank", rank, program, prefix=host.enter, stdin=subprocess.PIPE
+            )
+            for rank, (host, program) in enumerate(zip(hosts, ["cat", "true"], strict=True))
+        )
+        self.addCleanup(second.process.stdin.close)
+        second.expect("all 2 nodes have joined")
+        status = [*hosts[0].enter, PCOORD, "status"]
+        while not re.search(r"^1 .* finished", run(*status), re.MULTILINE):
+            pass
+        hosts[1].unplug()
+        first.process.stdin.close()
+        first.expect("waiting for node 1 to take the report")
+        hosts[1].plug_in()
+        self.assertEqual(first.ends_with(0).report, second.ends_with(0).report)
 
     def test_after_a_partition_each_side_names_the_other(self):
         nodes = self.start("--grace", "2s", *ENDLESS)

@@ -266,7 +266,8 @@ impl Policy {
         let spared = told_of.filter(|_| ending.lost_peer);
         let lost = failed.then(|| blame::loss_text(&ending, slot.accusation.as_ref()));
         if ending.unkillable {
-            let text = format!("rank {rank} (pid {}) {}", ending.pid, ending.summary);
+            let pid = (!ending.never_started()).then(|| format!(" (pid {})", ending.pid));
+            let text = format!("rank {rank}{} {}", pid.unwrap_or_default(), ending.summary);
             self.actions.push_back(Action::Announce(text));
         }
         if !failed && self.phase == Phase::Running {

@@ -1,0 +1,1 @@
+pcoord_python_cases(simulator test_planted_bugs.py)

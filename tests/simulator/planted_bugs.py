@@ -1,0 +1,74 @@
+"""Plants bugs in a copy of the launcher's machines, one at a time. The simulator must find each."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+MACHINES = "src/launcher/machines"
+
+# The bug: its file, the code, what replaces it, and the invariant that must break.
+BUGS = {
+    "a suspension counts as the peer's silence": (
+        "timers.rs",
+        "gap.min(self.interval)",
+        "gap",
+        "the one that was hit is blamed|all agree",
+    ),
+    "failures are ordered by each node's own clock": (
+        "coordinator/mod.rs",
+        "member.peer.to_our_clock(ending.at)",
+        "ending.at",
+        "the one that was hit is blamed",
+    ),
+    "node 0 leaves 2 s after it has sent the report": (
+        "coordinator/mod.rs",
+        "until: None }",
+        "until: Some(now + HURRIED_DELIVERY) }",
+        "all agree",
+    ),
+    "the job restarts or ends while one rank still runs": (
+        "policy/mod.rs",
+        "Phase::Stopping { .. } if self.running == 0",
+        "Phase::Stopping { .. } if self.running <= 1",
+        "no rank runs twice|no rank outlives its job",
+    ),
+    "an agent never gives up on a silent coordinator": (
+        "agent.rs",
+        "match coordinator.check(now)",
+        "match coordinator.check(now).or(Ok::<_, String>(()))",
+        "the job ends",
+    ),
+}
+
+
+def main():
+    copy = ROOT / "build/planted"
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "target"))
+    # A folder of its own, or cargo could take a planted bug for a fresh build of the real source.
+    env = {**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target/planted"), "SEEDS": "10000"}
+    missed = 0
+    for bug, (name, code, replacement, invariant) in BUGS.items():
+        file = copy / MACHINES / name
+        original = file.read_text()
+        file.write_text(original.replace(code, replacement))
+        command = ["cargo", "test", "--locked", "--lib", "the_invariants_hold_under_random_faults"]
+        run = subprocess.run(
+            command, cwd=copy, env=env, capture_output=True, text=True, check=False
+        )
+        file.write_text(original)
+        found = re.search(rf"^({invariant}):.*^(SEED=\d+)", run.stdout, re.MULTILINE | re.DOTALL)
+        if found:
+            print(f'found: {bug}; {found[2]} breaks "{found[1]}"', flush=True)
+        else:
+            print(f"MISSED: {bug}\n{run.stdout[-2000:]}{run.stderr[-2000:]}", flush=True)
+            missed += 1
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
