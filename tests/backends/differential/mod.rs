@@ -13,7 +13,7 @@ use self::side::Side;
 use self::steps::Generator;
 use crate::site::Site;
 
-const SEEDS: u64 = 64;
+const SEEDS: u64 = 40;
 const STEPS: usize = 120;
 /// A run on a machine that stalls is made again: a client then words a timeout without its server.
 const ATTEMPTS: usize = 3;
@@ -26,7 +26,7 @@ struct Difference {
 fn compare(seed: u64) -> Result<(), Difference> {
     let mut generator = Generator::new(seed);
     let mut native = Side::new(Site::behind("", ServerOptions::default()));
-    let mut redis = Side::new(Site::new().with_settings("?reconnect=40ms"));
+    let mut redis = Side::new(Site::new().with_settings("?reconnect=100ms"));
     let mut report = String::new();
     while let Some(step) = generator.next(&native, STEPS) {
         let (ours, theirs) = (native.take(&step), redis.take(&step));

@@ -86,8 +86,9 @@ impl Items {
 pub struct Attendance(Vec<u8>);
 
 impl Attendance {
-    const NEVER_CAME: u8 = 0;
-    const PRESENT: u8 = 2;
+    pub const NEVER_CAME: u8 = 0;
+    pub const GAVE_UP: u8 = 1;
+    pub const PRESENT: u8 = 2;
 
     pub fn size(&self) -> u32 {
         self.0.len() as u32

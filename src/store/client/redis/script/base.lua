@@ -1,6 +1,6 @@
 -- The files of this folder are joined into one script, which serves one request atomically.
 -- A reply is a list: a word for the outcome, and then its items. Constants that are not defined
--- here, and the sentences of `store/wording.rs`, are put in front by `source` in `mod.rs`.
+-- here, and the sentences of `store/wording.rs`, are filled in by `source` in `mod.rs`.
 
 local JOB = KEYS[1]       -- string: the record of the job
 local VALUES = KEYS[2]    -- hash: key -> value
@@ -92,9 +92,7 @@ local function over_limit(what, size, limit)
   return size > tonumber(limit) and { 'limit', say(OVER_LIMIT, what, size, limit) }
 end
 
-local NEVER_CAME, GAVE_UP, PRESENT = 0, 1, 2
-
--- One of those for each place, in runs: the number, and for how many places in a row it holds.
+-- Who has come, in runs: a presence, and for how many places in a row it holds.
 local function attendance(size, presence_at)
   local runs = {}
   for place = 0, size - 1 do

@@ -1,8 +1,11 @@
 //! The Lua script that holds a job's state in Redis, and how it is called.
 
+use std::cmp::Reverse;
+use std::fmt::Debug;
+
 use redis::{Cmd, ToRedisArgs, Value};
 
-use super::items::Items;
+use super::items::{Attendance, Items};
 use crate::store::limits::{MAX_EVENTS_IN_REPLY, MOST_ROUNDS_SEARCHED, VALUE_FRAMING};
 use crate::store::request::{GROUP_KEYS, Reply, WHOLE_JOB};
 use crate::store::wording;
@@ -22,18 +25,26 @@ const SOURCE: &str = concat!(
     include_str!("serve.lua"),
 );
 
-/// The script, after the constants and sentences that it shares with pcoord's own server.
+/// The script, with the constants and sentences that it shares with Rust in place of their names.
+/// As locals they would cost Redis time on every request.
 pub fn source() -> String {
-    let mut source = format!(
-        "local WHOLE_JOB, GROUP_KEYS = {WHOLE_JOB}, {GROUP_KEYS:?}\n\
-         local MAX_EVENTS_IN_REPLY = {MAX_EVENTS_IN_REPLY}\n\
-         local MOST_ROUNDS_SEARCHED = {MOST_ROUNDS_SEARCHED}\n\
-         local VALUE_FRAMING = {VALUE_FRAMING}\n"
-    );
-    for (name, text) in wording::TEMPLATES {
-        source += &format!("local {} = {text:?}\n", name.to_uppercase());
-    }
-    source + SOURCE
+    let constants: [(&str, &dyn Debug); 8] = [
+        ("WHOLE_JOB", &WHOLE_JOB),
+        ("GROUP_KEYS", &GROUP_KEYS),
+        ("MAX_EVENTS_IN_REPLY", &MAX_EVENTS_IN_REPLY),
+        ("MOST_ROUNDS_SEARCHED", &MOST_ROUNDS_SEARCHED),
+        ("VALUE_FRAMING", &VALUE_FRAMING),
+        ("NEVER_CAME", &Attendance::NEVER_CAME),
+        ("GAVE_UP", &Attendance::GAVE_UP),
+        ("PRESENT", &Attendance::PRESENT),
+    ];
+    let sentences = wording::TEMPLATES.iter().map(|(name, text)| (*name, text as &dyn Debug));
+    let mut values: Vec<_> = sentences.chain(constants).collect();
+    // One name may be part of another.
+    values.sort_by_key(|(name, _)| Reverse(name.len()));
+    values.iter().fold(SOURCE.to_owned(), |source, (name, value)| {
+        source.replace(&name.to_uppercase(), &format!("{value:?}"))
+    })
 }
 
 /// In the order in which `base.lua` names them.
