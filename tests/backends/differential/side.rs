@@ -28,12 +28,13 @@ struct Running {
 
 /// What a call returned, and the subgroup that it made.
 type Outcome = Result<(String, Option<Store>)>;
+type Ended = (usize, Outcome);
 
 pub struct Side {
     clients: BTreeMap<u32, Client>,
     /// By the number of the step that made them.
     running: BTreeMap<usize, Running>,
-    ended: (Sender<(usize, Outcome)>, Receiver<(usize, Outcome)>),
+    ended: (Sender<Ended>, Receiver<Ended>),
     steps: usize,
     transient: bool,
     /// What has been seen in this step.
