@@ -26,43 +26,30 @@ pub trait Futex: Atomic<u32> {
     fn wake_all(&self);
 }
 
-/// The methods that write, for a type whose `$part` has them. Always inlined, since an ordering
-/// that is not a constant is matched at run time.
-macro_rules! writes {
-    ($int:ty $(, $part:ident)?) => {
-        writes!(@ $int, [$($part)?], swap);
-        writes!(@ $int, [$($part)?], fetch_add);
-        writes!(@ $int, [$($part)?], fetch_or);
-        writes!(@ $int, [$($part)?], fetch_and);
-        writes!(@ $int, [$($part)?], fetch_max);
-        #[inline(always)]
-        fn store(&self, value: $int, order: Ordering) {
-            self$(.$part)?.store(value, order);
-        }
-        #[inline(always)]
-        fn compare_exchange(
-            &self, old: $int, new: $int, set: Ordering, get: Ordering,
-        ) -> Result<$int, $int> {
-            self$(.$part)?.compare_exchange(old, new, set, get)
-        }
-    };
-    (@ $int:ty, [$($part:ident)?], $method:ident) => {
-        #[inline(always)]
-        fn $method(&self, value: $int, order: Ordering) -> $int {
-            self$(.$part)?.$method(value, order)
-        }
-    };
-}
-#[cfg(test)]
-pub(super) use writes;
-
+/// Always inlined, since an ordering that is not a constant is matched at run time.
 macro_rules! real {
     ($atomic:ty, $int:ty) => {
+        real!($atomic, $int, swap fetch_add fetch_or fetch_and fetch_max);
+    };
+    ($atomic:ty, $int:ty, $($update:ident)*) => {
         impl Atomic<$int> for $atomic {
-            writes!($int);
             #[inline(always)]
             fn load(&self, order: Ordering) -> $int {
                 self.load(order)
+            }
+            #[inline(always)]
+            fn store(&self, value: $int, order: Ordering) {
+                self.store(value, order);
+            }
+            $(#[inline(always)]
+            fn $update(&self, value: $int, order: Ordering) -> $int {
+                self.$update(value, order)
+            })*
+            #[inline(always)]
+            fn compare_exchange(
+                &self, old: $int, new: $int, set: Ordering, get: Ordering,
+            ) -> Result<$int, $int> {
+                self.compare_exchange(old, new, set, get)
             }
             #[inline(always)]
             fn fence() {

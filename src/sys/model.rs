@@ -1,8 +1,13 @@
 //! Loom's stand-ins for `sys::atomics`. Loom reports a lost wake-up as a deadlock.
 //!
+//! Loom takes a `SeqCst` access for `AcqRel`. To make up for that, a `SeqCst` load fences if its
+//! thread's latest write was `SeqCst` too, so weakening either of the two takes the fence away. A
+//! weakened load goes unseen only where another `SeqCst` load comes between it and that write.
+//!
 //! With `FENCES` off nothing is sequentially consistent. A protocol should then fail, which shows
 //! that its model can tell.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 
@@ -10,7 +15,7 @@ use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 use loom::sync::{Condvar, Mutex};
 use loom::thread::JoinHandle;
 
-use super::atomics::{Atomic, Futex, writes};
+use super::atomics::{Atomic, Futex};
 use crate::Deadline;
 
 #[derive(Default)]
@@ -26,17 +31,37 @@ pub struct ModelU32<const FENCES: bool> {
     queue: Condvar,
 }
 
+loom::thread_local! {
+    static LATEST_WRITE: Cell<Ordering> = Cell::new(Relaxed);
+}
+
+fn writing(order: Ordering) -> Ordering {
+    LATEST_WRITE.with(|latest| latest.set(order));
+    order
+}
+
 macro_rules! model {
     ($model:ident, $int:ty) => {
+        model!($model, $int, swap fetch_add fetch_or fetch_and fetch_max);
+    };
+    ($model:ident, $int:ty, $($update:ident)*) => {
         impl<const FENCES: bool> Atomic<$int> for $model<FENCES> {
-            writes!($int, word);
-            /// Loom takes a `SeqCst` access for `AcqRel`. The fence makes up for that, and errs on
-            /// the strong side: it also orders a weaker write before this load.
             fn load(&self, order: Ordering) -> $int {
-                if order == SeqCst {
+                if order == SeqCst && LATEST_WRITE.with(Cell::get) == SeqCst {
                     Self::fence();
                 }
                 self.word.load(order)
+            }
+            fn store(&self, value: $int, order: Ordering) {
+                self.word.store(value, writing(order));
+            }
+            $(fn $update(&self, value: $int, order: Ordering) -> $int {
+                self.word.$update(value, writing(order))
+            })*
+            fn compare_exchange(
+                &self, old: $int, new: $int, set: Ordering, get: Ordering,
+            ) -> Result<$int, $int> {
+                self.word.compare_exchange(old, new, set, get).inspect(|_| _ = writing(set))
             }
             fn fence() {
                 if FENCES {
