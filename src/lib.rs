@@ -16,6 +16,7 @@ pub mod loader;
 pub mod net;
 pub mod pool;
 pub mod process;
+pub mod slurm_lists;
 pub mod store;
 #[allow(unsafe_code)]
 pub mod sys;

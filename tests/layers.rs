@@ -1,5 +1,6 @@
-//! Holds the shape of `src/`: imports point down the layers, sibling modules form no cycle, and
-//! `unsafe` stays in `ffi` and `sys`. Code under `#[cfg(test)]` may import what it likes.
+//! Holds the shape of `src/`: imports point down the layers, sibling modules form no cycle,
+//! `unsafe` stays in `ffi` and `sys`, and the launcher's machines do no input or output. Code under
+//! `#[cfg(test)]` may import what it likes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -8,13 +9,10 @@ use proc_macro2::{TokenStream, TokenTree};
 use syn::visit::{self, Visit};
 use syn::{Item, UseTree};
 
-/// The beginnings of violations that are yet to be mended.
-const KNOWN: &[&str] = &[];
-
 /// As in docs/architecture.md, from the bottom up. A module may import only from earlier rows.
 const LAYERS: &[&[&str]] = &[
     &["error", "text"],
-    &["sys", "units"],
+    &["slurm_lists", "sys", "units"],
     &["net"],
     &["process"],
     &["store"],
@@ -26,6 +24,22 @@ const LAYERS: &[&[&str]] = &[
     &["bin", "fuzz"],
 ];
 const MAY_BE_UNSAFE: [&str; 2] = ["ffi", "sys"];
+/// The launcher's state machines also run under a simulator, so they may not touch the world.
+const MACHINES: [&str; 2] = ["launcher", "machines"];
+const THE_WORLD: &[&str] = &[
+    "crate::net",
+    "crate::process",
+    "crate::sys",
+    "log",
+    "nix",
+    "std::fs",
+    "std::io",
+    "std::net",
+    "std::process",
+    "std::thread",
+    "std::time::Instant",
+    "std::time::SystemTime",
+];
 
 /// A path's segments. The library's root is the empty one, and the command's is `bin`.
 type Segments = Vec<String>;
@@ -282,6 +296,17 @@ fn violations(src: &Path) -> Vec<String> {
             found.push(format!("cycle in {parent}: {}", cycle.join("; ")));
         }
     }
+    let machines = MACHINES.map(String::from);
+    for (name, module) in modules.0.iter().filter(|(name, _)| name.starts_with(&machines)) {
+        for path in &module.paths {
+            // After `use std::time`, `time::Instant` is `std::time::Instant`.
+            let start = module.imports.get(&path[0]).map_or(&path[..1], |start| start);
+            let path = [start, &path[1..]].concat().join("::");
+            if THE_WORLD.iter().any(|part| format!("{path}::").starts_with(&format!("{part}::"))) {
+                found.push(format!("not pure: {} uses {path}", name.join("::")));
+            }
+        }
+    }
     for file in rust_files(src) {
         let name = file.strip_prefix(src).unwrap();
         if !MAY_BE_UNSAFE.iter().any(|folder| name.starts_with(folder))
@@ -295,8 +320,7 @@ fn violations(src: &Path) -> Vec<String> {
 
 #[test]
 fn the_source_keeps_its_shape() {
-    let mut found = violations(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
-    found.retain(|violation| !KNOWN.iter().any(|known| violation.starts_with(known)));
+    let found = violations(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
     assert!(found.is_empty(), "\n{}\n", found.join("\n"));
 }
 
@@ -304,9 +328,11 @@ fn the_source_keeps_its_shape() {
 fn planted(file: &str, code: &str) -> Vec<String> {
     let src = tempfile::tempdir().unwrap();
     for (name, text) in [
-        ("lib.rs", "mod net; mod pool; mod channel {} mod sys; pub use pool::Pool;"),
+        ("lib.rs", "mod launcher; mod net; mod pool; mod channel {} mod sys; pub use pool::Pool;"),
         ("bin/pcoord/main.rs", "mod a; mod b { use crate::a::A; use pcoord::Pool; }"),
         ("bin/pcoord/a.rs", "pub struct A;"),
+        ("launcher/mod.rs", "mod machines; use std::fs;"),
+        ("launcher/machines.rs", "use std::time::{self, Duration};"),
         ("sys/mod.rs", "pub unsafe fn call() {}"),
         ("net.rs", "use crate::sys; // unsafe, and crate::pool::Pool\n"),
         ("pool/mod.rs", "mod a; mod b; mod c; pub use b::B as Pool; pub use c::*; struct Own;"),
@@ -346,6 +372,9 @@ fn each_planted_violation_is_found() {
         ("pool/a.rs", "use super::C;", "cycle in pool: pool::a uses super::C; pool::c uses"),
         ("pool/c/x.rs", "use super::y;", "cycle in pool::c: "),
         ("bin/pcoord/a.rs", "use crate::b;", "cycle in bin: "),
+        ("launcher/machines.rs", "use crate::{sys::call};", "not pure: launcher::machines uses"),
+        ("launcher/machines.rs", "mod a { fn f() { log::warn!() } }", "not pure: "),
+        ("launcher/machines.rs", "fn f() { time::Instant::now() }", "not pure: "),
         ("pool/b.rs", "#[cfg(test)] fn f() { m!(unsafe {}) }", "unsafe: pool/b.rs"),
     ] {
         let found = planted(file, code);

@@ -9,9 +9,9 @@ use crate::bus::Transport;
 use crate::bus::address::BusAddress;
 use crate::channel::endpoint::Endpoint;
 use crate::channel::unity::side::Uuid;
-use crate::job::hostlist::{self, MOST_HOSTS};
 use crate::launcher::RankCount;
 use crate::net::Address;
+use crate::slurm_lists::{self, MOST_HOSTS};
 use crate::store::client::redact;
 use crate::store::client::redis::url::Url;
 use crate::text::{printable, quoted};
@@ -71,16 +71,16 @@ fn units(text: &str) {
 }
 
 fn lists(text: &str) {
-    let hosts = accepted(hostlist::expand(text));
+    let hosts = accepted(slurm_lists::expand(text));
     if let Some(hosts) = hosts {
         assert!(hosts.len() <= MOST_HOSTS);
         let start = &hosts[..hosts.len().min(8)];
-        assert_eq!(hostlist::expand(&start.join(",")).as_deref(), Ok(start));
+        assert_eq!(slurm_lists::expand(&start.join(",")).as_deref(), Ok(start));
     }
-    if let Some(counts) = accepted(hostlist::task_counts(text)) {
+    if let Some(counts) = accepted(slurm_lists::task_counts(text)) {
         assert!((1..=MOST_HOSTS).contains(&counts.len()));
         let start = &counts[..counts.len().min(8)];
         let listed: Vec<_> = start.iter().map(u32::to_string).collect();
-        assert_eq!(hostlist::task_counts(&listed.join(",")).as_deref(), Ok(start));
+        assert_eq!(slurm_lists::task_counts(&listed.join(",")).as_deref(), Ok(start));
     }
 }

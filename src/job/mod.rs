@@ -1,7 +1,6 @@
 //! This process as one rank of a job, under any launcher or none.
 
 pub mod detect;
-pub mod hostlist;
 pub mod interface;
 pub(crate) mod join;
 mod peer_lost;

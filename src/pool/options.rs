@@ -9,7 +9,7 @@ use super::shm::control::{MAX_WORKERS, Shape};
 use super::shm::ring::MAX_SLOTS;
 use crate::process::worker::Worker;
 use crate::sys::cpu;
-use crate::{Result, bail};
+use crate::{Result, bail, slurm_lists};
 
 const DEFAULT_MAX_OUTPUT: usize = 1 << 20;
 /// Beyond two tasks for each worker, the default depth grows only while the arena is below this.
@@ -169,16 +169,8 @@ fn cpu_share() -> usize {
 fn local_ranks(variable: impl Fn(&str) -> Option<String>) -> usize {
     let plain = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
     let slurm = || {
-        // "4(x2),3" is four tasks on each of two nodes, then three on one.
-        let mut node: usize = variable("SLURM_NODEID")?.parse().ok()?;
-        variable("SLURM_STEP_TASKS_PER_NODE")?.split(',').find_map(|run| {
-            let (tasks, nodes) = run.trim_end_matches(')').split_once("(x").unwrap_or((run, "1"));
-            match node.checked_sub(nodes.parse().ok()?) {
-                Some(later) => node = later,
-                None => return tasks.parse().ok(),
-            }
-            None
-        })
+        let counts = slurm_lists::task_counts(&variable("SLURM_STEP_TASKS_PER_NODE")?).ok()?;
+        counts.get(variable("SLURM_NODEID")?.parse::<usize>().ok()?).map(|&count| count as usize)
     };
     plain
         .into_iter()

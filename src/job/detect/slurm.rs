@@ -4,7 +4,7 @@ use super::variables::Number;
 use super::{
     Carrier, KnownAddress, Launch, Launcher, Placement, PmiServer, Variables, pmi_carrier,
 };
-use crate::job::hostlist;
+use crate::slurm_lists;
 use crate::text::quoted;
 use crate::{Result, bail};
 
@@ -72,7 +72,7 @@ impl<'a> Step<'a> {
     }
 
     pub fn hosts(&self) -> Result<Vec<String>> {
-        let hosts = self.variables.get(HOSTS).map_or(Ok(Vec::new()), hostlist::expand);
+        let hosts = self.variables.get(HOSTS).map_or(Ok(Vec::new()), slurm_lists::expand);
         hosts.map_err(|error| error.context(HOSTS))
     }
 }
@@ -110,7 +110,7 @@ fn read(variables: &Variables) -> Result<Launch> {
 
 fn local_size(variables: &Variables, node: Number, nodes: Number) -> Result<Option<Number>> {
     let (text, tasks) = (variables.text(TASKS_PER_NODE)?, variables.number(TASKS)?);
-    let counts = hostlist::task_counts(text).map_err(|error| error.context(TASKS_PER_NODE))?;
+    let counts = slurm_lists::task_counts(text).map_err(|error| error.context(TASKS_PER_NODE))?;
     let total: u64 = counts.iter().copied().map(u64::from).sum();
     for (stated, counted) in [(nodes, counts.len() as u64), (tasks, total)] {
         if u64::from(stated.value) != counted {
