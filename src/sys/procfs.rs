@@ -3,6 +3,9 @@
 use std::cell::OnceCell;
 use std::fs;
 
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
 /// The kernel's PF_EXITING.
 const EXITING: u64 = 4;
 
@@ -55,10 +58,6 @@ impl Process {
         !"ZX".contains(self.state) || self.threads > 1
     }
 
-    pub fn is_exiting(&self) -> bool {
-        self.flags & EXITING != 0
-    }
-
     pub fn blocks(&self, signal: i32) -> bool {
         has(self.blocked, signal)
     }
@@ -81,6 +80,15 @@ impl Process {
 
 fn has(signals: u64, signal: i32) -> bool {
     (1..32).contains(&signal) && signals & 1 << (signal - 1) != 0
+}
+
+/// Whether the kernel has begun to take the process down, or has finished: another thread may have
+/// reaped it and not yet said so.
+pub fn is_exiting(pid: i32) -> bool {
+    match Process::read(pid) {
+        Some(process) => process.flags & EXITING != 0,
+        None => kill(Pid::from_raw(pid), None) == Err(nix::Error::ESRCH),
+    }
 }
 
 pub fn pids() -> impl Iterator<Item = i32> {

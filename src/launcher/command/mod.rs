@@ -43,14 +43,14 @@ pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
     config.launcher_group = Some(getpgrp());
     config.check()?;
     let report_file = report_path.as_deref().map(create_report).transpose()?;
-    sys::group::keep_exit_statuses();
+    sys::this_process::keep_exit_statuses();
     let signals = signals::listen()?;
     let clock = JobClock::start()?;
     config.env.insert(0, format!("{}={}", job_clock::VARIABLE, clock.address).into());
     let (from_parent, to_supervisor) = pipe2(OFlag::O_CLOEXEC).doing("creating a pipe")?;
     let (parent, inherited) = (getpid(), orphans::existing());
     become_subreaper()?;
-    if let Some(supervisor) = sys::group::fork_alone()? {
+    if let Some(supervisor) = sys::this_process::fork_alone()? {
         drop(from_parent);
         let to_supervisor = to_supervisor.into();
         return Parent { supervisor, to_supervisor, inherited, clock }.run(&signals);

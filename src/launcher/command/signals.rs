@@ -22,7 +22,8 @@ const COPY_TIME: Duration = Duration::from_millis(100);
 /// use the terminal from outside its foreground group.
 pub fn listen() -> Result<SignalFd> {
     // Under nohup, a hang-up must stay harmless.
-    let is_unwanted = |signal| matches!(signal, SIGHUP | SIGTSTP) && sys::group::is_ignored(signal);
+    let is_unwanted =
+        |signal| matches!(signal, SIGHUP | SIGTSTP) && sys::this_process::is_ignored(signal);
     let taken: SigSet =
         SUSPENDING.into_iter().chain(OTHERS).filter(|it| !is_unwanted(*it)).collect();
     // A write beyond `ulimit -f` is then an error like any other.

@@ -153,8 +153,8 @@ impl Output {
     /// The columns and rows that a terminal has beside the labels.
     fn room_on(&self, console: Console) -> Option<(u16, u16)> {
         let (columns, rows) = match console {
-            Console::Stdout => sys::group::terminal_size(io::stdout().as_fd()),
-            Console::Stderr => sys::group::terminal_size(io::stderr().as_fd()),
+            Console::Stdout => sys::process::descriptors::terminal_size(io::stdout().as_fd()),
+            Console::Stderr => sys::process::descriptors::terminal_size(io::stderr().as_fd()),
         }?;
         let label = if self.labelled { 7 } else { 0 };
         let time = if self.timestamps { labels::time_label().len() as u16 } else { 0 };
@@ -165,7 +165,7 @@ impl Output {
     pub fn resize(&self) {
         for stream in self.shared.state.lock().streams.values() {
             if let Some(size) = self.room_on(stream.console) {
-                let _ = sys::group::set_terminal_size(stream.fd.as_fd(), size);
+                let _ = sys::process::descriptors::set_terminal_size(stream.fd.as_fd(), size);
             }
         }
     }

@@ -96,7 +96,7 @@ impl Rank {
         let instant = Instant::now();
         if matches!(stop.next, Next::Signal(at) if at <= instant) {
             let has_exited = self.child.exit().is_some();
-            let dying = has_exited || crate::sys::group::is_exiting(self.child.pid());
+            let dying = has_exited || crate::sys::procfs::is_exiting(self.child.pid());
             stop.hit_at = (!dying || !self.programs.is_empty()).then(now);
             self.programs = self.signal(stop.signal, table);
             // A stopped process would never act on it.

@@ -1,23 +1,15 @@
-//! What a launcher needs from Linux beyond the safe crates.
+//! What only a program that owns its process may do: judge and reset signal dispositions, and fork.
 
 use std::mem::MaybeUninit;
 
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
 use nix::unistd::{ForkResult, Pid};
 
-pub use super::process::descriptors::{set_terminal_size, terminal_size};
 use super::procfs::Process;
 use crate::error::Doing;
 use crate::{Result, bail};
-
-/// Whether the kernel has begun to take the process down, or has finished: another thread may have
-/// reaped it and not yet said so.
-pub fn is_exiting(pid: i32) -> bool {
-    match Process::read(pid) {
-        Some(process) => process.is_exiting(),
-        None => nix::sys::signal::kill(Pid::from_raw(pid), None) == Err(nix::Error::ESRCH),
-    }
-}
 
 pub fn is_ignored(signal: Signal) -> bool {
     let mut action = MaybeUninit::<libc::sigaction>::zeroed();
@@ -34,10 +26,22 @@ pub fn keep_exit_statuses() {
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
 }
 
+/// Without /proc, asks the kernel to leave the thread group, which does nothing to a lone thread and
+/// is EINVAL for any other.
+fn has_other_threads() -> bool {
+    match Process::read(std::process::id() as i32) {
+        Some(process) => process.threads > 1,
+        None => unshare(CloneFlags::CLONE_THREAD) == Err(Errno::EINVAL),
+    }
+}
+
 /// Forks a process that has one thread. Returns the child's pid, and `None` in the child.
+///
+/// Where /proc is absent and a seccomp filter also refuses `unshare`, nothing can count threads, and
+/// the caller must have started none.
 pub fn fork_alone() -> Result<Option<Pid>> {
-    if let Some(threads @ 2..) = Process::read(std::process::id() as i32).map(|it| it.threads) {
-        bail!(Internal, "cannot fork a process that has {threads} threads");
+    if has_other_threads() {
+        bail!(Internal, "cannot fork a process that has other threads");
     }
     // SAFETY: there is no other thread, so the child inherits no lock that is held.
     Ok(match unsafe { nix::unistd::fork() }.doing("starting the supervisor")? {
