@@ -8,11 +8,23 @@ const LONGEST_PATTERN_TEXT: usize = 253;
 
 /// The hosts in Slurm's own order, duplicates included; at least one.
 pub fn expand(list: &str) -> Result<Vec<String>> {
-    let mut hosts = Vec::new();
-    for pattern in patterns(list)? {
-        pattern.expand_into(&mut hosts);
+    let malformed =
+        |why| Kind::Invalid.error(format!("host list {} is malformed: {why}", quoted(list)));
+    let mut in_brackets = false;
+    let pieces = list.split(|c: char| {
+        in_brackets = c == '[' || (in_brackets && c != ']');
+        !in_brackets && (c == ',' || c.is_whitespace())
+    });
+    let patterns: Result<Vec<_>, _> =
+        pieces.filter(|piece| !piece.is_empty()).map(Pattern::parse).collect();
+    let patterns = patterns.map_err(malformed)?;
+    match patterns.iter().map(Pattern::count).fold(0, u64::saturating_add) {
+        0 => Err(malformed("it names no host")),
+        count if count > MOST_HOSTS as u64 => {
+            bail!(Limit, "host list {} has {count} hosts; the limit is {MOST_HOSTS}", quoted(list))
+        }
+        _ => Ok(patterns.iter().flat_map(Pattern::hosts).collect()),
     }
-    Ok(hosts)
 }
 
 /// One count for each host.
@@ -59,13 +71,9 @@ struct Group<'a> {
 }
 
 impl Group<'_> {
-    fn name(&self, stem: &str, number: u64, range: &Range) -> String {
-        format!("{stem}{}{number:0width$}", self.prefix, width = range.width)
-    }
-
-    fn names<'a>(&'a self, stem: &'a str) -> impl Iterator<Item = String> + 'a {
-        self.ranges.iter().flat_map(move |range| {
-            (range.low..=range.high).map(move |number| self.name(stem, number, range))
+    fn names(&self) -> impl Iterator<Item = String> {
+        self.ranges.iter().flat_map(move |&Range { low, high, width }| {
+            (low..=high).map(move |number| format!("{}{number:0width$}", self.prefix))
         })
     }
 
@@ -106,40 +114,17 @@ impl<'a> Pattern<'a> {
     }
 
     /// Slurm varies the last group fastest, and then the others from the first onwards.
-    fn expand_into(&self, hosts: &mut Vec<String>) {
+    fn hosts(&self) -> Vec<String> {
         let Some((last, leading)) = self.groups.split_last() else {
-            return hosts.push(self.suffix.to_owned());
+            return vec![self.suffix.to_owned()];
         };
         let mut stems = vec![String::new()];
         for group in leading {
-            let longer = group
-                .names("")
-                .flat_map(|part| stems.iter().map(move |stem| format!("{stem}{part}")));
-            stems = longer.collect();
+            let after_each = |part| stems.iter().map(move |stem| format!("{stem}{part}"));
+            stems = group.names().flat_map(after_each).collect();
         }
-        for stem in &stems {
-            hosts.extend(last.names(stem).map(|name| name + self.suffix));
-        }
-    }
-}
-
-fn patterns(list: &str) -> Result<Vec<Pattern<'_>>> {
-    let malformed =
-        |why| Kind::Invalid.error(format!("host list {} is malformed: {why}", quoted(list)));
-    let mut in_brackets = false;
-    let pieces = list.split(|c: char| {
-        in_brackets = c == '[' || (in_brackets && c != ']');
-        !in_brackets && (c == ',' || c.is_whitespace())
-    });
-    let patterns: Result<Vec<_>, _> =
-        pieces.filter(|piece| !piece.is_empty()).map(Pattern::parse).collect();
-    let patterns = patterns.map_err(malformed)?;
-    match patterns.iter().map(Pattern::count).fold(0, u64::saturating_add) {
-        0 => Err(malformed("it names no host")),
-        count if count > MOST_HOSTS as u64 => {
-            bail!(Limit, "host list {} has {count} hosts; the limit is {MOST_HOSTS}", quoted(list))
-        }
-        _ => Ok(patterns),
+        let completed = |stem| last.names().map(move |part| format!("{stem}{part}{}", self.suffix));
+        stems.iter().flat_map(completed).collect()
     }
 }
 

@@ -8,7 +8,7 @@ use crate::net::{Address, Listener, local, random_hex, tcp};
 use crate::text::quoted;
 use crate::{Result, bail};
 
-pub const LOCAL_SCHEME: &str = "shm://";
+const LOCAL_SCHEME: &str = "shm://";
 const LONGEST_LOCAL_NAME: usize = 80;
 /// How long a peer's host may be silent on an idle link before the peer is lost.
 pub const PATIENCE_WITH_A_HOST: Duration = Duration::from_secs(60);
@@ -50,6 +50,7 @@ impl BusAddress {
         }
     }
 }
+
 #[derive(Default)]
 pub struct Listeners {
     pub sockets: Vec<Listener>,

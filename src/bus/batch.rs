@@ -1,6 +1,5 @@
 //! Holding back a burst of events over TCP.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
@@ -19,7 +18,8 @@ const MANY_LINKS: usize = 8;
 
 /// Sends a lone event at once, and a burst in few system calls. Changed under the outbox's lock.
 pub struct Batcher {
-    timer: TimerFd,
+    /// Readable when held events are due.
+    pub timer: TimerFd,
     origin: Instant,
     last_send_ns: AtomicU64,
     is_timing: AtomicBool,
@@ -33,11 +33,6 @@ impl Batcher {
         let timer = timer.doing("creating a timer")?;
         let (last_send_ns, is_timing, is_holding) = Default::default();
         Ok(Self { timer, origin: Instant::now(), last_send_ns, is_timing, is_holding })
-    }
-
-    /// Readable when held events are due.
-    pub fn timer(&self) -> BorrowedFd<'_> {
-        self.timer.as_fd()
     }
 
     #[inline]

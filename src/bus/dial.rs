@@ -44,34 +44,34 @@ pub fn call(running: &RunningNode, target: &BusAddress, deadline: Deadline) -> R
     let (socket, transport, peer) = connect(node, target, deadline)?;
     node.check_peer(&peer, Some(transport))?;
     let (noun, id, instance) = (node.noun, peer.id, peer.instance);
-    let member = |members: &Members| {
-        let member = members.by_id.get(&id).filter(|member| member.greeting.instance == instance);
-        member.map(|member| member.is_settled())
+    // The peer may call us meanwhile, and that link serves as well as ours.
+    let is_settled = |members: &Members| {
+        let wire = members.by_id.get(&id).filter(|wire| wire.peer.instance == instance);
+        wire.map(|wire| wire.is_settled())
     };
-    if member(&node.members.lock()) == Some(true) {
+    if is_settled(&node.members.lock()) == Some(true) {
         return Ok(());
     }
     let link = PeerLink::new(node, socket, transport, peer, None)?;
     let wire = link.wire.clone();
     running.add(link);
-
-    // The peer may have called us meanwhile, and that link serves as well as this one.
-    let mut is_linked = false;
-    let outcome = node.wait_for_members(deadline, |members| {
-        is_linked = wire.was_settled.load(Acquire) || member(members) == Some(true);
-        if !is_linked && (!wire.has_ended.load(Acquire) || member(members).is_some()) {
-            bail!(Timeout, "{noun} {id} did not finish linking in time");
+    let outcome = |members: &Members| match is_settled(members) {
+        Some(true) => Some(Ok(())),
+        _ if wire.is_settled() => Some(Ok(())),
+        None if wire.has_ended.load(Acquire) => {
+            Some(Err(wire.fault.get().cloned().unwrap_or_else(|| Kind::PeerLost.error("it left"))))
         }
-        Ok(())
-    });
-    match outcome {
-        Ok(()) if is_linked => Ok(()),
-        Ok(()) => Err(wire.fault().cloned().unwrap_or_else(|| Kind::PeerLost.error("it left"))),
-        Err(why) => {
+        _ => None,
+    };
+    let members = node.members_when(deadline, |members| outcome(members).is_some())?;
+    outcome(&members).unwrap_or_else(|| {
+        let why = Kind::Timeout.error(format!("{noun} {id} did not finish linking in time"));
+        // A rank calls again. It may only have been suspended, and its peer must not lose it.
+        if node.me.generation.is_none() {
             wire.sever(why.clone());
-            Err(why)
         }
-    }
+        Err(why)
+    })
 }
 
 fn connect(

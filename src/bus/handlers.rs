@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use super::event::Event;
+use super::members::Holder;
 use super::node::Node;
 use super::pattern;
 use crate::sys::sync::{Condvar, Mutex};
@@ -32,8 +33,8 @@ struct Table {
     unhandled: u64,
 }
 
-#[derive(Default)]
 pub struct Handlers {
+    node: Arc<Node>,
     table: Mutex<Table>,
     /// Notified when a handler or a poll returns.
     returned: Condvar,
@@ -51,6 +52,10 @@ impl Drop for Turn<'_> {
 }
 
 impl Handlers {
+    pub fn new(node: Arc<Node>) -> Self {
+        Self { node, table: Mutex::default(), returned: Condvar::default() }
+    }
+
     pub fn add(&self, pattern: &[u8], once: bool, callback: Callback) -> u64 {
         let Table { by_id, last_id, .. } = &mut *self.table.lock();
         *last_id += 1;
@@ -58,14 +63,25 @@ impl Handlers {
         *last_id
     }
 
-    /// Waits for a call of it on another thread. Returns its pattern, unless it was gone already.
-    pub fn remove(&self, id: u64) -> Option<Vec<u8>> {
+    /// Waits for a call of it on another thread, even if it is gone already.
+    pub fn remove(&self, id: u64) -> Result<()> {
         let mut table = self.table.lock();
         let handler = table.by_id.remove(&id);
         while table.running == Some(id) && table.poller != Some(thread::current().id()) {
             self.returned.wait(&mut table);
         }
-        handler.map(|handler| handler.pattern)
+        drop(table);
+        match handler {
+            Some(handler) => self.unsubscribe(&handler),
+            None => {
+                bail!(NotFound, "handler {id} was never added, is off already, or has run once")
+            }
+        }
+        Ok(())
+    }
+
+    fn unsubscribe(&self, Handler { pattern, .. }: &Handler) {
+        let _ = self.node.resubscribe(|patterns| patterns.remove(pattern, Holder::Handler));
     }
 
     /// Waits until no other thread is polling.
@@ -86,10 +102,10 @@ impl Handlers {
         self.returned.notify_all();
     }
 
-    fn take_turn(&self, node: &Node, deadline: Deadline) -> Result<Turn<'_>> {
+    fn take_turn(&self, deadline: Deadline) -> Result<Turn<'_>> {
         let (mut table, me) = (self.table.lock(), thread::current().id());
         while let Some(poller) = table.poller {
-            node.check_open()?;
+            self.node.check_open()?;
             if poller == me {
                 bail!(Invalid, "a handler cannot poll");
             }
@@ -102,19 +118,19 @@ impl Handlers {
     }
 
     /// Waits for one event, and handles it and those that are ready behind it. Returns how many.
-    pub fn poll(&self, node: &Node, deadline: Deadline) -> Result<usize> {
-        let _turn = self.take_turn(node, deadline)?;
-        self.handle(node, &node.recv(deadline.remaining())?);
+    pub fn poll(&self, deadline: Deadline) -> Result<usize> {
+        let _turn = self.take_turn(deadline)?;
+        self.handle(&self.node.recv(deadline.remaining())?);
         for count in 1..MOST_IN_A_POLL {
-            match node.try_recv() {
-                Ok(Some(event)) => self.handle(node, &event),
+            match self.node.try_recv() {
+                Ok(Some(event)) => self.handle(&event),
                 _ => return Ok(count),
             }
         }
         Ok(MOST_IN_A_POLL)
     }
 
-    fn handle(&self, node: &Node, event: &Event) {
+    fn handle(&self, event: &Event) {
         let mut table = self.table.lock();
         // A handler that is added meanwhile begins with the next event.
         let (mut next_id, end_id) = (0, table.last_id + 1);
@@ -128,7 +144,7 @@ impl Handlers {
             callback(event);
             // Only now, so that a handler that adds itself again leaves no gap.
             if let Some(spent) = spent {
-                node.release_pattern(&spent.pattern);
+                self.unsubscribe(&spent);
             }
             table = self.table.lock();
             table.running = None;

@@ -9,30 +9,24 @@
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Duration;
 
 use super::address::PATIENCE_WITH_A_HOST;
 use super::event::{Event, EventKind};
 use super::format::control::{self, Control};
 use super::format::greeting::Greeting;
 use super::format::{SERVICE, region};
-use super::members::Member;
 use super::node::Node;
 use super::options::Transport;
 use super::outbox::Outlet;
-use super::pattern::Filter;
 use super::ring::{Reader, Rings};
 use super::waker::{Awaited, Wakers};
 use super::wire::{OtherEnd, Wire};
 use crate::error::{Doing, describe};
 use crate::net::{Caller, Origin, local, stream, tcp};
-use crate::{Deadline, Error, Kind, Result, bail};
+use crate::{Error, Kind, Result, bail, sys};
 
-/// For a caller's handshake, and then again for its link to start.
-pub const TIME_TO_START: Duration = Duration::from_secs(30);
 /// Counts peers that have gone while their events are still to be received.
 const MOST_LINKS: usize = 4096;
 /// Reads from one socket before the others have their turn.
@@ -67,8 +61,8 @@ pub enum Ending {
 
 pub struct PeerLink {
     pub wire: Arc<Wire>,
-    pub peer: Arc<Greeting>,
-    pub start_by: Deadline,
+    /// The ticks of the node's thread that have passed before it was active.
+    pub ticks_waited: u32,
     stage: Stage,
     is_caller: bool,
     rings: Option<Rings>,
@@ -77,7 +71,7 @@ pub struct PeerLink {
     input: Vec<u8>,
     descriptors: Vec<OwnedFd>,
     /// Over TCP: the incoming ring's head, and what is still to come of the current chunk.
-    head: u64,
+    pub head: u64,
     chunk: usize,
     pub peer_is_leaving: bool,
     pub has_said_goodbye: bool,
@@ -111,11 +105,10 @@ impl PeerLink {
             let _ = stream::send(&socket, &SERVICE.refusal(&why));
         }
         let (rings, memfd) = created.transpose()?.unzip();
-        let wire = Wire::new(socket, rings.clone().filter(|_| is_tcp), welcome.unwrap_or_default());
+        let mirrored = rings.clone().filter(|_| is_tcp);
         let link = Self {
-            wire,
-            peer: Arc::new(peer),
-            start_by: Deadline::after(TIME_TO_START),
+            wire: Arc::new(Wire::new(peer, socket, mirrored, welcome.unwrap_or_default())),
+            ticks_waited: 0,
             stage: Stage::Greeted,
             is_caller,
             rings,
@@ -154,8 +147,7 @@ impl PeerLink {
         Control::Offer.encode(&mut message);
         let memory: Vec<_> = [node.wakers_memfd.as_fd()].into_iter().chain(region).collect();
         // The socket is empty, so this cannot block.
-        let socket = UnixStream::from(self.wire.socket.try_clone().doing("passing shared memory")?);
-        match local::send_with_fds(&socket, &message, &memory) {
+        match local::send_with_fds(&self.wire.socket, &message, &memory) {
             Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Err(broken(&cause)),
             outcome => outcome.map(drop).doing("passing shared memory"),
         }
@@ -163,13 +155,13 @@ impl PeerLink {
 
     fn accept_offer(&mut self, node: &Node) -> Result<()> {
         let transport = if self.is_local() { Transport::Local } else { Transport::Tcp };
-        node.check_peer(&self.peer, Some(transport))?;
+        node.check_peer(&self.wire.peer, Some(transport))?;
         let wire = self.wire.clone();
         self.other_end = Some(match (&std::mem::take(&mut self.descriptors)[..], &self.rings) {
             ([], _) if !self.is_local() => OtherEnd::Tcp(wire),
             ([wakers], Some(_)) => OtherEnd::Local(wire, Wakers::open(wakers)?),
             ([wakers, region], None) => {
-                self.rings = Some(Rings::open(region, node.me.queue_with(&self.peer))?);
+                self.rings = Some(Rings::open(region, node.me.queue_with(&self.wire.peer))?);
                 OtherEnd::Local(wire, Wakers::open(wakers)?)
             }
             _ => bail!(Protocol, "its offer came without its shared memory"),
@@ -186,27 +178,23 @@ impl PeerLink {
         }
         let mut members = node.members.lock();
         self.wire.send(members.subscriptions.message());
-        let (greeting, wire) = (self.peer.clone(), self.wire.clone());
-        let member = Member { greeting, wire, is_active: false, acknowledged: 0 };
-        members.by_id.insert(self.peer.id, member);
+        members.by_id.insert(self.wire.peer.id, self.wire.clone());
         self.stage = Stage::Enlisted;
         Ok(())
     }
 
-    fn activate(&mut self, node: &Node, filter: Filter) {
+    fn activate(&mut self, node: &Node, patterns: Vec<Vec<u8>>) {
         let (Some(rings), Some(other_end)) = (self.rings.take(), self.other_end.take()) else {
             return;
         };
-        let (id, mut members) = (self.peer.id, node.members.lock());
-        let outlet =
-            Outlet::new(id, rings.outgoing, other_end.clone(), filter, self.peer.max_event);
+        let (id, members) = (self.wire.peer.id, node.members.lock());
+        let outlet = Outlet::new(&self.wire.peer, rings.outgoing, other_end.clone(), patterns);
         let missed = node.outbox.lock().add(outlet);
         let text = format!("{} {id} joined", node.noun);
         log::debug!("{text} by {}", if self.is_local() { "shared memory" } else { "TCP" });
         let mut inbox = node.inbox.lock();
         inbox.add_notice(Event::notice(EventKind::Joined, id, &text, missed));
         inbox.add_stream(id, Reader::new(rings.incoming, id, node.me.max_event), other_end);
-        members.by_id.entry(id).and_modify(|member| member.is_active = true);
         drop((inbox, members));
         node.local_links.fetch_add(self.is_local().into(), Relaxed);
         self.stage = Stage::Active;
@@ -226,7 +214,7 @@ impl PeerLink {
             }
             let least_asked = if self.chunk > 0 { self.chunk } else { scratch.len() };
             let why = match self.read(scratch) {
-                Ok(0) if self.has_said_goodbye && self.wire.fault().is_none() => {
+                Ok(0) if self.has_said_goodbye && self.wire.fault.get().is_none() => {
                     return Pause::Ended(Ending::Released);
                 }
                 Ok(0) if self.peer_is_leaving => Kind::PeerLost
@@ -258,8 +246,9 @@ impl PeerLink {
         let socket = self.wire.socket.as_fd();
         let (len, into_ring) = match &self.wire.mirrored {
             Some(Rings { incoming, .. }) if self.chunk > 0 => {
+                let spans = incoming.spans(self.head, self.chunk);
                 let overflow = &mut scratch[..BETWEEN_CHUNKS];
-                let len = incoming.recv(socket, self.head, self.chunk, overflow)?;
+                let len = sys::bus::recv(socket, &incoming.region, spans, overflow)?;
                 (len, len.min(self.chunk))
             }
             None if self.stage == Stage::Greeted => {
@@ -297,7 +286,7 @@ impl PeerLink {
                 self.chunk -= data.len();
                 *input = rest;
             }
-            if self.stage == Stage::Offered && node.me.id < self.peer.id {
+            if self.stage == Stage::Offered && node.me.id < self.wire.peer.id {
                 return Ok(Some(Pause::WantsToEnlist));
             }
             let Some((control, len)) = control::parse(input)? else { return Ok(None) };
@@ -312,7 +301,7 @@ impl PeerLink {
     }
 
     fn obey(&mut self, node: &Node, control: Control) -> Result<Option<Ending>> {
-        let id = self.peer.id;
+        let id = self.wire.peer.id;
         match (control, self.stage, &self.wire.mirrored) {
             (Control::Refusal(why), Stage::Active, _) => {
                 return Ok(Some(Ending::Lost(why.context("it ended the link"))));
@@ -321,23 +310,22 @@ impl PeerLink {
             (Control::Offer, Stage::Greeted, _) => self.accept_offer(node)?,
             (Control::Subscriptions { version, patterns }, Stage::Enlisted | Stage::Active, _) => {
                 if self.is_active() {
-                    node.outbox.lock().set_filter(id, Filter::new(patterns));
+                    node.outbox.lock().set_filter(id, patterns);
                     // An emit may be waiting for a peer that no longer wants its event.
                     node.wakers.wake_all();
                 } else {
-                    self.activate(node, Filter::new(patterns));
+                    self.activate(node, patterns);
                 }
                 self.wire.send(Control::Acknowledgement(version));
             }
             (Control::Acknowledgement(version @ 1..), Stage::Active, _) => {
-                let mut members = node.members.lock();
-                members.by_id.entry(id).and_modify(|member| member.acknowledged = version);
-                self.wire.was_settled.store(true, Release);
+                let _members = node.members.lock();
+                self.wire.acknowledged.store(version, Release);
                 node.changed.notify_all();
             }
             (Control::Data(len), Stage::Active, Some(Rings { incoming, .. })) => {
                 let (head, tail) = (self.head + u64::from(len), incoming.tail().load(Acquire));
-                if region::unread(head, tail, incoming.capacity()).is_err() {
+                if region::unread(head, tail, incoming.capacity).is_err() {
                     bail!(Protocol, "{len} bytes were sent with no room for them");
                 }
                 self.chunk = len as usize;
@@ -355,7 +343,7 @@ impl PeerLink {
             (Control::Nudge, Stage::Active, None) => node.heed_nudge(),
             (Control::Leaving, Stage::Enlisted | Stage::Active, _) => {
                 self.peer_is_leaving = true;
-                node.outbox.lock().stop_emitting_to(id);
+                node.outbox.lock().to(id).map(Outlet::close);
                 node.wakers.wake_all();
             }
             (Control::Goodbye, Stage::Enlisted | Stage::Active, _) => {
@@ -366,23 +354,18 @@ impl PeerLink {
         Ok(None)
     }
 
-    /// The bytes of events that have come over TCP.
-    pub fn received(&self) -> u64 {
-        self.head
-    }
-
     pub fn end(self, node: &Node, ending: Ending) {
-        let (noun, id) = (node.noun, self.peer.id);
+        let (noun, id) = (node.noun, self.wire.peer.id);
         let (kind, text) = match ending {
             Ending::Released => return self.wire.hang_up(),
-            Ending::Left if self.wire.fault().is_none_or(|why| why.kind == Kind::PeerLost) => {
+            Ending::Left if self.wire.fault.get().is_none_or(|why| why.kind == Kind::PeerLost) => {
                 (EventKind::Left, format!("{noun} {id} left"))
             }
             ending => {
                 if let Ending::Lost(why) = ending {
                     self.wire.sever(why);
                 }
-                let why = self.wire.fault().map_or("", |why| &why.message);
+                let why = self.wire.fault.get().map_or("", |why| &why.message);
                 (EventKind::Lost, format!("{noun} {id} was lost: {why}"))
             }
         };

@@ -2,32 +2,17 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::format::control::Control;
-use super::format::greeting::Greeting;
 use super::pattern::MOST_PATTERNS;
 use super::wire::Wire;
 use crate::{Error, Result, bail};
 
-/// A peer to which we have sent our subscriptions.
-pub struct Member {
-    pub greeting: Arc<Greeting>,
-    pub wire: Arc<Wire>,
-    /// We have its subscriptions, and emit to it.
-    pub is_active: bool,
-    /// The version of ours that it has in force; 0 for none yet.
-    pub acknowledged: u64,
-}
-
-impl Member {
-    pub fn is_settled(&self) -> bool {
-        self.acknowledged > 0
-    }
-}
-
 #[derive(Default)]
 pub struct Members {
-    pub by_id: BTreeMap<u32, Member>,
+    /// Peers to which we have sent our subscriptions.
+    pub by_id: BTreeMap<u32, Arc<Wire>>,
     /// Peers that were linked once.
     pub departed: HashSet<u32>,
     /// A caller whose options rule out a link, so that waiting for it would be in vain.
@@ -37,11 +22,12 @@ pub struct Members {
 
 impl Members {
     pub fn settled_count(&self) -> usize {
-        self.by_id.values().filter(|member| member.is_settled()).count()
+        self.by_id.values().filter(|wire| wire.is_settled()).count()
     }
 
     pub fn behind(&self, version: u64) -> Vec<u32> {
-        let behind = self.by_id.iter().filter(|(_, member)| member.acknowledged < version);
+        let behind =
+            self.by_id.iter().filter(|(_, wire)| wire.acknowledged.load(Relaxed) < version);
         behind.map(|(id, _)| *id).collect()
     }
 }
@@ -54,14 +40,8 @@ pub enum Holder {
 }
 
 #[derive(Default)]
-struct Holders {
-    caller: bool,
-    handlers: usize,
-}
-
-#[derive(Default)]
 pub struct Subscriptions {
-    patterns: BTreeMap<Vec<u8>, Holders>,
+    patterns: BTreeMap<Vec<u8>, Vec<Holder>>,
     changes: u64,
 }
 
@@ -82,36 +62,30 @@ impl Subscriptions {
         Control::Subscriptions { version: self.version(), patterns: self.patterns() }
     }
 
+    /// The caller holds a pattern once, however often it subscribes.
     pub fn add(&mut self, pattern: &[u8], holder: Holder) -> Result<()> {
         if !self.patterns.contains_key(pattern) {
-            if self.patterns.len() == MOST_PATTERNS {
-                bail!(
-                    Limit,
-                    "{} patterns are needed; the limit is {MOST_PATTERNS}",
-                    MOST_PATTERNS + 1
-                );
+            let needed = self.patterns.len() + 1;
+            if needed > MOST_PATTERNS {
+                bail!(Limit, "{needed} patterns are needed; the limit is {MOST_PATTERNS}");
             }
             self.changes += 1;
         }
         let holders = self.patterns.entry(pattern.to_vec()).or_default();
-        match holder {
-            Holder::Caller => holders.caller = true,
-            Holder::Handler => holders.handlers += 1,
+        if holder == Holder::Handler || !holders.contains(&holder) {
+            holders.push(holder);
         }
         Ok(())
     }
 
     pub fn remove(&mut self, pattern: &[u8], holder: Holder) -> Result<()> {
-        let holders = match (self.patterns.get_mut(pattern), holder) {
-            (Some(holders), Holder::Caller) if holders.caller => holders,
-            (Some(holders), Holder::Handler) if holders.handlers > 0 => holders,
-            _ => bail!(NotFound, "it is not subscribed to"),
-        };
-        match holder {
-            Holder::Caller => holders.caller = false,
-            Holder::Handler => holders.handlers -= 1,
-        }
-        if !holders.caller && holders.handlers == 0 {
+        let found = self
+            .patterns
+            .get_mut(pattern)
+            .and_then(|holders| Some((holders.iter().position(|each| *each == holder)?, holders)));
+        let Some((index, holders)) = found else { bail!(NotFound, "it is not subscribed to") };
+        holders.swap_remove(index);
+        if holders.is_empty() {
             self.patterns.remove(pattern);
             self.changes += 1;
         }

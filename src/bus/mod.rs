@@ -39,17 +39,16 @@ use self::dial::ROUND_TRIP;
 use self::event::RESERVED_PREFIX;
 pub use self::event::{Event, EventKind, SPARE_BYTES};
 use self::format::frame::Frame;
-use self::format::greeting::{Generation, Greeting};
+use self::format::greeting::Greeting;
 pub use self::handlers::Callback;
 use self::handlers::Handlers;
-use self::members::Holder;
+use self::members::{Holder, Members};
 use self::node::Node;
+use self::options::DEFAULT_MAX_EVENT;
 pub use self::options::{Options, Standalone, Topology, Transport};
 use self::ranks::Membership;
 use self::reactor::RunningNode;
-use crate::job::Job;
 use crate::net::{Token, random_bytes};
-use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
 use crate::text::{numbered, quoted};
@@ -74,19 +73,28 @@ pub struct Peer {
     pub queued: usize,
 }
 
-/// What tells one node from the others.
-struct Identity {
-    bus: Vec<u8>,
-    id: u32,
-    generation: Option<Generation>,
-    token: Option<Token>,
-    neighbours: usize,
+/// That of a node with no job and no listener.
+fn greeting(options: &Options, id: u32, neighbours: usize) -> Result<Greeting> {
+    Ok(Greeting {
+        bus: options.name.clone(),
+        id,
+        instance: u64::from_le_bytes(random_bytes()?),
+        generation: None,
+        topology: options.topology,
+        transport: options.transport,
+        max_event: if options.max_event == 0 { DEFAULT_MAX_EVENT } else { options.max_event },
+        queue: options.queue_size(neighbours),
+        queue_is_chosen: options.max_queued_bytes != 0,
+        local_name: String::new(),
+        labels: options.labels.clone(),
+    })
 }
 
-/// It comes in a `ProcessLocal`, since a fork has none of its threads but shares its rings.
+/// Keep it in a `ProcessLocal`, since a fork has none of its threads but shares its rings.
 pub struct Bus {
     node: Arc<Node>,
-    address: String,
+    /// Empty if the node does not listen.
+    pub address: String,
     handlers: Arc<Handlers>,
     running: RunningNode,
     membership: Mutex<Option<Membership>>,
@@ -95,74 +103,34 @@ pub struct Bus {
 }
 
 impl Bus {
-    /// Opens this rank's node. Returns once it is linked to every live neighbour.
-    pub fn in_job(options: &Options, job: &Job, deadline: Deadline) -> Result<ProcessLocal<Self>> {
-        options.check()?;
-        ranks::open(options, job, deadline).map(ProcessLocal::new)
-    }
-
     /// Opens a node with no job. Returns once it is linked to all that it attaches to.
-    pub fn standalone(
-        options: &Options,
-        own: &Standalone,
-        deadline: Deadline,
-    ) -> Result<ProcessLocal<Self>> {
-        Self::open_standalone(options, own, deadline).map(ProcessLocal::new)
-    }
-
-    fn open_standalone(options: &Options, own: &Standalone, deadline: Deadline) -> Result<Self> {
+    pub fn standalone(options: &Options, own: &Standalone, deadline: Deadline) -> Result<Self> {
         options.check()?;
-        let listen =
-            own.listen.as_ref().map(|address| BusAddress::parse(address, options.transport));
+        let transport = options.transport;
+        let listen = own.listen.as_ref().map(|address| BusAddress::parse(address, transport));
         let listen = listen.transpose().map_err(|why| why.context("listen"))?;
         for address in &own.attach {
-            BusAddress::parse_peer(address, options.transport)
-                .map_err(|why| why.context("attach"))?;
+            BusAddress::parse_peer(address, transport).map_err(|why| why.context("attach"))?;
         }
-        let identity = Identity {
-            bus: options.name.clone(),
-            id: own.id,
-            generation: None,
-            token: own.token.clone(),
-            neighbours: own.attach.len(),
-        };
-        let listeners =
-            listen.map(|address| Listeners::open(&address, options.transport)).transpose()?;
-        let bus = Self::start(options, identity, listeners.unwrap_or_default())?;
+        let listeners = listen.map(|address| Listeners::open(&address, transport)).transpose()?;
+        let me = greeting(options, own.id, own.attach.len())?;
+        let bus = Self::start(options, me, own.token.clone(), listeners.unwrap_or_default())?;
         own.attach.iter().try_for_each(|address| bus.attach(address, deadline))?;
         Ok(bus)
     }
 
-    fn start(options: &Options, identity: Identity, listeners: Listeners) -> Result<Self> {
-        let Listeners { sockets, local_name, address } = listeners;
-        let me = Greeting {
-            bus: identity.bus,
-            id: identity.id,
-            instance: u64::from_le_bytes(random_bytes()?),
-            generation: identity.generation,
-            topology: options.topology,
-            transport: options.transport,
-            max_event: options.event_limit(),
-            queue: options.queue_size(identity.neighbours),
-            queue_is_chosen: options.max_queued_bytes != 0,
-            local_name,
-            labels: options.labels.clone(),
-        };
-        let running = RunningNode::start(me, identity.token, options, sockets)?;
+    fn start(options: &Options, me: Greeting, token: Option<Token>, at: Listeners) -> Result<Self> {
+        let Listeners { sockets, local_name, address } = at;
+        let running = RunningNode::start(Greeting { local_name, ..me }, token, options, sockets)?;
         Ok(Self {
             node: running.node.clone(),
+            handlers: Arc::new(Handlers::new(running.node.clone())),
             running,
             address,
-            handlers: Arc::default(),
             membership: Mutex::new(None),
             dispatcher: Mutex::new(None),
             is_dispatching: AtomicBool::new(false),
         })
-    }
-
-    /// Empty if the node does not listen.
-    pub fn address(&self) -> &str {
-        &self.address
     }
 
     pub fn attach(&self, address: &str, deadline: Deadline) -> Result<()> {
@@ -221,15 +189,18 @@ impl Bus {
     }
 
     fn wait_until_in_force(&self, pattern: &[u8], version: u64, deadline: Deadline) -> Result<()> {
-        self.node.wait_for_members(deadline.at_least(ROUND_TRIP), |members| {
-            let behind = members.behind(version);
-            // No peer sends the library's own events.
-            if behind.is_empty() || pattern.starts_with(RESERVED_PREFIX) {
-                return Ok(());
-            }
+        // No peer sends the library's own events.
+        if pattern.starts_with(RESERVED_PREFIX) {
+            return Ok(());
+        }
+        let is_in_force = |members: &Members| members.behind(version).is_empty();
+        let behind =
+            self.node.members_when(deadline.at_least(ROUND_TRIP), is_in_force)?.behind(version);
+        if !behind.is_empty() {
             let (peers, pattern) = (numbered(self.node.noun, behind), quoted(pattern));
-            bail!(Timeout, "{peers} did not confirm the subscription to {pattern}")
-        })
+            bail!(Timeout, "{peers} did not confirm the subscription to {pattern}");
+        }
+        Ok(())
     }
 
     pub fn subscribe(&self, pattern: &[u8], deadline: Deadline) -> Result<()> {
@@ -268,19 +239,14 @@ impl Bus {
     }
 
     pub fn off(&self, id: u64) -> Result<()> {
-        let Some(pattern) = self.handlers.remove(id) else {
-            bail!(NotFound, "handler {id} was never added, is off already, or has run once");
-        };
-        self.node.release_pattern(&pattern);
-        Ok(())
+        self.handlers.remove(id)
     }
 
     /// Runs handlers on this thread. Returns the number of events taken.
     pub fn poll(&self, deadline: Deadline) -> Result<usize> {
         self.check_not_dispatching()?;
         // A destroy on another thread frees the bus as soon as this poll's turn is over.
-        let (handlers, node) = (self.handlers.clone(), self.node.clone());
-        handlers.poll(&node, deadline)
+        self.handlers.clone().poll(deadline)
     }
 
     /// Runs handlers on a thread of their own from now on.
@@ -288,8 +254,8 @@ impl Bus {
         self.node.check_open()?;
         let mut dispatcher = self.dispatcher.lock();
         if dispatcher.is_none() {
-            let (node, handlers) = (self.node.clone(), self.handlers.clone());
-            let dispatch = move || while handlers.poll(&node, Deadline::Never).is_ok() {};
+            let handlers = self.handlers.clone();
+            let dispatch = move || while handlers.poll(Deadline::Never).is_ok() {};
             *dispatcher = Some(sys::thread::spawn("pcoord-dispatch", dispatch)?);
             self.is_dispatching.store(true, Relaxed);
         }
@@ -297,26 +263,23 @@ impl Bus {
     }
 
     pub fn wait_for_peers(&self, count: usize, deadline: Deadline) -> Result<()> {
-        self.node.wait_for_members(deadline, |members| {
-            let linked = members.settled_count();
-            if linked < count {
-                let peers = numbered(self.node.noun, members.by_id.keys().copied());
-                bail!(Timeout, "{linked} of {count} peers are linked: {peers}");
-            }
-            Ok(())
-        })
+        let members =
+            self.node.members_when(deadline, |members| members.settled_count() >= count)?;
+        let linked = members.settled_count();
+        if linked < count {
+            let peers = numbered(self.node.noun, members.by_id.keys().copied());
+            bail!(Timeout, "{linked} of {count} peers are linked: {peers}");
+        }
+        Ok(())
     }
 
     pub fn stats(&self) -> Stats {
         let unhandled = self.handlers.unhandled() + self.node.inbox.lock().forgotten;
-        let members = self.node.members.lock();
-        let mut outbox = self.node.outbox.lock();
-        let active = members.by_id.iter().filter(|(_, member)| member.is_active);
-        let peers = active.map(|(&id, member)| Peer {
-            id,
-            transport: member.wire.mirrored.as_ref().map_or(Transport::Local, |_| Transport::Tcp),
-            labels: member.greeting.labels.clone(),
-            queued: outbox.queued(id),
+        let (members, mut outbox) = (self.node.members.lock(), self.node.outbox.lock());
+        let peers = members.by_id.iter().filter_map(|(&id, wire)| {
+            let transport = wire.mirrored.as_ref().map_or(Transport::Local, |_| Transport::Tcp);
+            let (labels, queued) = (wire.peer.labels.clone(), outbox.to(id)?.queued());
+            Some(Peer { id, transport, labels, queued })
         });
         Stats { peers: peers.collect(), missed: outbox.missed, unhandled }
     }

@@ -20,7 +20,6 @@ use super::inbox::EventInbox;
 use super::members::{Holder, Members, Subscriptions};
 use super::options::{Options, Transport};
 use super::outbox::{Emitted, Outbox, Outlet};
-use super::pattern::Filter;
 use super::ring::{Reader, Rings};
 use super::waker::{Awaited, Wakers};
 use super::wire::OtherEnd;
@@ -28,7 +27,7 @@ use crate::net::{Token, stream};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event as Flag;
 use crate::sys::spin::{Pause, Policy, Spinner, Traffic};
-use crate::sys::sync::{Condvar, Mutex};
+use crate::sys::sync::{Condvar, Mutex, MutexGuard};
 use crate::text::{numbered, quoted};
 use crate::{Deadline, Kind, Result, bail, sys};
 
@@ -83,13 +82,9 @@ impl Node {
         if options.hear_self {
             let ring = Rings::create(me.queue)?.0.outgoing;
             let other_end = OtherEnd::Own(reactor.clone(), wakers.clone());
-            let filter = Filter::new(members.subscriptions.patterns());
-            inbox.add_stream(
-                me.id,
-                Reader::new(ring.clone(), me.id, me.max_event),
-                other_end.clone(),
-            );
-            outbox.add(Outlet::new(me.id, ring, other_end, filter, me.max_event));
+            let reader = Reader::new(ring.clone(), me.id, me.max_event);
+            inbox.add_stream(me.id, reader, other_end.clone());
+            outbox.add(Outlet::new(&me, ring, other_end, members.subscriptions.patterns()));
         }
         Ok(Self {
             me,
@@ -170,31 +165,23 @@ impl Node {
         let before = subscriptions.version();
         change(subscriptions)?;
         if subscriptions.version() != before {
-            by_id.values().for_each(|member| member.wire.send(subscriptions.message()));
-            self.outbox.lock().set_filter(self.me.id, Filter::new(subscriptions.patterns()));
+            by_id.values().for_each(|wire| wire.send(subscriptions.message()));
+            self.outbox.lock().set_filter(self.me.id, subscriptions.patterns());
         }
         Ok(subscriptions.version())
     }
 
-    /// Gives up a handler's share in a subscription.
-    pub fn release_pattern(&self, pattern: &[u8]) {
-        let _ = self.resubscribe(|subscriptions| subscriptions.remove(pattern, Holder::Handler));
-    }
-
-    /// Waits until `ready` is `Ok`. Its last error is the result at the deadline.
-    pub fn wait_for_members(
+    /// The members once they are `ready`, or else as they are at the deadline.
+    pub fn members_when(
         &self,
         deadline: Deadline,
-        mut ready: impl FnMut(&Members) -> Result<()>,
-    ) -> Result<()> {
+        mut ready: impl FnMut(&Members) -> bool,
+    ) -> Result<MutexGuard<'_, Members>> {
         let mut members = self.members.lock();
-        loop {
-            self.check_open()?;
-            match ready(&members) {
-                Err(_) if !deadline.expired() => deadline.wait(&self.changed, &mut members),
-                outcome => return outcome,
-            };
+        while self.check_open().is_ok() && !ready(&members) && !deadline.expired() {
+            self.changed.wait_until(&mut members, deadline);
         }
+        self.check_open().map(|()| members)
     }
 
     #[inline]
@@ -213,7 +200,9 @@ impl Node {
     #[inline]
     fn try_emit(&self, outbox: &mut Outbox, to: Option<u32>, frame: &Frame<'_>) -> Result<bool> {
         self.check_open()?;
-        let Emitted::Yes { unsent, unfinished } = outbox.emit(to, frame)? else { return Ok(false) };
+        let Some(Emitted { unsent, unfinished }) = outbox.emit(to, frame)? else {
+            return Ok(false);
+        };
         if unfinished {
             self.pass_pieces(outbox);
         }

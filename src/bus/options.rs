@@ -8,7 +8,7 @@ pub const LARGEST_EVENT: usize = 1 << 30;
 pub const SMALLEST_QUEUE: usize = 4 << 10;
 pub const LARGEST_QUEUE: usize = 1 << 30;
 pub const MOST_LABELS: usize = 64;
-const DEFAULT_MAX_EVENT: usize = 64 << 20;
+pub const DEFAULT_MAX_EVENT: usize = 64 << 20;
 /// A node's default queues share this, within the range below.
 const DEFAULT_QUEUE_TOTAL: usize = 32 << 20;
 const DEFAULT_QUEUE_RANGE: (usize, usize) = (256 << 10, 4 << 20);
@@ -103,10 +103,6 @@ impl Options {
         check_length("the bus's name", &self.name)?;
         self.labels.iter().try_for_each(|label| check_length("label", label))?;
         self.subscribe.iter().try_for_each(|pattern| pattern::check(pattern))
-    }
-
-    pub(super) fn event_limit(&self) -> usize {
-        if self.max_event == 0 { DEFAULT_MAX_EVENT } else { self.max_event }
     }
 
     pub(super) fn queue_size(&self, neighbours: usize) -> usize {

@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::format::control::Control;
 use super::format::frame::Frame;
+use super::format::greeting::Greeting;
 use super::pattern::Filter;
 use super::ring::{Ring, Writer};
 use super::waker::Awaited;
 use super::wire::OtherEnd;
-use crate::{Result, bail};
+use crate::{Result, bail, sys};
 
 /// A burst over TCP is sent whenever this much has gathered.
 const BATCH_BYTES: u64 = 64 << 10;
@@ -20,8 +21,8 @@ const MOST_ABSENT: usize = 256;
 /// The way to one peer.
 pub struct Outlet {
     id: u32,
-    writer: Writer,
-    other_end: OtherEnd,
+    pub writer: Writer,
+    pub other_end: OtherEnd,
     filter: Filter,
     max_event: usize,
     /// The one large frame that is passing through the ring in pieces, and how much of it has.
@@ -34,15 +35,21 @@ pub struct Outlet {
 }
 
 impl Outlet {
-    pub fn new(id: u32, ring: Ring, other_end: OtherEnd, filter: Filter, max_event: usize) -> Self {
-        let writer = Writer::new(ring);
+    pub fn new(peer: &Greeting, ring: Ring, other_end: OtherEnd, patterns: Vec<Vec<u8>>) -> Self {
+        let Greeting { id, max_event, .. } = *peer;
+        let (writer, filter) = (Writer::new(ring), Filter::new(patterns));
         let (large, emitted, is_open, is_chosen) = (None, 0, true, false);
         Self { id, writer, other_end, filter, max_event, large, emitted, is_open, is_chosen }
     }
 
-    fn close(&mut self) {
+    pub fn close(&mut self) {
         self.is_open = false;
         self.large = None;
+    }
+
+    /// The bytes that the peer is not known to have taken.
+    pub fn queued(&self) -> usize {
+        self.writer.unread() + self.large.as_ref().map_or(0, |(frame, done)| frame.len() - done)
     }
 
     #[inline(always)]
@@ -91,13 +98,11 @@ struct Absent {
     missed: u64,
 }
 
-pub enum Emitted {
-    /// `unsent`: the TCP links in whose rings it waits. `unfinished`: it needs `pass_pieces`.
-    Yes {
-        unsent: usize,
-        unfinished: bool,
-    },
-    NoRoom,
+pub struct Emitted {
+    /// The TCP links in whose rings it waits.
+    pub unsent: usize,
+    /// It needs `pass_pieces`.
+    pub unfinished: bool,
 }
 
 pub struct Outbox {
@@ -105,7 +110,7 @@ pub struct Outbox {
     outlets: Vec<Outlet>,
     absent: Vec<Absent>,
     /// Every id that may be sent to, linked now or not.
-    known: HashSet<u32>,
+    pub known: HashSet<u32>,
     /// Events that peers may have missed, in all.
     pub missed: u64,
 }
@@ -118,13 +123,9 @@ impl Outbox {
     /// Returns how many events the peer missed since it was lost.
     pub fn add(&mut self, outlet: Outlet) -> u64 {
         let earlier = self.absent.iter().position(|absent| absent.id == outlet.id);
-        self.expect(outlet.id);
+        self.known.insert(outlet.id);
         self.outlets.push(outlet);
         earlier.map_or(0, |index| self.absent.remove(index).missed)
-    }
-
-    pub fn expect(&mut self, id: u32) {
-        self.known.insert(id);
     }
 
     /// Returns how many events the peer is not known to have taken.
@@ -146,42 +147,23 @@ impl Outbox {
         self.outlets.clear();
     }
 
-    fn find(&mut self, id: u32) -> Option<&mut Outlet> {
+    pub fn to(&mut self, id: u32) -> Option<&mut Outlet> {
         self.outlets.iter_mut().find(|outlet| outlet.id == id)
     }
 
-    #[cfg(test)]
-    pub fn ring_to(&mut self, id: u32) -> (&mut Writer, &OtherEnd) {
-        self.find(id).map(|outlet| (&mut outlet.writer, &outlet.other_end)).expect("a link")
-    }
-
-    pub fn set_filter(&mut self, id: u32, filter: Filter) {
-        if let Some(outlet) = self.find(id) {
-            outlet.filter = filter;
-        }
-    }
-
-    pub fn stop_emitting_to(&mut self, id: u32) {
-        if let Some(outlet) = self.find(id) {
-            outlet.close();
+    pub fn set_filter(&mut self, id: u32, patterns: Vec<Vec<u8>>) {
+        if let Some(outlet) = self.to(id) {
+            outlet.filter = Filter::new(patterns);
         }
     }
 
     pub fn is_unfinished(&mut self, id: u32) -> bool {
-        self.find(id).is_some_and(|outlet| outlet.large.is_some())
+        self.to(id).is_some_and(|outlet| outlet.large.is_some())
     }
 
-    /// The bytes that the peer is not known to have taken.
-    pub fn queued(&mut self, id: u32) -> usize {
-        self.find(id).map_or(0, |outlet| {
-            let rest = outlet.large.as_ref().map_or(0, |(frame, done)| frame.len() - done);
-            outlet.writer.unread() + rest
-        })
-    }
-
-    /// Gives the frame to all who should have it, or to none.
+    /// Gives the frame to all who should have it, or to none if one of them has no room.
     #[inline]
-    pub fn emit(&mut self, to: Option<u32>, frame: &Frame<'_>) -> Result<Emitted> {
+    pub fn emit(&mut self, to: Option<u32>, frame: &Frame<'_>) -> Result<Option<Emitted>> {
         let (noun, size) = (self.noun, frame.size());
         let wants =
             |id, filter: &Filter| to.map_or_else(|| filter.passes(frame.name), |to| to == id);
@@ -200,7 +182,7 @@ impl Outbox {
             needs_copy |= outlet.room(size) < size;
         }
         if is_blocked {
-            return Ok(Emitted::NoRoom);
+            return Ok(None);
         }
         if let Some(to) = to.filter(|to| !is_wanted && !self.known.contains(to)) {
             bail!(NotFound, "{noun} {to} is not a neighbour, and has never been one");
@@ -224,10 +206,10 @@ impl Outbox {
             absent.missed += missed;
             self.missed += missed;
         }
-        Ok(Emitted::Yes { unsent, unfinished: needs_copy })
+        Ok(Some(Emitted { unsent, unfinished: needs_copy }))
     }
 
-    /// After `Emitted::NoRoom`: who had none. Those over TCP are asked for their latest credit.
+    /// After an `emit` that found no room: who had none. Those over TCP are asked for their latest credit.
     pub fn press_laggards(&mut self, size: usize) -> Vec<u32> {
         let mut laggards = Vec::new();
         for outlet in self.outlets.iter_mut().filter(|outlet| outlet.is_chosen) {
@@ -265,10 +247,9 @@ impl Outbox {
 /// One copy, however many peers need it.
 #[cold]
 fn copy_of(frame: &Frame<'_>) -> Result<Arc<Vec<u8>>> {
-    let mut copy = Vec::new();
-    if copy.try_reserve_exact(frame.size()).is_err() {
+    let Ok(mut copy) = sys::allocate::with_capacity(frame.size()) else {
         bail!(Limit, "there is no memory to queue its {} bytes", frame.data.len());
-    }
+    };
     frame.parts().iter().for_each(|part| copy.extend_from_slice(part));
     Ok(Arc::new(copy))
 }

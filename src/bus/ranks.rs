@@ -10,16 +10,16 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::address::{BusAddress, LOCAL_SCHEME, Listeners};
+use super::address::{BusAddress, Listeners};
 use super::dial::{self, ROUND_TRIP};
 use super::event::{Event, EventKind};
-use super::format::greeting::Generation;
+use super::format::greeting::{Generation, Greeting};
 use super::format::roster::{self, Record};
 use super::members::Members;
 use super::node::Node;
 use super::options::{Options, Transport};
 use super::reactor::RunningNode;
-use super::{Bus, Identity};
+use super::{Bus, greeting};
 use crate::job::Job;
 use crate::net::codec::{Reader, Writer};
 use crate::net::{Address, Backoff};
@@ -34,21 +34,22 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 const ROSTERS: &str = "\0bus/roster/";
 const MOST_BUSES_SEARCHED: usize = 64;
 
-pub fn open(options: &Options, job: &Job, deadline: Deadline) -> Result<Bus> {
-    let (store, info) = (job.store(), job.info());
-    // The ranks' nth buses of a name belong together. Keys that begin with a zero byte are hidden.
-    // All of a rank's lives share one counter, so that restarts do not fill the store.
-    let restarts = store.restarts();
-    let counter = [format!("\0bus/opened/{}/", info.rank).as_bytes(), &options.name].concat();
-    let opened = store.try_get(&counter, deadline.at_least(ROUND_TRIP))?;
-    let nth = opened.map_or(Ok(0), |count| opened_in_this_life(&count, restarts))? + 1;
-    let roster = [format!("{ROSTERS}{nth}/").as_bytes(), &options.name].concat();
-    let bus = open_nth(options, job, nth, roster, deadline)?;
-    // Counted only now, so that an open that failed can be repeated.
-    let mut count = Vec::new();
-    count.u64(nth).u32(restarts);
-    store.set(&counter, &count, deadline.at_least(ROUND_TRIP))?;
-    Ok(bus)
+impl Bus {
+    /// Opens this rank's node. Returns once it is linked to every live neighbour.
+    pub fn in_job(options: &Options, job: &Job, deadline: Deadline) -> Result<Self> {
+        options.check()?;
+        // The ranks' nth buses of a name belong together. Keys that begin with a zero byte are
+        // hidden. All of a rank's lives share one counter, so that restarts do not fill the store.
+        let (store, restarts) = (&job.store, job.store.restarts());
+        let counter =
+            [format!("\0bus/opened/{}/", job.info.rank).as_bytes(), &options.name].concat();
+        let opened = store.try_get(&counter, deadline.at_least(ROUND_TRIP))?;
+        let nth = opened.map_or(Ok(0), |count| opened_in_this_life(&count, restarts))? + 1;
+        let bus = open_nth(options, job, nth, deadline)?;
+        // Counted only now, so that an open that failed can be repeated.
+        store.set(&counter, Vec::new().u64(nth).u32(restarts), deadline.at_least(ROUND_TRIP))?;
+        Ok(bus)
+    }
 }
 
 fn opened_in_this_life(count: &[u8], restarts: u32) -> Result<u64> {
@@ -57,62 +58,43 @@ fn opened_in_this_life(count: &[u8], restarts: u32) -> Result<u64> {
     Ok(if counted_at == restarts { opened } else { 0 })
 }
 
-/// If another rank writes in between, this is left to the next restart.
-fn prune_roster(store: &Store, key: &[u8], deadline: Deadline) -> Result<()> {
-    let Some(all) = store.try_get(key, deadline)? else { return Ok(()) };
-    store.compare_set(key, Some(&all), &roster::latest_only(&all)?, deadline).map(drop)
-}
-
-fn open_nth(
-    options: &Options,
-    job: &Job,
-    nth: u64,
-    key: Vec<u8>,
-    deadline: Deadline,
-) -> Result<Bus> {
+fn open_nth(options: &Options, job: &Job, nth: u64, deadline: Deadline) -> Result<Bus> {
     static SERIAL: AtomicU32 = AtomicU32::new(0);
-    let (store, info) = (job.store(), job.info());
-    let is_neighbour = |rank: &u32| options.topology.links(info.rank, *rank);
-    let neighbours: Vec<u32> = (0..info.world_size).filter(is_neighbour).collect();
-    let generation =
-        Generation { restarts: store.restarts(), serial: SERIAL.fetch_add(1, Relaxed) };
-    let identity = Identity {
+    let (Job { store, info, token, .. }, restarts) = (job, job.store.restarts());
+    let me = Greeting {
         bus: [&options.name, format!("#{nth}").as_bytes()].concat(),
-        id: info.rank,
-        generation: Some(generation),
-        token: job.token().cloned(),
+        generation: Some(Generation { restarts, serial: SERIAL.fetch_add(1, Relaxed) }),
         // Both ends of a star's link must allow for the size of its centre.
-        neighbours: info.world_size as usize - 1,
+        ..greeting(options, info.rank, info.world_size as usize - 1)?
     };
-    if neighbours.is_empty() {
-        return Bus::start(options, identity, Listeners::default());
+    let is_neighbour = |rank: &u32| options.topology.links(info.rank, *rank);
+    let missing: Vec<u32> = (0..info.world_size).filter(is_neighbour).collect();
+    if missing.is_empty() {
+        return Bus::start(options, me, token.clone(), Listeners::default());
     }
     let listen = match options.transport {
         Transport::Local => BusAddress::Local(String::new()),
-        _ => BusAddress::Tcp(Address::Numeric((job.host_ip(), 0).into())),
+        _ => BusAddress::Tcp(Address::Numeric((job.host_ip, 0).into())),
     };
-    let bus = Bus::start(options, identity, Listeners::open(&listen, options.transport)?)?;
-    let node = &bus.node;
-    neighbours.iter().for_each(|rank| node.outbox.lock().expect(*rank));
-    let membership = Membership::new(node, store, key)?;
-    let address = if bus.address.starts_with(LOCAL_SCHEME) { "" } else { &bus.address };
+    let bus = Bus::start(options, me, token.clone(), Listeners::open(&listen, options.transport)?)?;
+    bus.node.outbox.lock().known.extend(&missing);
+    let key = [format!("{ROSTERS}{nth}/").as_bytes(), &options.name].concat();
+    let membership = Membership::new(&bus.node, store, key.clone())?;
+    let is_local = options.transport == Transport::Local;
     let listening = Record {
-        local_name: node.me.local_name.clone(),
-        address: address.to_owned(),
+        local_name: bus.node.me.local_name.clone(),
+        address: if is_local { String::new() } else { bus.address.clone() },
         ..membership.departure.clone()
     };
-    store.append(&membership.key, &listening.encode(), deadline.at_least(ROUND_TRIP))?;
-    if generation.restarts > 0 {
-        prune_roster(store, &membership.key, deadline.at_least(ROUND_TRIP))?;
+    let soon = || deadline.at_least(ROUND_TRIP);
+    store.append(&key, &listening.encode(), soon())?;
+    if restarts > 0
+        && let Some(all) = store.try_get(&key, soon())?
+    {
+        // If another rank writes in between, this is left to the next restart.
+        store.compare_set(&key, Some(&all), &roster::latest_only(&all)?, soon())?;
     }
-    Linking {
-        running: &bus.running,
-        node,
-        membership: &membership,
-        missing: neighbours,
-        failure: None,
-    }
-    .run(deadline)?;
+    Linking { bus: &bus, membership: &membership, missing, failure: None }.run(deadline)?;
     *bus.membership.lock() = Some(membership);
     Ok(bus)
 }
@@ -128,12 +110,11 @@ struct News {
 
 /// A node's standing in its job.
 pub struct Membership {
+    /// A view of its own, so that the watch's calls can be cut short.
     store: Store,
     key: Vec<u8>,
     departure: Record,
     news: Arc<Mutex<News>>,
-    /// For the watch's own calls, so that they can be cut short.
-    view: Store,
     _watch: Watch,
 }
 
@@ -152,7 +133,7 @@ impl Membership {
         })?;
         let departure =
             Record { rank: node.me.id, instance: node.me.instance, ..Record::default() };
-        Ok(Self { store: store.clone(), key, departure, news, view, _watch: watch })
+        Ok(Self { store: view, key, departure, news, _watch: watch })
     }
 
     /// Tells ranks that are restarted later not to wait for this one.
@@ -163,7 +144,7 @@ impl Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        self.view.shutdown();
+        self.store.shutdown();
     }
 }
 
@@ -184,12 +165,10 @@ impl News {
 
 /// A frozen rank keeps its sockets open, so only the job can tell that it is lost.
 fn sever_if_lost(node: &Node, store: &Store, rank: u32, why: &str) {
-    let link =
-        node.members.lock().by_id.get(&rank).map(|it| (it.wire.clone(), it.greeting.clone()));
-    let Some((wire, greeting)) = link else { return };
+    let Some(wire) = node.members.lock().by_id.get(&rank).cloned() else { return };
     // The news may be old, and the link the replacement's.
     let Ok(status) = store.status(Deadline::Never) else { return };
-    let restarts = greeting.generation.unwrap_or_default().restarts;
+    let restarts = wire.peer.generation.unwrap_or_default().restarts;
     let member = status.members.get(rank as usize);
     if member.is_some_and(|member| member.restarts > restarts || member.state == MemberState::Lost)
     {
@@ -200,8 +179,7 @@ fn sever_if_lost(node: &Node, store: &Store, rank: u32, why: &str) {
 
 /// The work of linking to every live neighbour.
 struct Linking<'a> {
-    running: &'a RunningNode,
-    node: &'a Node,
+    bus: &'a Bus,
     membership: &'a Membership,
     missing: Vec<u32>,
     /// The latest call that failed.
@@ -219,22 +197,17 @@ impl Linking<'_> {
             }
             self.report_those_gone(deadline)?;
             let pause = if must_call { Deadline::after(backoff.next_pause()) } else { deadline };
-            let _ = self.node.wait_for_members(pause.min(deadline), |members| {
+            let mut members = self.bus.node.members_when(pause.min(deadline), |members| {
                 self.missing.retain(|rank| !is_accounted_for(members, *rank));
                 let news = self.membership.news.lock();
                 let has_news = news.count != news_count || news.end.is_some();
-                if self.missing.is_empty() || has_news || members.mismatch.is_some() {
-                    return Ok(());
-                }
-                Err(Kind::Timeout.error(""))
-            });
-            self.node.check_open()?;
+                self.missing.is_empty() || has_news || members.mismatch.is_some()
+            })?;
             if self.missing.is_empty() {
                 return Ok(());
             }
-            if let Some(why) = self.node.members.lock().mismatch.take() {
-                return Err(why);
-            }
+            members.mismatch.take().map_or(Ok(()), Err)?;
+            drop(members);
             let ranks = numbered("rank", self.missing.iter().copied());
             if let Some(why) = &self.membership.news.lock().end {
                 bail!(PeerLost, "{why}, while the bus waited for {ranks}");
@@ -266,7 +239,7 @@ impl Linking<'_> {
             let opened = |rank: u32| records.iter().any(|record| record.rank == rank);
             let stray = records.iter().find(|it| self.missing.binary_search(&it.rank).is_ok())?;
             let (rank, theirs, ours) = (stray.rank, name_of(other)?, name_of(key)?);
-            (!opened(self.node.me.id)).then(|| {
+            (!opened(self.bus.node.me.id)).then(|| {
                 format!("; this bus is named {ours}, but rank {rank} opened one named {theirs}")
             })
         })
@@ -281,15 +254,15 @@ impl Linking<'_> {
             is_earlier &= record.instance != departure.instance;
             latest.insert(record.rank, (is_earlier, record));
         }
-        let mut all_answered = true;
+        let (node, mut all_answered) = (&self.bus.node, true);
         for &rank in &self.missing {
             match latest.get(&rank) {
                 Some((_, record)) if record.has_left() => {
-                    report_gone(self.node, rank, EventKind::Left, &format!("rank {rank} left"));
+                    report_gone(node, rank, EventKind::Left, &format!("rank {rank} left"));
                 }
                 Some((true, record)) => {
                     let limit = deadline.at_least(ROUND_TRIP).min(Deadline::after(*patience));
-                    let Err(why) = call(self.running, record, limit) else { continue };
+                    let Err(why) = call(&self.bus.running, record, limit) else { continue };
                     match why.kind {
                         Kind::Invalid | Kind::System | Kind::Limit | Kind::Closed => {
                             return Err(why);
@@ -311,7 +284,7 @@ impl Linking<'_> {
     }
 
     fn report_those_gone(&mut self, deadline: Deadline) -> Result<()> {
-        let members = self.node.members.lock();
+        let members = self.bus.node.members.lock();
         self.missing.retain(|rank| !is_accounted_for(&members, *rank));
         drop(members);
         let gone = self.membership.news.lock().gone.clone();
@@ -325,7 +298,7 @@ impl Linking<'_> {
             if let (Some((kind, why)), Some(MemberState::Left | MemberState::Lost)) =
                 (gone.get(&rank), state)
             {
-                report_gone(self.node, rank, *kind, why);
+                report_gone(&self.bus.node, rank, *kind, why);
             }
         }
         Ok(())
@@ -346,8 +319,7 @@ fn report_gone(node: &Node, rank: u32, kind: EventKind, text: &str) {
 
 fn call(running: &RunningNode, record: &Record, deadline: Deadline) -> Result<()> {
     let (me, Record { rank, local_name, address, .. }) = (&running.node.me, record);
-    let may_be_local = me.transport.allows(Transport::Local) && !local_name.is_empty();
-    if may_be_local {
+    if me.transport.allows(Transport::Local) && !local_name.is_empty() {
         match dial::call(running, &BusAddress::Local(local_name.clone()), deadline) {
             Err(why) if matches!(why.kind, Kind::Unreachable | Kind::Refused) => {
                 if address.is_empty() {

@@ -1,6 +1,6 @@
 //! The node's thread: it accepts callers, reads every socket, and sees the node out.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, OnceLock};
@@ -12,7 +12,7 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use super::format::SERVICE;
 use super::format::control::Control;
 use super::format::greeting::Greeting;
-use super::link::{Ending, Pause, PeerLink, TIME_TO_START};
+use super::link::{Ending, Pause, PeerLink};
 use super::node::Node;
 use super::options::Options;
 use crate::error::Doing;
@@ -32,6 +32,9 @@ const MOST_PENDING: usize = 512;
 /// How soon after events come over TCP their sender hears which were taken, and how often
 /// unfinished work is looked at. Nothing ticks in an idle node.
 const TICK: Duration = Duration::from_millis(50);
+const TIME_FOR_A_HANDSHAKE: Duration = Duration::from_secs(30);
+/// For a link to start after that. Counted in ticks, so that a suspension of any length costs one.
+const TICKS_TO_START: u32 = 600;
 
 /// What callers ask of the thread.
 #[derive(Default)]
@@ -116,7 +119,7 @@ impl Reactor {
             // The handshake has a limit of its own.
             largest_message: usize::MAX,
             most_pending: MOST_PENDING,
-            handshake_time: TIME_TO_START,
+            handshake_time: TIME_FOR_A_HANDSHAKE,
             failure: format!("{} {} cannot accept a caller", node.noun, node.me.id),
         };
         let mut acceptor = Acceptor::new()?;
@@ -135,7 +138,7 @@ impl Reactor {
             next_tick: Deadline::Never,
             leave_by: None,
         };
-        this.watch(this.node.batcher.timer(), TIMER, Interest::READABLE)
+        this.watch(&this.node.batcher.timer, TIMER, Interest::READABLE)
             .doing("watching a timer")?;
         this.watch(&this.acceptor, ACCEPTOR, Interest::READABLE).doing("watching a listener")?;
         Ok(this)
@@ -201,29 +204,30 @@ impl Reactor {
             // A peer that we have hung up on can still take our request for a nudge, which is lost.
             self.node.heed_nudge();
         }
-        let mut is_busy = false;
-        for link in self.links.values() {
+        for link in self.links.values_mut() {
             link.wire.flush();
-            is_busy |= !link.is_active();
-            if !link.is_active() && link.start_by.expired() {
-                link.wire.sever(Kind::PeerLost.error("it did not finish linking in time"));
+            if !link.is_active() {
+                self.next_tick = Deadline::after(TICK);
+                link.ticks_waited += 1;
+                if link.ticks_waited >= TICKS_TO_START {
+                    link.wire.sever(Kind::PeerLost.error("it did not finish linking in time"));
+                }
             }
-        }
-        if is_busy {
-            self.tick_soon();
         }
     }
 
     fn heed_requests(&mut self) {
-        let requests = std::mem::take(&mut *self.requests.lock());
-        requests.dialled.into_iter().for_each(|link| self.add(link));
+        let mut requests = self.requests.lock();
+        let (dialled, leave_by) = (std::mem::take(&mut requests.dialled), requests.leave_by);
+        drop(requests);
+        dialled.into_iter().for_each(|link| self.add(link));
         self.node.heed_nudge();
-        if let Some(deadline) = requests.leave_by {
-            if self.leave_by.is_none() {
-                self.begin_to_leave();
-            }
-            self.leave_by = Some(deadline.min(self.leave_by.unwrap_or(deadline)));
+        if leave_by.is_some() && self.leave_by.is_none() {
+            self.acceptor.clear();
+            self.links.retain(|_, link| link.is_enlisted());
+            self.links.values().for_each(|link| link.wire.send(Control::Leaving));
         }
+        self.leave_by = leave_by;
     }
 
     fn accept(&mut self) {
@@ -269,10 +273,10 @@ impl Reactor {
 
     fn serve(&mut self, token: Token, is_healthy: bool) {
         let Some(link) = self.links.get_mut(&token) else { return };
-        let before = link.received();
+        let before = link.head;
         let mut pause = link.receive(&self.node, &mut self.scratch, is_healthy);
         link.wire.resume();
-        if link.received() != before {
+        if link.head != before {
             self.tick_soon();
         }
         if let Pause::WantsToEnlist = pause {
@@ -297,28 +301,26 @@ impl Reactor {
 
     /// Lets a link become the one to its peer's id, unless another has a better claim.
     fn enlist(&mut self, token: Token) -> Pause {
-        let (node, peer) = (self.node.clone(), self.links[&token].peer.clone());
-        let (noun, id) = (node.noun, peer.id);
-        let is_rival = |link: &PeerLink| link.is_enlisted() && link.peer.id == id;
+        let (node, wire) = (self.node.clone(), self.links[&token].wire.clone());
+        let (noun, me, peer, id) = (node.noun, node.me.id, &wire.peer, wire.peer.id);
+        let is_rival = |link: &PeerLink| link.is_enlisted() && link.wire.peer.id == id;
         if let Some(rival) = self.links.iter().find(|(_, link)| is_rival(link)).map(|(t, _)| *t) {
             // It may have ended already.
             self.serve(rival, false);
-            if let Some(old) = self.links.get(&rival) {
-                if old.peer.instance == peer.instance && node.me.id < id {
-                    return Pause::Ended(Ending::Lost(
-                        Kind::PeerLost.error("it is linked already"),
-                    ));
+            if let Some(PeerLink { wire: old, .. }) = self.links.get(&rival) {
+                if old.peer.instance == peer.instance && me < id {
+                    let why = Kind::PeerLost.error("it is linked already");
+                    return Pause::Ended(Ending::Lost(why));
                 }
                 if old.peer.instance != peer.instance && old.peer.generation >= peer.generation {
                     if self.unfinished.contains(&rival) {
                         return Pause::TurnIsOver;
                     }
-                    let me = node.me.id;
                     let why = format!("{noun} {me} is linked to another {noun} with the id {id}");
                     return self.links[&token].refuse(Kind::Refused.error(why));
                 }
                 // Its last events come first.
-                old.wire.sever(Kind::PeerLost.error("it has been replaced"));
+                old.sever(Kind::PeerLost.error("it has been replaced"));
                 return Pause::TurnIsOver;
             }
         }
@@ -326,16 +328,10 @@ impl Reactor {
         link.enlist(&node).map_or_else(|why| link.refuse(why), |()| Pause::TurnIsOver)
     }
 
-    fn begin_to_leave(&mut self) {
-        self.acceptor.clear();
-        self.links.retain(|_, link| link.is_enlisted());
-        self.links.values().for_each(|link| link.wire.send(Control::Leaving));
-    }
-
     fn say_goodbyes(&mut self) {
         self.links.retain(|_, link| {
             if !link.has_said_goodbye
-                && !self.node.outbox.lock().is_unfinished(link.peer.id)
+                && !self.node.outbox.lock().is_unfinished(link.wire.peer.id)
                 && link.wire.flush()
             {
                 link.wire.send(Control::Goodbye);
@@ -352,16 +348,12 @@ impl Reactor {
 
     fn check_delivery(&self) -> Result<()> {
         let mut outbox = self.node.outbox.lock();
-        let mut is_short = |link: &PeerLink| {
-            !link.peer_is_leaving
-                && (outbox.is_unfinished(link.peer.id) || !link.wire.is_confirmed())
-        };
-        let short = self.links.values().filter(|link| is_short(link));
-        let mut ids: Vec<_> = short.map(|link| link.peer.id).collect();
+        let wires = self.links.values().filter(|link| !link.peer_is_leaving).map(|link| &link.wire);
+        let short = wires.filter(|wire| outbox.is_unfinished(wire.peer.id) || !wire.is_confirmed());
+        let ids: BTreeSet<_> = short.map(|wire| wire.peer.id).collect();
         if ids.is_empty() {
             return Ok(());
         }
-        ids.sort_unstable();
         bail!(Timeout, "some events may not have reached {}", numbered(self.node.noun, ids))
     }
 }
@@ -373,5 +365,31 @@ impl Drop for Reactor {
         self.node.members.lock().by_id.clear();
         self.node.outbox.lock().clear();
         self.node.inbox.lock().clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::bus::{Transport, greeting};
+
+    #[test]
+    fn a_link_has_its_ticks_to_start_and_a_suspension_is_only_one() {
+        let (options, poll) = (Options::default(), Poll::new().unwrap());
+        let [me, peer] = [0, 1].map(|id| greeting(&options, id, 1).unwrap());
+        let waker = Waker::new(poll.registry(), WAKER).unwrap();
+        let node = Arc::new(Node::new(me, None, &options, waker).unwrap());
+        let (socket, _silent_peer) = UnixStream::pair().unwrap();
+        let link = PeerLink::new(&node, socket.into(), Transport::Local, peer, None).unwrap();
+        let (wire, mut reactor) = (link.wire.clone(), Reactor::new(node, poll, vec![]).unwrap());
+        reactor.add(link);
+        for _ in 0..TICKS_TO_START {
+            assert!(wire.fault.get().is_none());
+            reactor.tick();
+            assert_ne!(reactor.next_tick, Deadline::Never);
+        }
+        assert_eq!(wire.fault.get().unwrap().kind, Kind::PeerLost);
     }
 }

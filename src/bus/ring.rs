@@ -3,8 +3,7 @@
 //! Each end keeps its own position privately and checks the other's, so a peer that garbles the
 //! counters can harm only its own link.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -59,9 +58,9 @@ impl Region for Arc<Mapping> {
 
 #[derive(Clone, Debug)]
 pub struct Ring<R = Arc<Mapping>> {
-    region: R,
+    pub region: R,
     layout: Layout,
-    capacity: usize,
+    pub capacity: usize,
 }
 
 /// The two directions of a link, as one end sees them.
@@ -103,11 +102,6 @@ impl<R: Region> Ring<R> {
         Self { region, layout: region::layout(direction, capacity), capacity }
     }
 
-    #[inline]
-    pub fn capacity(&self) -> usize {
-        self.capacity
-    }
-
     /// A larger frame does not wait for room to hold it whole: it passes in pieces.
     #[inline]
     pub fn largest_whole_frame(&self) -> usize {
@@ -129,8 +123,9 @@ impl<R: Region> Ring<R> {
         self.region.counter(self.layout.taken)
     }
 
+    /// Where these bytes lie in the region: before the wrap, and after it.
     #[inline]
-    fn spans(&self, position: u64, len: usize) -> [Span; 2] {
+    pub fn spans(&self, position: u64, len: usize) -> [Span; 2] {
         let start = position as usize & (self.capacity - 1);
         let before_wrap = len.min(self.capacity - start);
         [(self.layout.data + start, before_wrap), (self.layout.data, len - before_wrap)]
@@ -161,30 +156,6 @@ impl<R: Region> Ring<R> {
                 self.region.read(wrapped, &mut into[len..]);
             }
         }
-    }
-}
-
-impl Ring {
-    /// Sends `prefix`, and then `len` of the ring's bytes.
-    pub fn send(
-        &self,
-        socket: BorrowedFd<'_>,
-        prefix: &[u8],
-        position: u64,
-        len: usize,
-    ) -> io::Result<usize> {
-        sys::send(socket, prefix, &self.region, self.spans(position, len))
-    }
-
-    /// Receives `len` bytes into the ring, and any more into `overflow`.
-    pub fn recv(
-        &self,
-        socket: BorrowedFd<'_>,
-        position: u64,
-        len: usize,
-        overflow: &mut [u8],
-    ) -> io::Result<usize> {
-        sys::recv(socket, &self.region, self.spans(position, len), overflow)
     }
 }
 

@@ -19,9 +19,9 @@ fn open(id: u32, transport: Transport, attach: &[&Bus]) -> Bus {
         max_event: 1000,
         ..Options::default()
     };
-    let attach = attach.iter().map(|bus| bus.address().to_owned()).collect();
+    let attach = attach.iter().map(|bus| bus.address.clone()).collect();
     let own = Standalone { id, listen: Some("127.0.0.1:0".into()), attach, token: None };
-    Bus::open_standalone(&options, &own, soon()).unwrap()
+    Bus::standalone(&options, &own, soon()).unwrap()
 }
 
 fn next_from(bus: &Bus, sender: u32) -> Event {
@@ -48,7 +48,7 @@ fn costs_only_its_link(transport: Transport, why: &str, misbehave: impl FnOnce(&
 }
 
 fn send_raw(bus: &Bus, bytes: &[u8]) {
-    let wire = bus.node.members.lock().by_id[&0].wire.clone();
+    let wire = bus.node.members.lock().by_id[&0].clone();
     assert_eq!(stream::send(&wire.socket, bytes).unwrap(), bytes.len());
 }
 
@@ -60,7 +60,7 @@ fn send_control(bus: &Bus, control: Control) {
 
 fn write_raw(bus: &Bus, bytes: &[u8]) {
     let mut outbox = bus.node.outbox.lock();
-    let (writer, other_end) = outbox.ring_to(0);
+    let outbox::Outlet { writer, other_end, .. } = outbox.to(0).unwrap();
     writer.write([bytes]);
     other_end.tell(waker::Awaited::Events);
 }
@@ -96,7 +96,7 @@ fn a_malformed_event_costs_only_its_link() {
     }
     costs_only_its_link(Transport::Local, "counters are garbled", |bus| {
         let mut outbox = bus.node.outbox.lock();
-        let (writer, other_end) = outbox.ring_to(0);
+        let outbox::Outlet { writer, other_end, .. } = outbox.to(0).unwrap();
         writer.ring.head().store(u64::MAX, Relaxed);
         other_end.tell(waker::Awaited::Events);
     });
@@ -152,10 +152,10 @@ fn a_nudge_lost_during_a_shutdown_does_not_strand_a_large_event() {
     let options = Options { max_queued_bytes: 4096, ..Options::default() };
     let open = |id, attach| {
         let own = Standalone { id, listen: Some("shm://".into()), attach, token: None };
-        Bus::open_standalone(&options, &own, soon()).unwrap()
+        Bus::standalone(&options, &own, soon()).unwrap()
     };
     let sender = open(0, vec![]);
-    let [receiver, bystander] = [1, 2].map(|id| open(id, vec![sender.address().to_owned()]));
+    let [receiver, bystander] = [1, 2].map(|id| open(id, vec![sender.address.clone()]));
     sender.emit(Some(1), b"large", &[7; 20_000], PATIENCE).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| sender.shutdown(soon()).unwrap());
@@ -175,14 +175,35 @@ fn distant_node() -> Bus {
         local_name: crate::net::random_hex().unwrap(),
         sockets: vec![listener.into()],
     };
-    let identity = Identity { bus: vec![], id: 0, generation: None, token: None, neighbours: 1 };
-    Bus::start(&Options::default(), identity, listeners).unwrap()
+    let options = Options::default();
+    Bus::start(&options, greeting(&options, 0, 1).unwrap(), None, listeners).unwrap()
 }
 
 #[test]
 fn a_peer_on_another_host_is_linked_by_tcp_unless_that_is_ruled_out() {
     let distant = distant_node();
     assert_eq!(open(1, Transport::Auto, &[&distant]).stats().peers[0].transport, Transport::Tcp);
-    let error = open(2, Transport::Local, &[]).attach(distant.address(), soon()).unwrap_err();
+    let error = open(2, Transport::Local, &[]).attach(&distant.address, soon()).unwrap_err();
     assert!(error.kind == Kind::Invalid && error.message.contains("differ in host"), "{error}");
+}
+
+#[test]
+fn a_rank_whose_patience_ran_out_during_a_suspension_keeps_the_link() {
+    let options = Options::default();
+    let [callee, caller] = [0, 1].map(|rank| {
+        let listeners = Listeners::open(&BusAddress::Local(String::new()), Transport::Local);
+        let generation = Some(Default::default());
+        let me = Greeting { generation, ..greeting(&options, rank, 1).unwrap() };
+        Bus::start(&options, me, None, listeners.unwrap()).unwrap()
+    });
+    // This stops the callee's thread after the handshake.
+    let stopped = callee.node.inbox.lock();
+    let target = BusAddress::Local(callee.node.me.local_name.clone());
+    let why = dial::call(&caller.running, &target, Deadline::after(Duration::from_secs(2)));
+    drop(stopped);
+    assert!(why.unwrap_err().message.contains("did not finish linking"));
+    callee.wait_for_peers(1, soon()).unwrap();
+    dial::call(&caller.running, &target, soon()).unwrap();
+    caller.emit(Some(0), b"resumed", b"", PATIENCE).unwrap();
+    assert_eq!(next_from(&callee, 1).name(), b"resumed");
 }

@@ -1,4 +1,4 @@
-//! The sending half of a link's socket, which any thread may use and none waits for.
+//! What all threads share of a link: its peer, and its socket's sending half, which none waits for.
 //!
 //! Over TCP the wire mirrors a ring: it sends the bytes that were written to ours, the peer's
 //! thread puts them in a ring of the same size, and its reader's counters come back as credit.
@@ -14,17 +14,19 @@ use std::sync::{Arc, OnceLock};
 use socket2::SockRef;
 
 use super::format::control::Control;
+use super::format::greeting::Greeting;
 use super::ring::Rings;
 use super::waker::{Awaited, Wakers};
-use crate::Error;
 use crate::net::stream;
 use crate::sys::sync::Mutex;
+use crate::{Error, sys};
 
 /// Other messages wait behind no more event bytes than this.
 const LARGEST_CHUNK: u64 = 256 << 10;
 
 #[derive(Debug)]
 pub struct Wire {
+    pub peer: Greeting,
     pub socket: OwnedFd,
     /// `None` for a local link, whose rings are shared.
     pub mirrored: Option<Rings>,
@@ -32,9 +34,9 @@ pub struct Wire {
     /// How much of the outgoing ring the socket has taken.
     sent: AtomicU64,
     /// Why this side has ended the link.
-    fault: OnceLock<Error>,
-    /// The link was complete at some time: each side had the other's subscriptions.
-    pub was_settled: AtomicBool,
+    pub fault: OnceLock<Error>,
+    /// The version of our subscriptions that the peer has in force; 0 for none yet.
+    pub acknowledged: AtomicU64,
     pub has_ended: AtomicBool,
 }
 
@@ -55,16 +57,22 @@ impl Sending {
 }
 
 impl Wire {
-    pub fn new(socket: OwnedFd, mirrored: Option<Rings>, first_bytes: Vec<u8>) -> Arc<Self> {
-        Arc::new(Self {
+    pub fn new(peer: Greeting, socket: OwnedFd, mirrored: Option<Rings>, first: Vec<u8>) -> Self {
+        Self {
+            peer,
             socket,
             mirrored,
-            sending: Mutex::new(Sending { encoded: first_bytes, ..Sending::default() }),
+            sending: Mutex::new(Sending { encoded: first, ..Sending::default() }),
             sent: AtomicU64::new(0),
             fault: OnceLock::new(),
-            was_settled: AtomicBool::new(false),
+            acknowledged: AtomicU64::new(0),
             has_ended: AtomicBool::new(false),
-        })
+        }
+    }
+
+    /// The link is or was complete: each side has had the other's subscriptions.
+    pub fn is_settled(&self) -> bool {
+        self.acknowledged.load(Acquire) > 0
     }
 
     /// Replaces any message of the same kind that is still waiting.
@@ -101,7 +109,12 @@ impl Wire {
             }
             let (socket, sent) = (self.socket.as_fd(), self.sent.load(Relaxed));
             let outcome = match &self.mirrored {
-                Some(rings) => rings.outgoing.send(socket, &sending.encoded, sent, sending.chunk),
+                Some(Rings { outgoing: ring, .. }) => sys::bus::send(
+                    socket,
+                    &sending.encoded,
+                    &ring.region,
+                    ring.spans(sent, sending.chunk),
+                ),
                 None => stream::send(socket, &sending.encoded),
             };
             match outcome {
@@ -159,10 +172,6 @@ impl Wire {
     /// Works even if a forked child of the host holds the socket too.
     pub fn hang_up(&self) {
         let _ = SockRef::from(&self.socket).shutdown(Shutdown::Both);
-    }
-
-    pub fn fault(&self) -> Option<&Error> {
-        self.fault.get()
     }
 }
 

@@ -51,10 +51,10 @@ pub struct pcoord_job_info_t {
 
 impl pcoord_job_t {
     fn new(job: Job) -> Self {
-        let info = job.info();
-        let launcher = text::c_string(info.launcher);
+        let info = job.info;
+        let launcher = text::c_string(job.launcher);
         Self {
-            store: pcoord_store_t::of_job(job.store().clone()),
+            store: pcoord_store_t::of_job(job.store.clone()),
             info: pcoord_job_info_t {
                 rank: info.rank,
                 world_size: info.world_size,
@@ -122,7 +122,7 @@ pub unsafe extern "C" fn pcoord_job_store(job: *mut pcoord_job_t) -> *mut pcoord
 pub unsafe extern "C" fn pcoord_job_progress(job: *mut pcoord_job_t, step: u64) {
     barrier::value("pcoord_job_progress", (), || {
         // SAFETY: the header's contract.
-        unsafe { args::handle(job, "job") }?.job.progress(step);
+        unsafe { args::handle(job, "job") }?.job.store.progress(step);
         Ok(())
     })
 }
@@ -137,7 +137,8 @@ pub unsafe extern "C" fn pcoord_job_pause(
 ) -> pcoord_status_t {
     barrier::status("pcoord_job_pause", || {
         // SAFETY: the header's contract.
-        unsafe { args::handle(job, "job") }?.job.pause(args::timeout(duration_ms, "duration_ms")?);
+        let job = unsafe { args::handle(job, "job") }?;
+        job.job.store.pause(args::timeout(duration_ms, "duration_ms")?);
         Ok(())
     })
 }
@@ -190,11 +191,8 @@ pub unsafe extern "C" fn pcoord_job_abort(
         // SAFETY: the header's contract.
         let (job, message) =
             unsafe { (args::handle(job, "job")?, args::c_bytes(message, "message")?) };
-        job.job.abort(
-            code,
-            &String::from_utf8_lossy(message),
-            args::deadline(timeout_ms, "timeout_ms")?,
-        )
+        let deadline = args::deadline(timeout_ms, "timeout_ms")?;
+        job.job.abort(code, &String::from_utf8_lossy(message), deadline)
     })
 }
 

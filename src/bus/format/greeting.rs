@@ -56,14 +56,10 @@ impl Greeting {
         let topology = Topology::from_code(reader.u8()?.into());
         let transport = Transport::from_code(reader.u8()?.into());
         let (max_event, queue) = (reader.u64()? as usize, reader.u64()? as usize);
-        let (
-            Some(topology),
-            Some(transport),
-            ..=LARGEST_EVENT,
-            SMALLEST_QUEUE..=LARGEST_QUEUE,
-            true,
-        ) = (topology, transport, max_event, queue, queue.is_power_of_two())
-        else {
+        let is_sound = max_event <= LARGEST_EVENT
+            && (SMALLEST_QUEUE..=LARGEST_QUEUE).contains(&queue)
+            && queue.is_power_of_two();
+        let (Some(topology), Some(transport), true) = (topology, transport, is_sound) else {
             bail!(Protocol, "the peer's settings are out of range");
         };
         Ok(Self {

@@ -226,7 +226,10 @@ pub unsafe extern "C" fn pcoord_bus_open(
                 Bus::in_job(&common, &job.job, deadline)?
             }
         };
-        out.give(pcoord_bus_t { address: text::c_string(bus.get()?.address()), bus });
+        out.give(pcoord_bus_t {
+            address: text::c_string(&bus.address),
+            bus: ProcessLocal::new(bus),
+        });
         Ok(())
     })
 }

@@ -33,38 +33,27 @@ pub struct pcoord_bus_stats_t {
     pub unhandled: u64,
 }
 
-struct OwnedPeer {
-    view: pcoord_bus_peer_t,
-    _labels: (Vec<CString>, Vec<*const c_char>),
-}
-
-impl OwnedPeer {
-    fn new(Peer { id, transport, labels, queued }: Peer) -> Self {
-        let labels: Vec<_> = labels.into_iter().filter_map(|it| CString::new(it).ok()).collect();
-        let list: Vec<_> = labels.iter().map(|label| label.as_ptr()).chain([ptr::null()]).collect();
-        let view = pcoord_bus_peer_t {
-            id,
-            transport: transport as u32,
-            labels: list.as_ptr(),
-            queued_bytes: queued,
-        };
-        Self { view, _labels: (labels, list) }
-    }
-}
-
+/// The view, and all that it points to.
 #[repr(C)]
 struct OwnedStats {
     view: pcoord_bus_stats_t,
-    peers: (Vec<OwnedPeer>, Vec<*const pcoord_bus_peer_t>),
+    peers: (Vec<pcoord_bus_peer_t>, Vec<*const pcoord_bus_peer_t>),
+    labels: Vec<(Vec<CString>, Vec<*const c_char>)>,
 }
 
 impl OwnedStats {
     fn new(Stats { peers, missed, unhandled }: Stats) -> Self {
-        let peers: Vec<_> = peers.into_iter().map(OwnedPeer::new).collect();
-        let list: Vec<_> = peers.iter().map(|peer| &raw const peer.view).collect();
+        let with_labels = |Peer { id, transport, labels, queued: queued_bytes }| {
+            let texts: Vec<_> = labels.into_iter().filter_map(|it| CString::new(it).ok()).collect();
+            let list: Vec<_> = texts.iter().map(|it| it.as_ptr()).chain([ptr::null()]).collect();
+            let (transport, labels) = (transport as u32, list.as_ptr());
+            (pcoord_bus_peer_t { id, transport, labels, queued_bytes }, (texts, list))
+        };
+        let (peers, labels): (Vec<_>, _) = peers.into_iter().map(with_labels).unzip();
+        let list: Vec<_> = peers.iter().map(ptr::from_ref).collect();
         let view =
             pcoord_bus_stats_t { peers: list.as_ptr(), peer_count: list.len(), missed, unhandled };
-        Self { view, peers: (peers, list) }
+        Self { view, peers: (peers, list), labels }
     }
 }
 

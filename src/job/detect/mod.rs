@@ -93,11 +93,7 @@ pub struct Detection {
     pub launch: Launch,
 }
 
-pub fn detect(variables: &Variables) -> Result<Detection> {
-    detect_among(variables, Variables::of_ancestors)
-}
-
-pub(crate) fn detect_among(
+pub fn detect_among(
     variables: &Variables,
     ancestors: impl Fn() -> Vec<Variables>,
 ) -> Result<Detection> {

@@ -5,16 +5,18 @@ use serde::Serialize;
 use super::variables::{Number, Variables};
 use crate::{Result, bail};
 
-/// What is `None` is worked out when the ranks meet.
+/// What is `None` is worked out when the ranks meet, which gives a `Placement<u32>`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Placement {
+pub struct Placement<Count = Option<u32>> {
     pub rank: u32,
     pub world_size: u32,
-    pub local_rank: Option<u32>,
-    pub local_size: Option<u32>,
-    pub node_rank: Option<u32>,
-    pub node_count: Option<u32>,
+    pub local_rank: Count,
+    pub local_size: Count,
+    pub node_rank: Count,
+    pub node_count: Count,
+    /// Restarts of the whole job.
     pub attempt: u32,
+    /// Restarts of this rank alone.
     pub restarts: u32,
 }
 
@@ -75,6 +77,10 @@ impl Placement {
             node_count: value(node.1),
             ..Self::default()
         })
+    }
+
+    pub fn is_stated_in_full(&self) -> bool {
+        ![self.local_rank, self.local_size, self.node_rank, self.node_count].contains(&None)
     }
 
     pub fn is_on_one_node(&self) -> bool {

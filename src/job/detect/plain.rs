@@ -6,34 +6,24 @@ use crate::net::Address;
 use crate::{Result, bail};
 
 const WORLD: [&str; 2] = ["RANK", "WORLD_SIZE"];
+const LOCAL: [&str; 2] = ["LOCAL_RANK", "LOCAL_WORLD_SIZE"];
+const NODE: [&str; 2] = ["GROUP_RANK", "GROUP_WORLD_SIZE"];
+const MASTER: [&str; 2] = ["MASTER_ADDR", "MASTER_PORT"];
 
 pub(super) static LAUNCHER: Launcher = Launcher {
     name: "env",
-    variables: &[
-        "RANK",
-        "WORLD_SIZE",
-        "LOCAL_RANK",
-        "LOCAL_WORLD_SIZE",
-        "GROUP_RANK",
-        "GROUP_WORLD_SIZE",
-        "MASTER_ADDR",
-        "MASTER_PORT",
-    ],
+    variables: &[WORLD[0], WORLD[1], LOCAL[0], LOCAL[1], NODE[0], NODE[1], MASTER[0], MASTER[1]],
     world: WORLD,
-    sign: |variables| {
-        variables.first_set(&["RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"])
-    },
+    sign: |variables| variables.first_set(&[WORLD[0], WORLD[1], LOCAL[0], MASTER[0], MASTER[1]]),
     read,
 };
 
 pub(super) fn placement(variables: &Variables) -> Result<Placement> {
-    let local = position(variables, ["LOCAL_RANK", "LOCAL_WORLD_SIZE"])?;
-    let node = position(variables, ["GROUP_RANK", "GROUP_WORLD_SIZE"])?;
-    Placement::checked(variables, WORLD, local, node)
+    Placement::checked(variables, WORLD, position(variables, LOCAL)?, position(variables, NODE)?)
 }
 
 pub(super) fn master(variables: &Variables) -> Result<Address> {
-    variables.require(&["MASTER_ADDR", "MASTER_PORT"])?;
+    variables.require(&MASTER)?;
     Address::new(variables.text("MASTER_ADDR")?.trim(), variables.port("MASTER_PORT")?)
         .map_err(|error| error.context("MASTER_ADDR"))
 }
@@ -60,9 +50,6 @@ fn read(variables: &Variables) -> Result<Launch> {
         );
     }
     // Not the master's address: ranks may know it by different names.
-    let identity = match variables.get(pcoord::RUN_ID) {
-        Some(run) => format!("env/{run}"),
-        None => "env".to_owned(),
-    };
+    let identity = variables.get(pcoord::RUN_ID).map_or("env".into(), |run| format!("env/{run}"));
     Ok(Launch { placement, identity, carrier: None, known_address })
 }

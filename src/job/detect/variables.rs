@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroU16;
+use std::str::FromStr;
 
 use crate::sys::procfs::Process;
 use crate::text::quoted;
@@ -84,14 +86,13 @@ impl Variables {
         self.get(name).ok_or_else(|| Kind::Invalid.error(format!("{name} is not set")))
     }
 
-    pub fn number(&self, name: &'static str) -> Result<Number> {
+    fn parse<T: FromStr>(&self, name: &str, expected: &str) -> Result<T> {
         let text = self.text(name)?;
-        match text.trim().parse() {
-            Ok(value) => Ok(Number { name, value }),
-            Err(_) => {
-                bail!(Invalid, "{name}={} is not a number from 0 to {}", quoted(text), u32::MAX)
-            }
-        }
+        text.trim().parse().or_else(|_| bail!(Invalid, "{name}={} is not {expected}", quoted(text)))
+    }
+
+    pub fn number(&self, name: &'static str) -> Result<Number> {
+        Ok(Number { name, value: self.parse(name, "a number from 0 to 4294967295")? })
     }
 
     pub fn optional_number(&self, name: &'static str) -> Result<Option<Number>> {
@@ -103,10 +104,6 @@ impl Variables {
     }
 
     pub fn port(&self, name: &str) -> Result<u16> {
-        let text = self.text(name)?;
-        match text.trim().parse() {
-            Ok(port @ 1..) => Ok(port),
-            _ => bail!(Invalid, "{name}={} is not a port from 1 to 65535", quoted(text)),
-        }
+        self.parse(name, "a port from 1 to 65535").map(NonZeroU16::get)
     }
 }

@@ -2,13 +2,12 @@
 
 use std::net::IpAddr;
 
-use super::host::{Host, derived_ports};
+use super::host::{Host, Site};
 use super::plan::{Plan, Route};
 use super::pmi_exchange::{self, PmiChannel};
 use super::published::{MOST_ADDRESSES, PublishedAddress};
-use super::search::Search;
 use super::store_exchange::{Answering, StoreExchange};
-use super::{TIME_TO_REACH_A_LIVE_STORE, membership, rank_nodes};
+use super::{TIME_TO_REACH_A_LIVE_STORE, rank_nodes};
 use crate::job::detect::KnownAddress;
 use crate::job::interface::{self, Interfaces};
 use crate::net::{Address, Token, random_hex};
@@ -33,26 +32,20 @@ impl JobConnection {
     }
 
     fn at(plan: &Plan, address: &str, job: String, deadline: Deadline) -> Result<Self> {
-        let member = StoreOptions { token: plan.token.clone(), job, ..membership(plan) };
+        let member = StoreOptions { job, ..plan.member(plan.token.clone()) };
         Ok(Self::new(Store::connect(address, &member, deadline)?, member.token))
     }
 
-    fn hosting(
-        plan: &Plan,
-        identity: &str,
-        token: Option<Token>,
-        ip: IpAddr,
-        ports: &[u16],
-    ) -> Result<Self> {
-        let host = Host::start(plan, identity, token.clone(), ip, ports)?;
+    fn hosting(plan: &Plan, site: Site, ip: IpAddr) -> Result<Self> {
+        let token = site.member.token.clone();
+        let host = Host::start(plan, site, ip)?;
         let connection = Self::new(host.store.clone(), token);
         Ok(Self { host: Some(host), ..connection })
     }
 
-    fn found_by(search: Search<'_>, deadline: Deadline) -> Result<Self> {
-        let token = search.member.token.clone();
-        let (store, address) = search.run(deadline)?;
-        Ok(Self { dialled: Some(address.ip()), ..Self::new(store, token) })
+    fn found(site: Site, hosts: &[String], deadline: Deadline) -> Result<Self> {
+        let (store, address) = site.search(hosts, deadline)?;
+        Ok(Self { dialled: Some(address.ip()), ..Self::new(store, site.member.token) })
     }
 }
 
@@ -82,18 +75,6 @@ pub fn offered_addresses(plan: &Plan, interfaces: &Interfaces) -> Vec<IpAddr> {
     }
 }
 
-/// The port that was published, then those for a later join, by when that one may be taken.
-fn ports_for(plan: &Plan, published: &PublishedAddress) -> Vec<u16> {
-    match plan.chosen_port {
-        Some(port) => vec![port],
-        None => [vec![published.port], derived_ports(&published.identity)].concat(),
-    }
-}
-
-fn token_for(plan: &Plan, published: &PublishedAddress) -> Option<Token> {
-    plan.token.clone().or(Token::new(&published.secret))
-}
-
 /// Rank 0 starts the store, where an earlier join has published it, if one has.
 fn serve(
     plan: &Plan,
@@ -110,13 +91,7 @@ fn serve(
         },
     };
     let ip = if let [only] = published.addresses[..] { only } else { interfaces.wildcard() };
-    let connection = JobConnection::hosting(
-        plan,
-        &published.identity,
-        token_for(plan, &published),
-        ip,
-        &ports_for(plan, &published),
-    )?;
+    let connection = JobConnection::hosting(plan, Site::published(plan, &published), ip)?;
     published.port = connection.host.as_ref().map_or(0, |host| host.server.local_addr().port());
     Ok((connection, published))
 }
@@ -130,14 +105,10 @@ fn find_published(
 ) -> Result<JobConnection> {
     let mut published = PublishedAddress::decode(text)?;
     Interfaces::of_this_host()?.sort_by_nearness(&mut published.addresses);
-    let search = Search {
-        hosts: published.addresses.iter().map(IpAddr::to_string).collect(),
-        ports: ports_for(plan, &published),
-        identity: &published.identity,
-        member: StoreOptions { token: token_for(plan, &published), ..membership(plan) },
-    };
-    let limit = Deadline::within(is_fresh.then_some(TIME_TO_REACH_A_LIVE_STORE));
-    JobConnection::found_by(search, deadline.min(limit)).map_err(|error| match error.kind {
+    let hosts: Vec<_> = published.addresses.iter().map(IpAddr::to_string).collect();
+    let limit = deadline.min(Deadline::within(is_fresh.then_some(TIME_TO_REACH_A_LIVE_STORE)));
+    let found = JobConnection::found(Site::published(plan, &published), &hosts, limit);
+    found.map_err(|error| match error.kind {
         Kind::Unreachable => error.context(format_args!(
             "rank 0 has gone, or none of its addresses can be reached ({} chooses one)",
             interface::VARIABLE
@@ -154,10 +125,8 @@ fn through_pmi(plan: &Plan, channel: PmiChannel, deadline: Deadline) -> Result<J
     let earlier =
         pmi_exchange::earlier_offer().as_deref().map(PublishedAddress::decode).transpose()?;
     let serving = serve(plan, earlier);
-    let shared = channel.share(
-        Some(PublishedAddress::encode(serving.as_ref().map(|(_, published)| published))),
-        deadline,
-    );
+    let offer = PublishedAddress::encode(serving.as_ref().map(|(_, published)| published));
+    let shared = channel.share(Some(offer), deadline);
     serving.and_then(|(connection, _)| shared.map(|_| connection))
 }
 
@@ -176,10 +145,6 @@ fn through_agent(plan: &Plan, agent: &Address, deadline: Deadline) -> Result<Job
     let answering =
         exchange.answer(PublishedAddress::encode(Ok(&published)), connection.store.clone())?;
     Ok(JobConnection { answering: Some(answering), ..connection })
-}
-
-pub fn known_ports(plan: &Plan, known: &KnownAddress) -> Vec<u16> {
-    plan.chosen_port.or(known.port).map_or_else(|| derived_ports(&plan.identity), |port| vec![port])
 }
 
 /// A name may be an alias, or resolve to loopback on its own host alone, so it gets every interface.
@@ -201,18 +166,15 @@ fn at_known_address(
     known: &KnownAddress,
     deadline: Deadline,
 ) -> Result<JobConnection> {
-    let (interfaces, ports) = (Interfaces::of_this_host()?, known_ports(plan, known));
-    let (identity, token) = (&plan.identity, plan.token.clone());
+    let (interfaces, site) = (Interfaces::of_this_host()?, Site::known(plan, known));
     if known.hosted_here {
-        return JobConnection::hosting(plan, identity, token, known_ip(known, &interfaces), &ports);
+        return JobConnection::hosting(plan, site, known_ip(known, &interfaces));
     }
     let hosts = match &known.hosts[..] {
         [] => vec![interfaces.loopback().to_string()],
         hosts => hosts.to_vec(),
     };
-    let search =
-        Search { hosts, ports, identity, member: StoreOptions { token, ..membership(plan) } };
-    JobConnection::found_by(search, deadline).map_err(|error| match plan.launcher {
+    JobConnection::found(site, &hosts, deadline).map_err(|error| match plan.launcher {
         "slurm" => error.context("joining the store of the first task on the step's first node"),
         _ => error.context("joining the store of rank 0"),
     })
@@ -222,11 +184,8 @@ fn at_known_address(
 fn outside(plan: &Plan, route: Route, address: &str, deadline: Deadline) -> Result<JobConnection> {
     let is_first = plan.placement.rank == 0;
     let own_exchange = |identity: &str| {
-        let observer = StoreOptions {
-            token: plan.token.clone(),
-            job: "pcoord-lobby".into(),
-            ..StoreOptions::default()
-        };
+        let (token, job) = (plan.token.clone(), "pcoord-lobby".into());
+        let observer = StoreOptions { token, job, ..StoreOptions::default() };
         StoreExchange::new(Store::connect(address, &observer, deadline)?, identity)
     };
     let fresh_name = || random_hex().map(|unique| format!("{}-{unique}", plan.launcher));
@@ -237,7 +196,12 @@ fn outside(plan: &Plan, route: Route, address: &str, deadline: Deadline) -> Resu
         }
         Route::Alone => return JobConnection::at(plan, address, fresh_name()?, deadline),
         Route::Agent(agent) => agent_exchange(plan, &agent, deadline)?,
-        Route::Pmi(channel) => own_exchange(&shared_identity(is_first, channel, deadline)?)?,
+        Route::Pmi(channel) => {
+            // Rank 0 publishes a random identity, and no address.
+            let published = PublishedAddress { identity: random_hex()?, ..Default::default() };
+            let offer = is_first.then(|| PublishedAddress::encode(Ok(&published)));
+            own_exchange(&PublishedAddress::decode(&channel.share(offer, deadline)?)?.identity)?
+        }
         Route::KnownAddress(known) => own_exchange(&exchange_name(plan, &known))?,
         Route::Unguided => own_exchange(&plan.identity)?,
     };
@@ -249,19 +213,6 @@ fn outside(plan: &Plan, route: Route, address: &str, deadline: Deadline) -> Resu
     let connection = JobConnection::at(plan, address, name.clone(), deadline)?;
     let answering = Some(exchange.clone().answer(name, connection.store.clone())?);
     Ok(JobConnection { answering, exchange: exchange_is_outside.then_some(exchange), ..connection })
-}
-
-/// A random identity from rank 0, published with no address.
-fn shared_identity(is_first: bool, channel: PmiChannel, deadline: Deadline) -> Result<String> {
-    let published = PublishedAddress {
-        identity: random_hex()?,
-        secret: String::new(),
-        port: 0,
-        addresses: Vec::new(),
-    };
-    let shared =
-        channel.share(is_first.then(|| PublishedAddress::encode(Ok(&published))), deadline)?;
-    Ok(PublishedAddress::decode(&shared)?.identity)
 }
 
 /// Whatever would have kept two jobs apart without an outside store keeps their exchanges apart.

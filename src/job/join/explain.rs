@@ -6,6 +6,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::connect;
+use super::host::Site;
 use super::plan::{HEARTBEAT_TIMEOUT, PORT, Plan, Route};
 use super::pmi_exchange::PMIX_LIBRARY;
 use crate::error::Doing;
@@ -43,14 +44,14 @@ struct Findings {
 impl Explanation {
     pub fn of_this_process() -> Self {
         let variables = Variables::of_this_process();
-        let findings = Plan::new(&variables, None).and_then(|plan| {
+        let findings = Plan::new(&variables, None).and_then(|(plan, route)| {
             let interfaces = Interfaces::of_this_host()?;
             let addresses = connect::offered_addresses(&plan, &interfaces);
             Ok(Findings {
                 launcher: plan.launcher,
                 placement: plan.placement,
-                store: describe_store(&plan, &interfaces),
-                token: describe_token(&plan),
+                store: describe_store(&plan, &route, &interfaces),
+                token: describe_token(&plan, &route),
                 addresses: addresses.iter().map(ToString::to_string).collect(),
                 notes: notes(&plan),
                 reasons: plan.reasons,
@@ -90,9 +91,9 @@ fn shown(variables: &Variables) -> BTreeMap<&'static str, String> {
     names.filter_map(|&name| Some((name, show(name, variables.get(name)?)))).collect()
 }
 
-fn describe_store(plan: &Plan, interfaces: &Interfaces) -> String {
+fn describe_store(plan: &Plan, route: &Route, interfaces: &Interfaces) -> String {
     let server = if plan.placement.rank == 0 { "this rank" } else { "rank 0" };
-    match (&plan.outside, &plan.route) {
+    match (&plan.outside, route) {
         (Some(address), _) => {
             format!("the outside store {}, under a name new for each run", redact(address))
         }
@@ -109,7 +110,7 @@ fn describe_store(plan: &Plan, interfaces: &Interfaces) -> String {
 }
 
 fn describe_known_address(plan: &Plan, known: &KnownAddress, interfaces: &Interfaces) -> String {
-    let ports: Vec<_> = connect::known_ports(plan, known).iter().map(u16::to_string).collect();
+    let ports: Vec<_> = Site::known(plan, known).ports.iter().map(u16::to_string).collect();
     let ports = match &ports[..] {
         [only] => format!("port {only}"),
         several => format!("the first free port of {}", several.join(", ")),
@@ -123,8 +124,8 @@ fn describe_known_address(plan: &Plan, known: &KnownAddress, interfaces: &Interf
     }
 }
 
-fn describe_token(plan: &Plan) -> &'static str {
-    match (&plan.token, &plan.outside, &plan.route) {
+fn describe_token(plan: &Plan, route: &Route) -> &'static str {
+    match (&plan.token, &plan.outside, route) {
         (Some(_), ..) => "from PCOORD_TOKEN",
         (None, None, Route::Alone | Route::Pmi(_)) => "random",
         (None, None, Route::Agent(_)) => {

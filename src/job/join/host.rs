@@ -1,4 +1,4 @@
-//! The store that one of the ranks serves, and the record by which the others know it as theirs.
+//! The store that one rank serves: where it is, and the record by which the others know it.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::plan::{PORT, Plan};
+use super::published::PublishedAddress;
+use crate::job::detect::KnownAddress;
 use crate::net::Token;
 use crate::store::{Notice, Server, ServerOptions, Store, StoreOptions};
 use crate::text::printable;
@@ -35,12 +37,38 @@ pub struct HostRecord {
 }
 
 /// The host takes the first that is free, and the others try them all.
-pub fn derived_ports(identity: &str) -> Vec<u16> {
+fn derived_ports(identity: &str) -> Vec<u16> {
     let digest = Sha256::digest(identity);
     let numbers =
         digest.chunks(4).map(|bytes| bytes.iter().fold(0, |n, &b| n << 8 | usize::from(b)));
     let ports = numbers.map(|number| DERIVED_PORTS.start + (number % DERIVED_PORTS.len()) as u16);
     ports.take(DERIVED_PORT_COUNT).collect()
+}
+
+/// What the rank that serves the store and those that search for it agree on.
+pub struct Site {
+    pub identity: String,
+    pub ports: Vec<u16>,
+    pub member: StoreOptions,
+}
+
+impl Site {
+    pub fn known(plan: &Plan, known: &KnownAddress) -> Self {
+        let fixed = plan.chosen_port.or(known.port);
+        let ports = fixed.map_or_else(|| derived_ports(&plan.identity), |port| vec![port]);
+        Self { identity: plan.identity.clone(), ports, member: plan.member(plan.token.clone()) }
+    }
+
+    pub fn published(plan: &Plan, published: &PublishedAddress) -> Self {
+        let PublishedAddress { identity, secret, port, .. } = published;
+        let ports = match plan.chosen_port {
+            Some(chosen) => vec![chosen],
+            // The others are for a later join, by when that port may be taken.
+            None => [vec![*port], derived_ports(identity)].concat(),
+        };
+        let member = plan.member(plan.token.clone().or(Token::new(secret)));
+        Self { identity: identity.clone(), ports, member }
+    }
 }
 
 pub struct Host {
@@ -51,45 +79,34 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn start(
-        plan: &Plan,
-        identity: &str,
-        token: Option<Token>,
-        ip: IpAddr,
-        ports: &[u16],
-    ) -> Result<Self> {
+    pub fn start(plan: &Plan, Site { identity, ports, member }: Site, ip: IpAddr) -> Result<Self> {
         let warn = |notice: &Notice| {
             if let Notice::Warning(warning) = notice {
                 log::warn!("{warning}");
             }
         };
         let options = ServerOptions {
-            token: token.clone(),
+            token: member.token.clone(),
             attempt: plan.placement.attempt,
             observer: Some(std::sync::Arc::new(warn)),
             ..ServerOptions::default()
         };
-        let server = serve_on_first_free(ip, ports, &options)?;
+        let server = serve_on_first_free(ip, &ports, &options)?;
         let mut own = server.local_addr();
         match own.ip() {
             ip if !ip.is_unspecified() => {}
             IpAddr::V4(_) => own.set_ip(Ipv4Addr::LOCALHOST.into()),
             IpAddr::V6(_) => own.set_ip(Ipv6Addr::LOCALHOST.into()),
         }
-        let member = StoreOptions { token, ..super::membership(plan) };
         let store =
             Store::connect(&own.to_string(), &member, Deadline::after(TIME_TO_REACH_OURSELVES))?;
         let claim = member.claim();
+        let name = printable(claim.host);
         let record = HostRecord {
             version: RECORD_VERSION,
-            identity: identity.to_owned(),
+            identity,
             open: true,
-            hosted_by: format!(
-                "rank {} (host {}, pid {})",
-                claim.rank,
-                printable(claim.host),
-                claim.pid
-            ),
+            hosted_by: format!("rank {} (host {name}, pid {})", claim.rank, claim.pid),
             preferred: plan
                 .chosen_ip
                 .filter(|chosen| ip.is_unspecified() && (ip.is_ipv6() || chosen.is_ipv4())),
@@ -112,7 +129,7 @@ impl Host {
     }
 
     /// Tells the ranks that have come why the job did not form, before the store goes.
-    pub fn give_up(self, why: &Error) {
+    pub fn give_up(&self, why: &Error) {
         let soon = Deadline::after(TIME_TO_SAY_WHY);
         if why.kind == Kind::Timeout {
             let _ = self.store.abort(1, &format!("{OUT_OF_TIME}: {why}"), soon);
@@ -124,11 +141,9 @@ impl Host {
 
 fn serve_on_first_free(ip: IpAddr, ports: &[u16], options: &ServerOptions) -> Result<Server> {
     let mut taken = Vec::new();
-    for &port in ports {
-        match Server::start(&SocketAddr::new(ip, port).to_string(), options.clone()) {
-            Err(error) if error.kind == Kind::AddressInUse => {
-                taken.push(SocketAddr::new(ip, port).to_string())
-            }
+    for address in ports.iter().map(|&port| SocketAddr::new(ip, port).to_string()) {
+        match Server::start(&address, options.clone()) {
+            Err(error) if error.kind == Kind::AddressInUse => taken.push(address),
             outcome => return outcome,
         }
     }

@@ -16,86 +16,60 @@ use std::time::Duration;
 
 use connect::JobConnection;
 pub use explain::Explanation;
-use plan::{Plan, Route};
+use plan::Plan;
 use rank_nodes::RankNodes;
 
-use super::Info;
+use super::Job;
 use super::detect::{Placement, Variables, torchrun};
 use super::interface::Interfaces;
-use crate::net::Token;
-use crate::store::{Server, Store, StoreOptions};
-use crate::{Deadline, Kind, Result};
+use crate::store::Store;
+use crate::{Deadline, Error, Kind, Result};
 
 /// Bounds even a join with no deadline, which a firewall would otherwise hang in silence.
 const TIME_TO_REACH_A_LIVE_STORE: Duration = Duration::from_secs(60);
 /// For what is left once nobody need be waited for: a rank that fails there fails all the others.
 const TIME_TO_FINISH: Duration = Duration::from_secs(2);
 
-pub(super) struct Joined {
-    pub info: Info,
-    pub store: Store,
-    /// If this rank hosts the store.
-    pub server: Option<Server>,
-    pub token: Option<Token>,
-    pub host_ip: IpAddr,
+impl Job {
+    /// Returns once every rank has joined. `store` overrides `PCOORD_STORE` and the launcher's.
+    pub fn join(store: Option<&str>, deadline: Deadline) -> Result<Self> {
+        torchrun::forward_failures();
+        let (plan, route) = Plan::new(&Variables::of_this_process(), store)?;
+        let (launcher, Placement { rank, world_size, .. }) = (plan.launcher, plan.placement);
+        log::info!("the launcher is {launcher}: {}", plan.reasons.join("; "));
+        let of_this_rank =
+            |error: Error| error.context(format_args!("rank {rank} of {world_size} ({launcher})"));
+        let mut connection = connect::to_job(&plan, route, deadline).map_err(of_this_rank)?;
+        let formed = form(&plan, &mut connection, deadline);
+        if let (Err(error), Some(host)) = (&formed, &connection.host) {
+            host.give_up(error);
+        }
+        let (info, host_ip) = formed.map_err(of_this_rank)?;
+        log::info!("rank {rank} has joined; its address for peers is {host_ip}");
+        let JobConnection { store, token, host, .. } = connection;
+        let (server, (peer_lost, stop_requested)) = (host.map(|it| it.server), Default::default());
+        Ok(Self { peer_lost, info, launcher, store, server, token, host_ip, stop_requested })
+    }
 }
 
-impl Drop for Joined {
+impl Drop for Job {
     fn drop(&mut self) {
         pmi_exchange::end_if_mpi_has_started();
     }
 }
 
-pub(super) fn join(store: Option<&str>, deadline: Deadline) -> Result<Joined> {
-    torchrun::forward_failures();
-    let mut plan = Plan::new(&Variables::of_this_process(), store)?;
-    log::info!("the launcher is {}: {}", plan.launcher, plan.reasons.join("; "));
-    let route = std::mem::replace(&mut plan.route, Route::Unguided);
-    let Placement { rank, world_size, .. } = plan.placement;
-    let joined = connect::to_job(&plan, route, deadline).and_then(|mut connection| {
-        match form(&plan, &mut connection, deadline) {
-            Ok((info, host_ip)) => {
-                log::info!("rank {rank} has joined; its address for peers is {host_ip}");
-                let server = connection.host.map(|host| host.server);
-                Ok(Joined {
-                    info,
-                    store: connection.store,
-                    server,
-                    token: connection.token,
-                    host_ip,
-                })
-            }
-            Err(error) => {
-                if let Some(host) = connection.host {
-                    host.give_up(&error);
-                }
-                Err(error)
-            }
-        }
-    });
-    joined.map_err(|error| {
-        error.context(format_args!("rank {rank} of {world_size} ({})", plan.launcher))
-    })
-}
-
-fn membership(plan: &Plan) -> StoreOptions {
-    let Placement { rank, world_size, .. } = plan.placement;
-    StoreOptions {
-        rank,
-        world_size,
-        heartbeat_timeout: plan.heartbeat_timeout,
-        among_ranks: true,
-        ..StoreOptions::default()
-    }
-}
-
 /// Waits for the other ranks, and learns this one's placement and address among them.
-fn form(plan: &Plan, connection: &mut JobConnection, deadline: Deadline) -> Result<(Info, IpAddr)> {
+fn form(
+    plan: &Plan,
+    connection: &mut JobConnection,
+    deadline: Deadline,
+) -> Result<(Placement<u32>, IpAddr)> {
+    let JobConnection { store, host, dialled, answering, exchange, .. } = connection;
     let given = &plan.placement;
     if given.restarts == 0 && given.world_size > 1 {
-        connection.store.wait_for_members(deadline).map_err(|mut error| {
+        store.wait_for_members(deadline).map_err(|mut error| {
             // Ranks that were given one timeout get one status, though the host's ran out first.
-            if connection.host.is_none()
+            if host.is_none()
                 && error.message.contains(host::OUT_OF_TIME)
                 && deadline <= Deadline::after(TIME_TO_FINISH)
             {
@@ -106,53 +80,34 @@ fn form(plan: &Plan, connection: &mut JobConnection, deadline: Deadline) -> Resu
     }
     let deadline = deadline.at_least(TIME_TO_FINISH);
     // All this comes before the gathering, which no rank passes alone and so cannot join again yet.
-    if let Some(answering) = connection.answering.take() {
+    if let Some(answering) = answering.take() {
         answering.finish();
     }
-    if let Some(exchange) = connection.exchange.take() {
+    if let Some(exchange) = exchange.take() {
         exchange.clear(deadline)?;
     }
-    if let Some(host) = &mut connection.host {
+    if let Some(host) = host {
         host.mark_formed()?;
     }
 
     // Our own launcher says everything, and a rank that it restarts has nobody to count with.
-    if let Some(info) = stated_in_full(plan).filter(|_| plan.launcher == "pcoord") {
-        let host_ip = host_ip(plan, connection, info.node_count == 1, None)?;
-        return Ok((info, host_ip));
+    if plan.launcher == "pcoord" && given.is_stated_in_full() {
+        let info = RankNodes::default().complete(given);
+        return Ok((info, host_ip(plan, store, info.node_count == 1, None)?));
     }
-    let rank_nodes =
-        RankNodes::gather(&connection.store, given.attempt, connection.host.is_some(), deadline)?;
-    let proven = rank_nodes.proven_address(&connection.store, connection.dialled, deadline)?;
-    Ok((
-        rank_nodes.complete(plan.launcher, given),
-        host_ip(plan, connection, rank_nodes.is_one_node(), proven)?,
-    ))
-}
-
-fn stated_in_full(plan: &Plan) -> Option<Info> {
-    let given = &plan.placement;
-    Some(Info {
-        rank: given.rank,
-        world_size: given.world_size,
-        local_rank: given.local_rank?,
-        local_size: given.local_size?,
-        node_rank: given.node_rank?,
-        node_count: given.node_count?,
-        attempt: given.attempt,
-        restarts: given.restarts,
-        launcher: plan.launcher,
-    })
+    let nodes = RankNodes::gather(store, given.attempt, host.is_some(), deadline)?;
+    let proven = nodes.proven_address(store, *dialled, deadline)?;
+    Ok((nodes.complete(given), host_ip(plan, store, nodes.is_one_node(), proven)?))
 }
 
 /// The address to give peers: the user's choice, or else one that has been seen to work.
 fn host_ip(
     plan: &Plan,
-    connection: &JobConnection,
+    store: &Store,
     is_one_node: bool,
     proven: Option<IpAddr>,
 ) -> Result<IpAddr> {
-    let toward_store = connection.store.local_ip();
+    let toward_store = store.local_ip();
     match plan.chosen_ip {
         Some(ip) => Ok(ip),
         None if is_one_node => {

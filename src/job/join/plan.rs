@@ -7,6 +7,7 @@ use super::pmi_exchange::PmiChannel;
 use crate::job::detect::{self, Carrier, Detection, KnownAddress, Placement, Variables, pcoord};
 use crate::job::interface::{self, Interfaces};
 use crate::net::{Address, Token};
+use crate::store::StoreOptions;
 use crate::units::parse_duration;
 use crate::{Kind, Result, bail};
 
@@ -34,7 +35,6 @@ pub struct Plan {
     pub reasons: Vec<String>,
     pub placement: Placement,
     pub identity: String,
-    pub route: Route,
     /// A store that the user has named. It may hold a password.
     pub outside: Option<String>,
     /// For the store that the job will use. Without one, rank 0 publishes a random one.
@@ -45,8 +45,9 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(variables: &Variables, store: Option<&str>) -> Result<Self> {
-        let Detection { launcher, mut reasons, launch } = detect::detect(variables)?;
+    pub fn new(variables: &Variables, store: Option<&str>) -> Result<(Self, Route)> {
+        let Detection { launcher, mut reasons, launch } =
+            detect::detect_among(variables, Variables::of_ancestors)?;
         let supervisor = match &launch.carrier {
             Some(Carrier::Supervisor(address)) => Some(address.as_str()),
             _ => None,
@@ -94,18 +95,25 @@ impl Plan {
             }
         };
         let choices = variables.get(interface::VARIABLE);
-        Ok(Self {
+        let plan = Self {
             launcher: launcher.name,
             reasons,
             placement: launch.placement,
             identity: launch.identity,
-            route,
             outside: outside.map(str::to_owned),
             token: token.and_then(Token::new),
             chosen_ip: choices.map(|it| Interfaces::of_this_host()?.select(it)).transpose()?,
             chosen_port: variables.has(PORT).then(|| variables.port(PORT)).transpose()?,
             heartbeat_timeout: heartbeat_timeout(variables)?,
-        })
+        };
+        Ok((plan, route))
+    }
+
+    /// This rank as a member of the job's store.
+    pub fn member(&self, token: Option<Token>) -> StoreOptions {
+        let Self { placement: Placement { rank, world_size, .. }, heartbeat_timeout, .. } = *self;
+        let defaults = StoreOptions::default();
+        StoreOptions { rank, world_size, token, heartbeat_timeout, among_ranks: true, ..defaults }
     }
 }
 

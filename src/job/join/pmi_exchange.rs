@@ -27,11 +27,14 @@ struct Exchange {
     outcome: Option<Result<String>>,
 }
 
+/// Ends a connection, given the state of the program's MPI by then.
+type Finalize = Box<dyn FnOnce(mpi::State) + Send>;
+
 static EXCHANGE: Inherited<Option<Exchange>> = Inherited::new(None);
 /// Locked by a join while it starts the exchange or looks for its outcome.
 static FINISHED: PerProcess<(Mutex<()>, Condvar)> = PerProcess::new();
 /// A connection that MPI may yet take over. A forked child must not speak for its parent.
-static LEFT_OPEN: PerProcess<Mutex<Option<Connection>>> = PerProcess::new();
+static LEFT_OPEN: PerProcess<Mutex<Option<Finalize>>> = PerProcess::new();
 
 fn has_begun() -> bool {
     EXCHANGE.with(|exchange| exchange.is_some())
@@ -123,12 +126,17 @@ impl PmiChannel {
                 offer.map_or(Ok(()), |offer| client.put(KEY, &c_string(offer)))?;
                 client.fence()?;
                 let shared = client.get(0, KEY)?;
-                release(Connection::Pmix(client));
+                release(Box::new(|_| drop(client)));
                 Ok(shared)
             }
             Self::Pmi(pmi) => {
                 let shared = pmi.share(&KEY.to_string_lossy(), offer)?;
-                release(Connection::Pmi(pmi));
+                // PMIx counts its users, but PMI is finalised once, and by MPI if that has started.
+                release(Box::new(|state| {
+                    if matches!(state, mpi::State::Absent | mpi::State::NotStarted) {
+                        pmi.finalize(Deadline::after(TIME_TO_FINALIZE));
+                    }
+                }));
                 Ok(shared)
             }
             Self::Used => bail!(Internal, "a channel was used twice"),
@@ -165,40 +173,22 @@ pub fn earlier_offer() -> Option<String> {
     EXCHANGE.with(|exchange| exchange.as_ref()?.offer.clone())
 }
 
-enum Connection {
-    Pmix(pmix::Client),
-    Pmi(Pmi),
-}
-
-impl Connection {
-    fn end(self, mpi: mpi::State) {
-        match (self, mpi) {
-            // PMIx counts its users, but PMI is finalised once, and by MPI if that has started.
-            (Self::Pmix(client), _) => drop(client),
-            (Self::Pmi(pmi), mpi::State::Absent | mpi::State::NotStarted) => {
-                pmi.finalize(Deadline::after(TIME_TO_FINALIZE))
-            }
-            (Self::Pmi(_), _) => {}
-        }
-    }
-}
-
 /// A later `MPI_Init` fails on a connection that has been finalised, except in Open MPI from
 /// version 5, which fails on one that has not.
-fn release(connection: Connection) {
+fn release(finalize: Finalize) {
     match mpi::state() {
         state if state.may_start() && mpi::open_mpi_version().is_none_or(|major| major < 5) => {
-            *LEFT_OPEN.get().lock() = Some(connection);
+            *LEFT_OPEN.get().lock() = Some(finalize);
             at_exit(end_at_exit);
         }
-        state => connection.end(state),
+        state => finalize(state),
     }
 }
 
 fn end_unless(is_too_early: impl FnOnce(mpi::State) -> bool) {
     let Some(mut left_open) = LEFT_OPEN.get().try_lock() else { return };
-    if let Some(connection) = left_open.take_if(|_| !is_too_early(mpi::state())) {
-        connection.end(mpi::state());
+    if let Some(finalize) = left_open.take_if(|_| !is_too_early(mpi::state())) {
+        finalize(mpi::state());
     }
 }
 

@@ -1,6 +1,5 @@
 //! What rank 0 tells the others through the launcher: where the store is, and its token.
 
-use std::fmt::Write;
 use std::net::IpAddr;
 
 use crate::text::printable;
@@ -11,7 +10,7 @@ const VERSION: &str = "1";
 pub const MOST_ADDRESSES: usize = 16;
 const LONGEST_REASON: usize = 480;
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct PublishedAddress {
     /// Random, so it is the job's alone.
     pub identity: String,
@@ -31,10 +30,8 @@ impl PublishedAddress {
             }
             Err(error) => {
                 let reason = error.message.bytes().take(LONGEST_REASON);
-                reason.fold(format!("{VERSION}/"), |mut text, byte| {
-                    let _ = write!(text, "{byte:02x}");
-                    text
-                })
+                let hex: String = reason.map(|byte| format!("{byte:02x}")).collect();
+                format!("{VERSION}/{hex}")
             }
         }
     }

@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use sha2::{Digest, Sha256};
 
-use crate::job::Info;
 use crate::job::detect::Placement;
 use crate::net::codec::{Reader, Writer};
 use crate::store::Store;
@@ -30,7 +29,8 @@ struct Entry {
     serves: bool,
 }
 
-/// An entry for each rank.
+/// An entry for each rank, or none if there was no need to gather them.
+#[derive(Default)]
 pub struct RankNodes(Vec<Entry>);
 
 impl RankNodes {
@@ -45,18 +45,18 @@ impl RankNodes {
     }
 
     /// Fills in what the launcher did not say. Nodes are numbered in the order of their lowest ranks.
-    pub fn complete(&self, launcher: &'static str, given: &Placement) -> Info {
+    pub fn complete(&self, given: &Placement) -> Placement<u32> {
         let mut nodes = HashMap::new();
         for entry in &self.0 {
             let next = nodes.len() as u32;
             nodes.entry(entry.node).or_insert(next);
         }
-        let here = self.0[given.rank as usize].node;
+        let here = self.0.get(given.rank as usize).map_or(0, |entry| entry.node);
         let neighbours =
             |among| self.0.iter().take(among).filter(|it| it.node == here).count() as u32;
         let local_rank = given.local_rank.unwrap_or(neighbours(given.rank as usize));
-        let node_rank = given.node_rank.unwrap_or(nodes[&here]);
-        Info {
+        let node_rank = given.node_rank.unwrap_or_else(|| nodes[&here]);
+        Placement {
             rank: given.rank,
             world_size: given.world_size,
             local_rank,
@@ -64,9 +64,8 @@ impl RankNodes {
             node_rank,
             node_count: given.node_count.unwrap_or(nodes.len() as u32).max(node_rank + 1),
             // Each of torchrun's agents counts only the restarts that its own ranks caused.
-            attempt: self.0.iter().map(|entry| entry.attempt).max().unwrap_or_default(),
+            attempt: self.0.iter().map(|entry| entry.attempt).fold(given.attempt, u32::max),
             restarts: given.restarts,
-            launcher,
         }
     }
 
@@ -105,7 +104,7 @@ mod tests {
         let entries = [(9, 0), (5, 1), (9, 0), (9, 0)];
         let rank_nodes =
             RankNodes(entries.map(|(node, attempt)| Entry { node, attempt, serves: false }).into());
-        let info = rank_nodes.complete("env", &Placement { rank, world_size: 4, ..given });
+        let info = rank_nodes.complete(&Placement { rank, world_size: 4, ..given });
         [info.local_rank, info.local_size, info.node_rank, info.node_count, info.attempt]
     }
 

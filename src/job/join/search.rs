@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::host::{HostRecord, RECORD_KEY, RECORD_VERSION};
+use super::host::{HostRecord, RECORD_KEY, RECORD_VERSION, Site};
 use crate::net::{Address, Backoff, tcp};
 use crate::store::{MemberState, Store, StoreOptions};
 use crate::text::{printable, quoted};
@@ -14,14 +14,6 @@ use crate::{Deadline, Error, Kind, Result, bail};
 const FIRST_PATIENCE: Duration = Duration::from_millis(250);
 const MOST_PATIENCE: Duration = Duration::from_secs(8);
 const TIME_FOR_A_LOOKUP: Duration = Duration::from_secs(15);
-
-pub struct Search<'a> {
-    /// Names or addresses, the likeliest first.
-    pub hosts: Vec<String>,
-    pub ports: Vec<u16>,
-    pub identity: &'a str,
-    pub member: StoreOptions,
-}
 
 /// What the latest try at each address came to. A port of `None` stands for the whole host.
 type Findings = BTreeMap<(String, Option<u16>), Error>;
@@ -39,14 +31,16 @@ enum Probe {
     NotOurs(Error),
 }
 
-impl Search<'_> {
+impl Site {
     /// Returns this rank's membership, and the address by which it reached the store.
-    pub fn run(self, deadline: Deadline) -> Result<(Store, SocketAddr)> {
+    /// `hosts` are names or addresses, the likeliest first.
+    pub fn search(&self, hosts: &[String], deadline: Deadline) -> Result<(Store, SocketAddr)> {
         let (mut findings, mut resolved) = (Findings::new(), BTreeMap::new());
         let (mut patience, mut backoff) = (FIRST_PATIENCE, Backoff::default());
+        let is_only_address = hosts.len() == 1 && self.ports.len() == 1;
         loop {
             let mut met_silence = false;
-            for host in &self.hosts {
+            for host in hosts {
                 if !resolved.contains_key(host) {
                     let limit = deadline.min(Deadline::after(TIME_FOR_A_LOOKUP));
                     match Address::new(host, 0).and_then(|address| address.resolve(limit)) {
@@ -58,7 +52,7 @@ impl Search<'_> {
                     for &port in &self.ports {
                         address.set_port(port);
                         let limit = deadline.min(Deadline::after(patience));
-                        let error = match self.probe(address, limit)? {
+                        let error = match self.probe(address, is_only_address, limit)? {
                             Probe::Ours(record) => return self.enter(address, record, deadline),
                             Probe::NotOurs(error) => error,
                         };
@@ -81,14 +75,14 @@ impl Search<'_> {
     }
 
     /// Looks before it claims a rank, which another job's store would hold against that job.
-    fn probe(&self, address: SocketAddr, limit: Deadline) -> Result<Probe> {
-        let observer = StoreOptions { token: self.member.token.clone(), ..StoreOptions::default() };
+    fn probe(&self, address: SocketAddr, is_only_address: bool, limit: Deadline) -> Result<Probe> {
+        let token = self.member.token.clone();
+        let observer = StoreOptions { token, ..StoreOptions::default() };
         // A store's client would wait out its deadline on a closed port.
         let outcome = tcp::connect_once(&address.into(), limit, None).map(drop).and_then(|()| {
             let store = Store::connect(&address.to_string(), &observer, limit)?;
             Ok((store.try_get(RECORD_KEY, limit)?, store))
         });
-        let is_only_address = self.hosts.len() == 1 && self.ports.len() == 1;
         let (record, store) = match outcome {
             Ok(found) => found,
             Err(error) if error.kind == Kind::System => return Err(error),
@@ -99,11 +93,8 @@ impl Search<'_> {
         let whose = match record.filter(|record| record.version == RECORD_VERSION) {
             None => "is not one that a rank serves (PCOORD_STORE can name such a store)".to_owned(),
             Some(record) if record.identity != self.identity => {
-                format!(
-                    "is that of the job {}, not {}",
-                    quoted(&record.identity),
-                    quoted(self.identity)
-                )
+                let (theirs, ours) = (quoted(record.identity), quoted(&self.identity));
+                format!("is that of the job {theirs}, not {ours}")
             }
             Some(record) if record.open => return Ok(Probe::Ours(record)),
             Some(record) => {
@@ -144,8 +135,8 @@ impl Search<'_> {
         deadline: Deadline,
     ) -> Result<(Store, SocketAddr)> {
         address.set_ip(record.preferred.unwrap_or(address.ip()));
-        let member =
-            StoreOptions { hosted_by: Some(printable(record.hosted_by)), ..self.member.clone() };
+        let hosted_by = Some(printable(record.hosted_by));
+        let member = StoreOptions { hosted_by, ..self.member.clone() };
         // The store was there a moment ago, so it is not worth waiting for without end.
         let limit = deadline.min(Deadline::after(super::TIME_TO_REACH_A_LIVE_STORE));
         Ok((Store::connect(&address.to_string(), &member, limit)?, address))
