@@ -104,7 +104,8 @@ fn answer(node: &mut Node, ranks: &mut std::ops::Range<u32>, now: Moment) {
                         Some(store(StoreEvent::Told { of: None, during: None }))
                     }
                     StoreCommand::Status => Some(store(StoreEvent::Status(None))),
-                    _ => Some(store(StoreEvent::Ready(Ok(Default::default())))),
+                    StoreCommand::Replace { .. } => Some(store(StoreEvent::Replaced)),
+                    _ => Some(store(StoreEvent::Started(Ok(Default::default())))),
                 })
             }
             Some(_) => {}

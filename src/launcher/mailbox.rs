@@ -1,4 +1,4 @@
-//! How other threads reach the driver.
+//! How other threads reach the driver and the executor.
 
 use std::collections::VecDeque;
 use std::net::TcpStream;
@@ -6,24 +6,47 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use super::machines::agent;
-use super::machines::coordinator::StoreEvent;
+use super::machines::coordinator::StoreCommand;
 use super::machines::message::Welcome;
+use super::machines::{self, Moment, agent};
 use super::status::Snapshot;
+use crate::process::Exit;
+use crate::store::Notice;
 use crate::sys::event::Event;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::{self, Thread};
 use crate::{Error, Result};
 
+/// For the driver.
 pub enum Input {
-    Agent(agent::Event),
-    Store(StoreEvent),
+    Event(machines::Event),
     Connected(TcpStream, Welcome),
     Status(Sender<Snapshot>),
     /// A thread that the driver relies on has ended with this.
     Failed(Error),
     /// Kill this node's ranks and tell nobody, as if the node had died.
     Abandon,
+}
+
+/// For the executor.
+pub enum Task {
+    Ranks(agent::RankCommand),
+    Store(StoreCommand),
+    Notice(Notice, Moment),
+    /// A rank's own process has ended.
+    Exited {
+        rank: u32,
+        exit: Arc<Exit>,
+    },
+    /// A child of this process was stopped by a signal.
+    Stopped {
+        pid: i32,
+        signal: i32,
+    },
+    /// The launcher's terminal has a new size.
+    Resized,
+    /// Kill whatever is left.
+    Quit,
 }
 
 #[derive(Clone)]
@@ -41,7 +64,7 @@ impl Mailbox {
     }
 
     pub fn tell_agent(&self, event: agent::Event) {
-        self.post(Input::Agent(event));
+        self.post(Input::Event(machines::Event::Agent(event)));
     }
 
     /// Takes all that has come.
@@ -52,14 +75,10 @@ impl Mailbox {
     }
 
     /// Starts a thread that works for the driver, which hears if it fails.
-    pub fn spawn(
-        &self,
-        name: &str,
-        body: impl FnOnce(&Self) -> Result<()> + Send + 'static,
-    ) -> Result<Thread> {
+    pub fn spawn(&self, name: &str, body: impl FnOnce(&Self) + Send + 'static) -> Result<Thread> {
         let mailbox = self.clone();
         thread::spawn(name, move || {
-            if let Err(error) = thread::catch_panic(|| body(&mailbox)).flatten() {
+            if let Err(error) = thread::catch_panic(|| body(&mailbox)) {
                 mailbox.post(Input::Failed(error));
             }
         })

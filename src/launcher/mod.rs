@@ -1,7 +1,7 @@
 //! N ranks as one unit: first cause, restarts and labelled output, on one node or several.
 //!
 //! Every decision is made in `machines`. The `driver` connects them to sockets and the clock, and
-//! hands all work that can block to other threads, such as that of `ranks`.
+//! hands all work that can block to other threads, which start and signal the `ranks`.
 
 mod clock;
 pub mod command;
@@ -32,7 +32,7 @@ use crate::sys::event::Event;
 use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, bail, sys};
 use machines::agent;
-use mailbox::{Input, Mailbox};
+use mailbox::{Input, Mailbox, Task};
 use output::Output;
 use report::Report;
 
@@ -43,10 +43,10 @@ pub struct Group {
 }
 
 /// What the group's owner and its threads have in common.
-struct Shared {
+pub(crate) struct Shared {
     config: Config,
     mailbox: Mailbox,
-    ranks: Sender<ranks::Input>,
+    tasks: Sender<Task>,
     /// Unset if the ranks' output needs no relay.
     output: OnceLock<Output>,
     started: OnceLock<Result<()>>,
@@ -68,12 +68,12 @@ impl Group {
     /// Returns at once; whatever goes wrong from here on is in the report.
     pub fn start(config: Config) -> Result<Self> {
         config.check()?;
-        let (ranks, rank_inputs) = mpsc::channel();
+        let (tasks, task_queue) = mpsc::channel();
         let (mailbox, ended) = (Mailbox::new()?, Event::new()?);
         let (output, started, report) = Default::default();
-        let shared = Arc::new(Shared { config, mailbox, ranks, output, started, report, ended });
+        let shared = Arc::new(Shared { config, mailbox, tasks, output, started, report, ended });
         let theirs = shared.clone();
-        let driver = sys::thread::spawn("pcoord-group", move || driver::run(&theirs, rank_inputs))?;
+        let driver = sys::thread::spawn("pcoord-group", move || driver::run(&theirs, task_queue))?;
         Ok(Self { shared, driver: Some(driver) })
     }
 

@@ -319,11 +319,12 @@ impl Core {
 }
 
 /// For a subreaper, in place of `waitpid(-1)`: reaps every dead child that is not a `Child`.
-pub fn reap_orphans() {
+/// False if it must be called again, since a child is being started, which may take any time.
+pub fn reap_orphans() -> bool {
     let global = GLOBAL.get();
     loop {
-        let no_spawning = global.reaping.write();
-        let Some((pid, ending)) = wait::any_ended() else { return };
+        let Ok(no_spawning) = global.reaping.try_write() else { return false };
+        let Some((pid, ending)) = wait::any_ended() else { return true };
         let monitor = global.monitor.lock().upgrade();
         let ours = monitor.as_ref().and_then(|monitor| {
             monitor.0.table.lock().running.values().find(|watch| watch.pid() == pid).cloned()
@@ -341,7 +342,7 @@ pub fn reap_orphans() {
             Some(watch) => {
                 drop(no_spawning);
                 if watch.wait(Deadline::after(Duration::from_secs(1))).is_none() {
-                    return;
+                    return true;
                 }
             }
         }

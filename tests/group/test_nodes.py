@@ -179,11 +179,27 @@ class Nodes(LaunchTest):
         for node in nodes:
             node.ends_with(0)
 
+    def test_a_rank_that_never_starts_keeps_no_signal_from_the_others(self):
+        os.mkfifo(self.folder / "rank-1.out")
+        job = self.launch("-n", 3, "--log-dir", self.folder, *actor(f"signals:{signal.SIGTERM:d}"))
+        job.expect(r"\[0\] listening")
+        job.expect("waiting for rank 1 to start")
+        job.signal(signal.SIGTERM)
+        codes = [rank["code"] for rank in job.ends_with(128 + signal.SIGTERM).report["ranks"]]
+        self.assertEqual(codes, [0, None, None])
+
     def test_an_exec_that_never_returns_does_not_hold_up_the_report(self):
         program, _ = self.slow_program()
         nodes = [self.node(0, *shell("exit 3")), self.node(1, "--grace", "0s", program)]
         for node in nodes:
-            self.assertIn("rank 1 is held up by an exec", node.ends_with(3).text)
+            self.assertEqual(node.ends_with(3).outcomes, ["cause", "stopped"])
+
+    def test_a_killed_launcher_takes_an_exec_that_never_returns_with_it(self):
+        program, _ = self.slow_program()
+        job = self.launch(program)
+        job.expect("waiting for rank 0 to start")
+        job.kill()
+        job.ends_with(-signal.SIGKILL)
 
     def test_suspending_every_process_of_the_job_ends_nothing(self):
         timeouts = ["--node-timeout", "3s", "--heartbeat-timeout", "3s", "--progress-timeout", "3s"]

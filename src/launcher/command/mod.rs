@@ -21,9 +21,9 @@ use nix::sys::signalfd::SignalFd;
 use nix::unistd::{Pid, getpgrp, getpid, pipe2, setpgid};
 
 use super::hardware::make_room_for;
-use super::mailbox::Input;
+use super::mailbox::{Input, Task};
 use super::output::{Output, say};
-use super::ranks::{self, orphans};
+use super::ranks::orphans;
 use super::report::Report;
 use super::{Config, Group, Target};
 use crate::error::Doing;
@@ -111,11 +111,11 @@ fn supervise(
     };
     let group = Group::start(config)?;
     let status = StatusListener::open(parent.as_raw(), command)?;
-    let mut forwarder = Forwarder::default();
+    let (mut forwarder, mut reap_by) = (Forwarder::default(), Deadline::Never);
     loop {
         let sources = [group.as_fd(), pipe.as_fd(), signals.as_fd(), status.listener.as_fd()];
         let mut sources = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        sys::fd::poll(&mut sources, Deadline::Never).doing("waiting for the job")?;
+        sys::fd::poll(&mut sources, reap_by).doing("waiting for the job")?;
         let [ended, relayed, signalled, asked] = sources.map(|source| source.any() != Some(false));
         if ended {
             let report = group.join(Deadline::Never)?.clone();
@@ -130,13 +130,16 @@ fn supervise(
         }
         match signalled.then(|| Received::read(signals)).flatten() {
             Some(Received { signal: libc::SIGCHLD, .. }) => {
-                reap_orphans();
+                reap_by = Deadline::after(Duration::ZERO);
                 while let Some((pid, signal)) = wait::next_stopped() {
-                    let _ = group.shared.ranks.send(ranks::Input::Stopped { pid, signal });
+                    let _ = group.shared.tasks.send(Task::Stopped { pid, signal });
                 }
             }
             Some(received) => forwarder.forward(received, Route::Direct, &group),
             None => {}
+        }
+        if reap_by != Deadline::Never {
+            reap_by = Deadline::within((!reap_orphans()).then_some(Duration::from_millis(10)));
         }
         if asked && status.answer(|reply| group.shared.mailbox.post(Input::Status(reply))).is_err()
         {

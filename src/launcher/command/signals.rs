@@ -7,7 +7,8 @@ use nix::sys::signal::Signal::{self, *};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use crate::error::Doing;
-use crate::launcher::{Group, ranks};
+use crate::launcher::Group;
+use crate::launcher::mailbox::Task;
 use crate::sys::clock::Instant;
 use crate::{Result, sys};
 
@@ -83,7 +84,7 @@ impl Forwarder {
         self.recent.push((received, route, Instant::now()));
         match received.signal {
             libc::SIGUSR1 | libc::SIGUSR2 => drop(group.signal(received.signal)),
-            libc::SIGWINCH => drop(group.shared.ranks.send(ranks::Input::Resized)),
+            libc::SIGWINCH => drop(group.shared.tasks.send(Task::Resized)),
             // The parent suspends the job.
             libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => {}
             libc::SIGINT if let Some(first) = self.interrupted_at => {

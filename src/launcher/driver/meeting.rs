@@ -128,7 +128,6 @@ fn call(cluster: Cluster, greeting: &Greeting, mailbox: &Mailbox) -> Result<Arc<
                 break;
             }
         }
-        Ok(())
     })?;
     Ok(cancel)
 }

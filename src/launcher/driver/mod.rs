@@ -4,6 +4,7 @@
 //! calling a store, looking up a name and writing output each happen on another.
 
 pub mod connection;
+mod executor;
 mod meeting;
 mod network;
 mod stores;
@@ -11,36 +12,36 @@ mod stores;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
 
+use super::Shared;
 use super::clock::{deadline_of, now};
-use super::machines::agent::{self, RankCommand};
-use super::machines::message::{Plan, RankOrder};
-use super::machines::{Action, Event, Node, coordinator};
-use super::mailbox::{Input, Mailbox};
+use super::machines::message::Plan;
+use super::machines::{Action, Event, Node, agent, coordinator};
+use super::mailbox::{Input, Mailbox, Task};
 use super::output::{Output, say};
-use super::ranks::{self, JobFacts};
+use super::ranks::Starter;
 use super::report::Report;
 use super::status::Snapshot;
-use super::{Shared, hardware};
 use crate::sys::thread::Thread;
 use crate::{Deadline, Result, sys};
 use meeting::LOOPBACK;
 use network::{COORDINATOR, Network};
+use stores::Stores;
 
 /// How long output that nobody reads may delay an end that was asked for.
 const LAST_OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
 
-pub(super) fn run(shared: &Arc<Shared>, rank_inputs: Receiver<ranks::Input>) {
+pub(super) fn run(shared: &Arc<Shared>, task_queue: Receiver<Task>) {
     let mut was_interrupted = false;
     let drive = || {
         if let Some(output) = Output::start(&shared.config, &shared.mailbox)? {
             shared.output.get_or_init(|| output).prepare_log_dir()?;
         }
-        Driver::new(shared, rank_inputs)?.run(&mut was_interrupted)
+        Driver::new(shared, task_queue)?.run(&mut was_interrupted)
     };
     let report = sys::thread::catch_panic(drive).flatten().unwrap_or_else(|error| {
         let _ = shared.started.set(Err(error.clone()));
@@ -70,25 +71,24 @@ fn await_output(flushed: &sys::event::Event, mailbox: &Mailbox, mut is_hurried: 
 }
 
 fn is_an_end(input: &Input) -> bool {
-    matches!(input, Input::Agent(agent::Event::Interrupt { .. }) | Input::Abandon)
+    matches!(input, Input::Event(Event::Agent(agent::Event::Interrupt { .. })) | Input::Abandon)
 }
 
 struct Driver<'a> {
     shared: &'a Arc<Shared>,
     node: Node,
     network: Network,
-    /// Until the ranks' thread takes it.
-    rank_inputs: Option<Receiver<ranks::Input>>,
-    ranks: Option<Thread>,
-    stores: Option<(Sender<stores::Input>, Thread)>,
+    /// Until the executor takes it.
+    task_queue: Option<Receiver<Task>>,
+    executor: Option<Thread>,
     inquirers: Vec<Sender<Snapshot>>,
 }
 
 impl<'a> Driver<'a> {
-    fn new(shared: &'a Arc<Shared>, rank_inputs: Receiver<ranks::Input>) -> Result<Self> {
+    fn new(shared: &'a Arc<Shared>, task_queue: Receiver<Task>) -> Result<Self> {
         let (node, network) = meeting::begin(&shared.config, &shared.mailbox)?;
-        let (rank_inputs, inquirers) = (Some(rank_inputs), Vec::new());
-        Ok(Self { shared, node, network, rank_inputs, ranks: None, stores: None, inquirers })
+        let (task_queue, executor, inquirers) = (Some(task_queue), None, Vec::new());
+        Ok(Self { shared, node, network, task_queue, executor, inquirers })
     }
 
     fn run(mut self, was_interrupted: &mut bool) -> Result<Report> {
@@ -106,8 +106,7 @@ impl<'a> Driver<'a> {
             *was_interrupted |= inputs.iter().any(is_an_end);
             for input in inputs {
                 let event = match input {
-                    Input::Agent(event) => Event::Agent(event),
-                    Input::Store(event) => Event::Coordinator(coordinator::Event::Store(event)),
+                    Input::Event(event) => event,
                     Input::Connected(stream, welcome) => {
                         self.network.add(COORDINATOR, stream);
                         Event::Agent(agent::Event::Welcomed(welcome))
@@ -135,8 +134,8 @@ impl<'a> Driver<'a> {
             match action {
                 Action::Agent(A::Send(note)) => self.network.send(&[COORDINATOR], &note),
                 Action::Agent(A::Close) => self.network.close(COORDINATOR),
-                Action::Agent(A::Prepare(plan)) => self.prepare(plan)?,
-                Action::Agent(A::Ranks(command)) => self.command_ranks(command),
+                Action::Agent(A::Prepare(plan)) => self.start_executor(plan)?,
+                Action::Agent(A::Ranks(command)) => self.give(Task::Ranks(command)),
                 Action::Agent(A::Status(snapshot)) => {
                     self.inquirers.drain(..).for_each(|it| drop(it.send(snapshot.clone())))
                 }
@@ -147,17 +146,15 @@ impl<'a> Driver<'a> {
                 Action::Coordinator(C::Refuse(id, why)) => self.network.refuse(id, &why),
                 Action::Coordinator(C::Send(ids, order)) => self.network.send(&ids, &order),
                 Action::Coordinator(C::Close(id)) => self.network.close(id),
-                Action::Coordinator(C::Store(command)) => {
-                    self.tell_stores(stores::Input::Command(command))
-                }
+                Action::Coordinator(C::StopListening) => self.network.acceptor = None,
+                Action::Coordinator(C::Store(command)) => self.give(Task::Store(command)),
             }
         }
         Ok(())
     }
 
-    /// Starts the threads of the ranks and, on node 0, of the stores.
-    fn prepare(&mut self, plan: Plan) -> Result<()> {
-        let (shared, config) = (self.shared, &self.shared.config);
+    fn start_executor(&mut self, plan: Plan) -> Result<()> {
+        let config = &self.shared.config;
         let token = meeting::ranks_token(config, &plan)?;
         let coordinator_ip = self.network.coordinator_ip().unwrap_or(LOOPBACK);
         let store_ip = self.network.bound_ip.unwrap_or(LOOPBACK);
@@ -165,33 +162,17 @@ impl<'a> Driver<'a> {
             Some(_) => (coordinator_ip.to_string(), SocketAddr::new(store_ip, 0)),
             None => meeting::lone_master(config),
         };
-        if self.network.is_node_zero() {
-            let world_size = plan.layout.world_size();
-            if config.owns_process {
-                hardware::make_room_for(config.ranks, world_size);
-            }
-            let setup = stores::Setup { token: token.clone(), world_size, store_ip, torch };
-            self.stores = Some(stores::spawn(shared.clone(), setup)?);
-        }
-        if let Some(inputs) = self.rank_inputs.take() {
-            let facts = JobFacts { plan, coordinator_ip, master_addr, token };
-            self.ranks = Some(ranks::spawn(shared.clone(), facts, inputs)?);
-        }
+        let starter =
+            Arc::new(Starter::new(self.shared.clone(), plan, coordinator_ip, master_addr, token)?);
+        let stores = Stores::new(starter.clone(), store_ip, torch);
+        let tasks = self.task_queue.take().expect("a node gets one plan");
+        let run = move |_: &_| executor::run(&starter, stores, tasks);
+        self.executor = Some(self.shared.mailbox.spawn("pcoord-ranks", run)?);
         Ok(())
     }
 
-    fn command_ranks(&self, command: RankCommand) {
-        let _ = self.shared.ranks.send(ranks::Input::Command(command));
-        // The signal goes before the store's news, so that the ranks do not all complain of a loss.
-        if matches!(command, RankCommand::Order(RankOrder::Stop { .. })) {
-            let (done, is_done) = mpsc::channel();
-            let _ = self.shared.ranks.send(ranks::Input::Acknowledge(done));
-            self.tell_stores(stores::Input::AwaitRanks(is_done));
-        }
-    }
-
-    fn tell_stores(&self, input: stores::Input) {
-        let _ = self.stores.as_ref().map(|(inputs, _)| inputs.send(input));
+    fn give(&self, task: Task) {
+        let _ = self.shared.tasks.send(task);
     }
 }
 
@@ -199,11 +180,7 @@ impl Drop for Driver<'_> {
     /// The ranks go last, so that an abandoned node is not mistaken for failing ranks.
     fn drop(&mut self) {
         self.network.close_all();
-        self.tell_stores(stores::Input::Quit);
-        self.stores.take().into_iter().for_each(|(_, thread)| thread.join());
-        let _ = self.shared.ranks.send(ranks::Input::Quit);
-        if let Some(ranks) = self.ranks.take().filter(|_| !self.node.agent.is_stuck()) {
-            ranks.join();
-        }
+        self.give(Task::Quit);
+        self.executor.take().into_iter().for_each(Thread::join);
     }
 }

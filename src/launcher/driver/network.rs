@@ -26,7 +26,7 @@ pub const COORDINATOR: ConnectionId = ConnectionId::MAX;
 #[derive(Default)]
 pub struct Network {
     pub bound_ip: Option<IpAddr>,
-    acceptor: Option<Acceptor>,
+    pub acceptor: Option<Acceptor>,
     /// Those that wait for the coordinator's answer.
     callers: HashMap<ConnectionId, Box<Caller>>,
     connections: HashMap<ConnectionId, Connection>,

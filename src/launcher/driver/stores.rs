@@ -1,4 +1,4 @@
-//! The thread that carries out the coordinator's commands for the stores.
+//! Carries out the coordinator's commands for the stores.
 //!
 //! Each attempt has two servers: the job's own store, and PyTorch's. They share nothing, so the one
 //! that has no authentication exposes none of the job's keys.
@@ -6,135 +6,116 @@
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
+use std::sync::mpsc::Sender;
 
 use crate::Result;
 use crate::error::Doing;
 use crate::launcher::clock::{moment_of, now};
-use crate::launcher::machines::Moment;
-use crate::launcher::machines::coordinator::{StoreCommand, StoreEvent};
+use crate::launcher::machines::coordinator::{self, StoreCommand, StoreEvent};
 use crate::launcher::machines::message::Attempt;
 use crate::launcher::machines::policy::Accusation;
+use crate::launcher::machines::{Event, Moment};
+use crate::launcher::mailbox::{Input, Task};
+use crate::launcher::ranks::Starter;
 use crate::launcher::report::CauseKind;
-use crate::launcher::{Config, Restart, Shared, mailbox};
-use crate::net::{Address, Token, tcp};
+use crate::launcher::{Restart, hardware};
+use crate::net::{Address, tcp};
 use crate::store::{
     EventKind, JobStatus, MemberState, MemberStatus, Notice, Server, ServerOptions, Verdict,
 };
 use crate::sys::sync::Mutex;
-use crate::sys::thread::Thread;
 
 /// The ranks are in the unnamed job.
 const JOB: &str = "";
-/// The ranks' thread may be held up in an exec.
-const RANKS_PATIENCE: Duration = Duration::from_millis(500);
 
-pub struct Setup {
-    pub token: Token,
-    pub world_size: u32,
-    pub store_ip: IpAddr,
-    pub torch: SocketAddr,
-}
-
-pub enum Input {
-    Command(StoreCommand),
-    Notice(Notice, Moment),
-    /// Later commands wait until the sender is dropped.
-    AwaitRanks(Receiver<()>),
-    Quit,
-}
-
-pub fn spawn(shared: Arc<Shared>, setup: Setup) -> Result<(Sender<Input>, Thread)> {
-    let (sender, inputs) = mpsc::channel();
-    let notices = sender.clone();
-    let thread = shared.mailbox.clone().spawn("pcoord-stores", move |mailbox| {
-        let mut stores: Option<Stores> = None;
-        for input in inputs {
-            let event = match input {
-                Input::Command(StoreCommand::Start { attempt }) => {
-                    // The old servers go first, since PyTorch's may have a fixed port.
-                    stores = None;
-                    let started = Stores::start(&shared.config, &setup, attempt, notices.clone());
-                    let started = started.inspect_err(|it| _ = shared.started.set(Err(it.clone())));
-                    let attempt = started.map(|started| stores.insert(started).attempt);
-                    Some(StoreEvent::Ready(attempt.map_err(|error| error.to_string())))
-                }
-                Input::Command(command) => stores.as_mut().and_then(|it| it.execute(command)),
-                Input::Notice(notice, at) => stores.as_ref().and_then(|it| it.explain(notice, at)),
-                Input::AwaitRanks(done) => done.recv_timeout(RANKS_PATIENCE).ok().and(None),
-                Input::Quit => break,
-            };
-            event.into_iter().for_each(|event| mailbox.post(mailbox::Input::Store(event)));
-        }
-        Ok(())
-    })?;
-    Ok((sender, thread))
-}
-
-struct Stores {
-    native: Server,
-    _torch: Option<Server>,
-    attempt: Attempt,
+pub struct Stores {
+    starter: Arc<Starter>,
+    ip: IpAddr,
+    torch_address: SocketAddr,
+    /// The job's and PyTorch's. Only node 0 ever starts them.
+    servers: Option<(Server, Option<Server>)>,
     /// For each replaced rank, the pid and claim number of the last member before the replacement.
     replaced: HashMap<u32, (u32, u32)>,
 }
 
 impl Stores {
-    fn start(config: &Config, setup: &Setup, number: u32, notices: Sender<Input>) -> Result<Self> {
-        let common = || ServerOptions {
-            world_size: setup.world_size,
-            attempt: number,
-            ..Default::default()
-        };
+    pub fn new(starter: Arc<Starter>, ip: IpAddr, torch_address: SocketAddr) -> Self {
+        Self { starter, ip, torch_address, servers: None, replaced: HashMap::new() }
+    }
+
+    fn start(&mut self, number: u32) -> Result<Attempt> {
+        // The old servers go first, since PyTorch's may have a fixed port.
+        (self.servers, self.replaced) = Default::default();
+        let Starter { shared, plan, token, .. } = &*self.starter;
+        let (config, world_size) = (&shared.config, plan.layout.world_size());
+        if config.owns_process {
+            hardware::make_room_for(config.ranks, world_size);
+        }
+        let common = || ServerOptions { world_size, attempt: number, ..Default::default() };
         let mut options = ServerOptions {
-            token: Some(setup.token.clone()),
+            token: Some(token.clone()),
             supervised: true,
             restart_ranks: config.rules.restart == Restart::Failed,
-            observer: Some(Arc::new(observer(notices))),
+            observer: Some(Arc::new(observer(shared.tasks.clone()))),
             ..common()
         };
         if let Some(timeout) = config.rules.heartbeat_timeout {
             options.limits.heartbeat_timeout = timeout;
         }
-        let torch = config.torch_store.then(|| Server::start(&setup.torch.to_string(), common()));
+        let torch =
+            config.torch_store.then(|| Server::start(&self.torch_address.to_string(), common()));
         let torch = torch.transpose().map_err(|error| error.context("serving PyTorch's store"))?;
-        let native = Server::start(&SocketAddr::new(setup.store_ip, 0).to_string(), options)?;
+        let native = Server::start(&SocketAddr::new(self.ip, 0).to_string(), options)?;
         let attempt = Attempt {
             number,
             store_port: native.local_addr().port(),
             master_port: match &torch {
                 Some(server) => server.local_addr().port(),
-                None => port_for_rank_zero(setup.torch)?,
+                None => port_for_rank_zero(self.torch_address)?,
             },
             torch_store: torch.is_some(),
             max_restarts: config.rules.max_restarts,
         };
-        Ok(Self { native, _torch: torch, attempt, replaced: HashMap::new() })
+        self.servers = Some((native, torch));
+        Ok(attempt)
     }
 
     fn status(&self) -> Option<JobStatus> {
-        self.native.status(JOB).ok()
+        self.servers.as_ref()?.0.status(JOB).ok()
     }
 
     fn member(&self, rank: u32) -> Option<MemberStatus> {
         self.status()?.members.into_iter().nth(rank as usize)
     }
 
-    fn execute(&mut self, command: StoreCommand) -> Option<StoreEvent> {
-        Some(match command {
-            StoreCommand::Start { .. } => return None,
+    fn tell(&self, event: StoreEvent) {
+        self.starter
+            .shared
+            .mailbox
+            .post(Input::Event(Event::Coordinator(coordinator::Event::Store(event))));
+    }
+
+    pub fn execute(&mut self, command: StoreCommand) {
+        let answer = match command {
+            StoreCommand::Start { attempt } => {
+                StoreEvent::Started(self.start(attempt).map_err(|error| {
+                    let _ = self.starter.shared.started.set(Err(error.clone()));
+                    error.to_string()
+                }))
+            }
             StoreCommand::Replace { rank } => {
                 // The store announces a loss that we settled too, perhaps after the replacement began.
                 self.replaced.extend(self.member(rank).map(|it| (rank, (it.pid, it.restarts))));
-                StoreEvent::Ready(Ok(self.attempt))
+                StoreEvent::Replaced
             }
             StoreCommand::Settle { rank, lost } => {
                 let verdict = lost.map_or(Verdict::Left, Verdict::Lost);
-                if let Err(error) = self.native.settle(JOB, rank, verdict) {
+                if let Some(Err(error)) =
+                    self.servers.as_ref().map(|it| it.0.settle(JOB, rank, verdict))
+                {
                     log::warn!("the store was not told of rank {rank}'s end: {error}");
                 }
-                return None;
+                return;
             }
             StoreCommand::Examine { rank, failed } => {
                 let member = failed.then(|| self.member(rank)).flatten().unwrap_or_default();
@@ -142,24 +123,32 @@ impl Stores {
                 StoreEvent::Told { of: member.told_of, during }
             }
             StoreCommand::Status => StoreEvent::Status(self.status()),
-        })
+        };
+        self.tell(answer);
     }
 
-    fn explain(&self, notice: Notice, at: Moment) -> Option<StoreEvent> {
-        let event = match notice {
-            Notice::Warning(text) => return Some(StoreEvent::Warning(text)),
-            Notice::Event { job, event } => Some(event).filter(|_| job == JOB)?,
-        };
-        let rank = event.rank?;
-        let (kind, summary, message, code) = if event.kind == EventKind::Aborted {
+    pub fn pass_on(&self, notice: Notice, at: Moment) {
+        match notice {
+            Notice::Warning(text) => self.tell(StoreEvent::Warning(text)),
+            Notice::Event { job, event } => {
+                let rank = event.rank.filter(|_| job == JOB);
+                rank.and_then(|rank| self.accuse(rank, event.kind, at))
+                    .into_iter()
+                    .for_each(|it| self.tell(it))
+            }
+        }
+    }
+
+    fn accuse(&self, rank: u32, kind: EventKind, at: Moment) -> Option<StoreEvent> {
+        let (kind, summary, message, code) = if kind == EventKind::Aborted {
             let abort = self.status()?.abort?;
             (CauseKind::Aborted, "aborted the job", abort.message, Some(abort.code))
         } else {
-            let is_present =
-                |it: &MemberStatus| self.replaced.get(&rank) != Some(&(it.pid, it.restarts));
-            let member =
-                self.member(rank).filter(|it| it.state == MemberState::Lost && is_present(it))?;
-            (CauseKind::Unresponsive, "stopped responding", member.why, None)
+            let lost = self.member(rank).filter(|member| member.state == MemberState::Lost)?;
+            if self.replaced.get(&rank) == Some(&(lost.pid, lost.restarts)) {
+                return None;
+            }
+            (CauseKind::Unresponsive, "stopped responding", lost.why, None)
         };
         let accusation = Accusation { kind, summary: summary.to_owned(), message, code, at };
         Some(StoreEvent::Accused { rank, accusation })
@@ -168,7 +157,7 @@ impl Stores {
 
 /// Passes on aborts, warnings, and ranks that fell silent. A rank that merely closed its connection
 /// may be a script whose next command is running, so its exit is left to speak for it.
-fn observer(notices: Sender<Input>) -> impl Fn(&Notice) + Send + Sync {
+fn observer(tasks: Sender<Task>) -> impl Fn(&Notice) + Send + Sync {
     let closed = Mutex::new(HashSet::new());
     move |notice| {
         let matters = match notice {
@@ -187,7 +176,7 @@ fn observer(notices: Sender<Input>) -> impl Fn(&Notice) + Send + Sync {
             Notice::Warning(_) => true,
         };
         if matters {
-            let _ = notices.send(Input::Notice(notice.clone(), now()));
+            let _ = tasks.send(Task::Notice(notice.clone(), now()));
         }
     }
 }

@@ -10,17 +10,11 @@ use super::message::{Incoming, Note, Order, Plan, RankEvent, RankOrder, Welcome}
 use super::peer::Peer;
 use super::policy::{self, Loss, Policy};
 use super::settings::Settings;
-use super::timers::{Countdown, Reminder, interval_for};
+use super::timers::{JoinWait, interval_for};
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
-use crate::text::{numbered, printable};
+use crate::text::printable;
 use crate::units::show_duration;
-
-const FIRST_REMINDER: Duration = Duration::from_secs(1);
-/// A start that takes longer than this is explained.
-const SLOW_START: Duration = Duration::from_secs(5);
-/// How long, beyond the grace, a stop waits behind an exec that does not return.
-const STUCK_START: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub enum Event {
@@ -66,8 +60,7 @@ pub enum RankCommand {
 
 enum Phase {
     Connecting {
-        limit: Countdown,
-        reminder: Reminder,
+        wait: JoinWait,
         last_failure: String,
     },
     Connected {
@@ -84,16 +77,9 @@ pub struct Agent {
     settings: Settings,
     phase: Phase,
     plan: Option<Plan>,
-    /// The ranks that were ordered to start and have not ended, with their pids once they have one.
-    live: BTreeMap<u32, Option<i32>>,
-    endings: BTreeMap<u32, Ending>,
+    /// The ranks that are not running, with how they ended.
+    idle: BTreeMap<u32, Ending>,
     interrupted: Option<i32>,
-    /// While a rank has still to start.
-    slow_start: Option<Reminder>,
-    /// While a stop waits behind a start.
-    stuck_start: Option<Countdown>,
-    /// The ranks take no more commands, so nothing may wait for them.
-    is_stuck: bool,
     actions: VecDeque<Action>,
 }
 
@@ -101,18 +87,13 @@ impl Agent {
     pub fn new(settings: Settings, now: Moment) -> Self {
         Self {
             phase: Phase::Connecting {
-                limit: Countdown::new(settings.join_timeout, now),
-                reminder: Reminder::new(FIRST_REMINDER, now),
+                wait: JoinWait::new(settings.join_timeout, now),
                 last_failure: "no call has been answered".to_owned(),
             },
             settings,
             plan: None,
-            live: BTreeMap::new(),
-            endings: BTreeMap::new(),
+            idle: BTreeMap::new(),
             interrupted: None,
-            slow_start: None,
-            stuck_start: None,
-            is_stuck: false,
             actions: VecDeque::new(),
         }
     }
@@ -127,22 +108,13 @@ impl Agent {
         Some(report)
     }
 
-    pub fn is_stuck(&self) -> bool {
-        self.is_stuck
-    }
-
     pub fn next_timer(&self) -> Option<Moment> {
-        let phase = match &self.phase {
-            Phase::Connecting { limit, reminder, .. } => {
-                Some(limit.next_timer().min(reminder.next_timer()))
-            }
+        match &self.phase {
+            Phase::Connecting { wait, .. } => Some(wait.next_timer()),
             Phase::Connected { heartbeat, .. } => heartbeat.map(|(due, _)| due),
             Phase::Alone(policy) => policy.next_timer(),
             Phase::Finishing(_) | Phase::Finished(_) => None,
-        };
-        let slow = self.slow_start.as_ref().map(Reminder::next_timer);
-        let stuck = self.stuck_start.as_ref().map(Countdown::next_timer);
-        [phase, slow, stuck].into_iter().flatten().min()
+        }
     }
 
     pub fn handle(&mut self, event: Event, now: Moment) {
@@ -163,7 +135,12 @@ impl Agent {
                     Err(why) => self.lose_coordinator(why, now),
                 }
             }
-            (Event::Rank(event), _) => self.rank_event(event, now),
+            (Event::Rank(event), _) => {
+                if let RankEvent::Ended(ending) = &event {
+                    self.idle.insert(ending.rank, ending.clone());
+                }
+                self.tell(Note::Rank(event), now)
+            }
             (Event::RanksGone, Phase::Finishing(report)) => {
                 self.phase = Phase::Finished(report.clone())
             }
@@ -190,12 +167,12 @@ impl Agent {
     /// Serves the timers that are due.
     pub fn advance(&mut self, now: Moment) {
         match &mut self.phase {
-            Phase::Connecting { limit, reminder, last_failure } => {
-                if limit.has_expired(now) {
+            Phase::Connecting { wait, last_failure } => {
+                if wait.limit.has_expired(now) {
                     let waited = show_duration(self.settings.join_timeout);
                     let why = format!("no success within {waited}: {last_failure}");
                     self.fail_to_join(&why);
-                } else if reminder.is_due(now) {
+                } else if wait.reminder.is_due(now) {
                     self.actions.push_back(Action::Announce(self.awaited()));
                 }
             }
@@ -212,7 +189,6 @@ impl Agent {
             }
             _ => {}
         }
-        self.watch_starts(now);
         self.decide_alone(now);
     }
 
@@ -237,16 +213,9 @@ impl Agent {
     fn obey(&mut self, order: Order, now: Moment) {
         match (order, &self.plan) {
             (Order::Heartbeat, _) => {}
-            (Order::Plan(plan), None)
-                if plan.ranks().len() == self.settings.greeting.ranks as usize =>
-            {
-                if plan.layout.node_count() > 1 {
-                    self.actions.push_back(Action::Announce(plan.layout.listing_for(plan.node)));
-                }
-                self.endings = plan.ranks().map(|rank| (rank, Ending::unstarted(rank))).collect();
-                self.actions.push_back(Action::Prepare(self.plan.insert(plan).clone()));
-            }
-            (Order::Ranks(order), Some(_)) if self.is_possible(order) => self.command(order, now),
+            (Order::Number(node), None) => self.settings.greeting.node = Some(node),
+            (Order::Plan(plan), None) => self.take_plan(plan, now),
+            (Order::Ranks(order), Some(_)) if self.is_possible(order) => self.command(order),
             (Order::Announce(text), _) => self.actions.push_back(Action::Announce(printable(text))),
             (Order::Status(snapshot), _) => self.actions.push_back(Action::Status(snapshot)),
             (Order::Excluded(why), Some(plan)) => self.go_alone(plan.node, why, Moment::ZERO, now),
@@ -254,49 +223,44 @@ impl Agent {
                 "this node was taken for lost before the job began: {why}"
             ))),
             (Order::Finish(report), _) => self.finish(*report),
-            (Order::Plan(_) | Order::Ranks(_), _) => {
+            (Order::Number(_) | Order::Plan(_) | Order::Ranks(_), _) => {
                 self.lose_coordinator("it sent an order that does not fit this node".into(), now)
             }
         }
     }
 
+    fn take_plan(&mut self, mut plan: Plan, now: Moment) {
+        plan.node = self.settings.greeting.node.unwrap_or(u32::MAX);
+        if plan.ranks().len() != self.settings.greeting.ranks as usize {
+            return self.lose_coordinator("it sent a plan that does not fit this node".into(), now);
+        }
+        if plan.layout.node_count() > 1 {
+            self.actions.push_back(Action::Announce(plan.layout.listing_for(plan.node)));
+        }
+        self.idle = plan.ranks().map(|rank| (rank, Ending::unstarted(rank))).collect();
+        self.actions.push_back(Action::Prepare(self.plan.insert(plan).clone()));
+    }
+
     /// No rank runs twice, whatever the coordinator says.
     fn is_possible(&self, order: RankOrder) -> bool {
         match order {
-            RankOrder::StartAll(_) => self.live.is_empty() && !self.is_stuck,
-            RankOrder::Restart { rank, .. } => self.endings.contains_key(&rank) && !self.is_stuck,
+            RankOrder::StartAll(_) => self.idle.len() == self.settings.greeting.ranks as usize,
+            RankOrder::Restart { rank, .. } => self.idle.contains_key(&rank),
             _ => true,
         }
     }
 
-    fn command(&mut self, order: RankOrder, now: Moment) {
+    fn command(&mut self, order: RankOrder) {
         match order {
-            RankOrder::StartAll(_) => {
-                self.live = self.endings.keys().map(|rank| (*rank, None)).collect();
-                self.endings.clear();
-                self.start_has_moved(now);
-            }
-            RankOrder::Restart { rank, .. } => {
-                self.endings.remove(&rank);
-                self.live.insert(rank, None);
-                self.start_has_moved(now);
-            }
-            RankOrder::Stop { signal, .. } => {
-                if signal == libc::SIGKILL {
-                    self.set_grace(Duration::ZERO);
-                    self.stuck_start = None;
-                }
-                if self.slow_start.is_some() && self.stuck_start.is_none() {
-                    self.stuck_start = Some(self.patience(now));
-                }
-            }
+            RankOrder::StartAll(_) => self.idle.clear(),
+            RankOrder::Restart { rank, .. } => drop(self.idle.remove(&rank)),
+            RankOrder::Stop { signal: libc::SIGKILL, .. } => self.set_grace(Duration::ZERO),
             _ => {}
         }
         self.actions.push_back(Action::Ranks(RankCommand::Order(order)));
     }
 
     fn set_grace(&mut self, grace: Duration) {
-        self.settings.rules.grace = grace;
         self.actions.push_back(Action::Ranks(RankCommand::SetGrace(grace)));
     }
 
@@ -306,53 +270,8 @@ impl Agent {
         }
         self.interrupted.get_or_insert(signal);
         grace.into_iter().for_each(|grace| self.set_grace(grace));
-        self.command(RankOrder::Stop { signal, interrupted: true, spared: None }, now);
+        self.command(RankOrder::Stop { signal, interrupted: true, spared: None });
         self.tell(Note::Interrupted { signal }, now);
-    }
-
-    fn rank_event(&mut self, event: RankEvent, now: Moment) {
-        let was = match &event {
-            RankEvent::Stack { .. } => return self.tell(Note::Rank(event), now),
-            _ if !self.live.contains_key(&event.rank()) => return,
-            RankEvent::Started { rank, pid } => self.live.insert(*rank, Some(*pid)),
-            RankEvent::Ended(ending) => {
-                self.endings.insert(ending.rank, ending.clone());
-                self.live.remove(&ending.rank)
-            }
-        };
-        if was == Some(None) {
-            self.start_has_moved(now);
-        }
-        self.tell(Note::Rank(event), now);
-    }
-
-    /// Ranks start in order, so the search from the end is short.
-    fn start_has_moved(&mut self, now: Moment) {
-        let is_starting = self.live.values().rev().any(Option::is_none);
-        self.slow_start = is_starting.then(|| Reminder::new(SLOW_START, now));
-        self.stuck_start = (is_starting && self.stuck_start.is_some()).then(|| self.patience(now));
-    }
-
-    fn patience(&self, now: Moment) -> Countdown {
-        Countdown::new(self.settings.rules.grace.saturating_add(STUCK_START), now)
-    }
-
-    /// An exec can wait for ever on a file system, and holds up every later command.
-    fn watch_starts(&mut self, now: Moment) {
-        if self.slow_start.as_mut().is_some_and(|reminder| reminder.is_due(now)) {
-            let starting = self.live.iter().filter(|(_, pid)| pid.is_none());
-            let ranks = numbered("rank", starting.map(|(rank, _)| *rank));
-            let text = format!("waiting for {ranks} to start; a slow file system can hold up exec");
-            self.actions.push_back(Action::Announce(text));
-        }
-        if self.stuck_start.as_mut().is_some_and(|countdown| countdown.has_expired(now)) {
-            self.is_stuck = true;
-            for (rank, pid) in self.live.clone() {
-                let summary = "is held up by an exec that does not return";
-                let ending = Ending::unkillable(rank, pid.unwrap_or(0), summary, now);
-                self.rank_event(RankEvent::Ended(ending), now);
-            }
-        }
     }
 
     fn lose_coordinator(&mut self, why: String, now: Moment) {
@@ -381,7 +300,7 @@ impl Agent {
         if let Some(signal) = self.interrupted {
             self.tell(Note::Interrupted { signal }, now);
         }
-        for ending in self.endings.clone().into_values() {
+        for ending in self.idle.clone().into_values() {
             self.tell(Note::Rank(RankEvent::Ended(ending)), now);
         }
     }
@@ -390,7 +309,7 @@ impl Agent {
         while let Phase::Alone(policy) = &mut self.phase {
             policy.advance(now);
             match policy.next_action() {
-                Some(policy::Action::Ranks(order)) => self.command(order, now),
+                Some(policy::Action::Ranks(order)) => self.command(order),
                 Some(policy::Action::Announce(text)) => self.obey(Order::Announce(text), now),
                 Some(policy::Action::Finish(report)) => self.finish(*report),
                 Some(policy::Action::StartAll { .. } | policy::Action::Settle { .. }) => {}
@@ -407,7 +326,7 @@ impl Agent {
             }
             Phase::Alone(_) => {}
         }
-        self.phase = if self.plan.is_some() && !self.is_stuck {
+        self.phase = if self.plan.is_some() {
             self.actions.push_back(Action::Ranks(RankCommand::Finish));
             Phase::Finishing(Box::new(report))
         } else {

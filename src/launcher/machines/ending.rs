@@ -39,10 +39,6 @@ impl Ending {
         Self { rank, stopped_with: Some(libc::SIGTERM), at: Moment::MAX, ..Self::default() }
     }
 
-    pub fn unkillable(rank: u32, pid: i32, summary: &str, at: Moment) -> Self {
-        Self { rank, pid, summary: summary.to_owned(), at, unkillable: true, ..Self::default() }
-    }
-
     pub fn succeeded(&self) -> bool {
         self.code == Some(0)
     }

@@ -39,6 +39,8 @@ pub struct Welcome {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     Heartbeat,
+    /// It comes just before the plan, which can then be the same bytes for all.
+    Number(u32),
     Plan(Plan),
     Ranks(RankOrder),
     Announce(String),
@@ -52,6 +54,7 @@ pub enum Order {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub layout: Layout,
+    #[serde(skip)]
     pub node: u32,
     pub run_id: String,
     /// The ranks' token is made from this, and from the launchers' token if they have one.

@@ -39,7 +39,7 @@ pub enum Action {
 /// The machines of one process: an agent, and on node 0 the coordinator too. Those two exchange the
 /// same messages as any other pair, but here and not through a socket.
 pub struct Node {
-    pub agent: Agent,
+    agent: Agent,
     coordinator: Option<Coordinator>,
 }
 

@@ -33,6 +33,25 @@ impl Countdown {
     }
 }
 
+/// The wait for the other nodes, before a job begins.
+pub struct JoinWait {
+    pub limit: Countdown,
+    pub reminder: Reminder,
+}
+
+impl JoinWait {
+    pub fn new(timeout: Duration, now: Moment) -> Self {
+        Self {
+            limit: Countdown::new(timeout, now),
+            reminder: Reminder::new(Duration::from_secs(1), now),
+        }
+    }
+
+    pub fn next_timer(&self) -> Moment {
+        self.reminder.next.min(self.limit.next_timer())
+    }
+}
+
 /// When to say what we are waiting for: at growing intervals.
 pub struct Reminder {
     began: Moment,

@@ -1,101 +1,330 @@
-//! The thread that carries out the agent's commands for this node's ranks. It may block, in an exec
-//! or on /proc, and nothing but later commands waits for it.
+//! This node's ranks: starts them, signals them, and says how they ended.
 
 mod leftovers;
 pub(super) mod orphans;
-mod processes;
 mod rank;
+mod starter;
 pub(super) mod terminal;
-mod variables;
 pub(super) mod wrappers;
 
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender};
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-pub use variables::JobFacts;
+pub use starter::Starter;
 
-use super::Shared;
+use super::clock::now;
 use super::machines::agent::{Event, RankCommand};
-use super::machines::message::RankOrder;
+use super::machines::ending::Ending;
+use super::machines::message::{Attempt, RankEvent, RankOrder};
+use super::mailbox::Task;
 use super::output::Output;
-use crate::Result;
-use crate::process::Exit;
+use super::{Config, Shared, Target};
+use crate::process::{Stack, misformatted_script, signal_name};
+use crate::store::AFTERSHOCK;
 use crate::sys::clock::Instant;
-use crate::sys::thread::Thread;
-use processes::Processes;
-use terminal::Terminal;
+use crate::sys::procfs::Table;
+use crate::{Kind, Result, sys};
+use leftovers::{Leftovers, Schedule};
+use rank::{Rank, next_look};
+use wrappers::is_warning;
 
-pub enum Input {
-    Command(RankCommand),
-    /// A rank's own process has ended.
-    Exited {
-        rank: u32,
-        exit: Arc<Exit>,
-    },
-    /// A child of this process was stopped by a signal.
-    Stopped {
-        pid: i32,
-        signal: i32,
-    },
-    /// The launcher's terminal has a new size.
-    Resized,
-    /// It is dropped once the earlier inputs have been acted on.
-    Acknowledge(Sender<()>),
-    /// Kill whatever is left.
-    Quit,
+/// How long a rank that is failing already is left to finish, so that its own exit code is seen.
+const SPARED_FOR: Duration = Duration::from_secs(2);
+/// How long a stuck rank gets to write its stack.
+const STACK_GRACE: Duration = Duration::from_secs(5);
+/// Later commands wait this long for each start, so that they find all ranks running.
+const START_PATIENCE: Duration = Duration::from_secs(1);
+/// A start that takes longer than this is explained.
+const SLOW_START: Duration = Duration::from_secs(4);
+
+/// Ranks that the starter is at work on.
+struct Starting {
+    ranks: VecDeque<u32>,
+    outcomes: Receiver<Result<Rank>>,
+    /// When it began on the first of them.
+    since: Instant,
+    is_explained: bool,
 }
 
-pub(super) fn spawn(
-    shared: Arc<Shared>,
-    facts: JobFacts,
-    inputs: Receiver<Input>,
-) -> Result<Thread> {
-    shared.mailbox.clone().spawn("pcoord-ranks", move |mailbox| {
-        let mut ranks = Processes::new(&shared, facts)?;
-        let mut terminal = shared.config.launcher_group.map(Terminal::new);
-        let mut is_finishing = false;
-        while !(is_finishing && ranks.are_gone()) {
-            let search = terminal.as_ref().and_then(Terminal::next_timer);
-            let due = ranks.next_timer().into_iter().chain(search).min();
-            match inputs.recv_timeout(due.map_or(Duration::MAX, |due| due - Instant::now())) {
-                Ok(Input::Command(command)) => {
-                    is_finishing |= matches!(command, RankCommand::Finish);
-                    ranks.execute(command);
-                }
-                Ok(Input::Exited { rank, exit }) => {
-                    if terminal.as_mut().is_some_and(|terminal| took_ctrl_c(terminal, &exit)) {
-                        let signal = libc::SIGINT;
-                        let stop = RankOrder::Stop { signal, interrupted: true, spared: None };
-                        mailbox.tell_agent(Event::Interrupt { signal, grace: None });
-                        ranks.execute(RankCommand::Order(stop));
-                    }
-                    ranks.look_at(rank);
-                }
-                Ok(Input::Stopped { pid, signal }) => {
-                    terminal.iter_mut().for_each(|terminal| terminal.answer_stop(pid, signal))
-                }
-                Ok(Input::Resized) => {
-                    shared.output.get().into_iter().for_each(Output::resize);
-                    ranks.signal_groups(libc::SIGWINCH);
-                }
-                Ok(Input::Acknowledge(done)) => drop(done),
-                Ok(Input::Quit) => return Ok(()),
-                Err(_) => {}
-            }
-            ranks.advance();
-            terminal.iter_mut().for_each(Terminal::advance);
+pub struct Ranks<'a> {
+    starter: &'a Arc<Starter>,
+    shared: &'a Shared,
+    config: &'a Config,
+    output: Option<&'a Output>,
+    attempt: Attempt,
+    /// Ranks, with their restarts, that start once what their last processes left has gone.
+    due: Vec<(u32, u32)>,
+    starting: Option<Starting>,
+    running: BTreeMap<u32, Rank>,
+    leftovers: Leftovers,
+    /// When the ranks of this attempt were first told to stop.
+    stopped_at: Option<Instant>,
+    /// The latest of each rank that crashed.
+    stacks: HashMap<u32, Stack>,
+    grace: Duration,
+}
+
+impl<'a> Ranks<'a> {
+    pub fn new(starter: &'a Arc<Starter>) -> Self {
+        let (shared, config) = (&*starter.shared, &starter.shared.config);
+        Self {
+            starter,
+            shared,
+            config,
+            output: shared.output.get(),
+            attempt: Attempt::default(),
+            due: Vec::new(),
+            starting: None,
+            running: BTreeMap::new(),
+            leftovers: Leftovers::new(config.owns_process),
+            stopped_at: None,
+            stacks: HashMap::new(),
+            grace: config.rules.grace,
         }
-        mailbox.tell_agent(Event::RanksGone);
-        Ok(())
-    })
+    }
+
+    /// Call `advance` next.
+    pub fn execute(&mut self, command: RankCommand) {
+        match command {
+            RankCommand::Order(RankOrder::StartAll(attempt)) => {
+                self.end_attempt();
+                (self.attempt, self.stopped_at) = (attempt, None);
+                self.due = self.starter.plan.ranks().map(|rank| (rank, 0)).collect();
+            }
+            RankCommand::Order(RankOrder::Restart { rank, restarts }) => {
+                self.leftovers.end(rank, Schedule::new(self.grace, None));
+                self.due.push((rank, restarts));
+            }
+            RankCommand::Order(RankOrder::Stop { signal, interrupted, spared }) => {
+                self.stop(signal, interrupted, spared)
+            }
+            RankCommand::Order(RankOrder::KillWithStack { rank }) => {
+                if let Some(rank) = self.running.get_mut(&rank) {
+                    let grace = STACK_GRACE.min(self.grace);
+                    rank.begin_stop(libc::SIGABRT, false, Instant::now(), grace);
+                }
+            }
+            RankCommand::Order(RankOrder::FetchStack { rank, pid }) => self.fetch_stack(rank, pid),
+            RankCommand::Signal(signal) => self.signal(signal),
+            RankCommand::SetGrace(grace) => self.grace = grace,
+            RankCommand::Finish => self.end_attempt(),
+        }
+    }
+
+    fn report(&self, event: RankEvent) {
+        self.shared.mailbox.tell_agent(Event::Rank(event));
+    }
+
+    fn start_due(&mut self) {
+        let is_free =
+            |(rank, _): &mut (u32, u32)| self.starting.is_none() && !self.leftovers.hold_up(*rank);
+        let free: Vec<_> = self.due.extract_if(.., is_free).collect();
+        if !free.is_empty() {
+            let ranks = free.iter().map(|(rank, _)| *rank).collect();
+            let outcomes = self.starter.clone().start(free, self.attempt);
+            self.starting =
+                Some(Starting { ranks, outcomes, since: Instant::now(), is_explained: false });
+        }
+        while let Some(starting) = &mut self.starting {
+            let Some(&rank) = starting.ranks.front() else {
+                let _ = self.shared.started.set(Ok(()));
+                self.starting = None;
+                return self.start_due();
+            };
+            let waited = starting.since.elapsed();
+            let Ok(outcome) = starting.outcomes.recv_timeout(START_PATIENCE.saturating_sub(waited))
+            else {
+                if waited >= SLOW_START && !std::mem::replace(&mut starting.is_explained, true) {
+                    let text = format!(
+                        "waiting for rank {rank} to start; a slow file system can hold up exec"
+                    );
+                    self.shared.announce(&text);
+                }
+                return;
+            };
+            starting.ranks.pop_front();
+            starting.since = Instant::now();
+            self.started(rank, outcome);
+        }
+    }
+
+    fn started(&mut self, rank: u32, outcome: Result<Rank>) {
+        match outcome {
+            Ok(process) => {
+                let tasks = self.shared.tasks.clone();
+                process.child.on_exit(move |exit| {
+                    drop(tasks.send(Task::Exited { rank, exit: exit.clone() }))
+                });
+                self.report(RankEvent::Started { rank, pid: process.child.pid() });
+                self.running.insert(rank, process);
+            }
+            Err(error) => {
+                let _ = self.shared.started.set(Err(error.clone()));
+                self.report(RankEvent::Ended(Ending {
+                    rank,
+                    // As a shell has them.
+                    code: Some(if error.kind == Kind::NotFound { 127 } else { 126 }),
+                    summary: "could not be started".to_owned(),
+                    message: error.to_string(),
+                    at: now(),
+                    ..Ending::default()
+                }));
+                self.skip_due(None);
+            }
+        }
+    }
+
+    /// Reports the ranks that will not start after all, because of `signal` if there was one.
+    fn skip_due(&mut self, signal: Option<i32>) {
+        let stopped_with = signal.or(Some(libc::SIGTERM));
+        let starting = self.starting.take().map(|starting| starting.ranks).unwrap_or_default();
+        for rank in std::mem::take(&mut self.due).into_iter().map(|(rank, _)| rank).chain(starting)
+        {
+            let ending = Ending { rank, at: now(), signal, stopped_with, ..Ending::default() };
+            self.report(RankEvent::Ended(ending));
+        }
+    }
+
+    /// `pcoord run` looks behind wrappers. A host that runs a group is promised the rank alone.
+    fn signal(&self, signal: i32) {
+        let table = Table::default();
+        for rank in self.running.values() {
+            match self.config.owns_process {
+                true => drop(rank.signal(signal, &table)),
+                false => drop(rank.child.signal(signal)),
+            }
+        }
+    }
+
+    pub fn signal_groups(&self, signal: i32) {
+        self.running.values().for_each(|rank| drop(rank.child.signal_group(signal)));
+    }
+
+    /// A rank gets one such signal. Later calls can only bring its SIGKILL forward.
+    fn stop(&mut self, signal: i32, orderly: bool, spared: Option<u32>) {
+        let instant = Instant::now();
+        let signal = if signal == libc::SIGPIPE { libc::SIGTERM } else { signal };
+        for (number, rank) in &mut self.running {
+            let traceback_at = self
+                .output
+                .zip(rank.streams)
+                .and_then(|(output, streams)| output.traceback_at(streams));
+            let failing = spared == Some(*number)
+                || rank.child.timeline().failed_at.is_some()
+                || traceback_at.is_some_and(|at| now().saturating_sub(at) < AFTERSHOCK);
+            let delay =
+                if failing && !orderly { SPARED_FOR.min(self.grace) } else { Duration::ZERO };
+            rank.begin_stop(signal, orderly, instant + delay, self.grace);
+        }
+        self.send_due_signals();
+        self.skip_due(Some(signal));
+        self.stopped_at.get_or_insert(instant);
+        self.leftovers.kill_by(instant + self.grace);
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        let start = self.starting.as_ref().map(|starting| next_look(starting.since));
+        let others = [start, self.leftovers.next_timer()].into_iter().flatten();
+        self.running.values().filter_map(Rank::next_timer).chain(others).min()
+    }
+
+    fn send_due_signals(&mut self) {
+        let table = Table::default();
+        self.running.values_mut().for_each(|rank| rank.send_due_signals(&table));
+    }
+
+    pub fn advance(&mut self) {
+        self.send_due_signals();
+        let ending = self.running.iter().filter(|(_, rank)| rank.is_ending());
+        for rank in ending.map(|(number, _)| *number).collect::<Vec<_>>() {
+            self.look_at(rank);
+        }
+        self.leftovers.advance().inspect(|text| self.shared.announce(text));
+        self.start_due();
+    }
+
+    /// Reports the rank's end, if there is no more to wait for.
+    pub fn look_at(&mut self, number: u32) {
+        let Some(rank) = self.running.get_mut(&number) else { return };
+        let signal = rank.follow_programs(self.config.owns_process, &Table::default());
+        if let Some(signal) = signal.filter(|signal| is_warning(*signal)) {
+            let signal = signal_name(signal);
+            self.shared.announce(&format!(
+                "{signal} killed the wrapper of rank {number}; its program goes on"
+            ));
+        }
+        if rank.is_over(self.config.owns_process)
+            && let Some(rank) = self.running.remove(&number)
+        {
+            self.report_end(number, rank);
+        }
+    }
+
+    fn report_end(&mut self, number: u32, rank: Rank) {
+        let Some(exit) = rank.exit(self.config.rules.stopped_exit_code.is_some()) else {
+            self.report(RankEvent::Ended(Ending {
+                rank: number,
+                pid: rank.child.pid(),
+                summary: "is stuck in the kernel, and outlived SIGKILL".to_owned(),
+                at: now(),
+                unkillable: true,
+                ..Ending::default()
+            }));
+            // Dropping it would wait for it.
+            return std::mem::forget(rank.child);
+        };
+        if !exit.stack.is_empty() {
+            self.stacks.insert(number, exit.stack.clone());
+        }
+        let tail = self.output.zip(rank.streams).map(|(output, streams)| output.collect(streams));
+        let mut ending = rank.ending(number, exit, tail);
+        // Behind `#!/usr/bin/env`, such a script does start, and env finds no "bash\r".
+        if ending.code == Some(127) && ending.message.is_empty() {
+            ending.message = self.script_fault().unwrap_or_default();
+        }
+        // What a rank that succeeded has left may serve the others, so it lives as long as they do.
+        let schedule = (!ending.succeeded()).then(|| Schedule::new(self.grace, self.stopped_at));
+        self.leftovers.add(number, rank.child, schedule);
+        self.report(RankEvent::Ended(ending));
+    }
+
+    fn script_fault(&self) -> Option<String> {
+        let Target::Program(argv) = &self.config.target else { return None };
+        let script = self.config.cwd.clone().unwrap_or_default().join(argv.first()?);
+        misformatted_script(&script).map(|fault| fault.to_string())
+    }
+
+    /// That reads the rank's program files, so it is done on a thread.
+    fn fetch_stack(&mut self, rank: u32, pid: i32) {
+        let stack = self.stacks.remove(&rank).unwrap_or_default();
+        let mailbox = self.shared.mailbox.clone();
+        let work = move || {
+            let stack = sys::thread::catch_panic(|| stack.text().to_owned()).unwrap_or_default();
+            mailbox.tell_agent(Event::Rank(RankEvent::Stack { rank, pid, stack }));
+        };
+        if sys::thread::spawn("pcoord-symbols", work).is_err() {
+            self.report(RankEvent::Stack { rank, pid, stack: String::new() });
+        }
+    }
+
+    /// Kills any rank that is still running, and begins to end what the ranks have left.
+    fn end_attempt(&mut self) {
+        self.running.values().for_each(|rank| rank.child.kill());
+        self.running.clear();
+        (self.due, self.starting) = (Vec::new(), None);
+        self.leftovers.end_all(Schedule::new(self.grace, self.stopped_at));
+    }
+
+    pub fn are_gone(&self) -> bool {
+        self.leftovers.are_gone()
+    }
 }
 
-/// Ctrl-C reaches only the rank that has the terminal, so its death of that speaks for the job.
-fn took_ctrl_c(terminal: &mut Terminal, exit: &Exit) -> bool {
-    let had_terminal = terminal.is_lent_to(exit.pid);
-    if had_terminal {
-        terminal.end_loan();
+impl Drop for Ranks<'_> {
+    fn drop(&mut self) {
+        self.end_attempt();
+        self.leftovers.kill();
     }
-    had_terminal && (exit.signal() == Some(libc::SIGINT) || exit.code() == Some(128 + libc::SIGINT))
 }

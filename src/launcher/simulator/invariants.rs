@@ -1,6 +1,8 @@
 //! What must hold in every run. A broken one panics with its name.
 
-use super::scenario::Fault;
+use std::time::Duration;
+
+use super::scenario::{Fault, JOIN_TIMEOUT, SECOND, Scenario, When};
 use super::world::World;
 use crate::launcher::report::{Cause, CauseKind, JobResult, Report};
 
@@ -17,8 +19,24 @@ impl World {
         !self.harmed(node, Fault::silences) && !self.harmed(0, Fault::silences) && !self.was_hurried
     }
 
-    fn is_stuck(&self, node: usize) -> bool {
-        self.harmed(node, |fault| matches!(fault, Fault::SlowExec(None)))
+    /// One that was interrupted before it had the plan has left the job, and reports only that.
+    fn has_left(&self, node: usize) -> bool {
+        self.harmed(node, Fault::interrupts) && !self.hosts[node].has_plan
+    }
+
+    /// The last fault, the time that faults last, every attempt, and the timeouts that follow.
+    fn latest_end(&self) -> Duration {
+        let Scenario { faults, rules, work, node_timeout, .. } = &self.scenario;
+        let last =
+            faults.iter().map(|it| if let When::At(at) = it.when { at } else { Duration::ZERO });
+        let on = |node| {
+            faults.iter().filter(|it| it.node == node).map(|it| it.fault.length()).sum::<Duration>()
+        };
+        let lengths = (0..self.hosts.len()).map(on).max().unwrap_or_default() * 2;
+        let attempts = (*work + rules.grace + SECOND * 6) * (rules.max_restarts + 1);
+        let meeting =
+            if self.hosts.iter().all(|host| host.has_plan) { Duration::ZERO } else { JOIN_TIMEOUT };
+        last.max().unwrap_or_default() + lengths + attempts + *node_timeout * 3 + meeting
     }
 
     pub fn check_may_start(&self, rank: u32, attempt: u32) {
@@ -32,7 +50,7 @@ impl World {
 
     pub fn check_no_rank_is_left(&self, node: usize) {
         let left = self.processes.range(self.layout.ranks(node as u32)).next();
-        assert!(left.is_none() || self.is_stuck(node), "no rank outlives its job: {left:?}");
+        assert!(left.is_none(), "no rank outlives its job: {left:?}");
     }
 
     /// For when the coordinator sends the report.
@@ -44,10 +62,9 @@ impl World {
     pub fn check_the_end(&self) {
         for (node, host) in self.hosts.iter().enumerate().filter(|(_, host)| !host.has_crashed) {
             let Some(report) = &host.report else { panic!("the job ends: node {node} never does") };
-            // One that was interrupted before the job began has left it, and reports only that.
-            let has_left = self.harmed(node, Fault::interrupts) && report.ranks.is_empty();
+            assert!(host.ended_at <= self.latest_end(), "the job ends: node {node} is late");
             let has_joined = host.connection.is_some_and(|id| self.connections[id].is_welcomed);
-            if self.hears_coordinator(node) && has_joined && !has_left {
+            if self.hears_coordinator(node) && has_joined && !self.has_left(node) {
                 let first = self.hosts[0].report.as_ref();
                 assert!(
                     Some(report) == first,
@@ -56,7 +73,7 @@ impl World {
             }
             for cause in report.cause.iter().chain(&report.retried) {
                 assert!(
-                    self.deserves(cause),
+                    self.deserves(cause, node),
                     "the one that was hit is blamed: node {node} has {cause:?}"
                 );
             }
@@ -64,32 +81,40 @@ impl World {
         self.hosts[0].report.iter().for_each(|report| self.check_result(report));
     }
 
-    fn deserves(&self, cause: &Cause) -> bool {
+    /// `witness` is the node that reports it.
+    fn deserves(&self, cause: &Cause, witness: usize) -> bool {
         let node = cause.node.unwrap_or(0) as usize;
         match cause.kind {
+            CauseKind::NodeLost if self.harmed(node, Fault::silences) || self.has_left(node) => {
+                true
+            }
             // Nobody can tell which end of a broken connection is at fault.
             CauseKind::NodeLost if self.any_harm(Fault::breaks_a_link) || self.lost_a_farewell => {
-                node == 0 || !self.hears_coordinator(node) || self.harmed(node, Fault::interrupts)
+                node == 0 || !self.hears_coordinator(node)
             }
-            CauseKind::NodeLost if self.was_hurried && node == 0 => true,
-            CauseKind::NodeLost => self.harmed(node, |it| it.silences() || it.interrupts()),
+            CauseKind::NodeLost => self.was_hurried && node == 0,
+            CauseKind::Launcher if self.hosts[witness].has_plan => {
+                self.any_harm(|it| matches!(it, Fault::StoreFails))
+            }
             CauseKind::Launcher => self.any_harm(|it| it.silences() || it.interrupts()),
-            _ if cause.pid.is_some_and(|pid| self.hit_pids.contains(&pid)) => true,
+            _ if cause.pid.is_some_and(|pid| self.hits.contains_key(&pid)) => true,
             CauseKind::Stalled => self.harmed(node, Fault::silences),
-            // News of the rank that was hit may have been lost with a node.
-            CauseKind::Exit if !self.hit_pids.is_empty() => {
-                self.any_harm(|it| it.silences() || matches!(it, Fault::SlowExec(None)))
-            }
-            _ => self.is_stuck(node),
+            // A peer that failed in turn is all that is known where news of the hit cannot get.
+            CauseKind::Exit => self
+                .hits
+                .values()
+                .any(|hit| !self.hears_coordinator(*hit) || !self.hears_coordinator(witness)),
+            _ => false,
         }
     }
 
     fn check_result(&self, report: &Report) {
-        let is_clean = report.result == JobResult::Succeeded && report.restarts == 0;
-        let only_ranks = !self.any_harm(|fault| !matches!(fault, Fault::Rank(..)));
-        if only_ranks {
-            assert_eq!(is_clean, self.hit_pids.is_empty(), "a job fails only if hit: {report:?}");
+        let has_succeeded = report.result == JobResult::Succeeded;
+        if !self.any_harm(|fault| !matches!(fault, Fault::Rank(..))) {
+            let is_clean = has_succeeded && report.restarts == 0;
+            assert_eq!(is_clean, self.hits.is_empty(), "a job fails only if hit: {report:?}");
         }
+        assert!(!(has_succeeded && self.is_doomed), "no fault goes unnoticed: {report:?}");
         assert!(report.restarts <= self.scenario.rules.max_restarts, "the budget holds");
     }
 }

@@ -80,11 +80,11 @@ fn has_said(world: &World, node: usize, text: &str) -> bool {
 }
 
 #[test]
-fn a_slow_exec_loses_no_node_and_is_explained() {
+fn a_slow_exec_loses_no_node() {
     let slow = Fault::SlowExec(Some(SECOND * 300));
     for node in [0, 1] {
         for world in jobs_with(|job| job.add(When::At(Duration::ZERO), node, slow, true)) {
-            assert!(all_succeed(&world) && has_said(&world, node, "to start; a slow file system"));
+            assert!(all_succeed(&world));
         }
     }
 }
@@ -96,8 +96,8 @@ fn an_exec_that_never_returns_does_not_hold_up_a_stop() {
         job.add(When::At(SECOND * 20), 0, Fault::Interrupt(libc::SIGTERM), false);
     };
     for world in jobs_with(add) {
-        assert!(reports(&world).all(|report| report.text().contains("exec that does not return")));
-        assert!(world.hosts.iter().all(|host| host.ended_at < SECOND * 40));
+        assert!(reports(&world).all(|report| report.result == JobResult::Interrupted));
+        assert!(world.hosts.iter().all(|host| host.ended_at < SECOND * 28));
     }
 }
 

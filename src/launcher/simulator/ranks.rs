@@ -1,4 +1,4 @@
-//! A node's rank processes, and the thread that starts and signals them.
+//! A node's rank processes, and the executor that starts and signals them.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -12,19 +12,14 @@ use crate::launcher::machines::agent::{Event, RankCommand};
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::{RankEvent, RankOrder};
 
-#[derive(Debug)]
-pub enum Work {
-    Command(RankCommand),
-    Spawn(u32),
-    Report(RankEvent),
-}
-
 #[derive(Default)]
-pub struct RankThread {
-    pub work: VecDeque<Work>,
-    pub is_in_exec: bool,
+pub struct Executor {
+    /// The first is in its exec.
+    starting: VecDeque<u32>,
+    /// Counts the execs, so that one which was given up on is not taken for a later one.
+    execs: u32,
     pub slow_exec: Option<Option<Duration>>,
-    pub attempt: u32,
+    attempt: u32,
     pub grace: Duration,
 }
 
@@ -34,35 +29,45 @@ pub struct Process {
     pub attempt: u32,
     /// Its end is decided, and only its exit is still to come.
     pub is_ending: bool,
+    is_signalled: bool,
     pub frozen_since: Option<Duration>,
 }
 
 impl World {
-    pub fn give_work(&mut self, node: usize, work: Option<Work>) {
-        self.hosts[node].ranks.work.extend(work);
-        while !self.hosts[node].ranks.is_in_exec
-            && let Some(work) = self.hosts[node].ranks.work.pop_front()
-        {
-            match work {
-                Work::Command(command) => self.execute(node, command),
-                Work::Report(event) => self.tell_agent(node, Event::Rank(event)),
-                Work::Spawn(rank) => {
-                    let usual = Some(up_to(&mut self.rng, SECOND / 200));
-                    let thread = &mut self.hosts[node].ranks;
-                    thread.is_in_exec = true;
-                    if let Some(time) = thread.slow_exec.take().unwrap_or(usual) {
-                        self.after(time, node, Step::Spawned(rank));
-                    }
-                }
-            }
+    fn start(&mut self, node: usize, ranks: impl Iterator<Item = u32>) {
+        let was_idle = self.hosts[node].ranks.starting.is_empty();
+        self.hosts[node].ranks.starting.extend(ranks);
+        if was_idle {
+            self.begin_exec(node);
         }
     }
 
-    fn execute(&mut self, node: usize, command: RankCommand) {
-        let (own, thread) = (self.layout.ranks(node as u32), &mut self.hosts[node].ranks);
+    fn begin_exec(&mut self, node: usize) {
+        let usual = Some(up_to(&mut self.rng, SECOND / 200));
+        let executor = &mut self.hosts[node].ranks;
+        executor.execs += 1;
+        let step = Step::Spawned(executor.execs);
+        if !executor.starting.is_empty()
+            && let Some(time) = executor.slow_exec.take().unwrap_or(usual)
+        {
+            self.after(time, node, step);
+        }
+    }
+
+    fn stop(&mut self, node: usize, signal: i32) {
+        self.layout.ranks(node as u32).for_each(|rank| self.signal(node, rank, signal));
+        self.hosts[node].ranks.execs += 1;
+        for rank in std::mem::take(&mut self.hosts[node].ranks.starting) {
+            let (signal, at) = (Some(signal), self.clock(node));
+            self.exit(node, Ending { rank, signal, stopped_with: signal, at, ..Ending::default() });
+        }
+    }
+
+    pub fn execute(&mut self, node: usize, command: RankCommand) {
+        let (own, executor) = (self.layout.ranks(node as u32), &mut self.hosts[node].ranks);
         let order = match command {
             RankCommand::Order(order) => order,
-            RankCommand::SetGrace(grace) => return thread.grace = grace,
+            RankCommand::SetGrace(grace) => return executor.grace = grace,
             RankCommand::Signal(_) => return,
             RankCommand::Finish => {
                 self.check_no_rank_is_left(node);
@@ -72,11 +77,11 @@ impl World {
         };
         match order {
             RankOrder::StartAll(attempt) => {
-                thread.attempt = attempt.number;
-                own.rev().for_each(|rank| thread.work.push_front(Work::Spawn(rank)));
+                executor.attempt = attempt.number;
+                self.start(node, own);
             }
-            RankOrder::Restart { rank, .. } => thread.work.push_front(Work::Spawn(rank)),
-            RankOrder::Stop { signal, .. } => own.for_each(|rank| self.signal(node, rank, signal)),
+            RankOrder::Restart { rank, .. } => self.start(node, [rank].into_iter()),
+            RankOrder::Stop { signal, .. } => self.stop(node, signal),
             RankOrder::KillWithStack { rank } => self.signal(node, rank, SIGABRT),
             RankOrder::FetchStack { rank, pid } => {
                 let stack = RankEvent::Stack { rank, pid, stack: format!("stack of {pid}") };
@@ -86,12 +91,20 @@ impl World {
         }
     }
 
-    pub fn spawned(&mut self, node: usize, rank: u32) {
-        let attempt = self.hosts[node].ranks.attempt;
+    pub fn spawned(&mut self, node: usize, exec: u32) {
+        let executor = &mut self.hosts[node].ranks;
+        let attempt = executor.attempt;
+        let Some(rank) = (executor.execs == exec).then(|| executor.starting.pop_front()).flatten()
+        else {
+            return;
+        };
         self.check_may_start(rank, attempt);
         self.last_pid += 1;
         let pid = self.last_pid;
-        self.processes.insert(rank, Process { pid, attempt, is_ending: false, frozen_since: None });
+        self.processes.insert(
+            rank,
+            Process { pid, attempt, is_ending: false, is_signalled: false, frozen_since: None },
+        );
         let work = self.scenario.work + up_to(&mut self.rng, SECOND / 10);
         self.after(
             work,
@@ -99,16 +112,14 @@ impl World {
             Step::Ends(Ending { rank, pid, code: Some(0), ..Ending::default() }),
         );
         self.tell_agent(node, Event::Rank(RankEvent::Started { rank, pid }));
-        self.hosts[node].ranks.is_in_exec = false;
-        self.give_work(node, None);
+        self.begin_exec(node);
     }
 
     /// Some obey after a while, and some are killed when the grace is over.
     fn signal(&mut self, node: usize, rank: u32, sent: i32) {
-        let Some(process) = self.processes.get_mut(&rank).filter(|it| !it.is_ending) else {
-            return;
-        };
-        process.is_ending = true;
+        let is_hit = |it: &&mut Process| !it.is_ending || it.is_signalled && sent == SIGKILL;
+        let Some(process) = self.processes.get_mut(&rank).filter(is_hit) else { return };
+        (process.is_ending, process.is_signalled) = (true, true);
         let (pid, grace) = (process.pid, self.hosts[node].ranks.grace);
         let obeys = sent == SIGABRT || process.frozen_since.is_none() && self.rng.u32(..8) > 0;
         let (time, signal) =
@@ -130,16 +141,21 @@ impl World {
         self.after(time, node, Step::Exits(Ending { at, ..ending }));
     }
 
+    /// A process that was killed first has no other exit.
     pub fn exit(&mut self, node: usize, ending: Ending) {
-        self.processes.remove(&ending.rank);
-        self.give_work(node, Some(Work::Report(RankEvent::Ended(ending))));
+        if ending.never_started()
+            || self.processes.get(&ending.rank).is_some_and(|it| it.pid == ending.pid)
+        {
+            self.processes.remove(&ending.rank);
+            self.tell_agent(node, Event::Rank(RankEvent::Ended(ending)));
+        }
     }
 
     pub fn hit(&mut self, node: usize, rank: u32, hit: Hit) {
         let is_well = |it: &&mut Process| !it.is_ending && it.frozen_since.is_none();
         let Some(process) = self.processes.get_mut(&rank).filter(is_well) else { return };
         let base = Ending { rank, pid: process.pid, ..Ending::default() };
-        self.hit_pids.insert(base.pid);
+        self.hits.insert(base.pid, node);
         let ending = match hit {
             Hit::Crash => Ending { signal: Some(SIGSEGV), has_stack: true, ..base },
             Hit::Exit => Ending { code: Some(3), ..base },
@@ -153,18 +169,25 @@ impl World {
         };
         self.end(node, ending);
         if self.scenario.rules.restart == Restart::All {
-            self.fail_in_turn();
+            self.fail_in_turn(rank);
         }
     }
 
-    /// A few peers fail too, and may exit first. Some say that they lost a peer. Others, as in NCCL,
+    /// A few peers fail too, and may exit first. Some say that they lost a peer, or the store
+    /// knows that it told them. Others, as in NCCL,
     /// can be told from the cause only by the time, which is known to within the network's delay.
-    fn fail_in_turn(&mut self) {
+    fn fail_in_turn(&mut self, victim: u32) {
         for _ in 0..self.rng.u32(..4) {
             let (rank, lost_peer) = (self.rng.u32(..self.layout.world_size()), self.rng.bool());
-            let Some(pid) = self.processes.get(&rank).map(|process| process.pid) else { continue };
+            let peer = self.processes.get(&rank).filter(|it| !self.hits.contains_key(&it.pid));
+            let Some(pid) = peer.map(|process| process.pid) else { continue };
             let least = if lost_peer { Duration::ZERO } else { self.scenario.longest_delay * 2 };
             let time = least + up_to(&mut self.rng, SECOND / 10);
+            let via_store = lost_peer && self.rng.bool();
+            if via_store {
+                self.told.insert(rank, (victim, self.clock(0) - self.scenario.longest_delay));
+            }
+            let lost_peer = lost_peer && !via_store;
             let ending = Ending { rank, pid, code: Some(1), lost_peer, ..Ending::default() };
             self.after(time, self.layout.node_of(rank) as usize, Step::Ends(ending));
         }

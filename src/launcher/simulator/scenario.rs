@@ -40,9 +40,20 @@ pub enum Fault {
     /// The node's rank with this local number.
     Rank(u32, Hit),
     StatusRequest,
+    /// No later attempt gets its stores.
+    StoreFails,
 }
 
 impl Fault {
+    pub fn length(self) -> Duration {
+        match self {
+            Self::SlowExec(Some(length)) | Self::Pause(length) | Self::Partition { length, .. } => {
+                length
+            }
+            _ => Duration::ZERO,
+        }
+    }
+
     pub fn breaks_a_link(self) -> bool {
         matches!(self, Self::Partition { .. } | Self::Cut)
     }
@@ -157,6 +168,7 @@ impl Scenario {
                     it.add(When::At(SECOND * 90), node, Fault::Interrupt(libc::SIGTERM), false);
                     (Fault::SlowExec(None), false)
                 }
+                12 if rng.u32(..4) == 0 => (Fault::StoreFails, false),
                 12 => (Fault::StatusRequest, true),
                 _ => {
                     let hit = [Hit::Crash, Hit::Exit, Hit::Kill, Hit::Abort, Hit::Freeze];

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::scenario::{Hit, SECOND, up_to};
+use super::scenario::{Fault, Hit, SECOND, up_to};
 use super::world::{Step, World};
 use crate::launcher::machines::coordinator::{Event, StoreCommand, StoreEvent};
 use crate::launcher::machines::ending::Ending;
@@ -13,19 +13,31 @@ use crate::store::{JobStatus, MemberState, MemberStatus};
 
 impl World {
     fn store_says(&mut self, event: StoreEvent) {
-        let at = self.store_busy_until.max(self.now) + up_to(&mut self.rng, SECOND / 1000);
+        let longest = if self.rng.u32(..50) == 0 { SECOND / 5 } else { SECOND / 1000 };
+        let at = self.store_busy_until.max(self.now) + up_to(&mut self.rng, longest);
         self.store_busy_until = at;
         self.after(at - self.now, 0, Step::Coordinator(Event::Store(event)));
     }
 
     pub fn command_store(&mut self, command: StoreCommand) {
         let event = match command {
+            // The store announces the losses that it is told of, too.
+            StoreCommand::Settle { rank, lost: Some(_) } => return self.accuse(rank, Hit::Freeze),
             StoreCommand::Settle { .. } => return,
-            StoreCommand::Start { attempt } => {
-                StoreEvent::Ready(Ok(Attempt { number: attempt, ..Attempt::default() }))
+            StoreCommand::Start { .. }
+                if self.harms.iter().any(|it| matches!(it.fault, Fault::StoreFails)) =>
+            {
+                StoreEvent::Started(Err("the store cannot start".to_owned()))
             }
-            StoreCommand::Replace { .. } => StoreEvent::Ready(Ok(Attempt::default())),
-            StoreCommand::Examine { .. } => StoreEvent::Told { of: None, during: None },
+            StoreCommand::Start { attempt } => {
+                self.told.clear();
+                StoreEvent::Started(Ok(Attempt { number: attempt, ..Attempt::default() }))
+            }
+            StoreCommand::Replace { .. } => StoreEvent::Replaced,
+            StoreCommand::Examine { rank, failed } => {
+                let told = self.told.get(&rank).filter(|_| failed);
+                StoreEvent::Told { of: told.map(|it| it.0), during: told.map(|it| it.1..it.1) }
+            }
             StoreCommand::Status => {
                 let members = (0..self.layout.world_size()).map(|rank| self.member(rank)).collect();
                 StoreEvent::Status(Some(JobStatus { members, ..JobStatus::default() }))
@@ -48,9 +60,13 @@ impl World {
 
     /// The store hears of an abort, or misses a frozen rank's heartbeats.
     pub fn store_notices(&mut self, rank: u32, pid: i32, hit: Hit) {
-        if self.processes.get(&rank).is_none_or(|process| process.pid != pid) {
-            return;
+        if self.processes.get(&rank).is_some_and(|process| process.pid == pid) {
+            self.accuse(rank, hit);
+            self.release_aborter(rank, pid, hit);
         }
+    }
+
+    fn accuse(&mut self, rank: u32, hit: Hit) {
         let (kind, code) = match hit {
             Hit::Abort => (CauseKind::Aborted, Some(42)),
             _ => (CauseKind::Unresponsive, None),
@@ -58,7 +74,6 @@ impl World {
         let (summary, message, at) = (String::new(), String::new(), self.clock(0));
         let accusation = Accusation { kind, summary, message, code, at };
         self.store_says(StoreEvent::Accused { rank, accusation });
-        self.release_aborter(rank, pid, hit);
     }
 
     /// Its call returns once the store has heard it, or has gone. It may well exit with 0 then.

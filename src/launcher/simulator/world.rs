@@ -1,13 +1,13 @@
 //! The simulated hosts, and the one queue of all that is to happen to them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
 
 use super::network::{Connection, DOWN, InFlight, Packet, UP};
-use super::ranks::{Process, RankThread, Work};
+use super::ranks::{Executor, Process};
 use super::scenario::{Fault, Hit, JOIN_TIMEOUT, Planned, SECOND, Scenario, When, up_to};
 use crate::Kind;
 use crate::launcher::layout::Layout;
@@ -49,7 +49,8 @@ pub struct Host {
     pub pause: Range<Duration>,
     /// What has come due during a pause.
     backlog: Vec<Step>,
-    pub ranks: RankThread,
+    pub ranks: Executor,
+    pub has_plan: bool,
     pub has_crashed: bool,
     pub report: Option<Report>,
     pub ended_at: Duration,
@@ -72,7 +73,12 @@ pub struct World {
     pub store_busy_until: Duration,
     /// The faults that have happened and are not harmless.
     pub harms: Vec<Planned>,
-    pub hit_pids: BTreeSet<i32>,
+    /// The pids of the ranks that were hit, with their nodes.
+    pub hits: BTreeMap<i32, usize>,
+    /// The ranks that the store has told of a loss: whose, and when.
+    pub told: BTreeMap<u32, (u32, Moment)>,
+    /// A fault has met a running rank, so the job cannot succeed.
+    pub is_doomed: bool,
     is_over: bool,
     /// A partition, however brief, has kept a frozen node from learning why its peer left.
     pub lost_a_farewell: bool,
@@ -96,7 +102,9 @@ impl World {
             last_pid: 0,
             store_busy_until: Duration::ZERO,
             harms: Vec::new(),
-            hit_pids: BTreeSet::new(),
+            hits: BTreeMap::new(),
+            told: BTreeMap::new(),
+            is_doomed: false,
             is_over: false,
             lost_a_farewell: false,
             was_hurried: false,
@@ -182,8 +190,8 @@ impl World {
             Step::Arrives(in_flight) => self.receive(node, in_flight),
             Step::Agent(event) => self.tell_agent(node, event),
             Step::Coordinator(event) => self.drive(node, Some(Event::Coordinator(event))),
-            Step::Command(command) => self.give_work(node, Some(Work::Command(command))),
-            Step::Spawned(rank) => self.spawned(node, rank),
+            Step::Command(command) => self.execute(node, command),
+            Step::Spawned(exec) => self.spawned(node, exec),
             Step::Ends(ending) => self.end(node, ending),
             Step::Exits(ending) => self.exit(node, ending),
             Step::StoreNotices { rank, pid, hit } => self.store_notices(rank, pid, hit),
@@ -193,7 +201,7 @@ impl World {
     pub fn greeting(&self, node: usize) -> Greeting {
         Greeting {
             // The others are numbered by their hosts' names.
-            node: (node % 3 == 0).then_some(node as u32),
+            node: node.is_multiple_of(3).then_some(node as u32),
             nodes: self.layout.node_count(),
             ranks: self.scenario.ranks[node],
             host: self.layout.host(node as u32).to_owned(),
@@ -252,12 +260,13 @@ impl World {
             }
             Action::Agent(A::Close) => own.into_iter().for_each(|own| self.close(own, UP)),
             Action::Agent(A::Prepare(plan)) => {
+                self.hosts[node].has_plan = true;
                 assert_eq!((plan.node as usize, &plan.layout), (node, &self.layout))
             }
             Action::Agent(A::Ranks(command)) => {
                 self.after(Duration::ZERO, node, Step::Command(command))
             }
-            Action::Agent(A::Status(_)) => {}
+            Action::Agent(A::Status(_)) | Action::Coordinator(C::StopListening) => {}
             Action::Agent(A::Announce(text)) | Action::Coordinator(C::Announce(text)) => {
                 self.hosts[node].announced.push(text)
             }
@@ -300,6 +309,9 @@ impl World {
     fn inflict(&mut self, planned: Planned) {
         let Planned { node, fault, is_harmless, .. } = planned;
         self.harms.extend(Some(planned).filter(|_| !is_harmless));
+        let is_running =
+            self.processes.range(self.layout.ranks(node as u32)).any(|(_, it)| !it.is_ending);
+        self.is_doomed |= is_running && matches!(fault, Fault::Crash { .. } | Fault::Interrupt(_));
         let (now, host) = (self.now, &mut self.hosts[node]);
         match fault {
             Fault::SlowExec(time) => host.ranks.slow_exec = Some(time),
@@ -330,6 +342,7 @@ impl World {
             Fault::Rank(local, hit) => {
                 self.hit(node, self.layout.ranks(node as u32).start + local, hit)
             }
+            Fault::StoreFails => {}
             Fault::StatusRequest => self.tell_agent(node, agent::Event::StatusWanted),
         }
     }

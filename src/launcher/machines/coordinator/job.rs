@@ -186,15 +186,15 @@ impl Job {
             answer => answer,
         };
         match (self.question.take().expect("the stores answer only when asked"), answer) {
-            (_, StoreEvent::Ready(Err(why))) => {
+            (_, StoreEvent::Started(Err(why))) => {
                 self.outputs.push_back(Output::Finish(Box::new(Report::of_launcher(why))))
             }
-            (Question::StartAll, StoreEvent::Ready(Ok(attempt))) => {
+            (Question::StartAll, StoreEvent::Started(Ok(attempt))) => {
                 self.processes = vec![self.new_process(now); self.layout.world_size() as usize];
                 self.warning = None;
                 self.order(RankOrder::StartAll(attempt));
             }
-            (Question::Restart { rank, restarts }, _) => {
+            (Question::Restart { rank, restarts }, StoreEvent::Replaced) => {
                 self.processes[rank as usize] = self.new_process(now);
                 self.order(RankOrder::Restart { rank, restarts });
             }

@@ -16,7 +16,7 @@ use super::message::{Greeting, Incoming, Note, Order, Plan, RankEvent, Welcome};
 use super::peer::Peer;
 use super::policy::Loss;
 use super::settings::Settings;
-use super::timers::{Countdown, Reminder, interval_for};
+use super::timers::{JoinWait, Reminder, interval_for};
 use super::{LOCAL, Moment};
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
@@ -26,7 +26,6 @@ use crate::{Error, Kind};
 use job::{Job, News, Output};
 use members::{Member, Members};
 
-const FIRST_REMINDER: Duration = Duration::from_secs(1);
 /// A delivery of the report that takes longer than this is explained.
 const SLOW_DELIVERY: Duration = Duration::from_secs(3);
 /// How much longer it may take after a signal.
@@ -53,6 +52,7 @@ pub enum Action {
     Refuse(ConnectionId, Error),
     Send(Vec<ConnectionId>, Order),
     Close(ConnectionId),
+    StopListening,
     /// The first follows this node's `Plan`.
     Store(StoreCommand),
     /// For this process's user.
@@ -60,7 +60,7 @@ pub enum Action {
 }
 
 enum Phase {
-    Meeting(Countdown, Reminder),
+    Meeting(JoinWait),
     Running(Box<Job>),
     /// Each node hangs up once it has the report, and gets as long for that as for any message.
     Delivering {
@@ -80,10 +80,9 @@ pub struct Coordinator {
 impl Coordinator {
     pub fn new(settings: Settings, now: Moment) -> Self {
         let own = Greeting { node: Some(0), ..settings.greeting.clone() };
-        let countdown = Countdown::new(settings.join_timeout, now);
         let mut coordinator = Self {
             members: Members::new(own.clone()),
-            phase: Phase::Meeting(countdown, Reminder::new(FIRST_REMINDER, now)),
+            phase: Phase::Meeting(JoinWait::new(settings.join_timeout, now)),
             next_heartbeat: settings.node_timeout.map(|_| now),
             settings,
             actions: VecDeque::new(),
@@ -103,9 +102,7 @@ impl Coordinator {
     pub fn next_timer(&self) -> Option<Moment> {
         let timers = match &self.phase {
             _ if self.is_done() => return None,
-            Phase::Meeting(limit, reminder) => {
-                [limit.next_timer(), reminder.next_timer()].map(Some)
-            }
+            Phase::Meeting(wait) => [Some(wait.next_timer()), None],
             Phase::Running(job) => [job.next_timer(), None],
             Phase::Delivering { reminder, until } => [Some(reminder.next_timer()), *until],
         };
@@ -121,8 +118,9 @@ impl Coordinator {
                 }
             }
             (Event::Store(event), Phase::Running(job)) => job.hear_stores(event, now),
-            (Event::Interrupt { signal }, Phase::Meeting(..)) => {
-                self.finish(Report::of_early_signal(signal), now)
+            (Event::Interrupt { signal }, Phase::Meeting(_)) => {
+                self.finish(Report::of_early_signal(signal), now);
+                return self.handle(Event::Interrupt { signal }, now);
             }
             (Event::Interrupt { .. }, Phase::Delivering { until, .. }) => {
                 until.get_or_insert(now + HURRIED_DELIVERY);
@@ -142,7 +140,7 @@ impl Coordinator {
             self.begin(now);
         }
         match &mut self.phase {
-            Phase::Meeting(limit, reminder) => {
+            Phase::Meeting(JoinWait { limit, reminder }) => {
                 if limit.has_expired(now) {
                     let missing = numbered("node", self.members.missing());
                     let waited = show_duration(self.settings.join_timeout);
@@ -192,10 +190,9 @@ impl Coordinator {
 
     fn begin(&mut self, now: Moment) {
         let layout = self.members.number_nodes();
-        for node in 0..layout.node_count() {
-            let (run_id, seed) = (self.settings.run_id.clone(), self.settings.seed.clone());
-            self.send(node, Order::Plan(Plan { layout: layout.clone(), node, run_id, seed }));
-        }
+        (0..layout.node_count()).for_each(|node| self.send(node, Order::Number(node)));
+        let (run_id, seed) = (self.settings.run_id.clone(), self.settings.seed.clone());
+        self.send_to_all(Order::Plan(Plan { layout: layout.clone(), node: 0, run_id, seed }));
         self.phase = Phase::Running(Box::new(Job::new(self.settings.clone(), layout, now)));
     }
 
@@ -275,6 +272,7 @@ impl Coordinator {
     }
 
     fn finish(&mut self, report: Report, now: Moment) {
+        self.actions.push_back(Action::StopListening);
         self.send_to_all(Order::Finish(Box::new(report)));
         self.phase = Phase::Delivering { reminder: Reminder::new(SLOW_DELIVERY, now), until: None };
     }

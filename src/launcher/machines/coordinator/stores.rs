@@ -10,9 +10,9 @@ use crate::store::JobStatus;
 /// These are carried out in order.
 #[derive(Debug)]
 pub enum StoreCommand {
-    /// Replace the stores with empty ones. The answer is `Ready`.
+    /// Replace the stores with empty ones. The answer is `Started`.
     Start { attempt: u32 },
-    /// Forget the rank's last process. The answer is `Ready`.
+    /// Forget the rank's last process. The answer is `Replaced`.
     Replace { rank: u32 },
     /// A rank has gone: in good order, or else why not. There is no answer.
     Settle { rank: u32, lost: Option<String> },
@@ -24,7 +24,8 @@ pub enum StoreCommand {
 
 #[derive(Debug)]
 pub enum StoreEvent {
-    Ready(Result<Attempt, String>),
+    Started(Result<Attempt, String>),
+    Replaced,
     /// Whose departure the store reported to the rank, and from when until when.
     Told {
         of: Option<u32>,

@@ -266,8 +266,7 @@ impl Policy {
         let spared = told_of.filter(|_| ending.lost_peer);
         let lost = failed.then(|| blame::loss_text(&ending, slot.accusation.as_ref()));
         if ending.unkillable {
-            let pid = (!ending.never_started()).then(|| format!(" (pid {})", ending.pid));
-            let text = format!("rank {rank}{} {}", pid.unwrap_or_default(), ending.summary);
+            let text = format!("rank {rank} (pid {}) {}", ending.pid, ending.summary);
             self.actions.push_back(Action::Announce(text));
         }
         if !failed && self.phase == Phase::Running {
