@@ -65,6 +65,28 @@ TEST(a_frozen_rank_is_found_by_heartbeat_and_an_idle_one_is_not) {
   CHECK_STATUS(pcoord_store_connect(address, &taken, T, &second), PCOORD_ERR_REFUSED);
 }
 
+TEST(a_job_that_is_suspended_as_a_whole_loses_neither_a_rank_nor_its_server) {
+  pid_t server = start_server_process("", "--heartbeat-timeout 1s"), rank = fork();
+  if (rank == 0) {
+    pcoord_store_t *own = join(1, 2);
+    blocked_t *meeting = block_in(own, barrier_forever);
+    raise(SIGSTOP);
+    check_ends_with(meeting, PCOORD_OK, "");
+    pcoord_store_destroy(own);
+    _exit(0);
+  }
+  int status;
+  CHECK(waitpid(rank, &status, WUNTRACED) == rank && WIFSTOPPED(status));
+  freeze(server);
+  usleep(2000 * 1000);
+  CHECK(kill(server, SIGCONT) == 0);
+  // The server looks at its timers before the rank can speak.
+  pcoord_store_t *store = join(0, 2);
+  CHECK(kill(rank, SIGCONT) == 0);
+  CHECK_OK(barrier_forever(store));
+  CHECK(waitpid(rank, &status, 0) == rank && status == 0);
+}
+
 TEST(a_frozen_server_holds_no_call_past_its_deadline) {
   pid_t server = start_server_process("", "");
   pcoord_store_t *store = join(0, 0), *member = join(0, 2), *leaver = join(0, 0), *late;

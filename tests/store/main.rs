@@ -1,8 +1,13 @@
 //! Job control over real sockets, through the Rust API that the job and the launcher use.
 
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use pcoord::store::{Event, EventKind, Interest, JobStatus, MemberState, Notice, Server};
 use pcoord::store::{ServerOptions, Store, StoreOptions, Verdict, Watch};
 use pcoord::{Deadline, Kind};
@@ -137,4 +142,49 @@ fn ranks_that_run_freely_stop_at_one_step() {
     });
     assert!(stops[0] >= 50);
     assert_eq!(stops, [server.status("").unwrap().stop_step.unwrap(); 4]);
+}
+
+/// The server runs in a copy of this test, so that it can be stopped.
+#[test]
+fn a_closed_member_is_not_charged_for_the_time_that_the_server_was_suspended() {
+    if std::env::var_os("BE_THE_SERVER").is_some() {
+        let server = supervise(1, ServerOptions::default());
+        eprintln!("{}", server.address());
+        return drop(std::io::stdin().read(&mut [0]));
+    }
+    let mut host = Command::new(std::env::current_exe().unwrap())
+        .args(["--nocapture", "a_closed_member_is_not_charged"])
+        .env("BE_THE_SERVER", "1")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let address = BufReader::new(host.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    let observer = Store::connect(&address, &StoreOptions::default(), soon()).unwrap();
+    let state = || observer.status(soon()).unwrap().members[0].state;
+    let await_state = |wanted| {
+        let deadline = soon();
+        while state() != wanted {
+            assert!(!deadline.expired(), "{:?}", state());
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    };
+
+    // The hello of docs/protocol.md for rank 0 of 1, which then closes with no goodbye.
+    let hello = [&b"PCST\x01\x2f\0\0\0\x01\0"[..], &[0; 24], &[1], &[0; 11], &[0xff; 8], &[0]];
+    let mut member = TcpStream::connect(&address).unwrap();
+    member.write_all(&hello.concat()).unwrap();
+    await_state(MemberState::Connected);
+    drop(member);
+    await_state(MemberState::Closed);
+
+    let pid = Pid::from_raw(host.id() as i32);
+    kill(pid, Signal::SIGSTOP).unwrap();
+    std::thread::sleep(Duration::from_millis(5500));
+    kill(pid, Signal::SIGCONT).unwrap();
+    // By the second answer it has looked at its timers.
+    assert_eq!([state(), state()], [MemberState::Closed; 2]);
+    await_state(MemberState::Lost);
+    assert!(host.wait().unwrap().success());
 }

@@ -18,14 +18,15 @@ static void check_gets_closed(int fd) {
 }
 
 // The handshake of docs/protocol.md, for a client with no rank and no token.
-static int dial_and_greet(void) {
+static int greet(int fd) {
   unsigned char hello[9 + 47] = {'P', 'C', 'S', 'T', 1, 47, 0, 0, 0, 1, 0}, welcome[9 + 32 + 24];
   memset(hello + sizeof hello - 9, 0xff, 8);
-  int fd = dial();
   put(fd, hello, sizeof hello);
   CHECK(recv(fd, welcome, sizeof welcome, MSG_WAITALL) == sizeof welcome && welcome[4] == 4);
   return fd;
 }
+
+static int dial_and_greet(void) { return greet(dial()); }
 
 static void send_garbage(unsigned rounds) {
   static unsigned char noise[65536];
@@ -87,6 +88,20 @@ TEST(a_silent_connection_is_closed_when_its_time_is_up) {
   check_gets_closed(silent);
   check_gets_closed(slow);
   set_text(admitted, "is", "unaffected");
+}
+
+TEST(a_handshake_is_not_charged_for_the_time_that_the_server_was_suspended) {
+  pid_t server = start_server_process("", "--handshake-timeout 2s");
+  int silent = dial(), suspended = dial();
+  // Callers are accepted in order, so the server is timing both by now.
+  close(dial_and_greet());
+  freeze(server);
+  usleep(2500 * 1000);
+  CHECK(kill(server, SIGCONT) == 0);
+  // By this answer it has looked at its timers.
+  close(dial_and_greet());
+  close(greet(suspended));
+  check_gets_closed(silent);
 }
 
 TEST(a_client_that_never_reads_is_not_read_from) {

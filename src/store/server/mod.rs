@@ -1,5 +1,6 @@
 //! The store's server: one thread around the state machine.
 
+mod clock;
 mod connection;
 mod reactor;
 

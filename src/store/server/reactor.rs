@@ -12,6 +12,7 @@ use bytes::Bytes;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll};
 
+use super::clock::RunningTime;
 use super::connection::Connection;
 use super::{Notice, ServerOptions};
 use crate::error::{Doing, describe};
@@ -49,6 +50,7 @@ pub(super) enum Command {
 
 pub(super) struct Reactor {
     state: State,
+    clock: RunningTime,
     options: ServerOptions,
     poll: Poll,
     /// The first byte picks the protocol, so the handshake is left to the sessions in `wire`.
@@ -113,6 +115,7 @@ impl Reactor {
             register(&poll, fd, token).doing("watching a listener")?;
         }
         Ok(Self {
+            clock: RunningTime::new(state.settings().limits.handshake_timeout),
             state,
             options,
             poll,
@@ -166,10 +169,10 @@ impl Reactor {
         })
     }
 
-    fn next_wake(&self) -> Deadline {
+    fn next_wake(&mut self) -> Deadline {
         let more_work = (!self.unfinished.is_empty()).then(Instant::now);
         let callers = self.listeners.iter().filter_map(Listener::next_timer).min();
-        let instants = [more_work, self.state.next_timer(), callers];
+        let instants = [more_work, self.clock.next_look(self.state.next_timer()), callers];
         let stop = self.stop_by.map(|by| if by.expired() { by.extended(DRAIN_TIME) } else { by });
         instants
             .into_iter()
@@ -195,13 +198,12 @@ impl Reactor {
             }
         }
         take(&mut self.unfinished).into_iter().for_each(|client| self.attend(client));
-        let now = Instant::now();
-        self.state.advance(now);
+        self.state.advance(self.clock.now());
         self.settle();
         // Only now, with no event or action left for an old connection, may its id be reused.
         for index in 0..self.listeners.len() {
             if self.listeners[index].next_timer().is_some() {
-                self.accept(index, now);
+                self.accept(index, Instant::now());
             }
         }
         if woken {
@@ -213,7 +215,7 @@ impl Reactor {
         self.waker.clear();
         while let Ok(command) = self.commands.try_recv() {
             match command {
-                Command::Visit(visit) => visit(&mut self.state, Instant::now()),
+                Command::Visit(visit) => visit(&mut self.state, self.clock.now()),
                 Command::Stop(by) => {
                     // An old deadline must not use up the time for draining.
                     let by = by.at_least(Duration::ZERO);
@@ -258,9 +260,9 @@ impl Reactor {
     }
 
     fn adopt(&mut self, connection: Connection, now: Instant) {
-        let client = self.state.connect(now);
+        let client = self.state.connect(self.clock.now());
         if let Err(cause) = register(&self.poll, connection.socket.as_fd(), client) {
-            self.state.disconnect(client, now);
+            self.state.disconnect(client, self.clock.now());
             return self
                 .warn(format!("the store cannot watch a client: {}", describe(&cause)), now);
         }
@@ -352,7 +354,7 @@ impl Reactor {
 
     /// Returns how many bytes are dealt with.
     fn serve(&mut self, client: ClientId, input: &[u8], out_of_memory: bool) -> usize {
-        let now = Instant::now();
+        let now = self.clock.now();
         let mut rest = input;
         while let Some(connection) = &mut self.connections[client]
             && connection.takes_requests()
@@ -488,6 +490,6 @@ impl Reactor {
         let _ = socket2::SockRef::from(&connection.socket).shutdown(std::net::Shutdown::Write);
         self.buffered -= connection.input.len();
         self.connection_count -= 1;
-        self.state.disconnect(client, Instant::now());
+        self.state.disconnect(client, self.clock.now());
     }
 }
