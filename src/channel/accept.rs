@@ -9,7 +9,7 @@ use nix::poll::PollFlags;
 
 use super::admission::Admission;
 use super::greeting::{self, SERVICE};
-use super::link::{Role, Session};
+use super::link::Role;
 use super::{shm, tcp};
 use crate::error::Doing;
 use crate::net::{Acceptor, Arrival, Caller, Listener, Origin, Terms, Token, local, stream};
@@ -23,12 +23,11 @@ use crate::{Deadline, Kind, Result, sys};
 #[derive(Clone)]
 struct Target {
     admission: Arc<Admission>,
-    has_token: bool,
     limit: usize,
 }
 
 /// Dropping it closes the listening socket at once.
-pub struct Serving {
+struct Serving {
     thread: Arc<AcceptThread>,
     key: usize,
 }
@@ -38,8 +37,7 @@ pub fn serve(
     token: Option<Token>,
     admission: Arc<Admission>,
     limit: usize,
-) -> Result<Serving> {
-    let target = Target { admission, has_token: token.is_some(), limit };
+) -> Result<Box<dyn Send>> {
     let terms = Terms {
         service: &SERVICE,
         token,
@@ -49,8 +47,8 @@ pub fn serve(
         failure: "the trainer cannot accept a simulator".to_owned(),
     };
     let thread = AcceptThread::shared()?;
-    let key = thread.shared.acceptor.lock().add(listener, terms, target)?;
-    Ok(Serving { thread, key })
+    let key = thread.shared.acceptor.lock().add(listener, terms, Target { admission, limit })?;
+    Ok(Box::new(Serving { thread, key }))
 }
 
 impl Drop for Serving {
@@ -126,11 +124,11 @@ impl Target {
     }
 
     fn admit(&self, caller: &Caller, greeting: &[u8]) -> Result<()> {
-        let limit = greeting::agree(greeting, self.has_token, self.limit)?;
+        let limit = greeting::agree(greeting, &caller.handshake, self.limit)?;
         let (answer, peer) = (greeting::answer(limit), caller.origin.to_string());
         let socket = caller.socket.try_clone().and_then(sys::fd::own_socket);
         let socket = socket.doing("keeping a connection")?;
-        self.admission.admit(|| -> Result<Session> {
+        self.admission.admit(|| {
             if let Origin::Tcp(_) = caller.origin {
                 let session = tcp::session(socket.into(), limit, peer);
                 return caller.welcome(&answer).map(|()| session);

@@ -9,7 +9,7 @@ use nix::poll::PollFlags;
 
 use super::endpoint::{Endpoint, socket_name};
 use super::link::{Role, Session};
-use super::{Options, greeting, shm, tcp};
+use super::{Options, PATIENCE_WITH_AN_OCCUPANT, greeting, shm, tcp};
 use crate::net::handshake::Client;
 use crate::net::stream::{self, Blocking};
 use crate::net::{self, Backoff, local};
@@ -18,8 +18,6 @@ use crate::{Deadline, Kind, Result, bail, sys};
 
 /// Lets a call that does not wait still shake hands.
 const LEAST_HANDSHAKE_TIME: Duration = Duration::from_millis(250);
-/// A simulator that was just killed may hold the channel for a moment longer.
-const PATIENCE_WITH_AN_OCCUPANT: Duration = Duration::from_millis(500);
 
 pub fn dial(endpoint: Endpoint, options: &Options, deadline: Deadline) -> Result<Session> {
     let Some(hook) = &options.poll else { return keep_trying(&endpoint, options, deadline, None) };

@@ -83,22 +83,18 @@ impl Endpoint {
         admission: &Arc<Admission>,
     ) -> Result<(String, Box<dyn Send>)> {
         let limit = options.max_message.unwrap_or(DEFAULT_MAX_MESSAGE);
-        let open = |listener| {
-            let serving = accept::serve(listener, options.token.clone(), admission.clone(), limit);
-            serving.map(|serving| Box::new(serving) as Box<dyn Send>)
-        };
+        let open =
+            |listener| accept::serve(listener, options.token.clone(), admission.clone(), limit);
         let (bound, listener) = match self.for_worker(options.worker_id)? {
             Self::Shm(name) => {
                 let name = if name.is_empty() { net::random_hex()? } else { name };
-                let listener =
-                    net::local::listen(&socket_name(&name)).map_err(|error| {
-                        match error.kind {
-                    Kind::AddressInUse => error.kind.error(format!(
+                let listener = match net::local::listen(&socket_name(&name)) {
+                    Err(error) if error.kind == Kind::AddressInUse => bail!(
+                        AddressInUse,
                         "shm://{name} is in use by another trainer; shm:// alone picks a free name"
-                    )),
-                    _ => error,
-                }
-                    })?;
+                    ),
+                    listener => listener?,
+                };
                 (Self::Shm(name), open(listener.into())?)
             }
             Self::Tcp(address) => {
@@ -111,8 +107,10 @@ impl Endpoint {
             #[cfg(feature = "unity")]
             Self::Unity(address) => {
                 let (listener, bound) = bind(&address, options.worker_id)?;
-                let server = super::unity::serve(listener, admission.clone(), limit)?;
-                (Self::Unity(bound.into()), Box::new(server) as Box<dyn Send>)
+                (
+                    Self::Unity(bound.into()),
+                    super::unity::serve(listener, admission.clone(), limit)?,
+                )
             }
             #[cfg(not(feature = "unity"))]
             Self::Unity(_) => {

@@ -9,7 +9,7 @@
 
 use super::LARGEST_MAX_MESSAGE;
 use crate::net::codec::{Reader, Writer};
-use crate::net::handshake::Service;
+use crate::net::handshake::{Server, Service};
 use crate::{Result, bail};
 
 pub static SERVICE: Service = Service { magic: *b"PCch", version: 1, name: "channel" };
@@ -21,12 +21,9 @@ pub fn greet(has_token: bool, max_message: Option<usize>) -> Vec<u8> {
 }
 
 /// The trainer's side: the limit that both will keep to.
-pub fn agree(greeting: &[u8], has_token: bool, limit: usize) -> Result<usize> {
+pub fn agree(greeting: &[u8], handshake: &Server, limit: usize) -> Result<usize> {
     let mut reader = Reader(greeting);
-    // The simulator would find this out alone, but only after it had taken the channel's one place.
-    if reader.u8()? != 0 && !has_token {
-        bail!(Refused, "a token was given, but this channel has none: is it another run's?");
-    }
+    handshake.check_token_is_shared(reader.u8()? != 0)?;
     Ok(match reader.u64()? {
         0 => limit,
         theirs => theirs.min(limit as u64) as usize,

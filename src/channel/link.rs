@@ -34,26 +34,23 @@ pub struct Message {
     pub bytes: Option<Bytes>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What a peer did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Incoming {
-    Message,
+    Message(usize),
     /// The peer had a message of this size, which is over the limit. It is still its turn.
     Oversize(u64),
     Goodbye,
-    /// `PeerLost`, `Protocol`, or `System` if there was no memory for a message.
-    Broken(Error),
 }
 
-impl Incoming {
-    pub fn hung_up() -> Self {
-        Self::Broken(Kind::PeerLost.error("the connection closed"))
-    }
+pub fn hung_up() -> Error {
+    Kind::PeerLost.error("the connection closed")
 }
 
 /// One connection. Only `say_goodbye` and `linger` may block.
 pub trait ChannelLink: Send {
     /// What to poll while asleep. A link without one sets its admission's `wake` event.
-    fn socket(&self) -> Option<Arc<Socket>>;
+    fn socket(&self) -> Option<Arc<OwnedFd>>;
 
     /// Whether a message is seen only after `pump`.
     fn needs_pumping(&self) -> bool {
@@ -63,11 +60,12 @@ pub trait ChannelLink: Send {
     /// Does whatever socket I/O can be done now.
     fn pump(&mut self) {}
 
-    /// The next thing that the peer did. Makes no system call. `Goodbye` and `Broken` repeat.
-    fn next(&mut self) -> Option<Incoming>;
+    /// The next thing that the peer did. Makes no system call. `Goodbye` repeats, and so does an
+    /// error: `PeerLost`, `Protocol`, or `System` if there was no memory for a message.
+    fn next(&mut self) -> Result<Option<Incoming>>;
 
     /// The message that `next` announced last.
-    fn message(&self) -> Message;
+    fn message(&self, len: usize) -> Message;
 
     /// Room for `len` bytes, which is within the limit.
     fn reserve(&mut self, len: usize) -> Result<*mut u8>;
@@ -82,12 +80,8 @@ pub trait ChannelLink: Send {
         0
     }
 
-    /// As `next`, and from here until `note_awake` the peer must wake us.
-    fn next_before_sleep(&mut self) -> Option<Incoming> {
-        self.next()
-    }
-
-    fn note_awake(&mut self) {}
+    /// While we are asleep, the peer wakes us for whatever a later `next` has not seen.
+    fn set_asleep(&mut self, _asleep: bool) {}
 
     /// False if the peer needs this CPU to answer.
     fn is_worth_spinning(&self) -> bool {
@@ -108,19 +102,9 @@ pub trait Presence: Send + Sync {
     fn is_gone(&self) -> bool;
 }
 
-/// A connected stream socket, shared so that it can be polled with no lock held.
-#[derive(Debug)]
-pub struct Socket(pub OwnedFd);
-
-impl Socket {
-    pub fn hang_up(&self) {
-        let _ = socket2::SockRef::from(&self.0).shutdown(std::net::Shutdown::Both);
-    }
-}
-
-impl Presence for Socket {
+impl Presence for OwnedFd {
     fn is_gone(&self) -> bool {
-        let mut fds = [PollFd::new(self.0.as_fd(), PollFlags::from_bits_retain(libc::POLLRDHUP))];
+        let mut fds = [PollFd::new(self.as_fd(), PollFlags::from_bits_retain(libc::POLLRDHUP))];
         sys::fd::poll(&mut fds, Deadline::after(Duration::ZERO)).unwrap_or(false)
     }
 }

@@ -39,6 +39,9 @@ use crate::{Deadline, Result, bail};
 const EDITOR_PORT: u16 = 5004;
 pub const DEFAULT_MAX_MESSAGE: usize = 64 << 20;
 pub const LARGEST_MAX_MESSAGE: usize = 16 << 30;
+/// A simulator that was just killed may hold the channel for a moment longer.
+const PATIENCE_WITH_AN_OCCUPANT: Duration = Duration::from_millis(500);
+const PATIENCE_WITH_A_SILENT_HOST: Duration = Duration::from_secs(60);
 /// How long a goodbye may wait for a peer that is not reading.
 const GOODBYE_GRACE: Duration = Duration::from_secs(1);
 
@@ -84,8 +87,7 @@ impl Channel {
         options.check()?;
         let admission = Arc::new(Admission::new()?);
         let (address, listener) = Endpoint::parse(address)?.listen(&options, &admission)?;
-        let end = End::new(Role::Trainer, admission, Some(listener), options);
-        Ok(Self { address, end: ProcessLocal::new(end) })
+        Ok(Self::new(address, State::new(Role::Trainer, admission), Some(listener), options))
     }
 
     pub fn connect(address: &str, options: Options, deadline: Deadline) -> Result<Self> {
@@ -93,9 +95,21 @@ impl Channel {
         let endpoint = Endpoint::parse(address)?.for_worker(options.worker_id)?;
         let (address, admission) = (endpoint.to_string(), Arc::new(Admission::new()?));
         let session = dial::dial(endpoint, &options, deadline).map_err(|e| e.context(&address))?;
-        let end = End::new(Role::Simulator, admission, None, options);
-        end.state.lock().begin(session);
-        Ok(Self { address, end: ProcessLocal::new(end) })
+        let mut state = State::new(Role::Simulator, admission);
+        state.begin(session);
+        Ok(Self::new(address, state, None, options))
+    }
+
+    fn new(address: String, state: State, listener: Option<Box<dyn Send>>, given: Options) -> Self {
+        let (admission, listener) = (state.admission.clone(), listener.into());
+        let end = End {
+            state: state.into(),
+            admission,
+            listener,
+            poll: given.poll,
+            in_call: false.into(),
+        };
+        Self { address, end: ProcessLocal::new(end) }
     }
 
     pub fn address(&self) -> &str {
@@ -103,8 +117,9 @@ impl Channel {
     }
 
     pub fn watch(&self, process: ExitWatch) -> Result<()> {
-        let end = self.named(self.end.get())?;
-        self.named(end.state.lock().watch(process.clone()))?;
+        let named = |error: crate::Error| error.context(&self.address);
+        let end = self.end.get().map_err(named)?;
+        end.state.lock().watch(process.clone()).map_err(named)?;
         let admission = Arc::downgrade(&end.admission);
         process.on_exit(move |_| admission.upgrade().map_or((), |admission| admission.wake.set()));
         Ok(())
@@ -139,7 +154,7 @@ impl Channel {
 
     #[inline]
     fn call<T>(&self, body: impl FnOnce(&Call<'_>) -> Result<T>) -> Result<T> {
-        self.named(self.enter().and_then(|call| body(&call)))
+        self.enter().and_then(|call| body(&call)).map_err(|error| error.context(&self.address))
     }
 
     #[inline]
@@ -150,32 +165,15 @@ impl Channel {
         }
         Ok(Call { end })
     }
-
-    #[inline]
-    fn named<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| error.context(&self.address))
-    }
 }
 
 impl End {
-    fn new(
-        role: Role,
-        admission: Arc<Admission>,
-        listener: Option<Box<dyn Send>>,
-        options: Options,
-    ) -> Self {
-        let state = Mutex::new(State::new(role, admission.clone()));
-        Self {
-            state,
-            admission,
-            listener: listener.into(),
-            poll: options.poll,
-            in_call: false.into(),
-        }
-    }
-
     fn shutdown(&self) {
-        let mut sessions = self.state.lock().close();
+        // The goodbyes are sent with no lock held.
+        let mut state = self.state.lock();
+        let mut sessions = Vec::from_iter(state.session.take());
+        state.closed = true;
+        drop(state);
         self.admission.wake.set();
         drop(self.listener.lock().take());
         sessions.extend(self.admission.close());
@@ -183,7 +181,7 @@ impl End {
         for session in &mut sessions {
             session.link.say_goodbye(deadline);
         }
-        self.state.lock().keep(sessions);
+        self.state.lock().retired.extend(sessions);
     }
 }
 
@@ -191,7 +189,7 @@ impl Drop for End {
     fn drop(&mut self) {
         let deadline = Deadline::after(GOODBYE_GRACE);
         self.shutdown();
-        self.state.get_mut().linger(deadline);
+        self.state.get_mut().retired.iter_mut().for_each(|session| session.link.linger(deadline));
     }
 }
 
@@ -204,7 +202,7 @@ impl Call<'_> {
     fn send(&self, data: &[u8], wait: Wait) -> Result<Option<()>> {
         let mut state = self.end.state.lock();
         let sent = state.send(data, wait.start)?;
-        if sent.is_none() || state.is_flushed() {
+        if sent.is_none() || state.unsent() == 0 {
             return Ok(sent);
         }
         drop(state);

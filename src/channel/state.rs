@@ -8,29 +8,26 @@ use super::link::{ChannelLink, Incoming, Message, Role, Session};
 use crate::process::{Exit, ExitWatch};
 use crate::sys::clock::Instant;
 use crate::units::show_duration;
-use crate::{Deadline, Error, Kind, Result, bail};
+use crate::{Error, Kind, Result, bail};
 
 /// A dying process closes its socket a moment before its exit details are known.
 const TIME_FOR_EXIT_DETAILS: Duration = Duration::from_millis(900);
 /// How stale our knowledge of a socket may be when a call does not sleep on it.
 const HANG_UP_CHECK_PERIOD: Duration = Duration::from_millis(5);
 
-/// `None` is a goodbye.
-type Ending = Option<Error>;
+/// What a receive will return. A goodbye or an error ends the session.
+type News = Result<Incoming>;
 
-/// What the next receive will return.
-enum News {
-    Message,
-    Oversize(u64),
-    End(Ending),
+fn is_ending(news: &mut News) -> bool {
+    matches!(news, Ok(Incoming::Goodbye) | Err(_))
 }
 
 pub struct State {
     role: Role,
-    admission: Arc<Admission>,
-    session: Option<Session>,
+    pub admission: Arc<Admission>,
+    pub session: Option<Session>,
     news: Option<News>,
-    my_turn: bool,
+    pub my_turn: bool,
     /// The peer hears of one oversize message in a turn, so that retries cannot pile up.
     announced_oversize: bool,
     sent_len: usize,
@@ -39,15 +36,16 @@ pub struct State {
     watch: Option<ExitWatch>,
     /// The watch was set after the peer had left, so that peer's goodbye does not end it.
     watches_replacement: bool,
-    awaiting_exit_until: Option<Instant>,
+    /// Set while the link is dead and only the exit details are missing: the time to look again.
+    pub awaiting_exit_until: Option<Instant>,
     /// The end that was reported last, until a replacement's first message.
-    ended: Option<Ending>,
+    ended: Option<News>,
     /// Whether the caller was given pointers into the session's memory.
     lent: bool,
     /// Ended sessions: first the one whose memory the caller may still be using, then the latest,
     /// whose answer to a goodbye may still be on its way out.
-    retired: Vec<Session>,
-    closed: bool,
+    pub retired: Vec<Session>,
+    pub closed: bool,
 }
 
 impl State {
@@ -77,16 +75,8 @@ impl State {
         self.my_turn = self.role == Role::Simulator;
     }
 
-    pub fn link(&mut self) -> Option<&mut (dyn ChannelLink + 'static)> {
-        self.session.as_mut().map(|session| &mut *session.link)
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.closed
-    }
-
-    pub fn is_my_turn(&self) -> bool {
-        self.my_turn
+    pub fn link(&mut self) -> Option<&mut Box<dyn ChannelLink>> {
+        self.session.as_mut().map(|session| &mut session.link)
     }
 
     pub fn round_trip_bytes(&self) -> usize {
@@ -98,17 +88,8 @@ impl State {
         self.news.is_some() || self.closed
     }
 
-    pub fn is_flushed(&self) -> bool {
-        self.unsent() == 0
-    }
-
-    fn unsent(&self) -> usize {
+    pub fn unsent(&self) -> usize {
         self.session.as_ref().map_or(0, |session| session.link.unsent())
-    }
-
-    /// Set while the link is dead and only the exit details are missing: the time to look again.
-    pub fn awaiting_exit_until(&self) -> Option<Instant> {
-        self.awaiting_exit_until
     }
 
     pub fn pump(&mut self, now: Instant) {
@@ -129,26 +110,13 @@ impl State {
         {
             self.pump(now);
         }
-        self.look(now);
+        self.look(now, false);
     }
 
-    /// Looks for news in what the link knows already.
+    /// Looks for news in what the link knows already. With `before_sleep`, the peer wakes us when
+    /// it has more.
     #[inline]
-    pub fn look(&mut self, now: Instant) {
-        self.look_with(now, |link| link.next());
-    }
-
-    /// As `look`. If there is no news, the peer wakes us when it has some.
-    pub fn look_before_sleep(&mut self, now: Instant) {
-        self.look_with(now, |link| link.next_before_sleep());
-    }
-
-    #[inline]
-    fn look_with(
-        &mut self,
-        now: Instant,
-        next: impl FnOnce(&mut dyn ChannelLink) -> Option<Incoming>,
-    ) {
+    pub fn look(&mut self, now: Instant, before_sleep: bool) {
         if self.is_receivable() {
             return;
         }
@@ -161,22 +129,23 @@ impl State {
         if exit.is_some() {
             session.link.pump();
         }
-        self.news = match next(&mut *session.link) {
-            None => exit.map(|exit| News::End(Some(self.death(&exit)))),
-            Some(Incoming::Goodbye) => Some(News::End(None)),
-            Some(Incoming::Broken(why)) => self.explain(why, exit.as_deref(), now),
-            Some(_) if self.my_turn => {
+        if before_sleep {
+            session.link.set_asleep(true);
+        }
+        self.news = match session.link.next() {
+            Ok(None) => exit.map(|exit| Err(self.death(&exit))),
+            Ok(Some(sent)) if self.my_turn && sent != Incoming::Goodbye => {
                 self.explain(Kind::Protocol.error("it sent out of turn"), None, now)
             }
-            Some(Incoming::Message) => Some(News::Message),
-            Some(Incoming::Oversize(len)) => Some(News::Oversize(len)),
+            Ok(Some(incoming)) => Some(Ok(incoming)),
+            Err(why) => self.explain(why, exit.as_deref(), now),
         };
     }
 
     #[cold]
     fn adopt(&mut self, exit: Option<&Exit>, now: Instant) {
         if self.role == Role::Simulator {
-            self.news = self.ended.clone().map(News::End);
+            self.news = self.ended.clone();
             return;
         }
         // One that connected after the watched process died is its replacement, and comes second.
@@ -187,7 +156,7 @@ impl State {
         } else if let Some(exit) = exit {
             let note = self.admission.turned_away().map_or(String::new(), |why| format!("; {why}"));
             let why = format!("the simulator ended before it connected{note}: {}", exit.describe());
-            self.news = Some(News::End(Some(Kind::PeerLost.error(why))));
+            self.news = Some(Err(Kind::PeerLost.error(why)));
         }
     }
 
@@ -220,7 +189,7 @@ impl State {
                  exit without pcoord_channel_shutdown"
             )),
         };
-        Some(News::End(Some(error)))
+        Some(Err(error))
     }
 
     fn peer(&self) -> String {
@@ -244,7 +213,7 @@ impl State {
             return Ok(());
         }
         self.pump(now);
-        self.look(now);
+        self.look(now, false);
         if self.is_receivable() || self.awaiting_exit_until.is_some() {
             return Ok(());
         }
@@ -256,14 +225,12 @@ impl State {
     pub fn receive(&mut self, waiting_since: Instant) -> Result<Option<Message>> {
         self.check_open()?;
         match (self.news.take(), &self.session) {
-            (Some(News::End(ending)), _) => self.report(ending),
-            (Some(News::Message), Some(session)) => {
-                (self.my_turn, self.lent, self.ended) = (true, true, None);
-                let message = session.link.message();
-                self.received_len = message.len;
-                Ok(Some(message))
+            (Some(ending @ (Ok(Incoming::Goodbye) | Err(_))), _) => self.report(ending),
+            (Some(Ok(Incoming::Message(len))), Some(session)) => {
+                (self.my_turn, self.lent, self.ended, self.received_len) = (true, true, None, len);
+                Ok(Some(session.link.message(len)))
             }
-            (Some(News::Oversize(len)), Some(Session { limit, .. })) => bail!(
+            (Some(Ok(Incoming::Oversize(len))), Some(Session { limit, .. })) => bail!(
                 Limit,
                 "{} could not send a message of {len} bytes; the limit is {limit} (max_message)",
                 self.peer()
@@ -280,7 +247,7 @@ impl State {
                 .error(format!("{peer} hung up, and its exit details are to come"));
         }
         if self.session.is_some() {
-            let did = if self.is_flushed() { "sent nothing" } else { "did not read our message" };
+            let did = if self.unsent() == 0 { "sent nothing" } else { "did not read our message" };
             return Kind::Timeout.error(format!(
                 "{peer} is connected, but {did} in {waited}; check whether it is slow, paused or \
                  stuck, or wait again"
@@ -288,8 +255,8 @@ impl State {
         }
         let absent = match &self.ended {
             None => format!("no simulator connected in {waited}"),
-            Some(None) => format!("the simulator said goodbye, and none replaced it in {waited}"),
-            Some(Some(_)) => format!("the simulator was lost, and none replaced it in {waited}"),
+            Some(Ok(_)) => format!("the simulator said goodbye, and none replaced it in {waited}"),
+            Some(Err(_)) => format!("the simulator was lost, and none replaced it in {waited}"),
         };
         let check = match &self.watch {
             Some(watch) => {
@@ -308,17 +275,17 @@ impl State {
 
     /// Ends the session. The trainer hears this once, so that it can go on to wait for another.
     #[cold]
-    fn report<T>(&mut self, ending: Ending) -> Result<Option<T>> {
+    fn report<T>(&mut self, ending: News) -> Result<Option<T>> {
         let watch_is_over = match ending {
-            None => !self.watches_replacement,
-            Some(_) => self.watch.as_ref().is_some_and(|watch| watch.exit().is_some()),
+            Ok(_) => !self.watches_replacement,
+            Err(_) => self.watch.as_ref().is_some_and(|watch| watch.exit().is_some()),
         };
         self.retire();
         if watch_is_over {
             self.watch = None;
         }
         self.ended = Some(ending.clone());
-        ending.map_or(Ok(None), Err)
+        ending.map(|_| None)
     }
 
     fn retire(&mut self) {
@@ -335,17 +302,13 @@ impl State {
 
     /// The link, if a message of `len` bytes may be sent on it now.
     #[inline]
-    fn link_for(
-        &mut self,
-        len: usize,
-        now: Instant,
-    ) -> Result<Option<&mut (dyn ChannelLink + 'static)>> {
+    fn link_for(&mut self, len: usize, now: Instant) -> Result<Option<&mut Box<dyn ChannelLink>>> {
         self.check_open()?;
         if let Some(ending) = &self.ended {
-            return ending.clone().map_or(Ok(None), Err);
+            return ending.clone().map(|_| None);
         }
         self.refresh(now);
-        if let Some(News::End(ending)) = self.news.take_if(|news| matches!(news, News::End(_))) {
+        if let Some(ending) = self.news.take_if(is_ending) {
             return self.report(ending);
         }
         let peer = self.role.peer();
@@ -363,7 +326,7 @@ impl State {
             }
             bail!(Limit, "the message has {len} bytes; the limit is {limit} (max_message)");
         }
-        Ok(Some(&mut **link))
+        Ok(Some(link))
     }
 
     pub fn reserve(&mut self, len: usize) -> Result<Option<*mut u8>> {
@@ -390,7 +353,7 @@ impl State {
         if unsent == 0 {
             return Ok(Some(()));
         }
-        if let Some(News::End(ending)) = self.news.take_if(|news| matches!(news, News::End(_))) {
+        if let Some(ending) = self.news.take_if(is_ending) {
             return self.report(ending);
         }
         let (peer, waited) = (self.peer(), show_duration(waiting_since.elapsed()));
@@ -416,25 +379,9 @@ impl State {
         while self.admission.take_if(|old| is_stale(old) && old.presence.is_gone()).is_some() {}
         if self.session.as_ref().is_none_or(is_stale) {
             self.retire();
-            self.ended = Some(Some(self.death(&exit)));
+            self.ended = Some(Err(self.death(&exit)));
             self.admission.wake.set();
         }
         Ok(())
-    }
-
-    /// Gives up the session, so that its goodbye can be sent with no lock held.
-    pub fn close(&mut self) -> Vec<Session> {
-        self.closed = true;
-        self.session.take().into_iter().collect()
-    }
-
-    pub fn keep(&mut self, sessions: Vec<Session>) {
-        self.retired.extend(sessions);
-    }
-
-    pub fn linger(&mut self, deadline: Deadline) {
-        for session in &mut self.retired {
-            session.link.linger(deadline);
-        }
     }
 }

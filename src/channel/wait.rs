@@ -1,13 +1,12 @@
 //! Waiting for one channel or many: a short spin, then sleep in `poll`. No lock is held asleep.
 
 use std::mem::ManuallyDrop;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
 
-use super::link::Socket;
 use super::state::State;
 use super::{Call, Channel, Wait};
 use crate::error::Doing;
@@ -60,7 +59,7 @@ pub(super) enum Goal {
 impl Goal {
     #[inline]
     fn is_met(self, state: &State) -> bool {
-        state.is_receivable() || (matches!(self, Self::Flushed) && state.is_flushed())
+        state.is_receivable() || (matches!(self, Self::Flushed) && state.unsent() == 0)
     }
 }
 
@@ -84,7 +83,7 @@ pub fn wait_ready(
         };
         let mut state = call.end.state.lock();
         calls.push(call);
-        if state.is_my_turn() && state.check_receiving(wait.start).is_err() {
+        if state.my_turn && state.check_receiving(wait.start).is_err() {
             unanswered.push(index as u32);
         }
     }
@@ -99,7 +98,7 @@ pub fn wait_ready(
     let (mut ready, mut closed) = (0, None);
     for (index, call) in calls.iter().enumerate() {
         let state = call.end.state.lock();
-        closed = closed.or(state.is_closed().then_some(index));
+        closed = closed.or(state.closed.then_some(index));
         if state.is_receivable() {
             on_ready(index);
             ready += 1;
@@ -143,7 +142,7 @@ struct Waiter<'a> {
 /// What to poll for one channel.
 struct Interest {
     channel: usize,
-    socket: Option<(Arc<Socket>, PollFlags)>,
+    socket: Option<(Arc<OwnedFd>, PollFlags)>,
 }
 
 impl Waiter<'_> {
@@ -157,7 +156,7 @@ impl Waiter<'_> {
                 visit(index, &mut state);
             }
             met += usize::from(self.goal.is_met(&state));
-            closed |= state.is_closed();
+            closed |= state.closed;
         }
         met >= self.min_count || closed
     }
@@ -191,8 +190,8 @@ impl Waiter<'_> {
             let now = Instant::now();
             let mut alarm = wait.deadline.min(next_poll);
             let over = self.survey(|channel, state| {
-                state.look_before_sleep(now);
-                let exit_due = state.awaiting_exit_until();
+                state.look(now, true);
+                let exit_due = state.awaiting_exit_until;
                 let socket = state.link().filter(|_| exit_due.is_none()).and_then(|link| {
                     let writing =
                         if link.unsent() > 0 { PollFlags::POLLOUT } else { PollFlags::empty() };
@@ -204,12 +203,14 @@ impl Waiter<'_> {
             let polled = if over { Ok(()) } else { self.poll(&interests, alarm) };
             for Interest { channel, .. } in interests.drain(..) {
                 if let Some(link) = self.calls[channel].end.state.lock().link() {
-                    link.note_awake();
+                    link.set_asleep(false);
                 }
             }
             polled?;
             let now = Instant::now();
-            if over || self.survey(|_, state| state.look(now)) || wait.deadline <= Deadline::At(now)
+            if over
+                || self.survey(|_, state| state.look(now, false))
+                || wait.deadline <= Deadline::At(now)
             {
                 return Ok(());
             }
@@ -228,16 +229,15 @@ impl Waiter<'_> {
         fds.extend(
             self.calls.iter().map(|c| PollFd::new(c.end.admission.wake.as_fd(), PollFlags::POLLIN)),
         );
-        fds.extend(sockets().map(|(_, (socket, events))| PollFd::new(socket.0.as_fd(), *events)));
+        fds.extend(sockets().map(|(_, (socket, events))| PollFd::new(socket.as_fd(), *events)));
         sys::fd::poll(&mut fds, alarm).doing("waiting for a channel")?;
         let now = Instant::now();
-        let mut fired = fds.iter().map(|fd| fd.any() != Some(false));
-        for call in self.calls {
-            if fired.next() == Some(true) {
-                call.end.admission.wake.clear();
-            }
+        let fired = |fd: &PollFd<'_>| fd.any() != Some(false);
+        for (call, _) in self.calls.iter().zip(&fds).filter(|(_, fd)| fired(fd)) {
+            call.end.admission.wake.clear();
         }
-        for ((channel, _), _) in sockets().zip(fired).filter(|(_, fired)| *fired) {
+        for ((channel, _), _) in sockets().zip(&fds[self.calls.len()..]).filter(|(_, fd)| fired(fd))
+        {
             self.calls[channel].end.state.lock().pump(now);
         }
         Ok(())

@@ -26,15 +26,8 @@ pub struct pcoord_channel_t {
 }
 
 impl pcoord_channel_t {
-    #[cfg(feature = "unity")]
-    pub(super) fn lent(channel: Arc<Channel>) -> Self {
-        Self { is_lent: true, ..channel.into() }
-    }
-}
-
-impl From<Arc<Channel>> for pcoord_channel_t {
-    fn from(channel: Arc<Channel>) -> Self {
-        Self { address: text::c_string(channel.address()), channel, is_lent: false }
+    pub(super) fn new(channel: Arc<Channel>, is_lent: bool) -> Self {
+        Self { address: text::c_string(channel.address()), channel, is_lent }
     }
 }
 
@@ -123,7 +116,7 @@ pub unsafe extern "C" fn pcoord_channel_listen(
         let (out, address, options) = unsafe {
             (Out::new(out, "out")?, args::string(address, "address")?, read_options(options)?)
         };
-        out.give(Arc::new(Channel::listen(address, options)?).into());
+        out.give(pcoord_channel_t::new(Channel::listen(address, options)?.into(), false));
         Ok(())
     })
 }
@@ -153,7 +146,10 @@ pub unsafe extern "C" fn pcoord_channel_connect(
             (Out::new(out, "out")?, args::string(address, "address")?, read_options(options)?)
         };
         let deadline = args::deadline(timeout_ms, "timeout_ms")?;
-        out.give(Arc::new(Channel::connect(address, options, deadline)?).into());
+        out.give(pcoord_channel_t::new(
+            Channel::connect(address, options, deadline)?.into(),
+            false,
+        ));
         Ok(())
     })
 }
@@ -285,16 +281,12 @@ pub unsafe extern "C" fn pcoord_channel_wait_many(
             channels.push(channel.map_err(|_| args::null(&format!("channels[{index}]")))?);
         }
         let mut found = 0;
-        channel::wait_ready(
-            &channels,
-            min_count,
-            args::timeout(timeout_ms, "timeout_ms")?,
-            |index| {
-                ready[found] = index;
-                found += 1;
-                ready_count.set(found);
-            },
-        )
+        let timeout = args::timeout(timeout_ms, "timeout_ms")?;
+        channel::wait_ready(&channels, min_count, timeout, |index| {
+            ready[found] = index;
+            found += 1;
+            ready_count.set(found);
+        })
     })
 }
 

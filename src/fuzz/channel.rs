@@ -2,13 +2,17 @@
 
 use super::{WHOLE, accepted, piece_len};
 use crate::channel::greeting;
-use crate::channel::tcp::frame::{Frame, HEADER_LEN, MessageBuffer};
+use crate::channel::link::Incoming;
+use crate::channel::tcp::frame::{HEADER_LEN, MessageBuffer};
+use crate::net::Token;
 use crate::net::framing::ALIGNMENT;
+use crate::net::handshake::Server;
 
 pub fn run(input: &[u8]) {
     // The larger limit makes the buffer grow.
     for limit in [40, 100_000] {
-        if let Some(agreed) = accepted(greeting::agree(input, limit > 40, limit)) {
+        let handshake = Server::new(&greeting::SERVICE, Token::new("t").filter(|_| limit > 40));
+        if let Some(agreed) = accepted(greeting::agree(input, &handshake, limit)) {
             assert!((1..=limit).contains(&agreed));
             assert_eq!(greeting::read_answer(&greeting::answer(agreed), Some(limit)), Ok(agreed));
         }
@@ -30,15 +34,15 @@ fn gather(mut stream: &[u8], piece_len: usize, limit: usize) -> Vec<u8> {
             assert!(message.len() <= limit && message.as_ptr().addr().is_multiple_of(ALIGNMENT));
             received.extend([&frame.header(), message].concat());
             match frame {
-                Frame::Goodbye => return received,
+                Incoming::Goodbye => return received,
                 // While a message is held, only a goodbye may follow it.
-                Frame::Message(_) => {
+                Incoming::Message(_) => {
                     assert!(matches!(
                         buffer.next_frame(),
-                        Ok(None | Some(Frame::Goodbye)) | Err(_)
+                        Ok(None | Some(Incoming::Goodbye)) | Err(_)
                     ));
                 }
-                Frame::Oversize(len) => assert!(len > limit as u64),
+                Incoming::Oversize(len) => assert!(len > limit as u64),
             }
             buffer.release();
         } else if stream.is_empty() {

@@ -3,7 +3,7 @@
 use super::server::Server;
 use super::{WHOLE, accepted, assert_printable, piece_len};
 use crate::net::Token;
-use crate::net::handshake::{Client, ClientStep};
+use crate::net::handshake::{Client, Step};
 use crate::store::request::{Claim, Welcome};
 use crate::store::state::Settings;
 use crate::store::wire::native::{FIRST_BYTE, SERVICE};
@@ -14,8 +14,8 @@ fn answer_in(mut stream: &[u8], token: Option<Token>) -> Option<Vec<u8>> {
     loop {
         let message = stream.split_off(..accepted(SERVICE.message_len(stream))?)?;
         match client.receive(message) {
-            Ok(ClientStep::Send(_)) => {}
-            Ok(ClientStep::Welcomed { answer }) => return Some(answer),
+            Ok(Step::Send(_)) => {}
+            Ok(Step::Done(answer)) => return Some(answer),
             Err(refusal) => {
                 assert_printable(&refusal.message);
                 return None;

@@ -55,13 +55,13 @@ fn channel(script: &mut Reader<'_>) {
     while scribble(&memory, script).is_some() {
         for link in sessions.iter_mut().map(|session| &mut session.link) {
             match link.next() {
-                Some(Incoming::Message) => {
-                    assert!(link.message().len <= LIMIT);
+                Ok(Some(Incoming::Message(len))) => {
+                    assert!(link.message(len).len <= LIMIT);
                     link.send(b"reply").unwrap();
                 }
-                Some(Incoming::Oversize(len)) => assert!(len > LIMIT as u64),
-                Some(Incoming::Broken(why)) => assert_eq!(why.kind, Kind::Protocol),
-                Some(Incoming::Goodbye) | None => {}
+                Ok(Some(Incoming::Oversize(len))) => assert!(len > LIMIT as u64),
+                Ok(Some(Incoming::Goodbye) | None) => {}
+                Err(why) => assert_eq!(why.kind, Kind::Protocol),
             }
         }
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use slab::Slab;
 
-use super::handshake::{Server, ServerStep, Service};
+use super::handshake::{Server, Service, Step};
 use super::{Listener, Origin, Spare, Token, stream};
 use crate::error::Doing;
 use crate::sys::clock::Instant;
@@ -182,8 +182,8 @@ impl Caller {
             let missing = (needed - self.input.len()).min(chunk.len());
             if missing == 0 {
                 match self.handshake.receive(&std::mem::take(&mut self.input))? {
-                    ServerStep::Send(challenge) => self.say(&challenge)?,
-                    ServerStep::Greeted { greeting, .. } => return Ok(Some(greeting)),
+                    Step::Send(challenge) => self.say(&challenge)?,
+                    Step::Done(greeting) => return Ok(Some(greeting)),
                 }
                 continue;
             }

@@ -72,19 +72,6 @@ impl Service {
         Ok(len)
     }
 
-    /// Reads one message and not a byte more.
-    pub fn read_message(&self, link: &Blocking<'_>) -> Result<Vec<u8>> {
-        let (mut message, mut filled) = (Vec::new(), 0);
-        loop {
-            let len = self.message_len(&message[..filled])?;
-            if filled == len {
-                return Ok(message);
-            }
-            message.resize(len, 0);
-            filled += link.recv_some(&mut message[filled..])?;
-        }
-    }
-
     fn message(&self, kind: u8, parts: &[&[u8]]) -> Vec<u8> {
         let mut message = Vec::new();
         message.raw(&self.magic).u8(kind).blob(parts.concat());
@@ -103,6 +90,14 @@ impl Service {
     }
 }
 
+/// What to do after a message.
+pub enum Step {
+    Send(Vec<u8>),
+    /// The peer is who it should be. A client gets the answer. A server gets the greeting, and
+    /// answers with `welcome` or `Service::refusal`.
+    Done(Vec<u8>),
+}
+
 /// What the two proofs cover.
 #[derive(Debug, Default)]
 struct Transcript {
@@ -114,11 +109,6 @@ impl Transcript {
     fn parts<'a>(&'a self, prover: &'static str) -> [&'a [u8]; 3] {
         [prover.as_bytes(), &self.hello, self.challenge.as_ref().map_or(&[], |nonce| nonce)]
     }
-}
-
-pub enum ClientStep {
-    Send(Vec<u8>),
-    Welcomed { answer: Vec<u8> },
 }
 
 #[derive(Debug)]
@@ -143,7 +133,7 @@ impl Client {
         &self.transcript.hello
     }
 
-    pub fn receive(&mut self, message: &[u8]) -> Result<ClientStep> {
+    pub fn receive(&mut self, message: &[u8]) -> Result<Step> {
         let name = self.service.name;
         let (kind, mut body) = self.service.open(message)?;
         match (kind, &self.token, self.transcript.challenge) {
@@ -151,7 +141,7 @@ impl Client {
             (CHALLENGE, Some(token), None) => {
                 self.transcript.challenge = Some(body.array()?);
                 let proof = token.prove(&self.transcript.parts("client"));
-                Ok(ClientStep::Send(self.service.message(PROOF, &[&proof])))
+                Ok(Step::Send(self.service.message(PROOF, &[&proof])))
             }
             (WELCOME, Some(_), None) => Err(self.service.lacks_token()),
             (WELCOME, token, _) => {
@@ -160,7 +150,7 @@ impl Client {
                 if token.as_ref().is_some_and(|token| !token.verify(&parts, &proof)) {
                     bail!(Refused, "the {name} could not prove that it knows the token");
                 }
-                Ok(ClientStep::Welcomed { answer: body.rest().to_vec() })
+                Ok(Step::Done(body.rest().to_vec()))
             }
             (REFUSAL, ..) => {
                 let kind = Kind::from_code(body.u8()?.into()).unwrap_or(Kind::Refused);
@@ -175,21 +165,20 @@ impl Client {
         // A server that refuses before it reads breaks the send, and its reason is still to be read.
         let _ = link.send_all(self.hello());
         loop {
-            match self.receive(&self.service.read_message(link)?)? {
-                ClientStep::Send(message) => link.send_all(&message)?,
-                ClientStep::Welcomed { answer } => return Ok(answer),
+            // One message, and not a byte more.
+            let (mut message, mut filled) = (Vec::new(), 0);
+            while let len = self.service.message_len(&message[..filled])?
+                && filled < len
+            {
+                message.resize(len, 0);
+                filled += link.recv_some(&mut message[filled..])?;
+            }
+            match self.receive(&message)? {
+                Step::Send(message) => link.send_all(&message)?,
+                Step::Done(answer) => return Ok(answer),
             }
         }
     }
-}
-
-pub enum ServerStep {
-    Send(Vec<u8>),
-    /// The client is who it should be. Answer with `welcome` or `Service::refusal`.
-    Greeted {
-        version: u16,
-        greeting: Vec<u8>,
-    },
 }
 
 #[derive(Debug)]
@@ -207,14 +196,13 @@ impl Server {
     /// A client with a token would find this out alone, but only after it had been given a place.
     pub fn check_token_is_shared(&self, client_has_one: bool) -> Result<()> {
         if client_has_one && self.token.is_none() {
-            Err(self.service.lacks_token())
-        } else {
-            Ok(())
+            return Err(self.service.lacks_token());
         }
+        Ok(())
     }
 
     /// After an error, send its `Service::refusal` and close.
-    pub fn receive(&mut self, message: &[u8]) -> Result<ServerStep> {
+    pub fn receive(&mut self, message: &[u8]) -> Result<Step> {
         let Service { name, version: newest, .. } = *self.service;
         let (kind, mut body) = self.service.open(message)?;
         match (kind, &self.token) {
@@ -230,7 +218,7 @@ impl Server {
                 self.transcript.hello = message.to_vec();
                 if token.is_some() {
                     let nonce = self.transcript.challenge.insert(random_bytes()?);
-                    return Ok(ServerStep::Send(self.service.message(CHALLENGE, &[nonce])));
+                    return Ok(Step::Send(self.service.message(CHALLENGE, &[nonce])));
                 }
             }
             (PROOF, Some(token)) if self.transcript.challenge.is_some() => {
@@ -241,8 +229,8 @@ impl Server {
             _ => bail!(Protocol, "the handshake is out of order"),
         }
         let (_, mut hello) = self.service.open(&self.transcript.hello)?;
-        let (version, _nonce): (u16, Nonce) = (hello.u16()?, hello.array()?);
-        Ok(ServerStep::Greeted { version, greeting: hello.rest().to_vec() })
+        let (_version, _nonce): (u16, Nonce) = (hello.u16()?, hello.array()?);
+        Ok(Step::Done(hello.rest().to_vec()))
     }
 
     /// The version that a client which has greeted asked for.
@@ -271,14 +259,14 @@ mod tests {
         loop {
             assert_eq!(SERVICE.message_len(&message), Ok(message.len()));
             let reply = match server.receive(&message) {
-                Ok(ServerStep::Send(reply)) => reply,
-                Ok(ServerStep::Greeted { greeting, .. }) => server.welcome(&greeting),
+                Ok(Step::Send(reply)) => reply,
+                Ok(Step::Done(greeting)) => server.welcome(&greeting),
                 Err(why) => SERVICE.refusal(&why),
             };
             wire.raw(&message).raw(&reply);
             match client.receive(&reply) {
-                Ok(ClientStep::Send(next)) => message = next,
-                Ok(ClientStep::Welcomed { answer }) => return (Ok(answer), wire),
+                Ok(Step::Send(next)) => message = next,
+                Ok(Step::Done(answer)) => return (Ok(answer), wire),
                 Err(error) => return (Err(error), wire),
             }
         }
@@ -309,7 +297,7 @@ mod tests {
     fn a_server_that_only_pretends_is_found_out() {
         let mut client = Client::new(&SERVICE, Token::new("a"), b"").unwrap();
         let mut pretender = Server::new(&SERVICE, Token::new("b"));
-        let Ok(ServerStep::Send(challenge)) = pretender.receive(client.hello()) else { panic!() };
+        let Ok(Step::Send(challenge)) = pretender.receive(client.hello()) else { panic!() };
         client.receive(&challenge).unwrap();
         let error = client.receive(&pretender.welcome(b"")).err().unwrap();
         assert!(error.message.contains("could not prove"), "{error}");

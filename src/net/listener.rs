@@ -1,9 +1,8 @@
 //! Taking connections from a listening socket: a few at a time, never waiting, and with an answer
 //! for callers even when no descriptor is left.
 
-use std::net::{Shutdown, SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixListener;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -67,14 +66,8 @@ pub struct Listener {
     due: Option<Instant>,
 }
 
-impl From<TcpListener> for Listener {
-    fn from(listener: TcpListener) -> Self {
-        Self { socket: listener.into(), due: None }
-    }
-}
-
-impl From<UnixListener> for Listener {
-    fn from(listener: UnixListener) -> Self {
+impl<S: Into<Socket>> From<S> for Listener {
+    fn from(listener: S) -> Self {
         Self { socket: listener.into(), due: None }
     }
 }
@@ -143,8 +136,7 @@ impl AsFd for Listener {
 }
 
 impl Drop for Listener {
-    /// Frees the port even while a child that is being spawned holds a copy of the socket.
     fn drop(&mut self) {
-        let _ = self.socket.shutdown(Shutdown::Both);
+        stream::hang_up(&self.socket);
     }
 }

@@ -25,6 +25,11 @@ pub fn recv(socket: impl AsFd, into: &mut [u8]) -> io::Result<usize> {
     Ok(socket::recv(socket.as_fd().as_raw_fd(), into, MsgFlags::empty())?)
 }
 
+/// Ends a connection, or frees a port, even while a child process holds a copy of the socket.
+pub fn hang_up(socket: impl AsFd) {
+    let _ = SockRef::from(&socket).shutdown(std::net::Shutdown::Both);
+}
+
 /// Waits for `events`. Fails with `ETIMEDOUT`, or with `ECANCELED` once `cancel` is readable.
 pub fn wait_ready(
     socket: impl AsFd,
@@ -96,13 +101,5 @@ impl Blocking<'_> {
             0 => Err(Kind::PeerLost.error("the peer closed the connection")),
             received => Ok(received),
         }
-    }
-
-    pub fn recv_exact(&self, mut into: &mut [u8]) -> Result<()> {
-        while !into.is_empty() {
-            let received = self.recv_some(into)?;
-            into = &mut into[received..];
-        }
-        Ok(())
     }
 }

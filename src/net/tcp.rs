@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::poll::PollFlags;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use super::{Address, Backoff, stream};
+use super::{Address, stream};
 use crate::error::describe;
 use crate::sys::fd::own_socket;
 use crate::{Deadline, Error, Kind, Result};
@@ -55,35 +55,8 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// `WouldBlock` when nobody is waiting.
-pub fn accept(listener: &TcpListener) -> io::Result<(TcpStream, SocketAddr)> {
-    let (socket, peer) =
-        SockRef::from(listener).accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
-    let peer = peer.as_socket().ok_or(io::ErrorKind::ConnectionAborted)?;
-    Ok((own_socket(socket)?.into(), peer))
-}
-
-/// Retries until the deadline, since a client may start before its server; then `Unreachable`.
-/// `Closed` once `cancel` is readable.
-pub fn connect(
-    address: &Address,
-    deadline: Deadline,
-    cancel: Option<BorrowedFd<'_>>,
-) -> Result<TcpStream> {
-    let mut backoff = Backoff::default();
-    loop {
-        match connect_once(address, deadline, cancel) {
-            Err(error) if error.kind == Kind::Unreachable => {
-                if !backoff.pause(deadline, cancel) {
-                    return Err(if deadline.expired() { error } else { stream::cancelled() });
-                }
-            }
-            outcome => return outcome,
-        }
-    }
-}
-
 /// Tries each of the host's addresses once. `Unreachable` is worth retrying; other errors are not.
+/// `Closed` once `cancel` is readable.
 pub fn connect_once(
     address: &Address,
     deadline: Deadline,
@@ -145,10 +118,7 @@ pub fn detect_dead_host(stream: &TcpStream, patience: Duration) -> io::Result<()
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsFd;
-
     use super::*;
-    use crate::sys::event::Event;
 
     fn soon() -> Deadline {
         Deadline::after(Duration::from_secs(30))
@@ -175,23 +145,18 @@ mod tests {
     fn a_name_reaches_a_listener_on_one_of_its_addresses() {
         let listener = listen(&Address::parse("127.0.0.1:0").unwrap()).unwrap();
         let named = Address::new("localhost", listener.local_addr().unwrap().port()).unwrap();
-        let client = connect(&named, soon(), None).unwrap();
+        let client = connect_once(&named, soon(), None).unwrap();
         stream::wait_ready(&listener, PollFlags::POLLIN, soon(), None).unwrap();
-        let (accepted, peer) = accept(&listener).unwrap();
+        let (accepted, peer) = listener.accept().unwrap();
         assert_eq!(peer, client.local_addr().unwrap());
         assert!(accepted.nodelay().unwrap());
     }
 
     #[test]
-    fn an_absent_server_is_unreachable_and_the_wait_can_be_cancelled() {
+    fn an_absent_server_is_unreachable() {
         let (_held, address) = closed_port();
-        let error =
-            connect(&address, Deadline::after(Duration::from_millis(20)), None).unwrap_err();
+        let error = connect_once(&address, soon(), None).unwrap_err();
         assert_eq!(error.kind, Kind::Unreachable);
         assert!(error.message.contains("nothing is listening"), "{error}");
-
-        let cancel = Event::new().unwrap();
-        cancel.set();
-        assert_eq!(connect(&address, soon(), Some(cancel.as_fd())).unwrap_err().kind, Kind::Closed);
     }
 }

@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::clock::Instant;
 
 /// Ordered by expiry, so `a.min(b)` is the earlier one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Deadline {
     At(Instant),
+    #[default]
     Never,
 }
 

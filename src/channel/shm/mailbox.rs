@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 
 use super::region::{self, ASLEEP, GOODBYE, GOODBYE_WORD, OVERSIZE, POST, Side};
 use crate::Result;
-use crate::channel::link::{Incoming, Role};
+use crate::channel::link::{Incoming, Role, hung_up};
 use crate::sys::atomics::Atomic;
 use crate::sys::memory::Mapping;
 
@@ -39,7 +39,6 @@ pub struct Mailbox {
     limit: usize,
     sent: u32,
     received: u32,
-    pub received_len: usize,
     /// The socket has ended.
     pub hung_up: bool,
 }
@@ -47,7 +46,7 @@ pub struct Mailbox {
 impl Mailbox {
     pub fn new(role: Role, limit: usize) -> Self {
         let (ours, theirs) = region::sides(role, limit);
-        Self { ours, theirs, limit, sent: 0, received: 0, received_len: 0, hung_up: false }
+        Self { ours, theirs, limit, sent: 0, received: 0, hung_up: false }
     }
 
     /// Hands over the message that has been written.
@@ -88,19 +87,18 @@ impl Mailbox {
             return Ok(Some(Incoming::Oversize(len)));
         }
         if let Some(len) = region::read_post(post, self.received, self.limit)? {
-            (self.received, self.received_len) = (region::next_count(self.received), len);
-            return Ok(Some(Incoming::Message));
+            self.received = region::next_count(self.received);
+            return Ok(Some(Incoming::Message(len)));
         }
-        Ok(if goodbye { Some(Incoming::Goodbye) } else { self.hung_up.then(Incoming::hung_up) })
+        if self.hung_up && !goodbye {
+            Err(hung_up())
+        } else {
+            Ok(goodbye.then_some(Incoming::Goodbye))
+        }
     }
 
-    /// After `None`, the peer wakes us for whatever it does next.
-    pub fn read_before_sleep(&mut self, words: &impl Words) -> Result<Option<Incoming>> {
-        words.word(self.ours.words + ASLEEP).store(1, ORDER);
-        self.read(words)
-    }
-
-    pub fn note_awake(&self, words: &impl Words) {
-        words.word(self.ours.words + ASLEEP).store(0, ORDER);
+    /// Set it, `read`, and only then sleep: the peer wakes us for whatever that missed.
+    pub fn set_asleep(&self, words: &impl Words, asleep: bool) {
+        words.word(self.ours.words + ASLEEP).store(asleep.into(), ORDER);
     }
 }

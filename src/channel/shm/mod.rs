@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use self::mailbox::Mailbox;
-use self::region::CPU;
-use super::link::{ChannelLink, Incoming, Message, Role, Session, Socket};
+use self::region::{CPU, MAGIC, VERSION};
+use super::link::{ChannelLink, Incoming, Message, Role, Session};
 use crate::net::stream;
 use crate::sys::allocate::commit;
 use crate::sys::cpu::current_cpu;
@@ -32,33 +32,25 @@ pub(crate) fn session(
     peer: String,
 ) -> Result<Session> {
     let memory = Mapping::new(memfd)?;
-    if memory.size() != region::size(limit) {
-        bail!(
-            Protocol,
-            "the shared memory has {} bytes, not {}",
-            memory.size(),
-            region::size(limit)
-        );
+    let (size, expected) = (memory.size(), region::size(limit));
+    if size != expected {
+        bail!(Protocol, "the shared memory has {size} bytes, not {expected}");
     }
     commit(&memory, 0, region::PAGE)?;
-    for (offset, word) in [(0, region::MAGIC), (4, region::VERSION)] {
+    for (offset, word) in [(0, MAGIC), (4, VERSION)] {
         if role == Role::Trainer {
             memory.u32_at(offset).store(word, SeqCst);
         } else if memory.u32_at(offset).load(SeqCst) != word {
-            bail!(
-                Protocol,
-                "the shared memory is not that of a version {} channel",
-                region::VERSION
-            );
+            bail!(Protocol, "the shared memory is not that of a version {VERSION} channel");
         }
     }
-    let (socket, mailbox) = (Arc::new(Socket(socket)), Mailbox::new(role, limit));
+    let (socket, mailbox) = (Arc::new(socket), Mailbox::new(role, limit));
     let link = ShmLink { socket: socket.clone(), memory, mailbox, committed: 0 };
     Ok(Session::new(link, socket, limit, peer))
 }
 
 struct ShmLink {
-    socket: Arc<Socket>,
+    socket: Arc<OwnedFd>,
     memory: Mapping,
     mailbox: Mailbox,
     /// How much of our message area has pages behind it.
@@ -68,28 +60,27 @@ struct ShmLink {
 impl ShmLink {
     /// A full socket will wake the peer anyway, and a broken one shows in `pump`.
     fn wake_peer(&self) {
-        let _ = stream::send(&self.socket.0, &[0]);
+        let _ = stream::send(&self.socket, &[0]);
     }
 }
 
 impl ChannelLink for ShmLink {
-    fn socket(&self) -> Option<Arc<Socket>> {
+    fn socket(&self) -> Option<Arc<OwnedFd>> {
         Some(self.socket.clone())
     }
 
     fn pump(&mut self) {
-        self.mailbox.hung_up |= match stream::recv(&self.socket.0, &mut [0; 64]) {
+        self.mailbox.hung_up |= match stream::recv(&self.socket, &mut [0; 64]) {
             Ok(received) => received == 0,
             Err(cause) => cause.kind() != io::ErrorKind::WouldBlock,
         };
     }
 
-    fn next(&mut self) -> Option<Incoming> {
-        self.mailbox.read(&self.memory).unwrap_or_else(|corrupt| Some(Incoming::Broken(corrupt)))
+    fn next(&mut self) -> Result<Option<Incoming>> {
+        self.mailbox.read(&self.memory)
     }
 
-    fn message(&self) -> Message {
-        let len = self.mailbox.received_len;
+    fn message(&self, len: usize) -> Message {
         Message { data: self.memory.pointer(self.mailbox.theirs.message, len), len, bytes: None }
     }
 
@@ -121,13 +112,8 @@ impl ChannelLink for ShmLink {
         }
     }
 
-    fn next_before_sleep(&mut self) -> Option<Incoming> {
-        let news = self.mailbox.read_before_sleep(&self.memory);
-        news.unwrap_or_else(|corrupt| Some(Incoming::Broken(corrupt)))
-    }
-
-    fn note_awake(&mut self) {
-        self.mailbox.note_awake(&self.memory);
+    fn set_asleep(&mut self, asleep: bool) {
+        self.mailbox.set_asleep(&self.memory, asleep);
     }
 
     fn is_worth_spinning(&self) -> bool {
@@ -141,6 +127,6 @@ impl ChannelLink for ShmLink {
     }
 
     fn hang_up(&mut self) {
-        self.socket.hang_up();
+        stream::hang_up(&self.socket);
     }
 }

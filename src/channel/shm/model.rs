@@ -82,13 +82,14 @@ impl<'a, const FENCES: bool> End<'a, FENCES> {
             if let Some(news) = self.mailbox.read(self.model).unwrap() {
                 return news;
             }
-            let news = self.mailbox.read_before_sleep(self.model).unwrap();
+            self.mailbox.set_asleep(self.model, true);
+            let news = self.mailbox.read(self.model).unwrap();
             if news.is_none() {
                 socket.wait(self.drained, Deadline::Never);
                 self.drained = socket.load(Acquire);
                 self.mailbox.hung_up = self.drained >= HUNG_UP;
             }
-            self.mailbox.note_awake(self.model);
+            self.mailbox.set_asleep(self.model, false);
             if let Some(news) = news {
                 return news;
             }
@@ -96,8 +97,7 @@ impl<'a, const FENCES: bool> End<'a, FENCES> {
     }
 
     fn expect(&mut self, len: usize) {
-        assert_eq!(self.next(), Incoming::Message);
-        assert_eq!(self.mailbox.received_len, len);
+        assert_eq!(self.next(), Incoming::Message(len));
         assert_eq!(self.model.messages[1 - self.side].get(), len);
     }
 }

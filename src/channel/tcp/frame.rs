@@ -3,6 +3,7 @@
 //! Each begins `kind:u8 length:u64`. Only a message has a body; an oversize notice's length is
 //! that of the message which could not be sent.
 
+use crate::channel::link::Incoming;
 use crate::net::framing::{Framing, Input, Length};
 use crate::{Result, bail};
 
@@ -13,14 +14,7 @@ const MESSAGE: u8 = 1;
 const OVERSIZE: u8 = 2;
 const GOODBYE: u8 = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Frame {
-    Message(usize),
-    Oversize(u64),
-    Goodbye,
-}
-
-impl Frame {
+impl Incoming {
     pub fn header(self) -> [u8; HEADER_LEN] {
         let (kind, len) = match self {
             Self::Message(len) => (MESSAGE, len as u64),
@@ -53,13 +47,13 @@ impl MessageBuffer {
     }
 
     #[inline]
-    fn frame_at(&self, offset: usize) -> Result<Option<Frame>> {
+    fn frame_at(&self, offset: usize) -> Result<Option<Incoming>> {
         let (framing, bytes) = (self.input.framing(), &self.input.unread()[offset..]);
         let Some(len) = framing.announced(bytes) else { return Ok(None) };
         match bytes[0] {
-            MESSAGE => framing.frame_len(bytes).map(|_| Some(Frame::Message(len as usize))),
-            OVERSIZE if len > framing.largest_body as u64 => Ok(Some(Frame::Oversize(len))),
-            GOODBYE if len == 0 => Ok(Some(Frame::Goodbye)),
+            MESSAGE => framing.frame_len(bytes).map(|_| Some(Incoming::Message(len as usize))),
+            OVERSIZE if len > framing.largest_body as u64 => Ok(Some(Incoming::Oversize(len))),
+            GOODBYE if len == 0 => Ok(Some(Incoming::Goodbye)),
             kind => bail!(Protocol, "it sent a frame of kind {kind} and length {len}"),
         }
     }
@@ -67,17 +61,17 @@ impl MessageBuffer {
     /// Whether a message has begun to arrive and is not yet whole.
     pub fn is_mid_message(&self) -> bool {
         match self.frame_at(0) {
-            Ok(Some(Frame::Message(len))) => self.input.unread().len() < HEADER_LEN + len,
-            Ok(Some(Frame::Oversize(_))) => true,
+            Ok(Some(Incoming::Message(len))) => self.input.unread().len() < HEADER_LEN + len,
+            Ok(Some(Incoming::Oversize(_))) => true,
             _ => false,
         }
     }
 
     /// The next whole frame. A goodbye repeats.
-    pub fn next_frame(&mut self) -> Result<Option<Frame>> {
+    pub fn next_frame(&mut self) -> Result<Option<Incoming>> {
         if let Some(len) = self.held {
             return match self.frame_at(HEADER_LEN + len)? {
-                Some(Frame::Message(_) | Frame::Oversize(_)) => {
+                Some(Incoming::Message(_) | Incoming::Oversize(_)) => {
                     bail!(Protocol, "it sent out of turn")
                 }
                 other => Ok(other),
@@ -85,10 +79,10 @@ impl MessageBuffer {
         }
         let frame = self.frame_at(0)?;
         match frame {
-            Some(Frame::Message(_)) if self.is_mid_message() => return Ok(None),
-            Some(Frame::Message(len)) => self.held = Some(len),
-            Some(Frame::Oversize(_)) => self.input.discard(HEADER_LEN),
-            Some(Frame::Goodbye) | None => {}
+            Some(Incoming::Message(_)) if self.is_mid_message() => return Ok(None),
+            Some(Incoming::Message(len)) => self.held = Some(len),
+            Some(Incoming::Oversize(_)) => self.input.discard(HEADER_LEN),
+            Some(Incoming::Goodbye) | None => {}
         }
         Ok(frame)
     }
@@ -114,13 +108,13 @@ mod tests {
     const LIMIT: usize = 100_000;
 
     /// Feeds the stream in pieces, and returns each frame with its body.
-    fn gather(mut stream: &[u8], piece: usize) -> Result<Vec<(Frame, Vec<u8>)>> {
+    fn gather(mut stream: &[u8], piece: usize) -> Result<Vec<(Incoming, Vec<u8>)>> {
         let (mut buffer, mut frames) = (MessageBuffer::new(LIMIT), Vec::new());
         loop {
             while let Some(frame) = buffer.next_frame()? {
                 assert!(buffer.message().as_ptr().addr().is_multiple_of(ALIGNMENT));
                 frames.push((frame, buffer.message().to_vec()));
-                if frame == Frame::Goodbye {
+                if frame == Incoming::Goodbye {
                     return Ok(frames);
                 }
                 buffer.release();
@@ -142,10 +136,10 @@ mod tests {
         fn frames_survive_any_split(len in 0..=LIMIT, piece in 1usize..70_000) {
             let body: Vec<u8> = (0..len).map(|index| index as u8).collect();
             let frames = vec![
-                (Frame::Oversize(1 << 50), Vec::new()),
-                (Frame::Message(len), body),
-                (Frame::Message(0), Vec::new()),
-                (Frame::Goodbye, Vec::new()),
+                (Incoming::Oversize(1 << 50), Vec::new()),
+                (Incoming::Message(len), body),
+                (Incoming::Message(0), Vec::new()),
+                (Incoming::Goodbye, Vec::new()),
             ];
             let stream: Vec<u8> =
                 frames.iter().flat_map(|(frame, body)| [&frame.header()[..], body].concat()).collect();

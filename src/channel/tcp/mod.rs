@@ -4,23 +4,21 @@ pub mod frame;
 
 use std::io::{self, IoSlice};
 use std::net::TcpStream;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use nix::poll::PollFlags;
 
-use self::frame::{Frame, MessageBuffer};
-use super::link::{ChannelLink, Draft, Incoming, Message, Session, Socket};
+use self::frame::MessageBuffer;
+use super::link::{ChannelLink, Draft, Incoming, Message, Session};
 use crate::net::{self, stream};
-use crate::{Deadline, Result, sys};
-
-const PATIENCE_WITH_A_SILENT_HOST: Duration = Duration::from_secs(60);
+use crate::{Deadline, Error, Result, sys};
 
 pub(super) fn session(stream: TcpStream, limit: usize, peer: String) -> Session {
     // Without these the channel still works, and the caller's timeouts still hold.
-    let _ = net::tcp::detect_dead_host(&stream, PATIENCE_WITH_A_SILENT_HOST);
+    let _ = net::tcp::detect_dead_host(&stream, super::PATIENCE_WITH_A_SILENT_HOST);
     let _ = send_unpaced_within_a_host(&stream);
-    let socket = Arc::new(Socket(stream.into()));
+    let socket = Arc::new(OwnedFd::from(stream));
     let link = TcpLink {
         socket: socket.clone(),
         received: MessageBuffer::new(limit),
@@ -42,27 +40,27 @@ fn send_unpaced_within_a_host(stream: &TcpStream) -> io::Result<()> {
 }
 
 struct TcpLink {
-    socket: Arc<Socket>,
+    socket: Arc<OwnedFd>,
     received: MessageBuffer,
     draft: Draft,
     /// What did not fit in the socket when it was sent.
     backlog: Vec<u8>,
     backlog_sent: usize,
-    broken: Option<Incoming>,
+    broken: Option<Error>,
 }
 
 impl TcpLink {
     /// A failed write is left for reading to find, since a goodbye may still be waiting there.
-    fn write(&mut self, frame: Frame, body: &[u8]) {
+    fn write(&mut self, frame: Incoming, body: &[u8]) {
         let header = frame.header();
         let mut parts = &mut [IoSlice::new(&header), IoSlice::new(body)][..];
         while self.backlog.is_empty() && !parts.is_empty() {
-            let Ok(sent) = stream::send_vectored(&self.socket.0, parts) else { break };
+            let Ok(sent) = stream::send_vectored(&self.socket, parts) else { break };
             IoSlice::advance_slices(&mut parts, sent);
         }
         let unsent = parts.iter().map(|part| part.len()).sum();
         if self.backlog.try_reserve(unsent).is_err() {
-            self.broken = Some(Incoming::Broken(sys::allocate::no_memory(unsent)));
+            self.broken = Some(sys::allocate::no_memory(unsent));
             return self.hang_up();
         }
         for part in parts {
@@ -72,7 +70,7 @@ impl TcpLink {
 
     fn flush(&mut self) -> io::Result<()> {
         while self.unsent() > 0 {
-            self.backlog_sent += stream::send(&self.socket.0, &self.backlog[self.backlog_sent..])?;
+            self.backlog_sent += stream::send(&self.socket, &self.backlog[self.backlog_sent..])?;
         }
         self.backlog.clear();
         self.backlog_sent = 0;
@@ -81,17 +79,17 @@ impl TcpLink {
 
     fn read(&mut self) {
         while self.broken.is_none() {
-            match self.received.input.receive(&self.socket.0, "the connection closed") {
+            match self.received.input.receive(&self.socket, "the connection closed") {
                 Ok(1..) if self.received.is_mid_message() => {}
                 Ok(_) => return,
-                Err(why) => self.broken = Some(Incoming::Broken(why)),
+                Err(why) => self.broken = Some(why),
             }
         }
     }
 }
 
 impl ChannelLink for TcpLink {
-    fn socket(&self) -> Option<Arc<Socket>> {
+    fn socket(&self) -> Option<Arc<OwnedFd>> {
         Some(self.socket.clone())
     }
 
@@ -104,19 +102,15 @@ impl ChannelLink for TcpLink {
         self.read();
     }
 
-    fn next(&mut self) -> Option<Incoming> {
-        match self.received.next_frame() {
-            Ok(Some(Frame::Message(_))) => Some(Incoming::Message),
-            Ok(Some(Frame::Oversize(len))) => Some(Incoming::Oversize(len)),
-            Ok(Some(Frame::Goodbye)) => Some(Incoming::Goodbye),
-            Ok(None) => self.broken.clone(),
-            Err(malformed) => Some(Incoming::Broken(malformed)),
+    fn next(&mut self) -> Result<Option<Incoming>> {
+        match (self.received.next_frame()?, &self.broken) {
+            (None, Some(why)) => Err(why.clone()),
+            (frame, _) => Ok(frame),
         }
     }
 
-    fn message(&self) -> Message {
-        let message = self.received.message();
-        Message { data: message.as_ptr(), len: message.len(), bytes: None }
+    fn message(&self, len: usize) -> Message {
+        Message { data: self.received.message().as_ptr(), len, bytes: None }
     }
 
     fn reserve(&mut self, len: usize) -> Result<*mut u8> {
@@ -124,14 +118,14 @@ impl ChannelLink for TcpLink {
     }
 
     fn send(&mut self, data: &[u8]) -> Result<()> {
-        self.write(Frame::Message(data.len()), data);
+        self.write(Incoming::Message(data.len()), data);
         // Only now, since `data` may be the message that we received.
         self.received.release();
         Ok(())
     }
 
     fn announce_oversize(&mut self, len: usize) {
-        self.write(Frame::Oversize(len as u64), &[]);
+        self.write(Incoming::Oversize(len as u64), &[]);
     }
 
     fn unsent(&self) -> usize {
@@ -139,15 +133,15 @@ impl ChannelLink for TcpLink {
     }
 
     fn say_goodbye(&mut self, deadline: Deadline) {
-        self.write(Frame::Goodbye, &[]);
+        self.write(Incoming::Goodbye, &[]);
         while self.flush().is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
-            && stream::wait_ready(&self.socket.0, PollFlags::POLLOUT, deadline, None).is_ok()
+            && stream::wait_ready(&self.socket, PollFlags::POLLOUT, deadline, None).is_ok()
         {
         }
         self.hang_up();
     }
 
     fn hang_up(&mut self) {
-        self.socket.hang_up();
+        stream::hang_up(&self.socket);
     }
 }

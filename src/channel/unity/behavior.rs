@@ -73,13 +73,8 @@ impl Sensor {
         match seen.compression {
             proto::COMPRESSION_NONE => {}
             proto::COMPRESSION_PNG => {
-                return image::decode(
-                    &seen.compressed,
-                    &self.shape,
-                    &seen.channel_mapping,
-                    layout,
-                    values,
-                );
+                let Observation { compressed, channel_mapping, .. } = seen;
+                return image::decode(compressed, &self.shape, channel_mapping, layout, values);
             }
             other => bail!(Unsupported, "it has the compression type {other}"),
         }
@@ -153,13 +148,9 @@ impl Behavior {
     }
 
     fn read_agent(&mut self, row: usize, agent: &Agent, layout: Layout) -> Result<()> {
-        if !(agent.reward.is_finite() && agent.group_reward.is_finite()) {
-            bail!(
-                Protocol,
-                "its reward is {} and its group's {}",
-                agent.reward,
-                agent.group_reward
-            );
+        let Agent { reward, group_reward, .. } = agent;
+        if !(reward.is_finite() && group_reward.is_finite()) {
+            bail!(Protocol, "its reward is {reward} and its group's {group_reward}");
         }
         let (seen, expected) = (agent.observations.len(), self.sensors.len());
         if seen != expected {

@@ -1,6 +1,7 @@
 //! One Unity connection as a link: what the server thread and the trainer's thread share.
 
 use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -9,17 +10,15 @@ use http::{HeaderMap, HeaderValue, Response};
 use tokio::sync::Notify;
 
 use super::super::admission::Admission;
-use super::super::link::{ChannelLink, Draft, Incoming, Message, Presence, Socket};
+use super::super::link::{ChannelLink, Draft, Incoming, Message, Presence, Session, hung_up};
 use super::{grpc, proto};
 use crate::sys::sync::{Condvar, Mutex};
 use crate::{Deadline, Error, Kind, Result};
 
 pub type Responder = SendResponse<Bytes>;
 
-pub const RESOURCE_EXHAUSTED: u16 = 8;
-pub const FAILED_PRECONDITION: u16 = 9;
-pub const UNIMPLEMENTED: u16 = 12;
-pub const INTERNAL: u16 = 13;
+/// A status of gRPC.
+const INTERNAL: u16 = 13;
 
 fn response_head() -> Response<()> {
     let mut head = Response::new(());
@@ -56,7 +55,7 @@ pub struct UnityConnection {
 #[derive(Default)]
 struct Inside {
     arrivals: VecDeque<(Incoming, Bytes)>,
-    end: Option<Incoming>,
+    end: Option<Result<Incoming>>,
     /// The call whose reply the trainer is holding back.
     open_call: Option<Responder>,
     trainer_left: bool,
@@ -66,12 +65,8 @@ struct Inside {
 
 impl UnityConnection {
     pub fn new(admission: Arc<Admission>) -> Self {
-        Self {
-            admission,
-            finish: Notify::new(),
-            inside: Mutex::default(),
-            disconnected: Condvar::default(),
-        }
+        let (finish, inside, disconnected) = Default::default();
+        Self { admission, finish, inside, disconnected }
     }
 
     fn update(&self, change: impl FnOnce(&mut Inside)) {
@@ -96,9 +91,9 @@ impl UnityConnection {
         self.update(|inside| {
             if status == proto::STATUS_OK && inside.end.is_none() && !inside.trainer_left {
                 inside.open_call = Some(call);
-                return inside.arrivals.push_back((Incoming::Message, message));
+                return inside.arrivals.push_back((Incoming::Message(message.len()), message));
             }
-            inside.end.get_or_insert(Incoming::Goodbye);
+            inside.end.get_or_insert(Ok(Incoming::Goodbye));
             let _ = answer(call, &proto::GOODBYE);
             self.finish.notify_one();
         });
@@ -114,23 +109,27 @@ impl UnityConnection {
 
     pub fn fail(&self, call: Responder, why: Error) {
         reject(call, INTERNAL, &why.message);
-        self.end(Incoming::Broken(why));
+        self.end(why);
     }
 
-    pub fn end(&self, how: Incoming) {
-        self.update(|inside| _ = inside.end.get_or_insert(how));
+    fn end(&self, why: Error) {
+        self.update(|inside| _ = inside.end.get_or_insert(Err(why)));
         self.finish.notify_one();
     }
 
     pub fn note_disconnected(&self) {
-        self.end(Incoming::hung_up());
+        self.end(hung_up());
         self.inside.lock().is_disconnected = true;
         self.disconnected.notify_all();
     }
 
-    fn await_disconnection(&self, deadline: Deadline) {
-        let mut inside = self.inside.lock();
-        while !inside.is_disconnected && deadline.wait(&self.disconnected, &mut inside) {}
+    /// Makes it the channel's simulator, if the place is free.
+    pub fn admit(self: &Arc<Self>, limit: usize, peer: String) -> Result<()> {
+        self.admission.admit(|| {
+            let (message, draft) = Default::default();
+            let link = UnityLink { connection: self.clone(), message, draft };
+            Ok(Session::new(link, self.clone(), limit, peer))
+        })
     }
 }
 
@@ -140,35 +139,28 @@ impl Presence for UnityConnection {
     }
 }
 
-pub struct UnityLink {
+struct UnityLink {
     connection: Arc<UnityConnection>,
     message: Bytes,
     draft: Draft,
 }
 
-impl UnityLink {
-    pub fn new(connection: Arc<UnityConnection>) -> Self {
-        Self { connection, message: Bytes::new(), draft: Draft::default() }
-    }
-}
-
 impl ChannelLink for UnityLink {
-    fn socket(&self) -> Option<Arc<Socket>> {
+    fn socket(&self) -> Option<Arc<OwnedFd>> {
         None
     }
 
-    fn next(&mut self) -> Option<Incoming> {
+    fn next(&mut self) -> Result<Option<Incoming>> {
         let mut inside = self.connection.inside.lock();
         let Some((incoming, message)) = inside.arrivals.pop_front() else {
-            return inside.end.clone();
+            return inside.end.clone().transpose();
         };
         self.message = message;
-        Some(incoming)
+        Ok(Some(incoming))
     }
 
-    fn message(&self) -> Message {
-        let bytes = Some(self.message.clone());
-        Message { data: self.message.as_ptr(), len: self.message.len(), bytes }
+    fn message(&self, len: usize) -> Message {
+        Message { data: self.message.as_ptr(), len, bytes: Some(self.message.clone()) }
     }
 
     fn reserve(&mut self, len: usize) -> Result<*mut u8> {
@@ -179,7 +171,7 @@ impl ChannelLink for UnityLink {
         crate::sys::allocate::check_room(data.len())?;
         let call = self.connection.inside.lock().open_call.take();
         if call.is_some_and(|call| answer(call, data).is_err()) {
-            self.connection.end(Incoming::Broken(Kind::PeerLost.error("it abandoned its call")));
+            self.connection.end(Kind::PeerLost.error("it abandoned its call"));
         }
         Ok(())
     }
@@ -187,13 +179,8 @@ impl ChannelLink for UnityLink {
     /// Unity would quit at an error, so its call stays open for a smaller reply.
     fn announce_oversize(&mut self, _: usize) {}
 
-    fn next_before_sleep(&mut self) -> Option<Incoming> {
-        self.connection.inside.lock().trainer_asleep = true;
-        self.next()
-    }
-
-    fn note_awake(&mut self) {
-        self.connection.inside.lock().trainer_asleep = false;
+    fn set_asleep(&mut self, asleep: bool) {
+        self.connection.inside.lock().trainer_asleep = asleep;
     }
 
     /// The server thread needs a CPU to carry each message.
@@ -209,16 +196,18 @@ impl ChannelLink for UnityLink {
         drop(inside);
         let _ = answer(call, &proto::GOODBYE);
         self.connection.finish.notify_one();
-        self.connection.await_disconnection(deadline);
+        self.linger(deadline);
     }
 
     fn linger(&mut self, deadline: Deadline) {
-        self.connection.await_disconnection(deadline);
+        let UnityConnection { inside, disconnected, .. } = &*self.connection;
+        let mut inside = inside.lock();
+        while !inside.is_disconnected && deadline.wait(disconnected, &mut inside) {}
     }
 
     fn hang_up(&mut self) {
         drop(self.connection.inside.lock().open_call.take());
-        self.connection.end(Incoming::hung_up());
+        self.connection.end(hung_up());
     }
 }
 

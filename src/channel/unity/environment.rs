@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use super::super::{Channel, EDITOR_PORT, Options};
 use super::launch::Build;
-use super::trainer::{Introduction, Move, Trainer};
+use super::proto::InitializationInput;
+use super::trainer::{Move, Trainer};
 use crate::process::Child;
 use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::{MappedMutexGuard, Mutex, MutexGuard};
@@ -20,12 +21,12 @@ pub struct Settings {
     pub build: Option<Build>,
     pub address: Option<String>,
     pub channel: Options,
-    pub introduction: Introduction,
+    pub introduction: InitializationInput,
 }
 
 /// Where a call returns `None`, Unity has said goodbye.
 pub struct Environment {
-    channel: Arc<Channel>,
+    pub channel: Arc<Channel>,
     build: Option<Child>,
     has_met_unity: AtomicBool,
     session: ProcessLocal<Mutex<Session>>,
@@ -37,6 +38,12 @@ struct Session {
     ended: Option<Option<Error>>,
     /// False if no other Unity can follow it.
     can_restart: bool,
+}
+
+type TrainerGuard<'a> = MappedMutexGuard<'a, Trainer>;
+
+fn trainer_of(session: MutexGuard<'_, Session>) -> TrainerGuard<'_> {
+    MutexGuard::map(session, |session| &mut session.trainer)
 }
 
 impl Environment {
@@ -60,64 +67,47 @@ impl Environment {
         }
         let trainer = Trainer::new(introduction);
         let session = Mutex::new(Session { trainer, ended: None, can_restart: build.is_none() });
-        Ok(Self {
-            channel,
-            build,
-            has_met_unity: AtomicBool::new(false),
-            session: ProcessLocal::new(session),
-        })
-    }
-
-    pub fn channel(&self) -> &Arc<Channel> {
-        &self.channel
+        let session = ProcessLocal::new(session);
+        Ok(Self { channel, build, has_met_unity: false.into(), session })
     }
 
     fn session(&self) -> Result<MutexGuard<'_, Session>> {
         let Some(session) = self.session.get()?.try_lock() else {
             bail!(Invalid, "the environment is in another call; it takes one at a time");
         };
-        if self.channel.end.get()?.state.lock().is_closed() && session.ended.is_none() {
+        if self.channel.end.get()?.state.lock().closed && session.ended.is_none() {
             bail!(Closed, "the environment was shut down");
         }
         Ok(session)
     }
 
-    pub fn trainer(&self) -> Result<MappedMutexGuard<'_, Trainer>> {
-        Ok(MutexGuard::map(self.session()?, |session| &mut session.trainer))
+    pub fn trainer(&self) -> Result<TrainerGuard<'_>> {
+        self.session().map(trainer_of)
     }
 
-    /// `read` sees the result before any other call can change it.
-    pub fn reset<T>(
-        &self,
-        deadline: Deadline,
-        read: impl FnOnce(&mut Trainer) -> T,
-    ) -> Result<Option<T>> {
+    /// No other call can change the result while it is held.
+    pub fn reset(&self, deadline: Deadline) -> Result<Option<TrainerGuard<'_>>> {
         let mut session = self.session()?;
         if session.can_restart && session.ended.take().is_some() {
             session.trainer.start_over();
         }
         session.trainer.request_reset();
-        Ok(self.converse(&mut session, Some(deadline))?.map(|()| read(&mut session.trainer)))
+        Ok(self.converse(&mut session, Some(deadline))?.map(|()| trainer_of(session)))
     }
 
-    pub fn step<T>(
-        &self,
-        deadline: Deadline,
-        read: impl FnOnce(&mut Trainer) -> T,
-    ) -> Result<Option<T>> {
+    pub fn step(&self, deadline: Deadline) -> Result<Option<TrainerGuard<'_>>> {
         let mut session = self.session()?;
         if session.ended.is_none() {
             session.trainer.request_step()?;
         }
-        Ok(self.converse(&mut session, Some(deadline))?.map(|()| read(&mut session.trainer)))
+        Ok(self.converse(&mut session, Some(deadline))?.map(|()| trainer_of(session)))
     }
 
     /// Sends the actions, and leaves the wait to `step`.
     pub fn begin_step(&self) -> Result<Option<()>> {
         let mut session = self.session()?;
         if session.ended.is_none() {
-            session.trainer.check_ready()?;
-            session.trainer.request_step()?;
+            session.trainer.begin_step()?;
         }
         self.converse(&mut session, None)
     }

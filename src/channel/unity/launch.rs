@@ -1,11 +1,11 @@
 //! Starting a Unity build with the flags that make it connect.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::error::Doing;
 use crate::process::{Child, Command, Stdio};
-use crate::text::quoted;
+use crate::text::quoted_path;
 use crate::{Result, bail};
 
 #[derive(Clone, Debug, Default)]
@@ -16,10 +16,6 @@ pub struct Build {
     pub log_dir: Option<PathBuf>,
     pub headless: bool,
     pub show_output: bool,
-}
-
-fn shown(path: &Path) -> String {
-    quoted(path.as_os_str().as_encoded_bytes())
 }
 
 impl Build {
@@ -33,7 +29,8 @@ impl Build {
         if let Some(folder) = self.log_dir.as_ref().filter(|_| !names_own_log) {
             // Unity reads a relative path from its own folder.
             let made = std::fs::create_dir_all(folder).and_then(|()| std::path::absolute(folder));
-            let folder = made.doing(format_args!("making the log folder {}", shown(folder)))?;
+            let folder =
+                made.doing(format_args!("making the log folder {}", quoted_path(folder)))?;
             argv.extend(["-logFile".into(), folder.join(format!("Player-{worker_id}.log")).into()]);
         }
         argv.extend(self.args.iter().cloned());
@@ -52,7 +49,11 @@ impl Build {
         let mut suffixed = self.path.clone();
         suffixed.as_mut_os_string().push(".x86_64");
         let Some(path) = [&self.path, &suffixed].into_iter().find(|path| path.is_file()) else {
-            bail!(NotFound, "there is no build at {}, with or without .x86_64", shown(&self.path));
+            bail!(
+                NotFound,
+                "there is no build at {}, with or without .x86_64",
+                quoted_path(&self.path)
+            );
         };
         std::path::absolute(path).doing("reading the working folder")
     }

@@ -84,7 +84,7 @@ pub struct InitializationOutput {
     pub package_version: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct InitializationInput {
     #[prost(int32, tag = "1")]
     pub seed: i32,
@@ -98,7 +98,7 @@ pub struct InitializationInput {
     pub num_areas: i32,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Capabilities {
     #[prost(bool, tag = "1")]
     pub base: bool,

@@ -12,25 +12,27 @@ use http::{Method, Request};
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::super::admission::Admission;
-use super::super::link::Session;
-use super::connection::{self, Responder, UnityConnection, UnityLink};
+use super::super::{PATIENCE_WITH_A_SILENT_HOST, PATIENCE_WITH_AN_OCCUPANT};
+use super::connection::{Responder, UnityConnection, reject};
 use super::grpc::{self, Body, Fault};
 use crate::error::Doing;
 use crate::sys::fork::ProcessLocal;
 use crate::sys::global::PerProcess;
 use crate::sys::sync::Mutex;
-use crate::{Error, Kind, Result, net, sys};
+use crate::{Deadline, Error, Kind, Result, net, sys};
+
+/// Statuses of gRPC.
+const RESOURCE_EXHAUSTED: u16 = 8;
+const FAILED_PRECONDITION: u16 = 9;
+const UNIMPLEMENTED: u16 = 12;
 
 const METHOD: &str = "/communicator_objects.UnityToExternalProto/Exchange";
 const TIME_FOR_A_FIRST_CALL: Duration = Duration::from_secs(30);
 const TIME_TO_FINISH: Duration = Duration::from_secs(1);
-/// A build that was just killed may hold the channel for a moment longer.
-const PATIENCE_WITH_AN_OCCUPANT: Duration = Duration::from_millis(500);
 const RETRY_PERIOD: Duration = Duration::from_millis(50);
-const PATIENCE_WITH_A_SILENT_HOST: Duration = Duration::from_secs(60);
 /// Large enough that an observation seldom waits for a window update.
 const WINDOW_BYTES: u32 = 16 << 20;
 const FRAME_BYTES: u32 = 256 << 10;
@@ -51,7 +53,7 @@ fn runtime() -> Result<Handle> {
 }
 
 /// Dropping it frees the port at once. A Unity that is connected stays so.
-pub struct Server {
+struct Server {
     listener: TcpListener,
     accepting: JoinHandle<()>,
 }
@@ -60,20 +62,20 @@ pub fn serve(
     listener: TcpListener,
     admission: Arc<Admission>,
     limit: usize,
-) -> Result<ProcessLocal<Server>> {
+) -> Result<Box<dyn Send>> {
     let runtime = runtime()?;
     let _context = runtime.enter();
     let watched = listener.try_clone().and_then(sys::fd::own_socket);
     let watched =
         watched.and_then(tokio::net::TcpListener::from_std).doing("registering a listener")?;
     let accepting = runtime.spawn(accept(watched, admission, limit.min(grpc::LARGEST_MESSAGE)));
-    Ok(ProcessLocal::new(Server { listener, accepting }))
+    Ok(Box::new(ProcessLocal::new(Server { listener, accepting })))
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         self.accepting.abort();
-        let _ = socket2::SockRef::from(&self.listener).shutdown(std::net::Shutdown::Both);
+        net::stream::hang_up(&self.listener);
     }
 }
 
@@ -154,14 +156,12 @@ impl Caller {
 
     async fn take(self: Arc<Self>, request: Request<RecvStream>, call: Responder) {
         if request.method() != Method::POST || request.uri().path() != METHOD {
-            return connection::reject(
-                call,
-                connection::UNIMPLEMENTED,
-                "only ML-Agents' Exchange is served",
-            );
+            return reject(call, UNIMPLEMENTED, "only ML-Agents' Exchange is served");
         }
-        if let Err(why) = self.enter().await {
-            connection::reject(call, connection::FAILED_PRECONDITION, &why.message);
+        if !self.is_admitted()
+            && let Err(why) = self.enter().await
+        {
+            reject(call, FAILED_PRECONDITION, &why.message);
             return self.connection.finish.notify_one();
         }
         match read_message(request.into_body(), self.limit).await {
@@ -173,23 +173,17 @@ impl Caller {
                 self.connection.note_oversize(len);
                 let why =
                     format!("the message has {len} bytes; the trainer's limit is {}", self.limit);
-                connection::reject(call, connection::RESOURCE_EXHAUSTED, &why);
+                reject(call, RESOURCE_EXHAUSTED, &why);
             }
         }
     }
 
     async fn enter(&self) -> Result<()> {
-        let mut give_up = None;
+        let give_up = Deadline::after(PATIENCE_WITH_AN_OCCUPANT);
         while !self.is_admitted() {
-            let outcome = self.connection.admission.admit(|| {
-                let (link, peer) = (UnityLink::new(self.connection.clone()), self.peer.to_string());
-                Ok(Session::new(link, self.connection.clone(), self.limit, peer))
-            });
-            let now = Instant::now();
-            let is_patient = now < *give_up.get_or_insert(now + PATIENCE_WITH_AN_OCCUPANT);
-            match outcome {
+            match self.connection.admit(self.limit, self.peer.to_string()) {
                 Ok(()) => self.admitted.store(true, Ordering::Relaxed),
-                Err(why) if why.kind == Kind::AddressInUse && is_patient => {
+                Err(why) if why.kind == Kind::AddressInUse && !give_up.expired() => {
                     sleep(RETRY_PERIOD).await
                 }
                 Err(why) => return Err(why),

@@ -42,15 +42,7 @@ impl Uuid {
 impl fmt::Display for Uuid {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let hex = format!("{:032x}", self.0);
-        write!(
-            out,
-            "{}-{}-{}-{}-{}",
-            &hex[..8],
-            &hex[8..12],
-            &hex[12..16],
-            &hex[16..20],
-            &hex[20..]
-        )
+        out.write_str(&[0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &hex[group]).join("-"))
     }
 }
 

@@ -5,40 +5,27 @@ use bytes::Bytes;
 use super::behavior::{Behavior, MOST_VALUES_IN_A_STEP};
 use super::image::Layout;
 use super::proto::{self, ActionList, ActionsEntry, Agent, Brain, Capabilities, Input, Output};
-use super::proto::{InitializationInput, StepInput, UnityMessage};
+use super::proto::{InitializationInput, InitializationOutput, StepInput, UnityMessage};
 use super::side::{self, SideMessage, Uuid};
 use crate::text::quoted;
-use crate::{Kind, Result, bail};
+use crate::{Result, bail};
 
 pub const COMMUNICATION_VERSION: &str = "1.5.0";
 /// The release of `mlagents_envs` whose behaviour we follow.
 pub const PACKAGE_VERSION: &str = "1.1.0";
 
-/// What we tell Unity at the start.
-#[derive(Clone, Debug, Default)]
-pub struct Introduction {
-    pub seed: i32,
-    pub num_areas: i32,
-    pub package_version: String,
-}
-
-impl Introduction {
-    /// 0 areas and no version are the defaults.
-    pub fn new(seed: i32, num_areas: u32, package_version: Option<&str>) -> Result<Self> {
-        let Ok(num_areas) = i32::try_from(num_areas.max(1)) else {
-            bail!(Invalid, "options.num_areas is {num_areas}, which is over {}", i32::MAX);
-        };
-        let package_version = package_version.unwrap_or(PACKAGE_VERSION).to_owned();
-        Ok(Self { seed, num_areas, package_version })
-    }
-}
-
-/// What Unity tells us at the start.
-#[derive(Debug, Default)]
-pub struct Identity {
-    pub name: String,
-    pub communication_version: String,
-    pub package_version: String,
+/// What we tell Unity at the start. 0 areas and no version are the defaults.
+pub fn introduction(seed: i32, areas: u32, version: Option<&str>) -> Result<InitializationInput> {
+    let Ok(num_areas) = i32::try_from(areas.max(1)) else {
+        bail!(Invalid, "options.num_areas is {areas}, which is over {}", i32::MAX);
+    };
+    Ok(InitializationInput {
+        seed,
+        communication_version: COMMUNICATION_VERSION.to_owned(),
+        package_version: version.unwrap_or(PACKAGE_VERSION).to_owned(),
+        capabilities: Some(Capabilities::ALL),
+        num_areas,
+    })
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,11 +53,12 @@ pub enum Move {
 
 #[derive(Debug, Default)]
 pub struct Trainer {
-    introduction: Introduction,
+    introduction: InitializationInput,
     phase: Phase,
     wants_reset: bool,
     wants_step: bool,
-    pub identity: Identity,
+    /// What Unity told us at the start.
+    pub identity: InitializationOutput,
     /// Announced, but with no agent yet to give the observation shapes.
     brains: Vec<Brain>,
     /// In order of appearance, so an index stays good.
@@ -84,7 +72,7 @@ fn major(version: &str) -> Option<u32> {
 }
 
 impl Trainer {
-    pub fn new(introduction: Introduction) -> Self {
+    pub fn new(introduction: InitializationInput) -> Self {
         Self { introduction, ..Self::default() }
     }
 
@@ -104,16 +92,19 @@ impl Trainer {
     }
 
     pub fn request_step(&mut self) -> Result<()> {
-        if self.wants_reset || matches!(self.phase, Phase::Resetting | Phase::Stepping) {
-            return Ok(());
-        }
-        self.check_ready()?;
-        self.wants_step = true;
-        Ok(())
+        if self.is_under_way() { Ok(()) } else { self.begin_step() }
     }
 
-    pub fn check_ready(&self) -> Result<()> {
-        if self.wants_reset || matches!(self.phase, Phase::Resetting | Phase::Stepping) {
+    pub fn begin_step(&mut self) -> Result<()> {
+        self.check_ready().map(|()| self.wants_step = true)
+    }
+
+    fn is_under_way(&self) -> bool {
+        self.wants_reset || matches!(self.phase, Phase::Resetting | Phase::Stepping)
+    }
+
+    fn check_ready(&self) -> Result<()> {
+        if self.is_under_way() {
             bail!(Invalid, "a reset or step is under way; call pcoord_unity_step to finish it");
         }
         if self.phase != Phase::Ready {
@@ -128,7 +119,10 @@ impl Trainer {
             Move::Send(Input { step, initialization: None }.into_message())
         };
         match self.phase {
-            Phase::AnsweringHello => Move::Send(self.hello()),
+            Phase::AnsweringHello => {
+                let initialization = Some(self.introduction.clone());
+                Move::Send(Input { step: None, initialization }.into_message())
+            }
             Phase::NeedingReset | Phase::Ready if self.wants_reset => {
                 command(proto::COMMAND_RESET, Vec::new())
             }
@@ -136,18 +130,6 @@ impl Trainer {
             Phase::NeedingReset | Phase::Ready => Move::Finished,
             _ => Move::Receive,
         }
-    }
-
-    fn hello(&self) -> Vec<u8> {
-        let Introduction { seed, num_areas, package_version } = self.introduction.clone();
-        let initialization = Some(InitializationInput {
-            seed,
-            communication_version: COMMUNICATION_VERSION.to_owned(),
-            package_version,
-            capabilities: Some(Capabilities::ALL),
-            num_areas,
-        });
-        Input { step: None, initialization }.into_message()
     }
 
     fn actions(&self) -> Vec<ActionsEntry> {
@@ -172,7 +154,7 @@ impl Trainer {
     }
 
     fn check_version(&self) -> Result<()> {
-        let Identity { communication_version, package_version, .. } = &self.identity;
+        let InitializationOutput { communication_version, package_version, .. } = &self.identity;
         if major(communication_version) != major(COMMUNICATION_VERSION) {
             bail!(
                 Refused,
@@ -193,14 +175,10 @@ impl Trainer {
         }
         let Output { step, initialization } =
             proto::decode::<UnityMessage>(message)?.output.unwrap_or_default();
-        if let Some(initialization) = initialization {
-            self.brains.extend(initialization.brains);
+        if let Some(mut initialization) = initialization {
+            self.brains.append(&mut initialization.brains);
             if before == Phase::AwaitingHello {
-                self.identity = Identity {
-                    name: initialization.name,
-                    communication_version: initialization.communication_version,
-                    package_version: initialization.package_version,
-                };
+                self.identity = initialization;
             }
         }
         if matches!(before, Phase::Resetting | Phase::Stepping) {
@@ -239,9 +217,12 @@ impl Trainer {
         self.check_ready()?;
         let Some(behavior) = self.behaviors.iter_mut().find(|known| known.name == name) else {
             let known: Vec<_> = self.behaviors.iter().map(|known| quoted(&known.name)).collect();
-            let why =
-                format!("there is no behaviour {}; Unity has [{}]", quoted(name), known.join(", "));
-            return Err(Kind::NotFound.error(why));
+            bail!(
+                NotFound,
+                "there is no behaviour {}; Unity has [{}]",
+                quoted(name),
+                known.join(", ")
+            );
         };
         let outcome = behavior.set_actions(continuous, discrete);
         outcome.map_err(|error| error.context(format_args!("behaviour {}", quoted(name))))
@@ -258,6 +239,7 @@ mod tests {
     use prost::Message;
 
     use super::*;
+    use crate::Kind;
 
     fn bytes(hex: &str) -> Vec<u8> {
         (0..hex.len())
@@ -298,7 +280,7 @@ mod tests {
 
     /// A trainer that has sent its first reset.
     fn resetting() -> Trainer {
-        let mut trainer = Trainer::new(Introduction::new(42, 1, None).unwrap());
+        let mut trainer = Trainer::new(introduction(42, 1, None).unwrap());
         let scale = SideMessage::time_scale(20.0).unwrap();
         trainer.send_side(scale.channel, &scale.payload).unwrap();
         trainer.request_reset();

@@ -92,7 +92,7 @@ unsafe fn read_settings(
     use std::ffi::OsStr;
     use std::os::unix::ffi::OsStrExt;
 
-    use crate::channel::unity::trainer::Introduction;
+    use crate::channel::unity::trainer::introduction;
     use crate::channel::unity::{Build, Settings};
 
     // SAFETY: the caller's contract.
@@ -118,7 +118,7 @@ unsafe fn read_settings(
                 worker_id: given.worker_id,
                 poll: super::channel::poll_hook(given.poll, given.user, given.poll_interval_ms)?,
             },
-            introduction: Introduction::new(given.seed, given.num_areas, version)?,
+            introduction: introduction(given.seed, given.num_areas, version)?,
         })
     }
 }
@@ -144,7 +144,7 @@ pub unsafe extern "C" fn pcoord_unity_start(
             // SAFETY: the header's contract.
             let settings = unsafe { read_settings(options) }?;
             let environment = crate::channel::unity::Environment::start(settings)?;
-            let channel = pcoord_channel_t::lent(environment.channel().clone());
+            let channel = pcoord_channel_t::new(environment.channel.clone(), true);
             out.give(pcoord_unity_t { environment, view: ProcessLocal::new(Mutex::default()), channel });
             Ok(())
         })
@@ -181,7 +181,7 @@ pub unsafe extern "C" fn pcoord_unity_reset(
             let pcoord_unity_t { environment, view, .. } = unsafe { borrow(unity) }?;
             let deadline = args::deadline(timeout_ms, "timeout_ms")?;
             let view = view.get()?;
-            environment.reset(deadline, |trainer| out.set(view.lock().rebuild(trainer)))
+            Ok(environment.reset(deadline)?.map(|mut trainer| out.set(view.lock().rebuild(&mut trainer))))
         })
     })
 }
@@ -241,7 +241,7 @@ pub unsafe extern "C" fn pcoord_unity_step(
             let pcoord_unity_t { environment, view, .. } = unsafe { borrow(unity) }?;
             let deadline = args::deadline(timeout_ms, "timeout_ms")?;
             let view = view.get()?;
-            environment.step(deadline, |trainer| out.set(view.lock().rebuild(trainer)))
+            Ok(environment.step(deadline)?.map(|mut trainer| out.set(view.lock().rebuild(&mut trainer))))
         })
     })
 }

@@ -65,8 +65,8 @@ struct Running {
 }
 
 impl Running {
-    fn send(&self, command: Command) {
-        if self.commands.send(command).is_ok() {
+    fn send(&self, command: impl FnOnce(&mut Reactor) + Send + 'static) {
+        if self.commands.send(Box::new(command)).is_ok() {
             self.waker.set();
         }
     }
@@ -115,7 +115,7 @@ impl Server {
     /// Serves until the last client has left or `linger` has passed, and returns once stopped.
     pub fn shutdown(&self, linger: Deadline) {
         let Ok(running) = self.running.get() else { return };
-        running.send(Command::Stop(linger));
+        running.send(move |reactor| reactor.stop(linger));
         let mut thread = running.thread.lock();
         if let Some(thread) = thread.take() {
             thread.join();
@@ -159,12 +159,13 @@ impl Server {
     ) -> Result<T> {
         let claim = Claim { job: job.to_owned(), ..Claim::default() };
         let (answer, answered) = mpsc::channel();
-        self.running.get()?.send(Command::Visit(Box::new(move |state, now| {
+        self.running.get()?.send(move |reactor| {
+            let (state, now) = (&mut reactor.state, reactor.clock.now());
             let client = state.connect(now);
             let outcome = state.admit(client, &claim, now).and_then(|_| body(state, client, now));
             state.disconnect(client, now);
             let _ = answer.send(outcome);
-        })));
+        });
         answered.recv().unwrap_or_else(|_| Err(Kind::Closed.error("the server was shut down")))
     }
 }

@@ -41,22 +41,16 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a stopping server goes on sending replies that it has already made.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 
-pub(super) type Visit = Box<dyn FnOnce(&mut State, Instant) + Send>;
-
-pub(super) enum Command {
-    Visit(Visit),
-    Stop(Deadline),
-}
+pub(super) type Command = Box<dyn FnOnce(&mut Reactor) + Send>;
 
 pub(super) struct Reactor {
-    state: State,
-    clock: RunningTime,
+    pub state: State,
+    pub clock: RunningTime,
     options: ServerOptions,
     poll: Poll,
     /// The first byte picks the protocol, so the handshake is left to the sessions in `wire`.
     listeners: Vec<Listener>,
     spare: Spare,
-    pid: i32,
     warned_at: Option<Instant>,
     commands: Receiver<Command>,
     waker: Arc<Event>,
@@ -121,7 +115,6 @@ impl Reactor {
             poll,
             listeners,
             spare: Spare::new()?,
-            pid: nix::unistd::getpid().as_raw(),
             warned_at: None,
             commands,
             waker,
@@ -174,13 +167,8 @@ impl Reactor {
         let callers = self.listeners.iter().filter_map(Listener::next_timer).min();
         let instants = [more_work, self.clock.next_look(self.state.next_timer()), callers];
         let stop = self.stop_by.map(|by| if by.expired() { by.extended(DRAIN_TIME) } else { by });
-        instants
-            .into_iter()
-            .flatten()
-            .map(Deadline::At)
-            .chain(stop)
-            .min()
-            .unwrap_or(Deadline::Never)
+        let timer = instants.into_iter().flatten().min().map(Deadline::At);
+        timer.into_iter().chain(stop).min().unwrap_or(Deadline::Never)
     }
 
     fn turn(&mut self, events: &Events) {
@@ -214,16 +202,15 @@ impl Reactor {
     fn obey(&mut self) {
         self.waker.clear();
         while let Ok(command) = self.commands.try_recv() {
-            match command {
-                Command::Visit(visit) => visit(&mut self.state, self.clock.now()),
-                Command::Stop(by) => {
-                    // An old deadline must not use up the time for draining.
-                    let by = by.at_least(Duration::ZERO);
-                    self.stop_by = Some(self.stop_by.map_or(by, |earlier| earlier.min(by)));
-                }
-            }
+            command(self);
             self.settle();
         }
+    }
+
+    pub fn stop(&mut self, by: Deadline) {
+        // An old deadline must not use up the time for draining.
+        let by = by.at_least(Duration::ZERO);
+        self.stop_by = Some(self.stop_by.map_or(by, |earlier| earlier.min(by)));
     }
 
     fn connection(&mut self, client: ClientId) -> Option<&mut Connection> {
@@ -237,7 +224,7 @@ impl Reactor {
         {
             match accepted {
                 Ok((socket, origin)) => {
-                    let is_ours = matches!(origin, Origin::Local(peer) if peer.pid == self.pid);
+                    let is_ours = matches!(origin, Origin::Local(peer) if peer.pid == nix::unistd::getpid().as_raw());
                     self.adopt(Connection::new(socket, is_ours), now);
                 }
                 Err(why) => self.warn(why.to_string(), now),

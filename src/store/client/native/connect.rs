@@ -26,12 +26,17 @@ pub(super) fn join(
         bail!(Invalid, "address {address} has port 0: give the port that the server bound");
     }
     let greeting = options.claim().encode();
+    let shake_hands = |route: &Route| {
+        let (socket, deadline) = (route.socket.as_fd(), deadline.at_least(GRACE));
+        let client = handshake::Client::new(&SERVICE, options.token.clone(), &greeting)?;
+        Welcome::decode(&client.run(&Blocking { socket, deadline, cancel: None })?)
+    };
     let mut backoff = Backoff::default();
     let mut telling = None;
     loop {
         let (error, retry) = match reach(address, options.tcp_only, deadline) {
             Err(error) => (error.clone(), error.kind == Kind::Unreachable),
-            Ok(route) => match shake_hands(&route, options, &greeting, deadline) {
+            Ok(route) => match shake_hands(&route) {
                 Ok(welcome) => return Ok((route, welcome)),
                 Err(error) => explain(error, address),
             },
@@ -63,18 +68,6 @@ fn explain(error: crate::Error, address: &Address) -> (crate::Error, bool) {
         }
         kind => (error.context(address), kind == Kind::Limit),
     }
-}
-
-fn shake_hands(
-    route: &Route,
-    options: &StoreOptions,
-    greeting: &[u8],
-    deadline: Deadline,
-) -> Result<Welcome> {
-    let link =
-        Blocking { socket: route.socket.as_fd(), deadline: deadline.at_least(GRACE), cancel: None };
-    let client = handshake::Client::new(&SERVICE, options.token.clone(), greeting)?;
-    Welcome::decode(&client.run(&link)?)
 }
 
 fn reach(address: &Address, tcp_only: bool, deadline: Deadline) -> Result<Route> {

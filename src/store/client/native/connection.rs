@@ -4,7 +4,6 @@
 //! duty on when its own reply has come.
 
 use std::collections::HashMap;
-use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +15,7 @@ use once_cell::sync::OnceCell;
 use crate::net::Output;
 use crate::net::codec::Writer;
 use crate::net::framing::Input;
-use crate::net::stream::{cancelled, wait_ready};
+use crate::net::stream::{cancelled, hang_up, wait_ready};
 use crate::store::client::backend::{Call, GRACE, unanswered};
 use crate::store::client::unconfirmed::{self, Pending};
 use crate::store::request::{Reply, Request};
@@ -64,6 +63,7 @@ enum Abandoned {
     Round(Pending),
 }
 
+#[derive(Default)]
 struct Shared {
     output: Output,
     /// `None` while a thread is reading.
@@ -100,19 +100,7 @@ type Guard<'a> = MutexGuard<'a, Shared>;
 
 impl Connection {
     pub fn new(socket: OwnedFd, title: String, patience: Duration) -> Self {
-        let shared = Shared {
-            output: Output::default(),
-            input: Some(replies::input()),
-            calls: Vec::new(),
-            last_id: NO_ID,
-            abandoned: HashMap::new(),
-            leaving: false,
-            ended: None,
-            first_loss: None,
-            moved: 0,
-            next_ping: Deadline::Never,
-            unanswered_pings: 0,
-        };
+        let shared = Shared { input: Some(replies::input()), ..Shared::default() };
         let (interrupt, spinner) = (OnceCell::new(), Spinner::new());
         Self { socket, title, patience, shared: Mutex::new(shared), interrupt, spinner }
     }
@@ -171,7 +159,9 @@ impl Connection {
                 (limit, overdue) = (limit.at_least(GRACE), false);
             }
             if call.is_closed() || overdue || (shared.leaving && !sent) {
-                let why = if overdue { unanswered(self.no_answer(), request) } else { cancelled() };
+                let silence =
+                    || Kind::Timeout.error(format!("{} did not answer in time", self.title));
+                let why = if overdue { unanswered(silence(), request) } else { cancelled() };
                 return Err(if sent { self.abandon(shared, id, request, call, why) } else { why });
             }
             if !sent && shared.output.len() < QUEUE_LIMIT {
@@ -220,10 +210,6 @@ impl Connection {
         }
         self.flush(shared);
         Ok(())
-    }
-
-    fn no_answer(&self) -> Error {
-        Kind::Timeout.error(format!("{} did not answer in time", self.title))
     }
 
     /// Gives up on a request that the server has, and returns the call's error.
@@ -298,11 +284,10 @@ impl Connection {
     }
 
     fn await_bytes(&self, input: &mut Input, sending: bool, until: Deadline) -> Result<usize> {
-        let socket = self.socket.as_fd();
         let events =
             if sending { PollFlags::POLLIN | PollFlags::POLLOUT } else { PollFlags::POLLIN };
         let interrupt = self.interrupt.get();
-        let ready = wait_ready(socket, events, until, interrupt.map(Event::as_fd));
+        let ready = wait_ready(&self.socket, events, until, interrupt.map(Event::as_fd));
         if ready.is_err()
             && let Some(interrupt) = interrupt
         {
@@ -332,10 +317,10 @@ impl Connection {
         shared.next_ping = Deadline::after(self.patience / BEATS_PER_TIMEOUT);
     }
 
-    /// Ends the connection for good, and returns what every call will now say.
-    fn lose(&self, shared: &mut Shared, why: Error) -> Error {
-        if let Some(earlier) = &shared.ended {
-            return earlier.clone();
+    /// Ends the connection for good, with what every call will say from then on.
+    fn lose(&self, shared: &mut Shared, why: Error) {
+        if shared.ended.is_some() {
+            return;
         }
         let mut why = why.context(format_args!("{} was lost", self.title));
         if let Some(first) =
@@ -343,13 +328,8 @@ impl Connection {
         {
             why.message = format!("{first}; then {why}");
         }
-        shared.end(why.clone());
-        self.hang_up();
-        why
-    }
-
-    fn hang_up(&self) {
-        let _ = socket2::SockRef::from(&self.socket).shutdown(Shutdown::Both);
+        shared.end(why);
+        hang_up(&self.socket);
     }
 
     /// Sends a message that gets no reply, without waiting. False once the connection has ended.
@@ -430,7 +410,7 @@ impl Connection {
                 break;
             }
         }
-        self.hang_up();
+        hang_up(&self.socket);
     }
 }
 

@@ -30,7 +30,6 @@ const ENDLESS_PAUSE: u64 = u64::MAX >> PAUSE_SHIFT;
 
 struct Member {
     connection: Weak<Connection>,
-    beat_interval: Duration,
     report_interval: Duration,
     step: AtomicU64,
     /// One word, so that a step and a pause are always reported in the order in which they came.
@@ -43,8 +42,7 @@ impl Member {
     /// False if there was nothing to tell. `rest` says what `news` becomes, given what it was.
     fn report(&self, rest: impl Fn(u64) -> u64) -> bool {
         let _in_order = self.reporting.lock();
-        let (Ok(news) | Err(news)) =
-            self.news.fetch_update(Ordering::AcqRel, Ordering::Acquire, |news| Some(rest(news)));
+        let news = self.news.update(Ordering::AcqRel, Ordering::Acquire, rest);
         let Some(connection) = self.connection.upgrade() else { return false };
         if news & NEW_STEP != 0 {
             connection.post(&Message::Progress(self.step.load(Ordering::Relaxed)));
@@ -58,38 +56,10 @@ impl Member {
     }
 }
 
-enum Task {
-    Beat(Weak<Member>),
-    Report(Weak<Member>),
-    ReadLateReplies(Weak<Connection>),
-}
-
+/// Returns how long until it must run again.
+type Task = Box<dyn Fn() -> Option<Duration> + Send>;
 /// A task, and when it is due.
 type Planned = (Instant, Task);
-
-impl Task {
-    /// Returns how long until it must run again.
-    fn run(&self) -> Option<Duration> {
-        match self {
-            Self::Beat(member) => {
-                let member = member.upgrade()?;
-                let connection = member.connection.upgrade()?;
-                connection.drain();
-                connection.post(&Message::Beat).then_some(member.beat_interval)
-            }
-            Self::Report(member) => {
-                let member = member.upgrade()?;
-                let told = member.report(|news| if news == SCHEDULED { 0 } else { SCHEDULED });
-                told.then_some(member.report_interval)
-            }
-            Self::ReadLateReplies(connection) => {
-                let connection = connection.upgrade()?;
-                connection.drain();
-                connection.has_abandoned_calls().then_some(LATE_REPLY_INTERVAL)
-            }
-        }
-    }
-}
 
 fn run(plans: &Receiver<Planned>) {
     let mut agenda: BTreeMap<(Instant, u64), Task> = BTreeMap::new();
@@ -104,7 +74,7 @@ fn run(plans: &Receiver<Planned>) {
             Err(RecvTimeoutError::Disconnected) => return,
             Err(RecvTimeoutError::Timeout) => agenda
                 .pop_first()
-                .and_then(|(_, task)| task.run().map(|after| (Instant::now() + after, task))),
+                .and_then(|(_, task)| task().map(|after| (Instant::now() + after, task))),
         };
         agenda.extend(planned.map(|(due, task)| ((due, serial), task)));
     }
@@ -131,12 +101,23 @@ impl HeartbeatThread {
 
     /// Reads for a connection that no call may be reading, while it has abandoned calls.
     pub fn read_late_replies(&self, connection: &Arc<Connection>) {
-        self.plan(Duration::ZERO, Task::ReadLateReplies(Arc::downgrade(connection)));
+        self.plan(Duration::ZERO, connection, |connection| {
+            connection.drain();
+            connection.has_abandoned_calls().then_some(LATE_REPLY_INTERVAL)
+        });
     }
 
-    fn plan(&self, after: Duration, task: Task) {
+    /// Runs `task` for as long as it asks to be run again, and its subject lives.
+    fn plan<T: Send + Sync + 'static>(
+        &self,
+        after: Duration,
+        subject: &Arc<T>,
+        task: impl Fn(&T) -> Option<Duration> + Send + 'static,
+    ) {
+        let subject = Arc::downgrade(subject);
         if let Some((tasks, _)) = &self.running {
-            let _ = tasks.send((Instant::now() + after, task));
+            let _ =
+                tasks.send((Instant::now() + after, Box::new(move || task(&*subject.upgrade()?))));
         }
     }
 }
@@ -160,14 +141,17 @@ impl Heartbeat {
     pub fn start(connection: &Arc<Connection>, timeout: Duration, world_size: u32) -> Result<Self> {
         let member = Arc::new(Member {
             connection: Arc::downgrade(connection),
-            beat_interval: timeout / BEATS_PER_TIMEOUT,
             report_interval: LEAST_REPORT_INTERVAL.max(REPORT_INTERVAL_PER_RANK * world_size),
             step: AtomicU64::new(0),
             news: AtomicU64::new(0),
             reporting: Mutex::new(()),
         });
         let thread = HeartbeatThread::shared()?;
-        thread.plan(member.beat_interval, Task::Beat(Arc::downgrade(&member)));
+        let interval = timeout / BEATS_PER_TIMEOUT;
+        thread.plan(interval, connection, move |connection| {
+            connection.drain();
+            connection.post(&Message::Beat).then_some(interval)
+        });
         Ok(Self { member, thread })
     }
 
@@ -179,15 +163,16 @@ impl Heartbeat {
     pub fn pause(&self, length: Option<Duration>) {
         let millis = length.map_or(u128::MAX, |length| length.as_millis() + 1);
         let pause = (millis.min(ENDLESS_PAUSE.into()) as u64) << PAUSE_SHIFT;
-        let update = |news| Some(news & NEW_STEP | SCHEDULED | pause);
-        let (Ok(before) | Err(before)) =
-            self.member.news.fetch_update(Ordering::AcqRel, Ordering::Acquire, update);
-        self.schedule(before);
+        let paused = |news| news & NEW_STEP | SCHEDULED | pause;
+        self.schedule(self.member.news.update(Ordering::AcqRel, Ordering::Acquire, paused));
     }
 
     fn schedule(&self, news_before: u64) {
         if news_before & SCHEDULED == 0 {
-            self.thread.plan(Duration::ZERO, Task::Report(Arc::downgrade(&self.member)));
+            self.thread.plan(Duration::ZERO, &self.member, |member| {
+                let told = member.report(|news| if news == SCHEDULED { 0 } else { SCHEDULED });
+                told.then_some(member.report_interval)
+            });
         }
     }
 

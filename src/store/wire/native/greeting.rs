@@ -20,22 +20,13 @@ impl Claim {
 
     pub fn decode(greeting: &[u8]) -> Result<Self> {
         let mut fields = Reader(greeting);
-        let job = str::from_utf8(fields.blob()?)
+        let job = String::from_utf8(fields.blob()?.to_vec())
             .map_err(|_| Kind::Invalid.error("the job's name is not UTF-8"))?;
         let (rank, world_size, host, pid) =
             (fields.u32()?, fields.u32()?, fields.text()?, fields.u32()?);
         let (heartbeat_timeout, flags) = (take_duration(&mut fields)?, fields.u8()?);
         let (transient, has_token) = (flags & TRANSIENT != 0, flags & HAS_TOKEN != 0);
-        Ok(Self {
-            job: job.to_owned(),
-            rank,
-            world_size,
-            host,
-            pid,
-            heartbeat_timeout,
-            transient,
-            has_token,
-        })
+        Ok(Self { job, rank, world_size, host, pid, heartbeat_timeout, transient, has_token })
     }
 }
 

@@ -2,10 +2,9 @@
 
 use super::requests::Message;
 use super::{LENGTH_LEN, NO_ID, SERVICE, frame_len, replies};
-use crate::net::Output;
-use crate::net::Token;
 use crate::net::codec::{Reader, Writer};
-use crate::net::handshake::{self, ServerStep};
+use crate::net::handshake::{self, Step};
+use crate::net::{Output, Token};
 use crate::store::limits::{Limits, MAX_KEYS, max_payload};
 use crate::store::request::{Claim, Reply};
 use crate::store::wire::{Context, Flow, Protocol};
@@ -38,8 +37,8 @@ impl Session {
             return Ok(Flow::Incomplete);
         };
         match handshake.receive(message)? {
-            ServerStep::Send(challenge) => _ = context.output.raw(&challenge),
-            ServerStep::Greeted { greeting, .. } => {
+            Step::Send(challenge) => _ = context.output.raw(&challenge),
+            Step::Done(greeting) => {
                 let claim = Claim::decode(&greeting)?;
                 handshake.check_token_is_shared(claim.has_token)?;
                 // It gave up while we were stalled, and would be lost as soon as it had joined.

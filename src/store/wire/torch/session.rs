@@ -12,8 +12,7 @@ use crate::net::codec::Writer;
 use crate::store::describe::quoted;
 use crate::store::limits::{MAX_KEYS, max_payload, within};
 use crate::store::request::{Reply, Request};
-use crate::store::state::KeyEncoder;
-use crate::store::state::{Foreign, Value, Wake};
+use crate::store::state::{Foreign, KeyEncoder, Value, Wake};
 use crate::store::wire::{Context, Flow, Protocol};
 use crate::{Kind, Result, bail};
 
@@ -176,13 +175,10 @@ fn serve(command: Command<'_>, context: &mut Context<'_>) -> Result<()> {
             }
         }
         Command::MultiSet { pairs } => {
-            let (keys, values): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
-            with_stored_names(&keys, |names| {
-                native(
-                    context,
-                    &Request::MultiSet { pairs: names.into_iter().zip(values).collect() },
-                )
-            })?;
+            let names: Vec<_> = pairs.iter().map(|(key, _)| stored_name(key)).collect();
+            let pairs =
+                names.iter().zip(pairs).map(|(name, (_, value))| (&**name, value)).collect();
+            native(context, &Request::MultiSet { pairs })?;
         }
         Command::QueuePush { key, value } => {
             native(context, &Request::QueuePush { name: &stored_name(key), value, front: false })?;
