@@ -100,11 +100,8 @@ impl Error {
     #[cold]
     pub fn system(doing: impl Display, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
-        let hint = match cause.raw_os_error() {
-            Some(libc::EMFILE) => match descriptor_limit() {
-                Some(limit) => format!("; the limit is {limit} descriptors (ulimit -n)"),
-                None => String::new(),
-            },
+        let hint = match (cause.raw_os_error() == Some(libc::EMFILE)).then(descriptor_limit) {
+            Some(Some(limit)) => format!("; the limit is {limit} descriptors (ulimit -n)"),
             _ => String::new(),
         };
         Kind::System.error(format!("{doing}: {}{hint}", describe(&cause)))

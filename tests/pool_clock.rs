@@ -24,7 +24,7 @@ fn after_a_pause_workers_tell_the_time_as_their_owner_does() {
         announce_claims: false,
     };
     let (owner, files) = Memory::create(shape, &[]).unwrap();
-    let worker = Memory::open(files).unwrap();
+    let worker = Memory::open(&files).unwrap();
     let agrees_with =
         |clock: fn() -> u64| [clock(), worker.control.owner_time(), clock()].is_sorted();
     assert!(agrees_with(|| Instant::now().as_nanos()));

@@ -179,7 +179,7 @@ impl Node {
     ) -> Result<MutexGuard<'_, Members>> {
         let mut members = self.members.lock();
         while self.check_open().is_ok() && !ready(&members) && !deadline.expired() {
-            self.changed.wait_until(&mut members, deadline);
+            deadline.wait(&self.changed, &mut members);
         }
         self.check_open().map(|()| members)
     }

@@ -2,7 +2,7 @@
 //!
 //! Each `unsafe fn` needs its pointer to be NULL, or valid for what it reads while the result lives.
 
-use std::ffi::{CStr, OsString, c_char, c_void};
+use std::ffi::{CStr, OsString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
@@ -157,6 +157,14 @@ impl<T> Out<T> {
             // SAFETY: the constructor's caller vouched for the place.
             unsafe { self.0.write(value) }
         }
+    }
+}
+
+impl Out<c_int> {
+    /// As `new`, for a descriptor, which is -1 after a failure.
+    pub(super) unsafe fn fd(place: *mut c_int) -> Result<Self> {
+        // SAFETY: the caller's contract.
+        unsafe { Self::new(place, "fd") }.inspect(|fd| fd.set(-1))
     }
 }
 

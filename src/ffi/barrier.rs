@@ -36,6 +36,12 @@ pub(super) fn value<T>(name: &str, on_failure: T, body: impl FnOnce() -> Result<
     run(name, body).unwrap_or(on_failure)
 }
 
+/// For an export that returns nothing.
+#[inline]
+pub(super) fn void(name: &str, body: impl FnOnce()) {
+    let _ = catch_panic(body).map_err(|bug| record(name, bug));
+}
+
 /// For an async-signal-safe export, which must not touch thread-local storage and so reports nothing.
 #[inline]
 pub(super) fn in_signal_handler(body: impl FnOnce()) {

@@ -30,9 +30,8 @@ pub(super) fn hand_out(mut bytes: Vec<u8>) -> *const pcoord_buffer_t {
 /// Frees a buffer, from any thread, even after the handle that gave it is destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_buffer_release(buffer: *const pcoord_buffer_t) {
-    barrier::value("pcoord_buffer_release", (), || {
+    barrier::void("pcoord_buffer_release", || {
         // SAFETY: every buffer is the first field of a boxed `OwnedBuffer`.
         drop(unsafe { args::take(buffer.cast::<OwnedBuffer>()) });
-        Ok(())
     })
 }

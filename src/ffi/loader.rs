@@ -119,34 +119,28 @@ pub struct pcoord_loader_t(Arc<Lender<Loader, OwnedBatch>>);
 #[derive(Default)]
 struct OwnedBatch {
     view: pcoord_batch_t,
-    indices: Vec<u64>,
-    lens: Vec<usize>,
     bad: Vec<(pcoord_bad_sample_t, CString)>,
     bad_pointers: Vec<*const pcoord_bad_sample_t>,
 }
 
 impl OwnedBatch {
+    /// The view points into the batch, which the loader leaves alone until it is released.
     fn fill(&mut self, batch: &Batch, data: *mut u8, sample_size: usize) {
-        self.indices.clone_from(&batch.indices);
-        self.lens.clone_from(&batch.lens);
         self.bad.clear();
         self.bad.extend(batch.bad.iter().map(|bad| {
-            let (status, message) =
-                (bad.error.kind as pcoord_status_t, text::c_string(&bad.error.message));
-            let position = bad.position.unwrap_or(usize::MAX);
-            (
-                pcoord_bad_sample_t { status, error: message.as_ptr(), index: bad.index, position },
-                message,
-            )
+            let (status, index) = (bad.error.kind as pcoord_status_t, bad.index);
+            let (message, position) =
+                (text::c_string(&bad.error.message), bad.position.unwrap_or(usize::MAX));
+            (pcoord_bad_sample_t { status, error: message.as_ptr(), index, position }, message)
         }));
         self.bad_pointers.clear();
         self.bad_pointers.extend(self.bad.iter().map(|(view, _)| ptr::from_ref(view)));
         self.view = pcoord_batch_t {
             data: data.cast(),
-            count: self.indices.len(),
+            count: batch.indices.len(),
             sample_size,
-            indices: self.indices.as_ptr(),
-            lens: self.lens.as_ptr(),
+            indices: batch.indices.as_ptr(),
+            lens: batch.lens.as_ptr(),
             epoch: batch.epoch,
             number: batch.number,
             bad: self.bad_pointers.as_ptr(),
@@ -191,13 +185,10 @@ unsafe fn read_samples(given: &pcoord_loader_options_t) -> Result<Samples> {
         ),
         _ => {
             // SAFETY: the caller's contract.
-            let source = unsafe { options::read(given.source, "options.source") }?;
-            let next = source.next.ok_or_else(|| args::null("options.source.next"))?;
-            Ok(Samples::Stream(Box::new(CSource {
-                user: UserPointer(source.user),
-                next,
-                reset: source.reset,
-            })))
+            let pcoord_source_t { user, next, reset, .. } =
+                unsafe { options::read(given.source, "options.source") }?;
+            let next = next.ok_or_else(|| args::null("options.source.next"))?;
+            Ok(Samples::Stream(Box::new(CSource { user: UserPointer(user), next, reset })))
         }
     }
 }
@@ -284,13 +275,9 @@ pub unsafe extern "C" fn pcoord_loader_next(
         let (out, lender) = unsafe { (Out::new(out, "out")?, &args::handle(loader, "loader")?.0) };
         let sample_size = lender.owner.shape()?.max_output;
         lender.owner.next(args::timeout(timeout_ms, "timeout_ms")?, |buffer, batch, data| {
+            let fill = |owned: &mut OwnedBatch| owned.fill(batch, data.as_ptr(), sample_size);
             // SAFETY: the loader has just delivered this buffer.
-            out.set(
-                unsafe {
-                    lender.lend(buffer, |owned| owned.fill(batch, data.as_ptr(), sample_size))
-                }
-                .cast(),
-            );
+            out.set(unsafe { lender.lend(buffer, fill) }.cast());
         })
     })
 }
@@ -298,10 +285,9 @@ pub unsafe extern "C" fn pcoord_loader_next(
 /// Gives a batch's place to another. From any thread, even after the loader is destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_batch_release(batch: *const pcoord_batch_t) {
-    barrier::value("pcoord_batch_release", (), || {
+    barrier::void("pcoord_batch_release", || {
         // SAFETY: the header's contract: pcoord_loader_next has lent it.
         unsafe { Lender::<Loader, OwnedBatch>::take_back(batch.cast(), Loader::release) };
-        Ok(())
     })
 }
 
@@ -362,11 +348,10 @@ pub unsafe extern "C" fn pcoord_loader_shutdown(
 /// take.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_loader_destroy(loader: *mut pcoord_loader_t) {
-    barrier::value("pcoord_loader_destroy", (), || {
+    barrier::void("pcoord_loader_destroy", || {
         // SAFETY: the header's contract.
         if let Some(loader) = unsafe { args::take(loader) } {
             loader.0.owner.close();
         }
-        Ok(())
     })
 }

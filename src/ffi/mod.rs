@@ -6,7 +6,6 @@
 
 mod args;
 mod barrier;
-pub mod dispatch;
 mod options;
 
 pub mod status;

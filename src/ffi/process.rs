@@ -121,12 +121,11 @@ impl OwnedExit {
     }
 }
 
-/// `None` for the default.
-unsafe fn stdio(mode: u32, path: *const c_char, stream: &str) -> Result<Option<Stdio>> {
+unsafe fn stdio(mode: u32, path: *const c_char, stream: &str, default: Stdio) -> Result<Stdio> {
     // SAFETY: the caller's contract.
     let path = unsafe { args::optional_c_bytes(path) };
-    Ok(Some(match (mode, path) {
-        (PCOORD_STDIO_DEFAULT, None) => return Ok(None),
+    Ok(match (mode, path) {
+        (PCOORD_STDIO_DEFAULT, None) => default,
         (PCOORD_STDIO_INHERIT, None) => Stdio::Inherit,
         (PCOORD_STDIO_NULL, None) => Stdio::Null,
         (PCOORD_STDIO_PIPE, None) => Stdio::Pipe,
@@ -144,7 +143,7 @@ unsafe fn stdio(mode: u32, path: *const c_char, stream: &str) -> Result<Option<S
             bail!(Invalid, "options.{stream}_path is set, but {stream}_mode is not a file mode")
         }
         _ => bail!(Invalid, "options.{stream}_mode is {mode}, not one of PCOORD_STDIO_*"),
-    }))
+    })
 }
 
 unsafe fn command(options: &pcoord_spawn_options_t) -> Result<Command> {
@@ -164,24 +163,17 @@ unsafe fn command(options: &pcoord_spawn_options_t) -> Result<Command> {
             }
             _ => bail!(Invalid, "give exactly one of options.argv and options.worker"),
         };
-        for entry in args::string_list(options.env) {
-            command.env_entry(&entry)?;
-        }
-        if let Some(cwd) = args::optional_c_bytes(options.cwd) {
-            command.cwd(OsStr::from_bytes(cwd));
-        }
+        command.env_entries(&args::string_list(options.env))?;
+        command.cwd = args::optional_c_bytes(options.cwd).map(|cwd| OsStr::from_bytes(cwd).into());
         if let Some(name) = args::optional_c_bytes(options.name) {
-            command.name(String::from_utf8_lossy(name));
+            command.name = String::from_utf8_lossy(name).into();
         }
-        if let Some(mode) = stdio(options.stdin_mode, options.stdin_path, "stdin")? {
-            command.stdin(mode);
-        }
-        if let Some(mode) = stdio(options.stdout_mode, options.stdout_path, "stdout")? {
-            command.stdout(mode);
-        }
-        if let Some(mode) = stdio(options.stderr_mode, options.stderr_path, "stderr")? {
-            command.stderr(mode);
-        }
+        let [stdin, stdout, stderr] = command.stdio;
+        command.stdio = [
+            stdio(options.stdin_mode, options.stdin_path, "stdin", stdin)?,
+            stdio(options.stdout_mode, options.stdout_path, "stdout", stdout)?,
+            stdio(options.stderr_mode, options.stderr_path, "stderr", stderr)?,
+        ];
         Ok(command)
     }
 }
@@ -274,10 +266,8 @@ pub unsafe extern "C" fn pcoord_process_fd(
 ) -> pcoord_status_t {
     barrier::status("pcoord_process_fd", || {
         // SAFETY: the header's contract.
-        let fd = unsafe { Out::new(fd, "fd") }?;
-        fd.set(-1);
-        // SAFETY: the header's contract.
-        fd.set(unsafe { handle(process) }?.child.descriptor()?.as_raw_fd());
+        let (fd, process) = unsafe { (Out::fd(fd)?, handle(process)?) };
+        fd.set(process.child.descriptor()?.as_raw_fd());
         Ok(())
     })
 }
@@ -293,10 +283,7 @@ pub unsafe extern "C" fn pcoord_process_take_pipe(
 ) -> pcoord_status_t {
     barrier::status("pcoord_process_take_pipe", || {
         // SAFETY: the header's contract.
-        let fd = unsafe { Out::new(fd, "fd") }?;
-        fd.set(-1);
-        // SAFETY: the header's contract.
-        let process = unsafe { handle(process) }?;
+        let (fd, process) = unsafe { (Out::fd(fd)?, handle(process)?) };
         let pipe = process.child.take_pipe(match stream {
             0 => Stream::Stdin,
             1 => Stream::Stdout,
@@ -341,9 +328,6 @@ pub unsafe extern "C" fn pcoord_process_shutdown(
 pub unsafe extern "C" fn pcoord_process_destroy(process: *mut pcoord_process_t) {
     barrier::value("pcoord_process_destroy", (), || {
         // SAFETY: the header's contract.
-        match unsafe { args::take(process) } {
-            Some(process) => process.child.close(),
-            None => Ok(()),
-        }
+        unsafe { args::take(process) }.map_or(Ok(()), |process| process.child.close())
     })
 }

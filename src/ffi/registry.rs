@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::status::pcoord_status_t;
 use super::worker::{CWorker, pcoord_worker_t};
 use super::{args, barrier, options};
-use crate::Result;
 use crate::process::registry::{self, Identity};
+use crate::{Result, pool};
 
 fn identity(worker: &pcoord_worker_t) -> Identity {
     [
@@ -47,8 +47,10 @@ pub unsafe extern "C" fn pcoord_register(worker: *const pcoord_worker_t) -> pcoo
 /// again.
 #[unsafe(no_mangle)]
 pub extern "C" fn pcoord_dispatch() {
-    barrier::value("pcoord_dispatch", (), || {
-        super::dispatch::dispatch();
-        Ok(())
-    })
+    barrier::void("pcoord_dispatch", dispatch)
+}
+
+/// `pool::dispatch`, with workers that are loaded from C libraries.
+pub fn dispatch() {
+    pool::dispatch(|name| Ok(Arc::new(super::worker::load(name, ptr::null_mut())?)));
 }

@@ -15,9 +15,9 @@ use crate::pool::in_flight::{Finished, NewTask};
 use crate::pool::shm::control::{Control, INLINE_INPUT, MessageOf, Shape};
 use crate::pool::shm::ring::State;
 use crate::pool::{Mode, Options};
-use crate::process::Ending;
 use crate::process::report::{Report, create_page};
 use crate::process::worker::{Instance, Task, Worker};
+use crate::process::{Ending, Exit};
 use crate::sys::memory::{self, Mapping};
 use crate::sys::process::page::{MESSAGE_BYTES, MOST_FRAMES, SharedPage};
 use crate::{Kind, Result};
@@ -97,8 +97,8 @@ fn report_page(script: &mut Reader<'_>) {
     // A script reaches only the first 64 KiB, so no module has a path, and no file is read.
     assert!(page.modules.iter().all(|module| module.path.load().is_empty()));
     let mut report = Report::new(memfd, None);
-    assert_eq!(report.read(Ending::Code(3)).0, Ending::Code(3));
-    let (ending, message, stack, _) = report.read(Ending::Unknown);
+    assert_eq!(report.read(Ending::Code(3)).ending, Ending::Code(3));
+    let Exit { ending, message, stack, .. } = report.read(Ending::Unknown);
     assert!(matches!(ending, Ending::Unknown | Ending::Code(0..=255) | Ending::Signal(1..=64)));
     assert!(message.chars().count() <= MESSAGE_BYTES);
     assert!(stack.text().lines().count() <= MOST_FRAMES + 1);
@@ -125,11 +125,11 @@ fn control_in_a_worker(script: &mut Reader<'_>) {
     let (_owner, memory) = (Control::format(map(), SHAPE), map());
     while scribble(&memory, script).is_some() {}
     let Some(control) = accepted(Control::open(map())) else { return };
-    let Shape { workers, .. } = *control.shape();
-    control.read_message(MessageOf::Slot(control.slots().len() - 1));
+    let Shape { workers, .. } = control.shape;
+    control.read_message(MessageOf::Slot(control.slots.len() - 1));
     workers.checked_sub(1).map(|last| control.read_message(MessageOf::Init(last)));
-    assert!(control.ring().entries.len() >= control.slots().len());
-    assert_eq!(control.statuses().len(), workers);
+    assert!(control.ring().entries.len() >= control.slots.len());
+    assert_eq!(control.statuses.len(), workers);
 }
 
 /// Is never asked to run a task: the script does a worker's writes.
@@ -154,12 +154,12 @@ impl Instance for Absent {
 /// Each step is `action:u8 slot:u8 word:u64`. No task finishes twice, or with too long an output.
 fn control_in_its_owner(script: &mut Reader<'_>) {
     let options = Options { retries: 1, ..Options::new(Mode::Inline(Arc::new(Absent))) };
-    let handle = Handle::start(&options, SHAPE, (), |_| (), None).unwrap();
+    let handle = Handle::new(&options, SHAPE, (), |_| (), None).unwrap();
     let engine = handle.engine.get().unwrap();
     let (control, mut offered) = (&engine.memory().control, [false; SLOTS]);
     while let (Ok(action), Ok(index), Ok(word)) = (script.u8(), script.u8(), script.u64()) {
         let index = usize::from(index) % SLOTS;
-        let (slot, status) = (&control.slots()[index], &control.statuses()[0]);
+        let (slot, status) = (&control.slots[index], &control.statuses[0]);
         engine.with(|locked| {
             let (in_flight, is_free) = (&mut locked.in_flight, !offered[index]);
             offered[index] |= action == b'l';

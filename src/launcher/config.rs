@@ -117,8 +117,7 @@ impl Config {
 
     pub(super) fn check(&self) -> Result<()> {
         if let Target::Program(argv) = &self.target {
-            let mut command = Command::program(argv)?;
-            self.env.iter().try_for_each(|entry| command.env_entry(entry).map(drop))?;
+            Command::program(argv)?.env_entries(&self.env)?;
         }
         if let Some(code) = self.rules.no_retry_codes.iter().find(|it| !(1..=255).contains(*it)) {
             bail!(Invalid, "options.no_retry_codes holds {code}; each must be from 1 to 255");

@@ -6,7 +6,6 @@ mod queue;
 mod read_ahead;
 mod stream;
 
-use std::ops::Deref;
 use std::time::Duration;
 
 pub use batch::{BadSample, Batch, OnBad};
@@ -57,12 +56,8 @@ impl Options<'_> {
         if let Samples::Range { len: len @ MAX_SAMPLES.., .. } = self.samples {
             bail!(Limit, "samples is {len}; the limit is {}", MAX_SAMPLES - 1);
         }
-        Ok(Shard {
-            rank,
-            world_size,
-            batch_size: self.batch_size.max(1).into(),
-            remainder: self.remainder,
-        })
+        let batch_size = self.batch_size.max(1).into();
+        Ok(Shard { rank, world_size, batch_size, remainder: self.remainder })
     }
 
     fn shape(&self, shard: &Shard) -> Result<Shape> {
@@ -81,10 +76,7 @@ impl Options<'_> {
     }
 }
 
-pub struct Loader {
-    handle: Handle<BatchQueue>,
-    release_elsewhere: bool,
-}
+pub type Loader = Handle<BatchQueue>;
 
 impl Loader {
     /// Returns once every worker's init has succeeded. No epoch has started.
@@ -102,14 +94,14 @@ impl Loader {
                 (Feed::Stream(read_ahead), Some(producer))
             }
         };
-        let queue = BatchQueue::new(feed, shard, options.pool.seed, options.on_bad, shape.buffers)?;
-        let handle = Handle::start(&options.pool, shape, queue, stop_producer, timeout)?;
+        let queue = BatchQueue::new(feed, shard, &options.pool, options.on_bad, shape.buffers)?;
+        let handle = Self::new(&options.pool, shape, queue, stop_producer, timeout)?;
         if let Some(producer) = producer {
             let engine = handle.engine.get()?;
             let fed = engine.clone();
             engine.workers.spawn("pcoord-source", move || producer.run(&fed))?;
         }
-        Ok(Self { handle, release_elsewhere: options.pool.release_elsewhere })
+        Ok(handle)
     }
 
     /// The same on every rank.
@@ -133,6 +125,7 @@ impl Loader {
     }
 
     /// Shows the next batch to `deliver`, which must not call the loader. `None` at the epoch's end.
+    /// The batch's vectors neither move nor change until its buffer is released.
     pub fn next<'a, T>(
         &'a self,
         timeout: Option<Duration>,
@@ -149,13 +142,10 @@ impl Loader {
                 Front::NotStarted => bail!(Invalid, "no epoch has been started"),
                 Front::Over(end) => Step::Ready(end.map(|()| None)?),
                 Front::Filling(ticket) => Step::Await(ticket),
-                Front::AllHeld if self.release_elsewhere => Step::Await(WORKER_IDLE),
+                Front::AllHeld if queue.release_elsewhere => Step::Await(WORKER_IDLE),
                 Front::AllHeld => {
-                    bail!(
-                        Limit,
-                        "the caller holds all {} batches: release one, or raise depth",
-                        queue.held
-                    )
+                    let held = queue.held;
+                    bail!(Limit, "the caller holds all {held} batches: release one, or raise depth")
                 }
                 Front::AwaitingSource => {
                     starved_since = Some(Instant::now());
@@ -166,7 +156,7 @@ impl Loader {
                     tally.failed += batch.bad.len() as u64;
                     *wake_waiters = true;
                     let memory = engine.memory();
-                    let first_slot = buffer * memory.control.shape().group;
+                    let first_slot = buffer * memory.control.shape.group;
                     deliver(Buffer(buffer), batch, memory.outputs(first_slot, batch.indices.len()))
                 })),
             })
@@ -192,21 +182,9 @@ impl Loader {
                 locked.queue.collect(&mut locked.in_flight);
             }
             locked.tally.submitted = locked.queue.launched_samples;
-            Ok(Stats {
-                ready: locked.queue.ready_batches(),
-                held: locked.queue.held,
-                ..engine.stats(locked)
-            })
+            let (ready, held) = (locked.queue.ready_batches(), locked.queue.held);
+            Ok(Stats { ready, held, ..engine.stats(locked) })
         })
-    }
-}
-
-impl Deref for Loader {
-    type Target = Handle<BatchQueue>;
-
-    #[inline]
-    fn deref(&self) -> &Self::Target {
-        &self.handle
     }
 }
 
@@ -221,11 +199,10 @@ fn timed_out(engine: &Engine<BatchQueue>, timeout: Option<Duration>) -> Error {
     let why = engine.with(|Locked { queue, in_flight, .. }| match queue.front() {
         Front::AwaitingSource => "the source has not given its items".to_owned(),
         Front::AllHeld => format!("the caller holds all {} batches", queue.held),
-        _ => format!(
-            "{} samples queued, {}",
-            in_flight.queued(),
-            in_flight.describe_running("sample")
-        ),
+        _ => {
+            let (queued, running) = (in_flight.queued(), in_flight.describe_running("sample"));
+            format!("{queued} samples queued, {running}")
+        }
     });
     engine.timed_out("loader", "no batch was ready after", timeout, &why)
 }

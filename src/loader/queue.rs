@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::batch::{BadSample, Batch, OnBad};
 use super::order::{Order, Shard};
 use super::read_ahead::ReadAhead;
+use crate::pool::Options;
 use crate::pool::in_flight::{Finished, InFlight, NewTask};
 use crate::pool::shm::Memory;
 use crate::pool::shm::sleep::ANY_TASK;
@@ -45,6 +46,7 @@ pub struct BatchQueue {
     pub feed: Feed,
     shard: Shard,
     seed: u64,
+    pub release_elsewhere: bool,
     on_bad: OnBad,
     epoch: Option<Epoch>,
     batches: Vec<Batch>,
@@ -58,7 +60,13 @@ pub struct BatchQueue {
 }
 
 impl BatchQueue {
-    pub fn new(feed: Feed, shard: Shard, seed: u64, on_bad: OnBad, depth: usize) -> Result<Self> {
+    pub fn new(
+        feed: Feed,
+        shard: Shard,
+        pool: &Options<'_>,
+        on_bad: OnBad,
+        depth: usize,
+    ) -> Result<Self> {
         let mut batches = allocate::collect((0..depth).map(|_| Batch::default()))?;
         // Small allocations may leave no memory even for an error's message.
         allocate::check_room(depth * (128 + 16 * shard.batch_size as usize))?;
@@ -69,7 +77,8 @@ impl BatchQueue {
         Ok(Self {
             feed,
             shard,
-            seed,
+            seed: pool.seed,
+            release_elsewhere: pool.release_elsewhere,
             on_bad,
             epoch: None,
             batches,
@@ -125,8 +134,8 @@ impl BatchQueue {
             let mut indices = epoch.order.and_then(|order| order.batch(epoch.next_batch));
             match &mut self.feed {
                 Feed::Range { .. } if indices.is_none() => return epoch.end = Some(Ok(())),
-                Feed::Stream(read_ahead) if read_ahead.is_empty() => {
-                    return epoch.end = read_ahead.take_end();
+                Feed::Stream(read_ahead) if read_ahead.batches.is_empty() => {
+                    return epoch.end = read_ahead.end.take();
                 }
                 _ => {}
             }
@@ -170,7 +179,7 @@ impl BatchQueue {
                     batch.lens[slot % batch_size] = len;
                     batch.in_flight -= 1;
                 }
-                Finished::Ended(Err(error)) => self.failures.push((slot, *error)),
+                Finished::Ended(Err(error)) => self.failures.push((slot, error)),
             }
         });
         while let Some((slot, error)) = self.failures.pop() {
@@ -183,12 +192,8 @@ impl BatchQueue {
         let (buffer, at) = (slot / self.batch_size(), slot % self.batch_size());
         let batch = &mut self.batches[buffer];
         batch.bad.push(BadSample { index: batch.indices[at], error, position: Some(at) });
-        let order = self
-            .epoch
-            .as_ref()
-            .and_then(|epoch| epoch.order)
-            .filter(|_| self.on_bad == OnBad::Replace);
-        let replacement = order.and_then(|order| {
+        let order = self.epoch.as_ref().and_then(|epoch| epoch.order);
+        let replacement = order.filter(|_| self.on_bad == OnBad::Replace).and_then(|order| {
             let attempt = batch.bad.iter().filter(|bad| bad.position == Some(at)).count() as u32;
             let position = batch.number * self.shard.batch_size + at as u64;
             let seed = self.shard.seed(self.seed, batch.epoch, position, attempt);
@@ -211,7 +216,7 @@ impl BatchQueue {
             (Some(batch), _) if batch.in_flight == 0 => Front::Ready,
             (Some(batch), _) => Front::Filling(batch.last.map_or(ANY_TASK, |(_, ticket)| ticket)),
             (None, Some(end)) => Front::Over(end.clone()),
-            _ if matches!(&self.feed, Feed::Stream(read_ahead) if read_ahead.is_empty()) => {
+            _ if matches!(&self.feed, Feed::Stream(read_ahead) if read_ahead.batches.is_empty()) => {
                 Front::AwaitingSource
             }
             _ if self.held == self.batches.len() => Front::AllHeld,

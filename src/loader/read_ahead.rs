@@ -29,14 +29,6 @@ impl ReadAhead {
         Self { batches, capacity, spare, end: None, request: None, turn, producer }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.batches.is_empty()
-    }
-
-    pub fn take_end(&mut self) -> Option<Result<()>> {
-        self.end.take()
-    }
-
     pub fn take_batch(&mut self, mut each: impl FnMut(u64, &[u8])) {
         if let Some(mut items) = self.batches.pop_front() {
             while !items.is_empty() {

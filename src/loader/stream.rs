@@ -44,18 +44,8 @@ pub struct Producer {
 pub fn connect(source: Box<dyn Source>, shard: Shard, capacity: usize) -> (Producer, ReadAhead) {
     let (parker, turn) = (Parker::new(), Arc::<AtomicU64>::default());
     let read_ahead = ReadAhead::new(capacity, turn.clone(), parker.unparker().clone());
-    (
-        Producer {
-            source,
-            shard,
-            parker,
-            turn,
-            own_turn: 0,
-            items: Items::default(),
-            stand_in: Vec::new(),
-        },
-        read_ahead,
-    )
+    let (items, stand_in) = Default::default();
+    (Producer { source, shard, parker, turn, own_turn: 0, items, stand_in }, read_ahead)
 }
 
 impl Producer {
@@ -108,10 +98,8 @@ impl Producer {
                 self.post(engine, |items, read_ahead| {
                     let room = read_ahead.batches.len() < read_ahead.capacity;
                     if room {
-                        read_ahead.batches.push_back(std::mem::replace(
-                            items,
-                            read_ahead.spare.pop().unwrap_or_default(),
-                        ));
+                        let spare = read_ahead.spare.pop().unwrap_or_default();
+                        read_ahead.batches.push_back(std::mem::replace(items, spare));
                     }
                     room
                 });
@@ -133,11 +121,8 @@ impl Producer {
                     return Ok(Filled::Interrupted);
                 }
                 let index = first + owner;
-                match self
-                    .source
-                    .next()
-                    .map_err(|error| error.context(format!("the source's item {index}")))?
-                {
+                let next = self.source.next();
+                match next.map_err(|error| error.context(format!("the source's item {index}")))? {
                     Some(item) if owner == rank => self.items.push(index, item)?,
                     Some(item) if owner == 0 && remainder == Remainder::Repeat => {
                         item.clone_into(&mut self.stand_in)

@@ -119,7 +119,7 @@ mod tests {
         send_with_fds(&client, b"x", &[event.as_fd()]).unwrap();
         let mut fds = Vec::new();
         assert_eq!(recv_with_fds(&server, &mut [0; 8], &mut fds).unwrap(), 1);
-        Event::from(fds.pop().unwrap()).set();
+        nix::unistd::write(fds.pop().unwrap(), &1u64.to_ne_bytes()).unwrap();
         assert!(event.wait(Deadline::after(std::time::Duration::ZERO)));
     }
 }

@@ -18,10 +18,10 @@ use super::workers::Workers;
 use crate::sys::clock::Instant;
 use crate::sys::fork::ProcessLocal;
 use crate::sys::spin::Spinner;
-use crate::sys::sync::Mutex;
+use crate::sys::sync::{Mutex, MutexGuard};
 use crate::sys::view::Writable;
 use crate::units::show_duration;
-use crate::{Deadline, Error, Kind, Result, text};
+use crate::{Deadline, Error, Kind, Result};
 
 /// Everything under the lock.
 pub struct Locked<Q> {
@@ -79,7 +79,7 @@ pub struct Handle<Q> {
 }
 
 impl<Q> Handle<Q> {
-    pub(crate) fn start(
+    pub(crate) fn new(
         options: &Options<'_>,
         shape: Shape,
         queue: Q,
@@ -89,13 +89,8 @@ impl<Q> Handle<Q> {
         let workers = Workers::start(options, shape, timeout)?;
         let in_flight = InFlight::new(workers.shared.clone(), options.retries)
             .inspect_err(|_| workers.close())?;
-        let locked = Locked {
-            queue,
-            in_flight,
-            tally: Tally::default(),
-            closed: false,
-            wake_waiters: false,
-        };
+        let tally = Tally::default();
+        let locked = Locked { queue, in_flight, tally, closed: false, wake_waiters: false };
         let (locked, spinner) = (Mutex::new(locked), Mutex::default());
         let engine = Arc::new(Engine { workers, locked, spinner, started: Instant::now() });
         Ok(Self { engine: ProcessLocal::new(engine), on_close, close_called: false.into() })
@@ -103,7 +98,7 @@ impl<Q> Handle<Q> {
 
     /// The numbers of workers and of buffers, and their size, with the defaults filled in.
     pub fn shape(&self) -> Result<&Shape> {
-        Ok(self.engine.get()?.memory().control.shape())
+        Ok(&self.engine.get()?.memory().control.shape)
     }
 
     /// The one region that holds all buffers.
@@ -172,10 +167,7 @@ impl<Q> Engine<Q> {
 
     #[cold]
     fn closed(&self) -> Error {
-        Kind::Closed.error(format!(
-            "the pool of {} has been shut down",
-            text::quoted(&self.workers.shared.name)
-        ))
+        Kind::Closed.error(format!("the pool of {} has been shut down", self.workers.shared.shown))
     }
 
     /// The error that has ended the pool, if one has.
@@ -231,20 +223,18 @@ impl<Q> Engine<Q> {
         let run_inline = || helps && self.workers.run_inline();
         pace::end_naps(control);
         if eager && timeout != Some(Duration::ZERO) && pace::cpus_suffice(control) {
-            let mut ready = || look().map(Step::ready).transpose();
-            if let Some(outcome) = self
-                .spinner
-                .try_lock()
-                .and_then(|spinner| pace::spin(&spinner, control, &mut ready))
-            {
-                return outcome.map(Some);
+            let ready = || match look() {
+                Ok(Step::Await(_)) => None,
+                Ok(Step::Ready(value)) => Some(Ok(Some(value))),
+                Err(error) => Some(Err(error)),
+            };
+            let spin = |spinner: MutexGuard<_>| pace::spin(&spinner, control, ready);
+            if let Some(outcome) = self.spinner.try_lock().and_then(spin) {
+                return outcome;
             }
         }
-        let nap_ends = Deadline::after(if eager && pace::tasks_are_brief(control) {
-            pace::NAP
-        } else {
-            Duration::ZERO
-        });
+        let naps = eager && pace::tasks_are_brief(control);
+        let nap_ends = if naps { Deadline::after(pace::NAP) } else { Deadline::EXPIRED };
         loop {
             if !run_inline() {
                 if deadline.expired() {
@@ -272,27 +262,27 @@ impl<Q> Engine<Q> {
 
     /// The figures that do not depend on the queue.
     pub fn stats(&self, locked: &Locked<Q>) -> Stats {
-        Stats::gather(
-            &self.workers.shared,
-            &locked.in_flight,
-            &locked.tally,
-            self.started.elapsed(),
-        )
+        let (shared, elapsed) = (&self.workers.shared, self.started.elapsed());
+        let (control, deaths) = (shared.control(), shared.deaths.lock());
+        Stats {
+            workers: control.shape.workers,
+            depth: control.shape.buffers,
+            tally: locked.tally,
+            retried: locked.in_flight.retried,
+            deaths: deaths.count,
+            latest_death: deaths.latest.clone(),
+            queued: locked.in_flight.queued(),
+            running: locked.in_flight.running(),
+            elapsed,
+            worker_busy: control.statuses.iter().map(|it| it.busy_time().min(elapsed)).sum(),
+            ..Stats::default()
+        }
     }
 
     /// "in the pool of "decode", `what` 2 s: `why`"
     pub fn timed_out(&self, noun: &str, what: &str, timeout: Option<Duration>, why: &str) -> Error {
-        let name = text::quoted(&self.workers.shared.name);
+        let name = &self.workers.shared.shown;
         let waited = show_duration(timeout.unwrap_or_default());
         Kind::Timeout.error(format!("in the {noun} of {name}, {what} {waited}: {why}"))
-    }
-}
-
-impl<T> Step<T> {
-    fn ready(self) -> Option<T> {
-        match self {
-            Self::Ready(value) => Some(value),
-            Self::Await(_) => None,
-        }
     }
 }

@@ -5,14 +5,13 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::options::Host;
 use super::runner::{self, Runner};
 use super::shm::{Descriptors, Memory};
 use crate::error::Doing;
 use crate::process::worker::Worker;
 use crate::process::{self, Child, Command, Role, Surroundings, registry};
 use crate::sys::library;
-use crate::{Result, bail, text};
+use crate::{Result, bail};
 
 /// Tells a worker process its index.
 const INDEX_VARIABLE: &str = "PCOORD_POOL_WORKER";
@@ -29,8 +28,9 @@ const DEFAULT_ENV: [(&str, &str); 7] = [
 ];
 
 pub struct Spawner {
-    host: Host,
-    pcoord: PathBuf,
+    worker: String,
+    /// The command that loads the worker from a library; otherwise it is registered in this program.
+    pcoord: Option<PathBuf>,
     /// So that a replacement starts as the first worker did.
     surroundings: Surroundings,
     env: Vec<OsString>,
@@ -38,10 +38,15 @@ pub struct Spawner {
 }
 
 impl Spawner {
-    pub fn new(host: &Host, env: &[OsString], descriptors: Descriptors) -> Result<Self> {
+    pub fn new(
+        worker: &str,
+        from_library: bool,
+        env: &[OsString],
+        descriptors: Descriptors,
+    ) -> Result<Self> {
         let spawner = Self {
-            host: host.clone(),
-            pcoord: pcoord_command(),
+            worker: worker.to_owned(),
+            pcoord: from_library.then(pcoord_command),
             surroundings: Surroundings::capture(),
             env: env.to_vec(),
             descriptors,
@@ -51,29 +56,26 @@ impl Spawner {
     }
 
     fn command(&self) -> Result<Command> {
-        let mut command = match &self.host {
-            Host::Registered(name) => Command::reexecute(Role::PoolWorker, name)?,
-            Host::Command(name) => {
-                let mut command = Command::program([&self.pcoord])?;
-                command.role(Role::PoolWorker, name);
-                command
-            }
+        let mut command = match &self.pcoord {
+            Some(pcoord) => Command::program([pcoord])?,
+            None => Command::reexecute(Role::PoolWorker, &self.worker)?,
         };
-        command.surroundings(&self.surroundings);
+        command.role = Some((Role::PoolWorker, self.worker.clone()));
+        command.surroundings = Some(self.surroundings.clone());
         for (key, value) in DEFAULT_ENV {
             command.env(key, value);
         }
-        for entry in &self.env {
-            command.env_entry(entry)?;
-        }
+        command.env_entries(&self.env)?;
         Ok(command)
     }
 
     pub fn spawn(&self, name: &str, index: usize) -> Result<Child> {
         let mut command = self.command()?;
-        command.name(name).env(INDEX_VARIABLE, index.to_string());
+        command.name = name.into();
+        command.env(INDEX_VARIABLE, index.to_string());
         for descriptor in &self.descriptors {
-            command.inherit(descriptor.try_clone().doing("copying a descriptor for a worker")?);
+            let copy = descriptor.try_clone().doing("copying a descriptor for a worker")?;
+            command.inherited.push(copy);
         }
         command.spawn()
     }
@@ -85,12 +87,8 @@ fn pcoord_command() -> PathBuf {
         let own = library::own_path()?;
         // PREFIX/lib, PREFIX/lib64 or PREFIX/lib/TRIPLE
         let is_lib = |folder: &&Path| folder.ends_with("lib") || folder.ends_with("lib64");
-        let installed = own
-            .ancestors()
-            .skip(1)
-            .take(2)
-            .find(is_lib)
-            .map(|lib| lib.with_file_name("bin/pcoord"));
+        let lib = own.ancestors().skip(1).take(2).find(is_lib);
+        let installed = lib.map(|lib| lib.with_file_name("bin/pcoord"));
         installed.into_iter().chain([own.with_file_name("pcoord")]).find(|path| path.is_file())
     };
     std::env::var_os("PCOORD_COMMAND")
@@ -106,13 +104,8 @@ fn pcoord_command() -> PathBuf {
 /// exception, and lose the stack that threw it.
 pub fn dispatch(load: fn(&str) -> Result<Arc<dyn Worker>>) {
     let find = |name: &str| match registry::find(name) {
-        Some(worker) => Ok(worker),
-        None if name.contains(':') => load(name),
-        None => bail!(
-            NotFound,
-            "the child did not register {} before pcoord_dispatch",
-            text::quoted(name)
-        ),
+        Err(_) if name.contains(':') => load(name),
+        found => found,
     };
     process::serve_assignment(|assignment| match assignment.role {
         Role::RunOnce => process::run_once(assignment),
@@ -127,7 +120,8 @@ fn serve(descriptors: Vec<OwnedFd>, find: impl FnOnce() -> Result<Arc<dyn Worker
     let (Some(index), Ok(descriptors)) = (index, descriptors.try_into()) else {
         bail!(Protocol, "this process was not started by a pool");
     };
-    let memory = Arc::new(Memory::open(descriptors)?);
+    let memory = Arc::new(Memory::open(&descriptors)?);
+    drop(descriptors);
     let worker = find().map_err(|error| runner::report_failed_init(&memory.control, index, &error));
     let Some(mut runner) = worker.ok().and_then(|worker| Runner::start(memory, index, &*worker))
     else {

@@ -22,12 +22,10 @@ pub struct NewTask<'a> {
     pub input: &'a [u8],
 }
 
-/// The length of a task's output. The error is boxed so that an outcome fits in two registers.
-pub type Outcome = Result<usize, Box<Error>>;
-
 /// How a task left its slot.
 pub enum Finished {
-    Ended(Outcome),
+    /// With the length of its output.
+    Ended(Result<usize>),
     /// Nobody wants it, and no worker will touch the slot again.
     Abandoned,
 }
@@ -59,9 +57,9 @@ pub struct InFlight {
 }
 
 impl InFlight {
-    pub(super) fn new(shared: Arc<Shared>, max_retries: u32) -> crate::Result<Self> {
+    pub(super) fn new(shared: Arc<Shared>, max_retries: u32) -> Result<Self> {
         let control = shared.control();
-        let slots = control.shape().slots();
+        let slots = control.shape.slots();
         Ok(Self {
             records: allocate::collect((0..slots).map(|_| Record::default()))?,
             queued: allocate::reserved(slots)?.into(),
@@ -89,17 +87,12 @@ impl InFlight {
 
     /// "2 running, the oldest being task 7 in worker 0", for a caller whose wait has timed out.
     pub fn describe_running(&self, noun: &str) -> String {
-        let count = self.running.len();
-        self.running.iter().min_by_key(|&&slot| self.ticket(slot)).map_or(
-            "none running".to_owned(),
-            |&slot| {
-                let tag = self.shared.control().slots()[slot].tag.load(Relaxed);
-                format!(
-                    "{count} running, the oldest being {noun} {tag} in worker {}",
-                    self.state(slot).worker()
-                )
-            },
-        )
+        let Some(&oldest) = self.running.iter().min_by_key(|&&slot| self.ticket(slot)) else {
+            return "none running".to_owned();
+        };
+        let tag = self.shared.control().slots[oldest].tag.load(Relaxed);
+        let (count, worker) = (self.running.len(), self.state(oldest).worker());
+        format!("{count} running, the oldest being {noun} {tag} in worker {worker}")
     }
 
     pub fn ticket(&self, slot: usize) -> u64 {
@@ -110,7 +103,7 @@ impl InFlight {
     #[inline(always)]
     pub fn launch(&mut self, index: usize, task: NewTask<'_>) {
         let memory = &self.shared.memory;
-        let slot = &memory.control.slots()[index];
+        let slot = &memory.control.slots[index];
         let record = &mut self.records[index];
         *record = Record { input_len: task.input.len(), ..Record::default() };
         if task.input.len() < INLINE_INPUT {
@@ -134,15 +127,14 @@ impl InFlight {
     #[inline(always)]
     fn publish(&mut self, index: usize) {
         let control = self.shared.control();
-        let (slot, record) = (&control.slots()[index], &mut self.records[index]);
+        let (slot, record) = (&control.slots[index], &mut self.records[index]);
         record.ticket = self.next_ticket;
         slot.len.store(record.input_len as u64, Relaxed);
         slot.generation.store(self.generation, Relaxed);
         control.ring().publish(record.ticket, index, &slot.state);
         self.next_ticket += 1;
-        prefetch_to_write(
-            control.ring().entry(self.next_ticket + FETCH_AHEAD as u64).as_ptr().cast(),
-        );
+        let later = self.next_ticket + FETCH_AHEAD as u64;
+        prefetch_to_write(control.ring().entry(later).as_ptr().cast());
         self.queued.push_back(index);
         self.unannounced += 1;
     }
@@ -150,7 +142,7 @@ impl InFlight {
     /// Reports every task that has left its slot. The cost is the running tasks plus the ended ones.
     pub fn collect(&mut self, mut report: impl FnMut(usize, Finished)) {
         for (slot, error) in self.not_offered.drain(..) {
-            report(slot, Finished::Ended(Err(error.into())));
+            report(slot, Finished::Ended(Err(error)));
         }
         let mut running = std::mem::take(&mut self.running);
         running.retain(|&slot| !self.try_finish(slot, self.state(slot), &mut report));
@@ -160,7 +152,7 @@ impl InFlight {
             if self.queued.len() + FETCH_AHEAD <= queued_before
                 && let Some(&later) = self.queued.get(FETCH_AHEAD)
             {
-                prefetch_to_write(self.shared.control().slots()[later].state.as_ptr().cast());
+                prefetch_to_write(self.shared.control().slots[later].state.as_ptr().cast());
             }
             let state = self.state(slot);
             if state == State::queued(self.ticket(slot)) {
@@ -176,7 +168,7 @@ impl InFlight {
 
     #[inline]
     fn state(&self, slot: usize) -> State {
-        State(self.shared.control().slots()[slot].state.load(Acquire))
+        State(self.shared.control().slots[slot].state.load(Acquire))
     }
 
     /// False while a claimed task still runs.
@@ -210,17 +202,17 @@ impl InFlight {
     }
 
     #[inline(always)]
-    fn outcome(&self, index: usize, state: State) -> Option<Outcome> {
+    fn outcome(&self, index: usize, state: State) -> Option<Result<usize>> {
         let control = self.shared.control();
-        let slot = &control.slots()[index];
+        let slot = &control.slots[index];
         let len = slot.len.load(Relaxed) as usize;
         match state.phase().filter(|_| state.has_ticket(self.ticket(index))) {
             Some(Phase::Running | Phase::Expired)
-                if (state.worker() as usize) < control.shape().workers =>
+                if (state.worker() as usize) < control.shape.workers =>
             {
                 None
             }
-            Some(Phase::Succeeded) if len <= control.shape().max_output => {
+            Some(Phase::Succeeded) if len <= control.shape.max_output => {
                 // The caller reads the one next, and the slot's next task is written to the other.
                 prefetch(self.shared.memory.output(index).as_ptr());
                 prefetch_to_write(slot.state.as_ptr().cast());
@@ -231,15 +223,15 @@ impl InFlight {
     }
 
     #[cold]
-    fn error(&self, slot: usize, phase: Option<Phase>) -> Box<Error> {
+    fn error(&self, slot: usize, phase: Option<Phase>) -> Error {
         let message = || self.shared.control().read_message(MessageOf::Slot(slot));
         let error = match phase {
             Some(Phase::Failed) => Some(Kind::Failed.error(message())),
             Some(Phase::Overflowed) => Some(Kind::Limit.error(message())),
-            Some(Phase::Lost) => self.shared.take_loss(slot),
+            Some(Phase::Lost) => self.shared.deaths.lock().losses.remove(&slot),
             _ => None,
         };
-        Box::new(error.unwrap_or_else(|| self.shared.fail_as_overwritten()))
+        error.unwrap_or_else(|| self.shared.fail_as_overwritten())
     }
 
     /// Cancels every task. Slots that workers still hold are reported by a later `collect`.
@@ -247,7 +239,7 @@ impl InFlight {
         let control = self.shared.control();
         // Newest first, so that workers cannot run down the queue just ahead of us.
         while let Some(slot) = self.queued.pop_back() {
-            if control.ring().revoke(self.records[slot].ticket, &control.slots()[slot].state) {
+            if control.ring().revoke(self.records[slot].ticket, &control.slots[slot].state) {
                 if let Some(block) = self.records[slot].block.take() {
                     self.spill.free(block);
                 }

@@ -30,12 +30,8 @@ impl Items {
         }
         if self.bytes.try_reserve(item.len()).is_err() || self.tags_and_lens.try_reserve(1).is_err()
         {
-            bail!(
-                Limit,
-                "no memory for {} more bytes after {} queued inputs",
-                item.len(),
-                self.len()
-            );
+            let (len, queued) = (item.len(), self.len());
+            bail!(Limit, "no memory for {len} more bytes after {queued} queued inputs");
         }
         self.bytes.extend_from_slice(item);
         self.tags_and_lens.push_back((tag, item.len()));

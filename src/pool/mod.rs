@@ -8,7 +8,6 @@ mod options;
 mod pace;
 mod queue;
 mod readiness;
-mod resources;
 mod runner;
 pub(crate) mod seed;
 mod shared;
@@ -18,14 +17,12 @@ mod stats;
 mod supervisor;
 mod workers;
 
-use std::ops::Deref;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, OnceLock};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
 pub use engine::Buffer;
 pub use host::dispatch;
-pub use options::{Host, Mode, Options, suggest_workers};
+pub use options::{Mode, Options, suggest_workers};
 pub use queue::Delivery;
 pub use stats::{Bottleneck, Stats};
 
@@ -35,22 +32,14 @@ use self::shm::sleep::ANY_TASK;
 use crate::sys::event::Event;
 use crate::{Error, Result, bail};
 
-pub struct Pool {
-    handle: Handle<TaskQueue>,
-    max_queued: Option<usize>,
-    descriptor: OnceLock<Arc<Event>>,
-}
+pub type Pool = Handle<TaskQueue>;
 
 impl Pool {
     /// Returns once every worker's init has succeeded.
     pub fn create(options: &Options<'_>, timeout: Option<Duration>) -> Result<Self> {
         let shape = options.shape()?;
         let queue = TaskQueue::new(shape.buffers, options)?;
-        Ok(Self {
-            handle: Handle::start(options, shape, queue, |_| (), timeout)?,
-            max_queued: Some(options.max_queued).filter(|limit| *limit != 0),
-            descriptor: OnceLock::new(),
-        })
+        Self::new(options, shape, queue, |_| (), timeout)
     }
 
     /// Copies the input. Blocks only while `max_queued` tasks have not started.
@@ -71,7 +60,7 @@ impl Pool {
         let engine = self.engine.get()?;
         let accepted = engine.block(Waiter::Submitter, timeout, |locked| {
             engine.check_health()?;
-            while *submitted < count && self.has_room(locked) {
+            while *submitted < count && locked.queue.can_accept(&mut locked.in_flight) {
                 let (tag, input) = task(*submitted)?;
                 locked.queue.submit(&mut locked.in_flight, tag, input)?;
                 locked.tally.submitted += 1;
@@ -81,16 +70,6 @@ impl Pool {
             Ok(if *submitted == count { Step::Ready(()) } else { Step::Await(ANY_TASK) })
         })?;
         accepted.ok_or_else(|| timed_out(engine, "the queue stayed at max_queued for", timeout))
-    }
-
-    #[inline(always)]
-    fn has_room(&self, Locked { queue, in_flight, .. }: &mut Locked<TaskQueue>) -> bool {
-        self.max_queued.is_none_or(|limit| {
-            if queue.backlog() + in_flight.queued() >= limit {
-                queue.collect(in_flight);
-            }
-            queue.backlog() + in_flight.queued() < limit
-        })
     }
 
     /// Waits for `least` results, or all that are outstanding, and delivers up to `most`.
@@ -110,20 +89,20 @@ impl Pool {
         let delivered = engine.block(Waiter::Consumer, timeout, |locked| {
             let failure = engine.workers.shared.failure();
             let Locked { queue, in_flight, tally, .. } = locked;
-            if queue.ready() < most {
+            if queue.ready < most {
                 queue.collect(in_flight);
-                pace::note_results_found(&engine.memory().control, queue.ready() / most);
+                pace::note_results_found(&engine.memory().control, queue.ready / most);
             }
             let wanted = match failure {
-                Some(error) if queue.ready() == 0 => return Err(error.clone()),
+                Some(error) if queue.ready == 0 => return Err(error.clone()),
                 Some(_) => 1,
-                None => least.min(queue.outstanding()),
+                None => least.min(queue.outstanding),
             };
-            if queue.ready() < wanted {
+            if queue.ready < wanted {
                 queue.check_reachable(wanted)?;
                 return Ok(Step::Await(queue.next_ticket(in_flight)));
             }
-            let count = queue.ready().min(most);
+            let count = queue.ready.min(most);
             for delivery in std::iter::from_fn(|| queue.take(engine.memory())).take(count) {
                 tally.failed += u64::from(delivery.outcome.is_err());
                 deliver(delivery);
@@ -160,7 +139,7 @@ impl Pool {
 
     pub fn outstanding(&self) -> Result<usize> {
         let engine = self.engine.get()?;
-        Ok(engine.with(|locked| if locked.closed { 0 } else { locked.queue.outstanding() }))
+        Ok(engine.with(|locked| if locked.closed { 0 } else { locked.queue.outstanding }))
     }
 
     pub fn stats(&self) -> Result<Stats> {
@@ -170,43 +149,35 @@ impl Pool {
                 locked.queue.collect(&mut locked.in_flight);
             }
             let (stats, queue) = (engine.stats(locked), &locked.queue);
-            let queued = stats.queued + queue.backlog();
-            let ready = queue.outstanding().saturating_sub(queued + stats.running);
-            Ok(Stats { queued, ready, held: queue.held(), ..stats })
+            let queued = queue.queued(&locked.in_flight);
+            let ready = queue.outstanding.saturating_sub(queued + stats.running);
+            Ok(Stats { queued, ready, held: queue.held, ..stats })
         })
     }
 
-    /// Readable while a `wait` for one result would neither block nor find the pool idle.
-    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+    /// Readable while a `wait` for one result would neither block nor find the pool idle. It is open
+    /// until the pool is dropped.
+    pub fn descriptor(&self) -> Result<RawFd> {
         let engine = self.engine.get()?;
         engine.with_open(|locked| {
-            if let Some(event) = self.descriptor.get() {
-                return Ok(event.as_fd());
+            if let Some((event, _)) = &locked.queue.readiness {
+                return Ok(event.as_fd().as_raw_fd());
             }
-            let (event, watched) = (Arc::new(Event::new()?), engine.clone());
+            let (event, watched) = (Event::new()?, engine.clone());
             engine.workers.spawn("pcoord-poll", move || readiness::keep_current(&watched))?;
-            locked.queue.readiness = Some((event.clone(), false));
+            let fd = event.as_fd().as_raw_fd();
+            locked.queue.readiness = Some((event, false));
             readiness::update(engine, locked);
-            Ok(self.descriptor.get_or_init(|| event).as_fd())
+            Ok(fd)
         })
-    }
-}
-
-impl Deref for Pool {
-    type Target = Handle<TaskQueue>;
-
-    #[inline]
-    fn deref(&self) -> &Self::Target {
-        &self.handle
     }
 }
 
 #[cold]
 fn timed_out(engine: &Engine<TaskQueue>, what: &str, timeout: Option<Duration>) -> Error {
     let counts = engine.with(|Locked { queue, in_flight, .. }| {
-        let (queued, running) =
-            (queue.backlog() + in_flight.queued(), in_flight.describe_running("task"));
-        format!("{queued} tasks queued, {} ready, {} held, {running}", queue.ready(), queue.held())
+        let (queued, running) = (queue.queued(in_flight), in_flight.describe_running("task"));
+        format!("{queued} tasks queued, {} ready, {} held, {running}", queue.ready, queue.held)
     });
     engine.timed_out("pool", what, timeout, &counts)
 }

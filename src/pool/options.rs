@@ -4,11 +4,10 @@ use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::resources;
 use super::shm::control::{MAX_WORKERS, Shape};
 use super::shm::ring::MAX_SLOTS;
 use crate::process::worker::Worker;
-use crate::sys::cpu;
+use crate::sys::{cpu, resources};
 use crate::{Result, bail, slurm_lists};
 
 const DEFAULT_MAX_OUTPUT: usize = 1 << 20;
@@ -20,23 +19,12 @@ const MODEST_ARENA: usize = 256 << 20;
 pub enum Mode {
     Threads(Arc<dyn Worker>),
     Inline(Arc<dyn Worker>),
-    Processes(Host),
-}
-
-/// The program that a worker process runs, and the worker's name.
-#[derive(Clone, Debug)]
-pub enum Host {
-    /// This program again, where the worker is registered.
-    Registered(String),
-    /// The `pcoord` command, which loads `library.so:symbol`.
-    Command(String),
-}
-
-impl Host {
-    pub fn worker(&self) -> &str {
-        let (Self::Registered(name) | Self::Command(name)) = self;
-        name
-    }
+    /// Each is this program again, where the worker is registered; or the `pcoord` command, which
+    /// loads `library.so:symbol`.
+    Processes {
+        worker: String,
+        from_library: bool,
+    },
 }
 
 /// Zero is the default for each number.
@@ -94,7 +82,7 @@ impl Options<'_> {
         max_output: usize,
         usual_depth: usize,
     ) -> Result<Shape> {
-        if self.task_timeout.is_some() && !matches!(self.mode, Mode::Processes(_)) {
+        if self.task_timeout.is_some() && !matches!(self.mode, Mode::Processes { .. }) {
             bail!(
                 Unsupported,
                 "task_timeout_ms needs worker processes, since a thread cannot be killed"
@@ -133,12 +121,9 @@ impl Options<'_> {
                 .max(1);
         }
         let (depth, needed) = (shape.buffers, shape.buffers.saturating_mul(each));
-        if depth.saturating_mul(group) > MAX_SLOTS {
-            bail!(
-                Limit,
-                "a depth of {depth} holds {} tasks; the limit is {MAX_SLOTS}",
-                depth.saturating_mul(group)
-            );
+        let tasks = depth.saturating_mul(group);
+        if tasks > MAX_SLOTS {
+            bail!(Limit, "a depth of {depth} holds {tasks} tasks; the limit is {MAX_SLOTS}");
         }
         if needed > budget {
             bail!(

@@ -49,7 +49,7 @@ pub fn fall_behind(control: &Control, cursor: u64) -> u64 {
         ends.take_while(|end| control.ring().has_news(end - 1)).last()
     };
     if !control.ring().has_news(cursor + 4 * IN_A_LINE) {
-        (0..control.shape().slots().min(MOST_PAUSES)).for_each(|_| std::hint::spin_loop());
+        (0..control.shape.slots().min(MOST_PAUSES)).for_each(|_| std::hint::spin_loop());
     }
     finished().unwrap_or(cursor + IN_A_LINE)
 }
@@ -59,17 +59,17 @@ pub fn workers_may_nap(control: &Control) -> bool {
 }
 
 fn awake_workers(control: &Control) -> usize {
-    control.shape().workers.saturating_sub(control.asleep().count() + control.napping().count())
+    control.shape.workers.saturating_sub(control.asleep().count() + control.napping().count())
 }
 
 /// Whether the owner and every worker that is awake can each have a CPU.
 pub fn cpus_suffice(control: &Control) -> bool {
-    awake_workers(control) < control.shape().cpus
+    awake_workers(control) < control.shape.cpus
 }
 
 /// Ends as many naps as there are spare CPUs, and one if no worker is awake.
 pub fn end_naps(control: &Control) {
-    let room = control.shape().cpus.saturating_sub(1).max(1).saturating_sub(awake_workers(control));
+    let room = control.shape.cpus.saturating_sub(1).max(1).saturating_sub(awake_workers(control));
     if room > 0 {
         control.napping().wake(room);
     }
@@ -80,7 +80,7 @@ pub fn end_naps(control: &Control) {
 pub fn owner_sleeps(control: &Control, seen: u32, deadline: Deadline) {
     let stranded = || control.asleep().count() > 0 && control.ring().has_waiting();
     let until = deadline.min(Deadline::after(if stranded() { STRANDED } else { LONGEST_SLEEP }));
-    control.owner_waker().wait(seen, until.remaining());
+    control.owner_waker().wait(seen, until);
     if until.expired() && stranded() {
         control.asleep().wake(1);
     }
@@ -95,6 +95,6 @@ pub fn wake_everyone(control: &Control) {
 #[inline]
 pub fn spin<T>(spinner: &Spinner, control: &Control, look: impl FnMut() -> Option<T>) -> Option<T> {
     // Each look takes a cache line from the other side, and a deep pool can afford fewer looks.
-    let pause = Pause::Hints((control.shape().slots() / 4).clamp(4, 64) as u32);
+    let pause = Pause::Hints((control.shape.slots() / 4).clamp(4, 64) as u32);
     spinner.spin(Policy { traffic: Traffic::Stream, pause, window: SPIN }, look)
 }

@@ -3,10 +3,9 @@
 //! Slots are given out in submission order, so ordered delivery can never wait for room.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use super::engine::Buffer;
-use super::in_flight::{Finished, InFlight, NewTask, Outcome};
+use super::in_flight::{Finished, InFlight, NewTask};
 use super::items::Items;
 use super::options::Options;
 use super::seed;
@@ -24,15 +23,16 @@ pub struct Delivery<'a> {
     /// All of the buffer. The outcome says how much of it the task has filled.
     pub output: Writable<'a>,
     pub tag: u64,
-    pub outcome: Outcome,
+    pub outcome: Result<usize>,
 }
 
 #[derive(Default)]
 struct Entry {
     tag: u64,
-    outcome: Option<Outcome>,
+    outcome: Option<Result<usize>>,
 }
 
+#[derive(Default)]
 pub struct TaskQueue {
     entries: Vec<Entry>,
     /// A stack, so that the warmest buffer is used next.
@@ -42,14 +42,17 @@ pub struct TaskQueue {
     /// Slots in the order of delivery: if ordered, from their launch; otherwise once ended.
     to_deliver: VecDeque<usize>,
     /// How many at the front of `to_deliver` have ended.
-    ready: usize,
-    outstanding: usize,
-    held: usize,
+    pub ready: usize,
+    /// Tasks that have been submitted, and neither delivered nor cleared.
+    pub outstanding: usize,
+    pub held: usize,
+    /// Zero has no limit.
+    max_queued: usize,
     ordered: bool,
     seed: u64,
     pub release_elsewhere: bool,
     /// The descriptor for `poll`, once it is asked for, and whether it is readable.
-    pub readiness: Option<(Arc<Event>, bool)>,
+    pub readiness: Option<(Event, bool)>,
 }
 
 impl TaskQueue {
@@ -57,33 +60,27 @@ impl TaskQueue {
         Ok(Self {
             entries: allocate::collect((0..depth).map(|_| Entry::default()))?,
             free: allocate::collect((0..depth).rev())?,
-            backlog: Items::default(),
             to_deliver: allocate::reserved(depth)?.into(),
-            ready: 0,
-            outstanding: 0,
-            held: 0,
+            max_queued: options.max_queued,
             ordered: options.ordered,
             seed: options.seed,
             release_elsewhere: options.release_elsewhere,
-            readiness: None,
+            ..Self::default()
         })
     }
 
-    /// Tasks that have been submitted, and neither delivered nor cleared.
-    pub fn outstanding(&self) -> usize {
-        self.outstanding
+    /// Tasks that had not started at the last `collect`.
+    #[inline]
+    pub fn queued(&self, in_flight: &InFlight) -> usize {
+        self.backlog.len() + in_flight.queued()
     }
 
-    pub fn ready(&self) -> usize {
-        self.ready
-    }
-
-    pub fn held(&self) -> usize {
-        self.held
-    }
-
-    pub fn backlog(&self) -> usize {
-        self.backlog.len()
+    #[inline(always)]
+    pub fn can_accept(&mut self, in_flight: &mut InFlight) -> bool {
+        self.max_queued == 0 || self.queued(in_flight) < self.max_queued || {
+            self.collect(in_flight);
+            self.queued(in_flight) < self.max_queued
+        }
     }
 
     /// The most results that can become ready without a release.
@@ -134,10 +131,8 @@ impl TaskQueue {
                 }
             }
         });
-        while self
-            .to_deliver
-            .get(self.ready)
-            .is_some_and(|&slot| self.entries[slot].outcome.is_some())
+        while let Some(&slot) = self.to_deliver.get(self.ready)
+            && self.entries[slot].outcome.is_some()
         {
             self.ready += 1;
         }
@@ -146,7 +141,7 @@ impl TaskQueue {
 
     /// Refuses a wait that could never end.
     pub fn check_reachable(&self, wanted: usize) -> Result<()> {
-        let (held, depth) = (self.held(), self.entries.len());
+        let (held, depth) = (self.held, self.entries.len());
         if wanted > depth {
             bail!(Limit, "{wanted} results cannot be ready at once; the depth is {depth}");
         }

@@ -9,7 +9,7 @@ pub fn keep_current(engine: &Engine<TaskQueue>) {
     let _ = engine.block::<()>(Waiter::Watcher, None, |locked| {
         locked.queue.collect(&mut locked.in_flight);
         update(engine, locked);
-        Ok(Step::Await(match locked.queue.ready() {
+        Ok(Step::Await(match locked.queue.ready {
             0 => locked.queue.next_ticket(&locked.in_flight),
             _ => WORKER_IDLE,
         }))
@@ -29,10 +29,10 @@ fn set_or_clear(
     Locked { queue, in_flight, closed, .. }: &mut Locked<TaskQueue>,
 ) {
     let readable = *closed
-        || queue.ready() > 0
+        || queue.ready > 0
         || engine.workers.shared.failure().is_some()
         || (engine.workers.is_inline() && in_flight.queued() > 0)
-        || (queue.outstanding() > 0 && queue.room() == 0 && !queue.release_elsewhere);
+        || (queue.outstanding > 0 && queue.room() == 0 && !queue.release_elsewhere);
     if let Some((event, was_readable)) = &mut queue.readiness
         && std::mem::replace(was_readable, readable) != readable
     {

@@ -12,8 +12,7 @@ use super::shm::{Memory, SpillView};
 use crate::process::worker::{Instance, Task, Worker};
 use crate::sys::cpu::prefetch_to_write;
 use crate::sys::spin::Spinner;
-use crate::sys::view::Writable;
-use crate::{Error, Kind, Result};
+use crate::{Deadline, Error, Kind, Result};
 
 /// A worker that never runs dry still reviews its pace after this many tasks.
 const TASKS_PER_REVIEW: u64 = 32;
@@ -39,18 +38,12 @@ impl Runner {
     pub fn start(memory: Arc<Memory>, index: u32, worker: &dyn Worker) -> Option<Self> {
         let control = &memory.control;
         let live_while = Some((&control.flags().stop, 0));
-        let seed = seed::derive(!control.shape().seed, index.into());
-        let init = Task {
-            input: memory.config(),
-            tag: 0,
-            seed,
-            worker: index,
-            output: Writable::NULL,
-            live_while,
-        };
+        let seed = seed::derive(!control.shape.seed, index.into());
+        let input = memory.config();
+        let init = Task { input, seed, worker: index, live_while, ..Task::default() };
         let instance =
             worker.start(&init).map_err(|error| report_failed_init(control, index, &error)).ok()?;
-        control.statuses()[index as usize].init.store(WorkerStatus::READY, Release);
+        control.statuses[index as usize].init.store(WorkerStatus::READY, Release);
         control.owner_waker().wake_all();
         let (cursor, spill, spinner) =
             (control.ring().first_ticket(), SpillView::default(), Spinner::default());
@@ -74,12 +67,12 @@ impl Runner {
     /// Runs the oldest waiting task, if there is one.
     pub fn run_one(&mut self) -> bool {
         let control = &self.memory.control;
-        let status = &control.statuses()[self.index as usize];
-        if control.shape().timed {
+        let status = &control.statuses[self.index as usize];
+        if control.shape.timed {
             status.task_started.store(control.owner_time(), Relaxed);
         }
         let expected = self.cursor;
-        let state_of = |slot| control.slots().get(slot).map(|slot: &Slot| &slot.state);
+        let state_of = |slot| control.slots.get(slot).map(|slot: &Slot| &slot.state);
         let Some(claim) = control.ring().claim(&mut self.cursor, self.index, state_of) else {
             return false;
         };
@@ -90,7 +83,7 @@ impl Runner {
             status.busy_since.store(control.owner_time(), Relaxed);
         }
         self.streak += 1;
-        if control.shape().announce_claims {
+        if control.shape.announce_claims {
             control.owner_waker().announce(claim.ticket);
         }
         let outcome = self.run(claim.slot);
@@ -103,7 +96,7 @@ impl Runner {
     fn fetch_ahead(&self, ticket: u64) {
         let control = &self.memory.control;
         if let Some(index) = control.ring().peek(ticket)
-            && let Some(slot) = control.slots().get(index)
+            && let Some(slot) = control.slots.get(index)
         {
             prefetch_to_write(slot.state.as_ptr().cast());
             prefetch_to_write(self.memory.output(index).as_ptr());
@@ -112,7 +105,7 @@ impl Runner {
 
     fn run(&mut self, index: usize) -> Result<usize> {
         let (memory, control) = (&*self.memory, &self.memory.control);
-        let slot = &control.slots()[index];
+        let slot = &control.slots[index];
         let len = slot.len.load(Relaxed) as usize;
         let input = match len {
             ..INLINE_INPUT => slot.input(),
@@ -127,7 +120,7 @@ impl Runner {
             output,
             live_while: Some((&control.flags().generation, slot.generation.load(Relaxed))),
         })?;
-        if control.shape().pad_outputs {
+        if control.shape.pad_outputs {
             output.zero_from(len);
         }
         Ok(len)
@@ -135,7 +128,7 @@ impl Runner {
 
     fn finish(&self, claim: Claim, outcome: Result<usize>) {
         let control = &self.memory.control;
-        let slot = &control.slots()[claim.slot];
+        let slot = &control.slots[claim.slot];
         let phase = match outcome {
             Ok(len) => {
                 slot.len.store(len as u64, Relaxed);
@@ -159,7 +152,7 @@ impl Runner {
     /// Records the time spent on tasks, and tells everyone whether they were brief.
     pub fn end_streak(&mut self) {
         let control = &self.memory.control;
-        let status = &control.statuses()[self.index as usize];
+        let status = &control.statuses[self.index as usize];
         let spent = control.owner_time().saturating_sub(status.busy_since.load(Relaxed));
         status.busy_since.store(0, Relaxed);
         status.busy_before.store(status.busy_before.load(Relaxed).wrapping_add(spent), Relaxed);
@@ -184,24 +177,24 @@ impl Runner {
             return;
         }
         if pace::workers_may_nap(control) {
-            control.napping().sleep(index, Some(pace::NAP), has_news);
+            control.napping().sleep(index, Deadline::after(pace::NAP), has_news);
             if has_news() {
                 return;
             }
         }
-        control.asleep().sleep(index, None, has_news);
+        control.asleep().sleep(index, Deadline::Never, has_news);
     }
 }
 
 pub fn report_failed_init(control: &Control, index: u32, error: &Error) {
     control.write_message(MessageOf::Init(index as usize), &error.message);
-    control.statuses()[index as usize].init.store(error.kind as u32, Release);
+    control.statuses[index as usize].init.store(error.kind as u32, Release);
     control.owner_waker().wake_all();
 }
 
 /// How a worker's init went; `None` until it has returned.
 pub fn init_outcome(control: &Control, index: usize) -> Option<Result<()>> {
-    match control.statuses()[index].init.load(Acquire) {
+    match control.statuses[index].init.load(Acquire) {
         0 => None,
         WorkerStatus::READY => Some(Ok(())),
         code => {

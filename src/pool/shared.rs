@@ -26,22 +26,25 @@ pub struct Deaths {
 
 pub struct Shared {
     pub memory: Arc<Memory>,
-    pub name: String,
+    name: String,
+    /// The worker's name in quotes, for messages.
+    pub shown: String,
     pub deaths: Mutex<Deaths>,
     failure: OnceLock<Error>,
     /// Set when the last worker has been seen to finish its first init.
     pub started: OnceLock<()>,
     /// Workers go by a word that they could overwrite; the owner goes by this.
     stopping: OnceLock<()>,
-    pub live_threads: Mutex<usize>,
+    /// Whether each of `Workers::threads` has ended.
+    pub ended: Mutex<Vec<bool>>,
     pub thread_ended: Condvar,
 }
 
 impl Shared {
     pub fn new(memory: Memory, name: String) -> Self {
-        let (deaths, failure, started, stopping, live_threads, thread_ended) = Default::default();
-        let memory = Arc::new(memory);
-        Self { memory, name, deaths, failure, started, stopping, live_threads, thread_ended }
+        let (deaths, failure, started, stopping, ended, thread_ended) = Default::default();
+        let (memory, shown) = (Arc::new(memory), text::quoted(&name));
+        Self { memory, name, shown, deaths, failure, started, stopping, ended, thread_ended }
     }
 
     #[inline]
@@ -92,13 +95,9 @@ impl Shared {
         pace::wake_everyone(self.control());
     }
 
-    pub fn take_loss(&self, slot: usize) -> Option<Error> {
-        self.deaths.lock().losses.remove(&slot)
-    }
-
     /// `worker 2 of "decode"`
     pub fn describe(&self, index: usize) -> String {
-        format!("worker {index} of {}", text::quoted(&self.name))
+        format!("worker {index} of {}", self.shown)
     }
 
     /// "decode:2", short enough for Linux to keep the index.

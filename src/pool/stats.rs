@@ -1,11 +1,6 @@
 //! Counts and times that show what limits a pool.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-
-use super::in_flight::InFlight;
-use super::shared::Shared;
-use crate::sys::clock::Instant;
 
 /// What a queue counts as it goes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,6 +13,7 @@ pub struct Tally {
     pub source_wait: Duration,
 }
 
+/// The discriminants are the C API's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bottleneck {
     Unknown,
@@ -44,35 +40,6 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub(super) fn gather(
-        shared: &Shared,
-        in_flight: &InFlight,
-        tally: &Tally,
-        elapsed: Duration,
-    ) -> Self {
-        let (control, now) = (shared.control(), Instant::now().as_nanos());
-        let busy = control.statuses().iter().map(|status| {
-            let since =
-                Some(status.busy_since.load(Relaxed)).filter(|since| *since != 0).unwrap_or(now);
-            let nanos = status.busy_before.load(Relaxed).saturating_add(now.saturating_sub(since));
-            Duration::from_nanos(nanos).min(elapsed)
-        });
-        let deaths = shared.deaths.lock();
-        Self {
-            workers: control.shape().workers,
-            depth: control.shape().buffers,
-            tally: *tally,
-            retried: in_flight.retried,
-            deaths: deaths.count,
-            latest_death: deaths.latest.clone(),
-            queued: in_flight.queued(),
-            running: in_flight.running(),
-            elapsed,
-            worker_busy: busy.sum(),
-            ..Self::default()
-        }
-    }
-
     pub fn worker_idle(&self) -> Duration {
         (self.elapsed * self.workers as u32).saturating_sub(self.worker_busy)
     }

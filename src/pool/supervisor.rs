@@ -8,14 +8,13 @@ use std::time::Duration;
 use crossbeam_utils::sync::{Parker, Unparker};
 
 use super::host::Spawner;
-use super::options::{Host, Options};
+use super::options::Options;
 use super::shared::Shared;
-use super::shm::Descriptors;
 use super::shm::ring::{Phase, State};
 use super::{pace, runner};
 use crate::process::{Child, Exit};
 use crate::sys::clock::Instant;
-use crate::sys::sync::{Condvar, Mutex};
+use crate::sys::sync::Mutex;
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result};
 
@@ -30,9 +29,6 @@ const BACK_OFF: Duration = Duration::from_millis(5);
 pub struct SupervisorHandle {
     unparker: Unparker,
     kill_at: Mutex<Option<Deadline>>,
-    /// Every worker has been reaped, and none will be started.
-    ended: Mutex<bool>,
-    on_end: Condvar,
     /// Tasks have a timeout, but none was in flight, so no timer is set.
     ignoring_the_clock: AtomicBool,
 }
@@ -51,13 +47,6 @@ impl SupervisorHandle {
         *kill_at = Some(kill_at.map_or(grace, |earlier| earlier.min(grace)));
         self.unparker.unpark();
     }
-
-    /// False if the deadline passed first.
-    pub fn await_end(&self, deadline: Deadline) -> bool {
-        let mut ended = self.ended.lock();
-        while !*ended && deadline.wait(&self.on_end, &mut ended) {}
-        *ended
-    }
 }
 
 /// One worker, across the processes that have run as it.
@@ -66,8 +55,15 @@ struct WorkerRecord {
     /// With a child, when its init is overdue; without, when to start one.
     due: Deadline,
     overdue: bool,
-    failed_starts: u32,
-    failing_since: Option<Instant>,
+    /// How many starts in a row have failed, and when the first did.
+    failed_starts: Option<(u32, Instant)>,
+}
+
+impl WorkerRecord {
+    /// One that is to be started at once.
+    fn new() -> Self {
+        Self { child: None, due: Deadline::EXPIRED, overdue: false, failed_starts: None }
+    }
 }
 
 struct Supervisor {
@@ -83,47 +79,24 @@ struct Supervisor {
 /// Returns the body of the supervisor's thread, which ends when no worker is left.
 pub fn prepare(
     shared: Arc<Shared>,
-    host: &Host,
+    spawner: Spawner,
     options: &Options<'_>,
-    descriptors: Descriptors,
     init_timeout: Option<Duration>,
-) -> Result<(Arc<SupervisorHandle>, impl FnOnce() + Send + use<>)> {
+) -> (Arc<SupervisorHandle>, impl FnOnce() + Send + use<>) {
     let parker = Parker::new();
     let unparker = parker.unparker().clone();
-    let handle = Arc::new(SupervisorHandle {
-        unparker,
-        kill_at: Mutex::new(None),
-        ended: Mutex::new(false),
-        on_end: Condvar::default(),
-        ignoring_the_clock: false.into(),
-    });
-    let due = Deadline::after(Duration::ZERO);
-    let worker = |_| WorkerRecord {
-        child: None,
-        due,
-        overdue: false,
-        failed_starts: 0,
-        failing_since: None,
-    };
+    let (kill_at, ignoring_the_clock) = Default::default();
+    let handle = Arc::new(SupervisorHandle { unparker, kill_at, ignoring_the_clock });
     let mut supervisor = Supervisor {
-        workers: (0..shared.control().shape().workers).map(worker).collect(),
+        workers: (0..shared.control().shape.workers).map(|_| WorkerRecord::new()).collect(),
         shared,
         handle: handle.clone(),
-        spawner: Spawner::new(host, &options.env, descriptors)?,
+        spawner,
         init_timeout,
         task_timeout: options.task_timeout,
         max_restarts: options.max_restarts,
     };
-    Ok((handle, move || supervisor.run(&parker)))
-}
-
-/// Also when its thread could not be started.
-impl Drop for Supervisor {
-    fn drop(&mut self) {
-        self.workers.clear();
-        *self.handle.ended.lock() = true;
-        self.handle.on_end.notify_all();
-    }
+    (handle, move || supervisor.run(&parker))
 }
 
 impl Supervisor {
@@ -134,18 +107,14 @@ impl Supervisor {
                 wake_at = wake_at.min(self.update(index));
             }
             let ordered = *self.handle.kill_at.lock();
-            let kill_at =
-                self.shared.failure().map(|_| Deadline::after(Duration::ZERO)).or(ordered);
-            if let Some(kill_at) = kill_at {
-                if self.workers.iter().all(|worker| worker.child.is_none()) {
+            if let Some(kill_at) = self.shared.failure().map(|_| Deadline::EXPIRED).or(ordered) {
+                let children = || self.workers.iter().filter_map(|worker| worker.child.as_ref());
+                if children().next().is_none() {
                     return;
                 }
                 wake_at = wake_at.min(kill_at);
                 if kill_at.expired() {
-                    self.workers
-                        .iter()
-                        .filter_map(|worker| worker.child.as_ref())
-                        .for_each(Child::kill);
+                    children().for_each(Child::kill);
                     wake_at = Deadline::Never;
                 }
             }
@@ -184,7 +153,7 @@ impl Supervisor {
     }
 
     fn start(&mut self, index: usize) {
-        self.shared.control().statuses()[index].init.store(0, Release);
+        self.shared.control().statuses[index].init.store(0, Release);
         match self.spawner.spawn(&self.shared.short_name(index), index) {
             Ok(child) => {
                 let unparker = self.handle.unparker.clone();
@@ -209,11 +178,11 @@ impl Supervisor {
         let control = shared.control();
         control.asleep().remove(index);
         control.napping().remove(index);
-        let status = &control.statuses()[index];
-        if let since @ 1.. = status.busy_since.swap(0, Relaxed) {
-            status.busy_before.fetch_add(Instant::now().as_nanos().saturating_sub(since), Relaxed);
-        }
-        let held = control.slots().iter().enumerate().find_map(|(number, slot)| {
+        let status = &control.statuses[index];
+        let busy = status.busy_time();
+        status.busy_since.store(0, Relaxed);
+        status.busy_before.store(busy.as_nanos() as u64, Relaxed);
+        let held = control.slots.iter().enumerate().find_map(|(number, slot)| {
             let state = State(slot.state.load(Acquire));
             let held = matches!(state.phase(), Some(Phase::Running | Phase::Expired));
             (held && state.worker() as usize == index)
@@ -227,18 +196,15 @@ impl Supervisor {
         deaths.latest.clone_from(&error.message);
         if let Some((slot, _, state)) = held {
             deaths.losses.insert(slot, error.clone());
-            control.slots()[slot].state.store(state.with(Phase::Lost).0, Release);
+            control.slots[slot].state.store(state.with(Phase::Lost).0, Release);
         }
         let exhausted = self.max_restarts.filter(|limit| deaths.count > *limit);
         drop(deaths);
         if let Some(limit) = exhausted {
-            shared.fail(
-                error.context(format!("the pool has ended after {limit} restarts, its limit")),
-            );
+            let end = format!("the pool has ended after {limit} restarts, its limit");
+            shared.fail(error.context(end));
         } else if init == Some(Ok(())) {
-            let worker = &mut self.workers[index];
-            (worker.failed_starts, worker.failing_since, worker.due) =
-                (0, None, Deadline::after(Duration::ZERO));
+            self.workers[index] = WorkerRecord::new();
         } else {
             let killed = exit.signal() == Some(libc::SIGKILL) && !self.workers[index].overdue;
             self.count_failed_start(index, error, killed);
@@ -253,40 +219,37 @@ impl Supervisor {
         task: Option<(u64, State)>,
         init: &Option<Result<()>>,
     ) -> Error {
-        let (worker, how) = (self.shared.describe(index), exit.describe());
-        let shown = |limit: Option<Duration>| show_duration(limit.unwrap_or_default());
+        let (worker, how, pid) = (self.shared.describe(index), exit.describe(), exit.pid);
+        let [task_limit, init_limit] = [self.task_timeout, self.init_timeout]
+            .map(|limit| show_duration(limit.unwrap_or_default()));
+        let died = |when: &str| Kind::Crashed.error(format!("{worker} died {when}: {how}"));
         match (task, init) {
             (Some((tag, state)), _) if state.phase() == Some(Phase::Expired) => Kind::Timeout
                 .error(format!(
-                    "task {tag} ran for more than {}, so {worker} (pid {}) was killed",
-                    shown(self.task_timeout),
-                    exit.pid
+                    "task {tag} ran for more than {task_limit}, so {worker} (pid {pid}) was killed"
                 )),
-            (Some((tag, _)), _) => {
-                Kind::Crashed.error(format!("{worker} died in task {tag}: {how}"))
-            }
-            (None, Some(Ok(()))) => Kind::Crashed.error(format!("{worker} died while idle: {how}")),
+            (Some((tag, _)), _) => died(&format!("in task {tag}")),
+            (None, Some(Ok(()))) => died("while idle"),
             (None, Some(Err(error))) => error.clone().context(format!("init of {worker}")),
-            (None, None) if self.workers[index].overdue => Kind::Timeout
-                .error(format!("init of {worker} took more than {}", shown(self.init_timeout))),
-            (None, None) => Kind::Crashed.error(format!("{worker} died in init: {how}")),
+            (None, None) if self.workers[index].overdue => {
+                Kind::Timeout.error(format!("init of {worker} took more than {init_limit}"))
+            }
+            (None, None) => died("in init"),
         }
     }
 
     fn count_failed_start(&mut self, index: usize, error: Error, killed: bool) {
         let worker = &mut self.workers[index];
-        worker.due = Deadline::after(BACK_OFF * worker.failed_starts);
-        worker.failed_starts += 1;
-        let failing_for = worker.failing_since.get_or_insert_with(Instant::now).elapsed();
+        let (earlier, since) = worker.failed_starts.unwrap_or((0, Instant::now()));
+        let starts = earlier + 1;
+        worker.failed_starts = Some((starts, since));
+        worker.due = Deadline::after(BACK_OFF * earlier);
         if self.shared.started.get().is_none() {
             self.shared.fail(error);
-        } else if worker.failed_starts >= MAX_FAILED_STARTS
-            && (!killed || failing_for >= PATIENCE_WITH_KILLS)
+        } else if starts >= MAX_FAILED_STARTS && (!killed || since.elapsed() >= PATIENCE_WITH_KILLS)
         {
-            let starts = worker.failed_starts;
-            self.shared.fail(
-                error.context(format!("the pool has ended after {starts} failed starts in a row")),
-            );
+            let end = format!("the pool has ended after {starts} failed starts in a row");
+            self.shared.fail(error.context(end));
         }
     }
 
@@ -299,10 +262,10 @@ impl Supervisor {
         self.handle.ignoring_the_clock.store(true, Relaxed);
         fence(SeqCst);
         let (mut soonest, mut any_queued) = (None::<Duration>, false);
-        for slot in control.slots() {
+        for slot in control.slots.iter() {
             let state = State(slot.state.load(Acquire));
             let index = state.worker() as usize;
-            let left = match (state.phase(), control.statuses().get(index)) {
+            let left = match (state.phase(), control.statuses.get(index)) {
                 (Some(Phase::Queued), _) => {
                     any_queued = true;
                     timeout

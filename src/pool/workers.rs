@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::host::Spawner;
 use super::options::{Mode, Options};
 use super::pace;
 use super::runner::{self, Runner};
@@ -47,39 +48,31 @@ impl Workers {
         memory.prefer_huge_pages(Deadline::within(timeout.map(|timeout| timeout / 2)));
         let name = match &options.mode {
             Mode::Threads(worker) | Mode::Inline(worker) => worker.name(),
-            Mode::Processes(host) => host.worker(),
+            Mode::Processes { worker, .. } => worker,
         };
         let shared = Arc::new(Shared::new(memory, name.to_owned()));
-        let mut workers = Self {
-            shared: shared.clone(),
-            execution: Execution::Threads,
-            threads: Mutex::default(),
-        };
+        let (execution, threads) = (Execution::Threads, Mutex::default());
+        let mut workers = Self { shared: shared.clone(), execution, threads };
         let begun = match &options.mode {
             Mode::Threads(worker) => {
-                (0..shape.workers).try_for_each(|index| workers.start_thread(index, worker.clone()))
+                (0..shape.workers).try_for_each(|index| workers.start_thread(index, worker))
             }
             Mode::Inline(worker) => {
-                workers.execution = Execution::Inline(Mutex::new(Runner::start(
-                    shared.memory.clone(),
-                    0,
-                    &**worker,
-                )));
+                let runner = Runner::start(shared.memory.clone(), 0, &**worker);
+                workers.execution = Execution::Inline(runner.into());
                 Ok(())
             }
-            Mode::Processes(host) => {
-                let (handle, supervise) =
-                    supervisor::prepare(shared, host, options, descriptors, timeout)?;
+            Mode::Processes { worker, from_library } => {
+                let spawner = Spawner::new(worker, *from_library, &options.env, descriptors)?;
+                let (handle, supervise) = supervisor::prepare(shared, spawner, options, timeout);
                 workers.execution = Execution::Processes(handle);
                 workers.spawn("pcoord-pool", supervise)
             }
         };
         if let Err(error) = begun.and_then(|()| workers.await_inits(deadline)) {
-            let threads = matches!(workers.execution, Execution::Threads);
-            let _ = workers.shutdown(if threads {
-                deadline.at_least(THREAD_EXIT)
-            } else {
-                Deadline::after(Duration::ZERO)
+            let _ = workers.shutdown(match workers.execution {
+                Execution::Threads => deadline.at_least(THREAD_EXIT),
+                _ => Deadline::after(Duration::ZERO),
             });
             return Err(error);
         }
@@ -87,8 +80,8 @@ impl Workers {
         Ok(workers)
     }
 
-    fn start_thread(&self, index: usize, worker: Arc<dyn Worker>) -> Result<()> {
-        let memory = self.shared.memory.clone();
+    fn start_thread(&self, index: usize, worker: &Arc<dyn Worker>) -> Result<()> {
+        let (memory, worker) = (self.shared.memory.clone(), worker.clone());
         self.spawn(&self.shared.short_name(index), move || {
             if let Some(mut runner) = Runner::start(memory, index as u32, &*worker) {
                 runner.serve();
@@ -99,16 +92,17 @@ impl Workers {
     /// Starts a thread that `shutdown` waits for.
     pub fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
         let shared = self.shared.clone();
-        let mut live_threads = self.shared.live_threads.lock();
+        let mut ended = self.shared.ended.lock();
+        let number = ended.len();
         self.threads.lock().push(thread::spawn(name, move || {
             protect_thread();
             if let Err(bug) = thread::catch_panic(|| shared.serve(body)) {
                 shared.fail(bug);
             }
-            *shared.live_threads.lock() -= 1;
+            shared.ended.lock()[number] = true;
             shared.thread_ended.notify_all();
         })?);
-        *live_threads += 1;
+        ended.push(false);
         Ok(())
     }
 
@@ -117,7 +111,7 @@ impl Workers {
         loop {
             let seen = control.owner_waker().listen(ANY_TASK);
             let mut late = Vec::new();
-            for index in 0..control.shape().workers {
+            for index in 0..control.shape.workers {
                 match runner::init_outcome(control, index) {
                     Some(outcome) => outcome.map_err(|error| {
                         error.context(format!("init of {}", self.shared.describe(index)))
@@ -132,11 +126,10 @@ impl Workers {
                 return Ok(());
             }
             if deadline.expired() {
-                let (late, name) =
-                    (text::numbered("worker", late), text::quoted(&self.shared.name));
-                bail!(Timeout, "init had not returned in {late} of {name}");
+                let late = text::numbered("worker", late);
+                bail!(Timeout, "init had not returned in {late} of {}", self.shared.shown);
             }
-            control.owner_waker().wait(seen, deadline.remaining());
+            control.owner_waker().wait(seen, deadline);
         }
     }
 
@@ -185,34 +178,33 @@ impl Workers {
         if self.shared.is_served_by_this_thread() {
             return Ok(());
         }
-        let deadline = match &self.execution {
-            Execution::Processes(handle) => {
-                if !handle.await_end(grace.extended(PROCESS_EXIT)) {
-                    let name = text::quoted(&self.shared.name);
-                    bail!(Timeout, "a killed worker of {name} is stuck in the kernel");
-                }
-                grace.at_least(THREAD_EXIT)
+        match &self.execution {
+            Execution::Processes(_) if !self.await_threads(1, grace.extended(PROCESS_EXIT)) => {
+                bail!(Timeout, "a killed worker of {} is stuck in the kernel", self.shared.shown);
             }
             Execution::Inline(runner) => {
                 let mut runner =
                     runner.try_lock_until(grace).ok_or_else(|| self.still_running())?;
                 self.shared.serve(|| *runner = None);
-                grace.at_least(THREAD_EXIT)
             }
-            Execution::Threads if self.busy_workers().is_empty() => grace.at_least(THREAD_EXIT),
-            Execution::Threads => grace,
-        };
-        let mut live_threads = self.shared.live_threads.lock();
-        while *live_threads > 0 {
-            if !deadline.wait(&self.shared.thread_ended, &mut live_threads) {
-                return Err(self.still_running());
-            }
+            _ => {}
         }
-        drop(live_threads);
-        for thread in self.threads.lock().drain(..) {
-            thread.join();
+        let in_a_task =
+            matches!(self.execution, Execution::Threads) && !self.busy_workers().is_empty();
+        let deadline = if in_a_task { grace } else { grace.at_least(THREAD_EXIT) };
+        if !self.await_threads(usize::MAX, deadline) {
+            return Err(self.still_running());
         }
+        self.threads.lock().drain(..).for_each(Thread::join);
         Ok(())
+    }
+
+    /// Waits for the first `count` threads to end. False if the deadline passed first.
+    fn await_threads(&self, count: usize, deadline: Deadline) -> bool {
+        let mut ended = self.shared.ended.lock();
+        let all_have = |ended: &[bool]| ended.iter().take(count).all(|&has| has);
+        while !all_have(&ended) && deadline.wait(&self.shared.thread_ended, &mut ended) {}
+        all_have(&ended)
     }
 
     /// Shuts down, and waits for this process's callbacks however long they take.
@@ -222,7 +214,7 @@ impl Workers {
         }
         match &self.execution {
             // The supervisor is left to reap a stuck process, since it runs no callback.
-            Execution::Processes(handle) if !handle.await_end(Deadline::after(Duration::ZERO)) => {
+            Execution::Processes(_) if !self.await_threads(1, Deadline::EXPIRED) => {
                 self.threads.lock().drain(..).skip(1).for_each(Thread::join);
             }
             _ => drop(self.shutdown(Deadline::Never)),
@@ -230,24 +222,20 @@ impl Workers {
     }
 
     fn busy_workers(&self) -> Vec<u32> {
-        let states =
-            self.shared.control().slots().iter().map(|slot| State(slot.state.load(Relaxed)));
-        let mut busy: Vec<_> = states
-            .filter(|state| state.phase() == Some(Phase::Running))
-            .map(State::worker)
-            .collect();
+        let slots = &self.shared.control().slots;
+        let states = slots.iter().map(|slot| State(slot.state.load(Relaxed)));
+        let running = states.filter(|state| state.phase() == Some(Phase::Running));
+        let mut busy: Vec<_> = running.map(State::worker).collect();
         busy.sort_unstable();
         busy
     }
 
     fn still_running(&self) -> Error {
-        let (busy, name) = (self.busy_workers(), text::quoted(&self.shared.name));
+        let (busy, name) = (self.busy_workers(), &self.shared.shown);
+        let workers = text::numbered("worker", busy.iter().copied());
         Kind::Timeout.error(match busy[..] {
             [] => format!("a callback of {name} had not returned when the grace ended"),
-            _ => format!(
-                "a task had not returned in {} of {name} when the grace ended",
-                text::numbered("worker", busy)
-            ),
+            _ => format!("a task had not returned in {workers} of {name} when the grace ended"),
         })
     }
 }

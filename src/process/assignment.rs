@@ -12,8 +12,7 @@ use crate::{Result, bail};
 pub struct Assignment {
     pub role: Role,
     pub worker: String,
-    pub name: String,
-    /// In the order of `Command::inherit`.
+    /// In the order of `Command::inherited`.
     pub descriptors: Vec<OwnedFd>,
 }
 
@@ -43,9 +42,8 @@ fn read_assignment(role: u32) -> Result<Assignment> {
     let Some((page, descriptors)) = own_page().zip(take_descriptors()) else {
         bail!(Invalid, "the program closed its inherited descriptors before pcoord_dispatch");
     };
-    let name = page.name.string();
-    if let Ok(name) = CString::new(name.as_str()) {
+    if let Ok(name) = CString::new(page.name.load()) {
         let _ = nix::sys::prctl::set_name(&name);
     }
-    Ok(Assignment { role, worker: page.worker.string(), name, descriptors })
+    Ok(Assignment { role, worker: page.worker.string(), descriptors })
 }

@@ -28,30 +28,14 @@ const LAST_SIGNAL: i32 = 64;
 
 /// Dropping it kills the child's process group, and waits until the child is reaped.
 pub struct Child {
-    watch: ExitWatch,
-    entry: ProcessLocal<Entry>,
-    lifeline: Lifeline,
-    pipes: Mutex<[Option<OwnedFd>; 3]>,
-    exchange: Mutex<Option<Exchange>>,
+    pub(super) watch: ExitWatch,
+    pub(super) entry: ProcessLocal<Entry>,
+    pub(super) lifeline: Lifeline,
+    pub(super) pipes: Mutex<[Option<OwnedFd>; 3]>,
+    pub(super) exchange: Mutex<Option<Exchange>>,
 }
 
 impl Child {
-    pub(super) fn new(
-        watch: ExitWatch,
-        entry: Entry,
-        lifeline: Lifeline,
-        pipes: [Option<OwnedFd>; 3],
-        exchange: Option<Exchange>,
-    ) -> Self {
-        Self {
-            watch,
-            entry: ProcessLocal::new(entry),
-            lifeline,
-            pipes: Mutex::new(pipes),
-            exchange: Mutex::new(exchange),
-        }
-    }
-
     pub fn watch(&self) -> ExitWatch {
         self.watch.clone()
     }
@@ -138,19 +122,19 @@ impl Child {
         self.announce_stop();
         self.signal_group(libc::SIGTERM)?;
         self.signal_group(libc::SIGCONT)?;
-        if !self.wait_for_group(grace) {
-            self.kill();
-            if !self.wait_for_group(Deadline::after(KILL_PATIENCE)) {
-                bail!(
-                    Timeout,
-                    "{} (pid {}) or a descendant has outlived SIGKILL by {} s: it is stuck in the \
-                     kernel, such as in a device driver or a network file system, or a debugger \
-                     holds it",
-                    printable(self.name()),
-                    self.pid(),
-                    KILL_PATIENCE.as_secs()
-                );
-            }
+        if self.wait_for_group(grace) {
+            return Ok(());
+        }
+        self.kill();
+        if !self.wait_for_group(Deadline::after(KILL_PATIENCE)) {
+            let (name, pid, seconds) =
+                (printable(self.name()), self.pid(), KILL_PATIENCE.as_secs());
+            bail!(
+                Timeout,
+                "{name} (pid {pid}) or a descendant has outlived SIGKILL by {seconds} s: it is stuck \
+                 in the kernel, such as in a device driver or a network file system, or a debugger \
+                 holds it"
+            );
         }
         Ok(())
     }

@@ -8,6 +8,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
+
 use super::report::{self, Report};
 use super::run_once::Exchange;
 use super::script::{misformatted_script, missing_interpreter};
@@ -15,11 +17,12 @@ use super::stdio::Streams;
 use super::{Child, ExitWatch, Role, Stdio, Surroundings, monitor, registry};
 use crate::error::Doing;
 use crate::sys::fd::{FileId, above_stdio};
+use crate::sys::fork::ProcessLocal;
 use crate::sys::process::descriptors::standard_stream;
-use crate::sys::process::launch::{Launch, LaunchError, Launched, Step};
+use crate::sys::process::launch::{Launch, Step};
 use crate::sys::process::lifeline::Lifeline;
 use crate::sys::process::{startup, wait, warnings};
-use crate::text::{numbered, quoted};
+use crate::text::{numbered, quoted, quoted_path};
 use crate::{Error, Kind, Result, bail};
 
 const OWN_EXECUTABLE: &str = "/proc/self/exe";
@@ -27,18 +30,26 @@ const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 /// The most that Linux can be built for.
 const MOST_CPUS: usize = 8192;
 
+#[derive(Default)]
 pub struct Command {
     program: OsString,
     argv: Vec<OsString>,
-    name: String,
-    role: Option<(Role, String)>,
+    /// For messages.
+    pub name: String,
+    /// What the child's `dispatch` is to do, and with which worker.
+    pub role: Option<(Role, String)>,
     env: BTreeMap<OsString, Option<OsString>>,
-    cwd: Option<PathBuf>,
-    surroundings: Option<Surroundings>,
-    cpus: Vec<usize>,
-    stdio: [Stdio; 3],
-    shares_terminal: bool,
-    inherited: Vec<OwnedFd>,
+    pub cwd: Option<PathBuf>,
+    /// What `env` and `cwd` start from, in place of this process's present ones.
+    pub surroundings: Option<Surroundings>,
+    /// Empty for all of ours.
+    pub cpus: Vec<usize>,
+    /// stdin, stdout and stderr.
+    pub stdio: [Stdio; 3],
+    /// Keeps the child in our session even if its stdin is a terminal: the caller does job control.
+    pub shares_terminal: bool,
+    /// The child's `Assignment::descriptors`.
+    pub inherited: Vec<OwnedFd>,
     exchange: Option<Exchange>,
 }
 
@@ -50,20 +61,8 @@ impl Command {
             bail!(Invalid, "argv names no program");
         };
         let name = Path::new(&program).file_name().unwrap_or(&program).to_string_lossy().into();
-        Ok(Self {
-            program,
-            argv,
-            name,
-            role: None,
-            env: BTreeMap::new(),
-            cwd: None,
-            surroundings: None,
-            cpus: Vec::new(),
-            stdio: [Stdio::Null, Stdio::Inherit, Stdio::Forward],
-            shares_terminal: false,
-            inherited: Vec::new(),
-            exchange: None,
-        })
+        let stdio = [Stdio::Null, Stdio::Inherit, Stdio::Forward];
+        Ok(Self { program, argv, name, stdio, ..Self::default() })
     }
 
     /// This program again, with the same arguments, so that it registers the same workers.
@@ -74,26 +73,13 @@ impl Command {
         let words = fs::read("/proc/self/cmdline").doing("reading /proc/self/cmdline")?;
         let words = words.strip_suffix(&[0]).unwrap_or(&words).split(|&byte| byte == 0);
         command.argv = words.map(|word| OsStr::from_bytes(word).to_owned()).collect();
-        command.name(worker).role(role, worker);
-        Ok(command)
+        Ok(Self { name: worker.into(), role: Some((role, worker.into())), ..command })
     }
 
     /// A registered worker, run once on `input`. Zero for `max_output` means the default.
     pub fn worker(name: &str, input: &[u8], max_output: usize) -> Result<Self> {
-        let mut command = Self::reexecute(Role::RunOnce, name)?;
-        command.exchange = Some(Exchange::new(input, max_output)?);
-        Ok(command)
-    }
-
-    /// What the child's `dispatch` is to do.
-    pub fn role(&mut self, role: Role, worker: &str) -> &mut Self {
-        self.role = Some((role, worker.to_owned()));
-        self
-    }
-
-    pub fn name(&mut self, name: impl Into<String>) -> &mut Self {
-        self.name = name.into();
-        self
+        let command = Self::reexecute(Role::RunOnce, name)?;
+        Ok(Self { exchange: Some(Exchange::new(input, max_output)?), ..command })
     }
 
     pub fn env(&mut self, key: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
@@ -107,56 +93,15 @@ impl Command {
     }
 
     /// "K=V" sets a variable, and "K" unsets it.
-    pub fn env_entry(&mut self, entry: &OsStr) -> Result<&mut Self> {
-        let mut parts = entry.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
-        match (parts.next().filter(|key| !key.is_empty()), parts.next()) {
-            (Some(key), Some(value)) => Ok(self.env(key, value)),
-            (Some(key), None) => Ok(self.env_remove(key)),
-            (None, _) => bail!(Invalid, "the env entry {} has no name", quoted(entry.as_bytes())),
+    pub fn env_entries(&mut self, entries: &[OsString]) -> Result<()> {
+        for entry in entries.iter().map(|entry| entry.as_bytes()) {
+            let mut parts = entry.splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+            let Some(key) = parts.next().filter(|key| !key.is_empty()) else {
+                bail!(Invalid, "the env entry {} has no name", quoted(entry));
+            };
+            self.env.insert(key.into(), parts.next().map(Into::into));
         }
-    }
-
-    pub fn cwd(&mut self, directory: impl Into<PathBuf>) -> &mut Self {
-        self.cwd = Some(directory.into());
-        self
-    }
-
-    /// What `env` and `cwd` start from, in place of this process's present ones.
-    pub fn surroundings(&mut self, surroundings: &Surroundings) -> &mut Self {
-        self.surroundings = Some(surroundings.clone());
-        self
-    }
-
-    pub fn cpus(&mut self, cpus: &[usize]) -> &mut Self {
-        self.cpus = cpus.to_vec();
-        self
-    }
-
-    /// Adds to the child's `Assignment::descriptors`.
-    pub fn inherit(&mut self, fd: OwnedFd) -> &mut Self {
-        self.inherited.push(fd);
-        self
-    }
-
-    pub fn stdin(&mut self, mode: Stdio) -> &mut Self {
-        self.stdio[0] = mode;
-        self
-    }
-
-    /// Keeps the child in our session even if its stdin is a terminal: the caller does job control.
-    pub fn share_terminal(&mut self) -> &mut Self {
-        self.shares_terminal = true;
-        self
-    }
-
-    pub fn stdout(&mut self, mode: Stdio) -> &mut Self {
-        self.stdio[1] = mode;
-        self
-    }
-
-    pub fn stderr(&mut self, mode: Stdio) -> &mut Self {
-        self.stdio[2] = mode;
-        self
+        Ok(())
     }
 
     /// Returns once the child has exec'd.
@@ -167,8 +112,7 @@ impl Command {
     }
 
     fn start(mut self) -> Result<Child> {
-        let modes = std::mem::replace(&mut self.stdio, [const { Stdio::Null }; 3]);
-        let Streams { theirs, ours, tail } = Streams::open(modes)?;
+        let Streams { theirs, ours, tail } = Streams::open(std::mem::take(&mut self.stdio))?;
         self.inherited.extend(self.exchange.as_ref().map(Exchange::for_child).transpose()?);
         let inherited: Result<Vec<_>, _> = self.inherited.drain(..).map(above_stdio).collect();
         let inherited = inherited.doing("moving a descriptor")?;
@@ -183,13 +127,14 @@ impl Command {
         let keep: Vec<BorrowedFd> = inherited.iter().chain([&memfd]).map(AsFd::as_fd).collect();
         let paths = self.candidate_paths();
         let cwd = self.cwd.as_ref().map(c_string).transpose()?;
+        let surroundings = self.surroundings.as_ref();
         let launch = Launch {
             paths: &paths.iter().map(c_string).collect::<Result<Vec<_>>>()?,
             argv: &self.argv.iter().map(c_string).collect::<Result<Vec<_>>>()?,
-            base_env: self.surroundings.as_ref().map(Surroundings::variables),
+            base_env: surroundings.map(|it| &it.variables[..]),
             env: &self.variables_set()?,
             is_replaced: &|key| self.env.contains_key(OsStr::from_bytes(key)),
-            base_directory: self.surroundings.as_ref().and_then(Surroundings::directory),
+            base_directory: surroundings.and_then(|it| it.directory.as_ref()).map(AsFd::as_fd),
             cwd: cwd.as_deref(),
             stdio,
             keep: &keep,
@@ -204,19 +149,16 @@ impl Command {
             lifeline: &lifeline,
         };
         let _no_reaping = monitor::hold_off_reaping();
-        let Launched { pid, pidfd } =
-            launch.start().map_err(|error| self.explain(error, &paths))?;
+        let (pid, pidfd) = launch.start().map_err(|error| self.explain(error, &paths))?;
         drop((theirs, inherited));
 
         let watch = ExitWatch::new(self.name, pid, pidfd, Report::new(memfd, page));
-        match monitor::adopt(&watch, tail) {
-            Ok(entry) => Ok(Child::new(watch, entry, lifeline, ours, self.exchange)),
-            Err(error) => {
-                let _ = wait::signal_group(pid, libc::SIGKILL);
-                wait::reap(pid, None);
-                Err(error)
-            }
-        }
+        let entry = monitor::adopt(&watch, tail).inspect_err(|_| {
+            let _ = wait::signal_group(pid, libc::SIGKILL);
+            wait::reap(pid, None);
+        })?;
+        let (pipes, exchange) = (ours.into(), self.exchange.into());
+        Ok(Child { watch, entry: ProcessLocal::new(entry), lifeline, pipes, exchange })
     }
 
     fn candidate_paths(&self) -> Vec<PathBuf> {
@@ -252,42 +194,40 @@ impl Command {
         Ok(mask)
     }
 
-    fn explain(&self, LaunchError { step, cause }: LaunchError, paths: &[PathBuf]) -> Error {
+    fn explain(&self, (step, cause): (Step, Errno), paths: &[PathBuf]) -> Error {
         let cwd = self.cwd.as_deref().unwrap_or(Path::new(""));
-        let directory = quoted(cwd.as_os_str().as_bytes());
+        let directory = quoted_path(cwd);
         let searched = !self.program.as_bytes().contains(&b'/');
         let file = paths.iter().map(|path| cwd.join(path)).find(|path| path.is_file());
         let exists = file.is_some();
-        match (step, cause.raw_os_error().unwrap_or(0)) {
+        match (step, cause) {
             // A directory on PATH that we may not enter gives EACCES, whatever it holds.
-            (Step::Exec, libc::ENOENT | libc::EACCES) if searched && !exists => Kind::NotFound
+            (Step::Exec, Errno::ENOENT | Errno::EACCES) if searched && !exists => Kind::NotFound
                 .error(match cwd.join(&self.program).is_file() {
                     true => "not found on PATH; for the file here, put ./ before its name",
                     false => "not found on PATH",
                 }),
-            (Step::Exec, libc::ENOENT) => match file {
-                Some(file) => {
-                    misformatted_script(&file).unwrap_or_else(|| missing_interpreter(&file))
-                }
+            (Step::Exec, Errno::ENOENT) => match file {
+                Some(file) => misformatted_script(&file).unwrap_or(missing_interpreter(&file)),
                 None => Kind::NotFound.error("no such file"),
             },
-            (Step::Exec, libc::EACCES) => {
+            (Step::Exec, Errno::EACCES) => {
                 Kind::System.error("Permission denied: it is not a file that this user may execute")
             }
-            (Step::Exec, libc::ENOEXEC) => {
+            (Step::Exec, Errno::ENOEXEC) => {
                 let why = "it is neither a program for this machine nor a script with a #! line";
                 file.as_deref().and_then(misformatted_script).unwrap_or(Kind::System.error(why))
             }
-            (Step::Exec, libc::E2BIG) => Kind::Limit.error(
+            (Step::Exec, Errno::E2BIG) => Kind::Limit.error(
                 "the arguments and environment are too long: Linux allows 128 KiB for each, and a \
                  quarter of ulimit -s for all",
             ),
             (Step::Exec, _) => Error::system("exec", cause),
-            (Step::Directory, libc::ENOENT) => {
+            (Step::Directory, Errno::ENOENT) => {
                 Kind::NotFound.error(format!("its cwd {directory} does not exist"))
             }
             (Step::Directory, _) => Error::system(format!("entering its cwd {directory}"), cause),
-            (Step::Clone, libc::EAGAIN) => {
+            (Step::Clone, Errno::EAGAIN) => {
                 Kind::System.error("too many processes (ulimit -u, or the cgroup's pids.max)")
             }
             (Step::Clone, _) => Error::system("creating a process", cause),

@@ -20,7 +20,7 @@ pub struct Timeline {
 }
 
 /// The texts are the child's own: pass them through `text::printable` for a terminal.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Exit {
     pub name: String,
     pub pid: i32,
@@ -29,7 +29,6 @@ pub struct Exit {
     pub stack: Stack,
     pub stderr_tail: String,
     pub out_of_memory: bool,
-    pub signalled_by_us: bool,
     pub timeline: Timeline,
     /// When this process saw it end. Children are seen in the order in which they ended.
     pub ended_at: u64,
@@ -93,12 +92,8 @@ impl Exit {
         match self.ending {
             Ending::Code(0) if self.message.is_empty() => Ok(()),
             Ending::Code(0) => {
-                log::warn!(
-                    "{} (pid {}) reported a failure, but {}",
-                    self.name,
-                    self.pid,
-                    self.summary()
-                );
+                let Self { name, pid, .. } = self;
+                log::warn!("{name} (pid {pid}) reported a failure, but {}", self.summary());
                 Ok(())
             }
             Ending::Code(_) => Err(Kind::Failed.error(self.describe())),
@@ -132,18 +127,7 @@ mod tests {
     use super::*;
 
     fn exit(ending: Ending) -> Exit {
-        Exit {
-            name: "sim".into(),
-            pid: 7,
-            ending,
-            message: String::new(),
-            stack: Stack::default(),
-            stderr_tail: String::new(),
-            out_of_memory: false,
-            signalled_by_us: false,
-            timeline: Timeline::default(),
-            ended_at: 1,
-        }
+        Exit { name: "sim".into(), pid: 7, ending, ..Exit::default() }
     }
 
     #[test]

@@ -94,14 +94,9 @@ pub(super) fn adopt(watch: &ExitWatch, tail: Option<TailSource>) -> Result<Entry
     let mut table = core.table.lock();
     table.last_key += 1;
     let key = table.last_key;
-    if let Err(error) = core.start_watching(&mut table, key, watch, &tail) {
-        core.wake.set();
-        return Err(error);
-    }
+    core.start_watching(&mut table, key, watch, &tail).inspect_err(|_| core.wake.set())?;
     match tail {
-        Some(TailSource::Pipe { reader, forward }) => {
-            table.drains.insert(key, Drain { reader, forward, tail: Tail::default() });
-        }
+        Some(TailSource::Pipe(drain)) => drop(table.drains.insert(key, drain)),
         Some(TailSource::File(file)) => drop(table.file_tails.insert(key, file)),
         None => {}
     }
@@ -189,8 +184,8 @@ impl Core {
             table.thread = Some(thread::spawn("pcoord-children", move || core.serve())?);
             table.thread_is_serving = true;
         }
-        if let Some(TailSource::Pipe { reader, .. }) = tail {
-            self.listen(reader, key | STDERR)?;
+        if let Some(TailSource::Pipe(drain)) = tail {
+            self.listen(&drain.reader, key | STDERR)?;
         }
         if let Some(listening) = watch.with_pidfd(|pidfd| self.listen(pidfd, key)) {
             return listening;

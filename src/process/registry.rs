@@ -50,8 +50,16 @@ pub fn register(worker: Arc<dyn Worker>, identity: Identity) -> Result<()> {
     })
 }
 
-pub fn find(name: &str) -> Option<Arc<dyn Worker>> {
-    REGISTRY.with(|registry| Some(registry.entries[registry.position(name)?].worker.clone()))
+/// For a child.
+pub fn find(name: &str) -> Result<Arc<dyn Worker>> {
+    REGISTRY.with(|registry| match registry.position(name) {
+        Some(index) => Ok(registry.entries[index].worker.clone()),
+        None => bail!(
+            NotFound,
+            "the child did not register worker {} before pcoord_dispatch",
+            quoted(name)
+        ),
+    })
 }
 
 /// Checks that a child would find this worker, and, if `identity` is given, no other of its name.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use nix::sys::stat::fstat;
 use nix::unistd::{Whence, lseek};
 
-use super::{Ending, Role, Stack, Timeline};
+use super::{Ending, Exit, Role, Stack, Timeline};
 use crate::error::Doing;
 use crate::sys::memory;
 use crate::sys::process::page::{MOST_DESCRIPTORS, Page, SharedPage, WORKER_BYTES};
@@ -15,6 +15,7 @@ use crate::sys::process::startup::Ticket;
 use crate::{Result, bail};
 
 /// Most programs never write to their page, and mapping it would add a twentieth to their spawn.
+#[derive(Default)]
 pub(crate) struct Report {
     memfd: Option<OwnedFd>,
     page: Option<SharedPage>,
@@ -88,13 +89,16 @@ impl Report {
         self.page().map(timeline).unwrap_or_default()
     }
 
-    /// For a child that has ended, as the kernel says, in the way `reaped`.
-    pub(crate) fn read(&mut self, reaped: Ending) -> (Ending, String, Stack, Timeline) {
-        match self.page() {
-            Some(page) => {
-                (ending(page, reaped), page.message.string(), Stack::read(page), timeline(page))
-            }
-            None => (reaped, String::new(), Stack::default(), Timeline::default()),
+    /// What the page says of a child that has ended, as the kernel says, in the way `reaped`.
+    pub(crate) fn read(&mut self, reaped: Ending) -> Exit {
+        let Some(page) = self.page() else { return Exit { ending: reaped, ..Exit::default() } };
+        let (ending, message) = (ending(page, reaped), page.message.string());
+        Exit {
+            ending,
+            message,
+            stack: Stack::read(page),
+            timeline: timeline(page),
+            ..Exit::default()
         }
     }
 }

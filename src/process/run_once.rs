@@ -14,8 +14,6 @@ use super::{Assignment, registry};
 use crate::error::Doing;
 use crate::sys::memory::{self, Mapping};
 use crate::sys::process::startup::own_page;
-use crate::sys::view::Writable;
-use crate::text::quoted;
 use crate::{Kind, Result, bail};
 
 const DEFAULT_MAX_OUTPUT: usize = 64 << 20;
@@ -78,10 +76,7 @@ impl Exchange {
 
 /// The child's side: runs `init`, `run` and `fini`, and returns the exit code.
 pub fn run_once(mut assignment: Assignment) -> Result<i32> {
-    let Some(worker) = registry::find(&assignment.worker) else {
-        let name = quoted(&assignment.worker);
-        bail!(NotFound, "the child did not register worker {name} before pcoord_dispatch");
-    };
+    let worker = registry::find(&assignment.worker)?;
     let memfd = assignment.descriptors.pop();
     let memory = Mapping::new(memfd.ok_or_else(|| Kind::Protocol.error("no input was passed"))?)?;
     let input_len = memory.u64_at(INPUT_LEN_AT).load(Acquire) as usize;
@@ -93,14 +88,7 @@ pub fn run_once(mut assignment: Assignment) -> Result<i32> {
     let output = memory.bytes(output_at(input_len), capacity);
 
     let live_while = own_page().map(|page| (&page.stopping, 0));
-    let init = Task {
-        input: b""[..].into(),
-        tag: 0,
-        seed: 0,
-        worker: 0,
-        output: Writable::NULL,
-        live_while,
-    };
+    let init = Task { input: b""[..].into(), live_while, ..Task::default() };
     let task = Task { input, output, ..init };
     let (outcome, returned) = as_own_worker(|| worker.start(&init)?.run(&task));
     match outcome {

@@ -1,13 +1,13 @@
 //! A crashed child's stack: addresses at first, and text once somebody asks.
 
 use std::ffi::OsString;
-use std::fmt::{self, Write};
+use std::fmt::Write;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use super::symbols::{Location, Symbolizer};
+use super::symbols::{DEBUG_BYTES_PER_STACK, Location, look_up};
 use crate::sys::process::page::{MOST_FRAMES, Page};
 
 #[derive(Clone, Debug, Default)]
@@ -62,26 +62,17 @@ impl Stack {
     }
 }
 
-impl fmt::Display for Stack {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(self.text())
-    }
-}
-
 impl Recorded {
     fn render(&self) -> String {
-        let mut symbolizer = Symbolizer::new();
+        let mut debug_bytes_left = DEBUG_BYTES_PER_STACK;
         let symbols: Vec<_> = (self.modules.iter().enumerate())
             .map(|(index, module)| {
                 let inside = self.frames.iter().filter(|frame| frame.module == Some(index));
-                symbolizer.look_up(
-                    &module.path,
-                    &module.build_id,
-                    inside.map(|frame| frame.address),
-                )
+                let addresses = inside.map(|frame| frame.address).collect();
+                look_up(&module.path, &module.build_id, addresses, &mut debug_bytes_left)
             })
             .collect();
-        let locations = |frame: &Frame| symbols[frame.module?].get(&frame.address);
+        let locations = |frame: &Frame| symbols[frame.module?].as_ref()?.get(&frame.address);
         let is_ours = |frame: &Frame| {
             let function =
                 locations(frame).and_then(|locations| locations.last()?.function.as_deref());

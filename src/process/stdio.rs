@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use super::Tail;
+use super::drain::Drain;
 use super::tail::TAIL_BYTES;
 use crate::error::{Doing, describe};
 use crate::sys::fd::above_stdio;
 use crate::sys::process::descriptors::{pipe, standard_stream, terminal};
-use crate::text::quoted;
+use crate::text::quoted_path;
 use crate::{Error, Kind, Result, bail};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,8 +24,9 @@ pub enum Stream {
     Stderr,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub enum Stdio {
+    #[default]
     Null,
     /// Our own stream, or nothing if that is closed.
     Inherit,
@@ -40,12 +42,11 @@ pub enum Stdio {
         columns: u16,
         rows: u16,
     },
-    Descriptor(OwnedFd),
 }
 
 /// Where the end of a child's stderr will come from.
 pub(super) enum TailSource {
-    Pipe { reader: OwnedFd, forward: bool },
+    Pipe(Drain),
     File(FileTail),
 }
 
@@ -76,7 +77,8 @@ impl Streams {
                 let (reader, writer) = pipe().doing("creating a pipe")?;
                 fcntl(&reader, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).doing("preparing a pipe")?;
                 let forward = matches!(mode, Stdio::Forward);
-                self.tail = Some(TailSource::Pipe { reader, forward });
+                self.tail =
+                    Some(TailSource::Pipe(Drain { reader, forward, tail: Tail::default() }));
                 writer
             }
             Stdio::Forward => bail!(Invalid, "only stderr can be forwarded"),
@@ -86,7 +88,7 @@ impl Streams {
             }
             Stdio::File { path, append } => {
                 let file = open_file(&path, stream, append).map_err(|cause| {
-                    let doing = format!("opening {}", quoted(path.as_os_str().as_encoded_bytes()));
+                    let doing = format!("opening {}", quoted_path(&path));
                     match cause.kind() {
                         io::ErrorKind::NotFound => {
                             Kind::NotFound.error(format!("{doing}: {}", describe(&cause)))
@@ -111,7 +113,6 @@ impl Streams {
                 *ours = Some(master);
                 slave
             }
-            Stdio::Descriptor(fd) => above_stdio(fd).doing("moving a descriptor")?,
         }))
     }
 }

@@ -1,7 +1,7 @@
 //! The host's environment and working directory at one moment.
 
 use std::ffi::{CStr, CString, OsStr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
@@ -13,13 +13,10 @@ use crate::sys::fd::above_stdio;
 /// For children that a library thread starts later. The host cannot know when that happens, so it
 /// may have moved elsewhere by then, or be in the middle of a `setenv`.
 #[derive(Clone, Debug)]
-pub struct Surroundings(Arc<Captured>);
-
-#[derive(Debug)]
-struct Captured {
-    variables: Vec<CString>,
+pub struct Surroundings {
+    pub(super) variables: Arc<[CString]>,
     /// Absent if it cannot be opened; children then start wherever the host is.
-    directory: Option<OwnedFd>,
+    pub(super) directory: Option<Arc<OwnedFd>>,
 }
 
 impl Surroundings {
@@ -30,20 +27,12 @@ impl Surroundings {
         });
         let directory = open(".", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty());
         let directory = directory.ok().and_then(|fd| above_stdio(fd).ok());
-        Self(Arc::new(Captured { variables: variables.collect(), directory }))
-    }
-
-    pub(super) fn variables(&self) -> &[CString] {
-        &self.0.variables
+        Self { variables: variables.collect(), directory: directory.map(Arc::new) }
     }
 
     pub(super) fn variable(&self, name: &str) -> Option<&OsStr> {
-        let entries = self.0.variables.iter().map(|entry| CStr::to_bytes(entry));
+        let entries = self.variables.iter().map(|entry| CStr::to_bytes(entry));
         let mut values = entries.filter_map(|entry| entry.strip_prefix(name.as_bytes()));
         values.find_map(|rest| rest.strip_prefix(b"=")).map(OsStr::from_bytes)
-    }
-
-    pub(super) fn directory(&self) -> Option<BorrowedFd<'_>> {
-        self.0.directory.as_ref().map(AsFd::as_fd)
     }
 }

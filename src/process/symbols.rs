@@ -18,7 +18,7 @@ type Sections<'a> = SectionTable<'a, Header, &'a ReadCache<File>>;
 const ENDIAN: object::NativeEndian = object::NativeEndian {};
 
 /// Source lines cost about 3 ms for each MiB of debug information, and must not hold up a report.
-const DEBUG_BYTES_PER_STACK: u64 = 4 << 20;
+pub(super) const DEBUG_BYTES_PER_STACK: u64 = 4 << 20;
 const LONGEST_NAME: usize = 400;
 
 #[derive(Default)]
@@ -31,45 +31,29 @@ pub(super) struct Location {
 /// For each address that is found, its function preceded by any that were inlined there.
 pub(super) type Locations = HashMap<u64, Vec<Location>>;
 
-/// Looks up the addresses of one stack.
-pub(super) struct Symbolizer {
-    debug_bytes_left: u64,
-}
-
-impl Symbolizer {
-    pub(super) fn new() -> Self {
-        Self { debug_bytes_left: DEBUG_BYTES_PER_STACK }
+/// Finds nothing in a file that is gone, or was rebuilt and so has another `build_id`. Reads source
+/// lines only if they fit in `debug_bytes_left`.
+pub(super) fn look_up(
+    path: &Path,
+    build_id: &[u8],
+    mut addresses: Vec<u64>,
+    debug_bytes_left: &mut u64,
+) -> Option<Locations> {
+    addresses.sort_unstable();
+    addresses.dedup();
+    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+    let file = &ReadCache::new(file);
+    let sections = Header::parse(file).ok()?.sections(ENDIAN, file).ok()?;
+    if read_build_id(&sections, file).is_some_and(|id| !id.starts_with(build_id)) {
+        return None;
     }
-
-    /// Finds nothing in a file that is gone, or was rebuilt and so has another `build_id`.
-    pub(super) fn look_up(
-        &mut self,
-        path: &Path,
-        build_id: &[u8],
-        addresses: impl Iterator<Item = u64>,
-    ) -> Locations {
-        let mut addresses: Vec<u64> = addresses.collect();
-        addresses.sort_unstable();
-        addresses.dedup();
-        self.search(path, build_id, &addresses).unwrap_or_default()
+    let mut locations = function_names(&sections, file, &addresses).unwrap_or_default();
+    let size = debug_bytes(&sections);
+    if (1..=*debug_bytes_left).contains(&size) {
+        *debug_bytes_left -= size;
+        add_source_lines(&sections, file, &addresses, &mut locations);
     }
-
-    fn search(&mut self, path: &Path, build_id: &[u8], addresses: &[u64]) -> Option<Locations> {
-        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-        let file = &ReadCache::new(file);
-        let sections = Header::parse(file).ok()?.sections(ENDIAN, file).ok()?;
-        if read_build_id(&sections, file).is_some_and(|id| !id.starts_with(build_id)) {
-            return None;
-        }
-        let mut locations = function_names(&sections, file, addresses).unwrap_or_default();
-        if let size @ 1.. = debug_bytes(&sections)
-            && size <= self.debug_bytes_left
-        {
-            self.debug_bytes_left -= size;
-            add_source_lines(&sections, file, addresses, &mut locations);
-        }
-        Some(locations)
-    }
+    Some(locations)
 }
 
 /// A section that source lines need, unless it is compressed.

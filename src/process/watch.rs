@@ -20,15 +20,16 @@ type Callback = Box<dyn FnOnce(&Arc<Exit>) + Send>;
 /// Notified whenever any child ends.
 static ANY_EXIT: PerProcess<(Mutex<()>, Condvar)> = PerProcess::new();
 
+#[derive(Default)]
 struct Running {
     pidfd: Option<OwnedFd>,
     report: Report,
     oom_baseline: oom::Baseline,
-    signalled: bool,
     killed: bool,
     callbacks: Vec<Callback>,
 }
 
+#[derive(Default)]
 struct Shared {
     pid: i32,
     name: String,
@@ -49,24 +50,9 @@ pub struct ExitWatch(Arc<Shared>);
 
 impl ExitWatch {
     pub(super) fn new(name: String, pid: i32, pidfd: Option<OwnedFd>, report: Report) -> Self {
-        let running = Running {
-            pidfd,
-            report,
-            oom_baseline: oom::Baseline::now(),
-            signalled: false,
-            killed: false,
-            callbacks: Vec::new(),
-        };
-        Self(Arc::new(Shared {
-            pid,
-            name,
-            running: Mutex::new(Some(running)),
-            exit: OnceLock::new(),
-            ended: Condvar::default(),
-            event: OnceCell::new(),
-            releasing: Mutex::new(()),
-            left_no_group: AtomicBool::new(false),
-        }))
+        let oom_baseline = oom::Baseline::now();
+        let running = Some(Running { pidfd, report, oom_baseline, ..Running::default() }).into();
+        Self(Arc::new(Shared { pid, name, running, ..Shared::default() }))
     }
 
     pub fn pid(&self) -> i32 {
@@ -142,7 +128,6 @@ impl ExitWatch {
     ) -> Option<Result<()>> {
         let mut running = self.0.running.lock();
         let running = running.as_mut()?;
-        running.signalled = true;
         running.killed |= signal == libc::SIGKILL;
         let sent = send(running.pidfd.as_ref().map(AsFd::as_fd));
         Some(sent.doing(format_args!("signalling pid {}", self.pid())))
@@ -152,27 +137,21 @@ impl ExitWatch {
     pub(super) fn finish(&self, stderr: &Tail, reaped: impl FnOnce()) {
         let ended_at = monotonic_ns();
         let mut guard = self.0.running.lock();
-        let Some(Running { pidfd, mut report, oom_baseline, signalled, killed, callbacks }) =
-            guard.take()
+        let Some(Running { pidfd, mut report, oom_baseline, killed, callbacks }) = guard.take()
         else {
             return;
         };
         let status = wait::reap(self.pid(), pidfd.as_ref().map(AsFd::as_fd));
         reaped();
-        let (ending, message, stack, timeline) = report.read(status);
+        let reported = report.read(status);
+        let killed_by_another = reported.ending == Ending::Signal(libc::SIGKILL) && !killed;
         let exit = Exit {
             name: self.0.name.clone(),
             pid: self.pid(),
-            ending,
-            message,
-            stack,
             stderr_tail: stderr.text(),
-            out_of_memory: ending == Ending::Signal(libc::SIGKILL)
-                && !killed
-                && oom_baseline.was_exceeded(),
-            signalled_by_us: signalled,
-            timeline,
+            out_of_memory: killed_by_another && oom_baseline.was_exceeded(),
             ended_at,
+            ..reported
         };
         let releasing = self.0.releasing.lock();
         let exit = self.0.exit.get_or_init(|| Arc::new(exit));

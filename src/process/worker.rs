@@ -12,6 +12,7 @@ pub enum Role {
 }
 
 /// One call of a worker's `init` or `run`.
+#[derive(Default)]
 pub struct Task<'a> {
     pub input: Readable<'a>,
     pub tag: u64,

@@ -1,8 +1,10 @@
 //! What a lock-free protocol is written against, so that loom can stand in: see `sys::model`.
 
+use std::ptr;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use super::futex;
+use nix::sys::time::TimeSpec;
+
 use crate::Deadline;
 
 /// An atomic `T`. The methods are those of the standard library.
@@ -19,7 +21,7 @@ pub trait Atomic<T> {
     fn fence();
 }
 
-/// A word to sleep on.
+/// A word to sleep on, which may lie in memory shared with another process.
 pub trait Futex: Atomic<u32> {
     /// Sleeps while the word holds `expected`. May return early.
     fn wait(&self, expected: u32, deadline: Deadline);
@@ -62,13 +64,22 @@ real!(AtomicU32, u32);
 real!(AtomicU64, u64);
 
 impl Futex for AtomicU32 {
-    #[inline]
     fn wait(&self, expected: u32, deadline: Deadline) {
-        futex::wait(self, expected, deadline);
+        let timeout = deadline.remaining().map(TimeSpec::from);
+        let timeout = timeout.as_ref().map_or(ptr::null(), |left| ptr::from_ref(left.as_ref()));
+        // SAFETY: the word and the timeout outlive the call, which only reads them.
+        unsafe {
+            libc::syscall(libc::SYS_futex, self.as_ptr(), libc::FUTEX_WAIT, expected, timeout)
+        };
     }
 
     #[inline]
     fn wake_all(&self) {
-        futex::wake_all(self);
+        wake(self, i32::MAX);
     }
+}
+
+pub(super) fn wake(futex: &AtomicU32, sleepers: i32) {
+    // SAFETY: the kernel uses the word's address only as a key.
+    unsafe { libc::syscall(libc::SYS_futex, futex.as_ptr(), libc::FUTEX_WAKE, sleepers) };
 }

@@ -13,6 +13,9 @@ pub enum Deadline {
 }
 
 impl Deadline {
+    /// Long past, so extending it gains no time.
+    pub const EXPIRED: Self = Self::At(Instant::ORIGIN);
+
     pub fn after(duration: Duration) -> Self {
         Instant::now().checked_add(duration).map_or(Self::Never, Self::At)
     }

@@ -43,10 +43,3 @@ impl AsFd for Event {
         self.0.as_fd()
     }
 }
-
-/// For an eventfd that another process passed to this one.
-impl From<OwnedFd> for Event {
-    fn from(fd: OwnedFd) -> Self {
-        Self(fd)
-    }
-}

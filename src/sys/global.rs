@@ -21,27 +21,6 @@ impl<T> Inherited<T> {
     }
 }
 
-/// Work that is done once, and never half done in a forked child.
-pub(crate) struct Once(std::sync::Once);
-
-impl Once {
-    pub(crate) const fn new() -> Self {
-        Self(std::sync::Once::new())
-    }
-
-    #[inline]
-    pub(crate) fn is_done(&self) -> bool {
-        self.0.is_completed()
-    }
-
-    /// `work` runs as under [`fork::hold_off`].
-    pub(crate) fn call(&self, work: impl FnOnce()) {
-        if !self.is_done() {
-            fork::hold_off(|| self.0.call_once(work));
-        }
-    }
-}
-
 /// A lazily made value, made afresh in each forked child.
 pub(crate) struct PerProcess<T>(AtomicPtr<ProcessLocal<T>>);
 

@@ -25,12 +25,8 @@ pub unsafe fn find(library: &str, symbol: &str) -> Result<Symbol> {
     if handle.is_null() {
         // SAFETY: after a failure, dlerror gives this thread a C string.
         let why = unsafe { CStr::from_ptr(libc::dlerror()) };
-        bail!(
-            NotFound,
-            "cannot load {}: {}",
-            text::quoted(library),
-            text::printable(why.to_bytes())
-        );
+        let why = text::printable(why.to_bytes());
+        bail!(NotFound, "cannot load {}: {why}", text::quoted(library));
     }
     // SAFETY: the handle is open, and the name is a C string.
     let address = unsafe { libc::dlsym(handle, symbol_name.as_ptr()) };

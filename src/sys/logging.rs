@@ -7,7 +7,7 @@ use std::sync::{Arc, RwLock};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-use super::global::{Inherited, Once, PerProcess};
+use super::global::{Inherited, PerProcess};
 use crate::text;
 
 pub type Sink = Box<dyn Fn(Level, &str) + Send + Sync>;
@@ -58,17 +58,13 @@ fn level_from_environment() -> LevelFilter {
 }
 
 pub(super) fn init() {
-    static INIT: Once = Once::new();
-    INIT.call(|| {
-        if log::set_logger(&Logger).is_ok() {
-            log::set_max_level(level_from_environment());
-        }
-    });
+    if log::set_logger(&Logger).is_ok() {
+        log::set_max_level(level_from_environment());
+    }
 }
 
 /// Replaces the sink once no call to the old one is running. `None` goes back to `PCOORD_LOG`.
 pub fn set_sink(sink: Option<(LevelFilter, Sink)>) {
-    init();
     let _no_call = CALLS.get().write();
     log::set_max_level(sink.as_ref().map_or_else(level_from_environment, |(level, _)| *level));
     SINK.with(|current| *current = sink.map(|(_, sink)| Arc::new(sink)));

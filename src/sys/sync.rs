@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use super::futex;
+use super::atomics::{self, Futex};
 use crate::Deadline;
 
 pub type Mutex<T> = lock_api::Mutex<RawMutex, T>;
@@ -36,7 +36,7 @@ impl RawMutex {
             if deadline.expired() {
                 return false;
             }
-            futex::wait(&self.0, CONTENDED, deadline);
+            self.0.wait(CONTENDED, deadline);
         }
         true
     }
@@ -62,7 +62,7 @@ unsafe impl lock_api::RawMutex for RawMutex {
     #[inline]
     unsafe fn unlock(&self) {
         if self.0.swap(FREE, Release) == CONTENDED {
-            futex::wake(&self.0, 1);
+            atomics::wake(&self.0, 1);
         }
     }
 }
@@ -91,16 +91,7 @@ pub struct Condvar {
 
 impl Condvar {
     pub fn wait<T>(&self, guard: &mut MutexGuard<'_, T>) {
-        self.wait_until(guard, Deadline::Never);
-    }
-
-    /// Waits for one notification. False if the deadline passed instead.
-    pub fn wait_until<T>(&self, guard: &mut MutexGuard<'_, T>, deadline: Deadline) -> bool {
-        let seen = self.notifications.load(Relaxed);
-        self.waiters.fetch_add(1, Relaxed);
-        let notified = MutexGuard::unlocked(guard, || self.sleep(seen, deadline));
-        self.waiters.fetch_sub(1, Relaxed);
-        notified
+        Deadline::Never.wait(self, guard);
     }
 
     fn sleep(&self, seen: u32, deadline: Deadline) -> bool {
@@ -108,7 +99,7 @@ impl Condvar {
             if deadline.expired() {
                 return false;
             }
-            futex::wait(&self.notifications, seen, deadline);
+            self.notifications.wait(seen, deadline);
         }
         true
     }
@@ -117,7 +108,7 @@ impl Condvar {
     pub fn notify_all(&self) {
         if self.waiters.load(Relaxed) > 0 {
             self.notifications.fetch_add(1, Relaxed);
-            futex::wake_all(&self.notifications);
+            self.notifications.wake_all();
         }
     }
 }
@@ -125,7 +116,11 @@ impl Condvar {
 impl Deadline {
     /// Waits for one notification. False if the deadline passed instead.
     pub fn wait<T>(self, condvar: &Condvar, guard: &mut MutexGuard<'_, T>) -> bool {
-        condvar.wait_until(guard, self)
+        let seen = condvar.notifications.load(Relaxed);
+        condvar.waiters.fetch_add(1, Relaxed);
+        let notified = MutexGuard::unlocked(guard, || condvar.sleep(seen, self));
+        condvar.waiters.fetch_sub(1, Relaxed);
+        notified
     }
 }
 
@@ -141,7 +136,7 @@ mod tests {
                 let mut count = count.lock();
                 while *count % 4 != me {
                     let patience = Deadline::after(Duration::from_secs(60));
-                    assert!(changed.wait_until(&mut count, patience));
+                    assert!(patience.wait(&changed, &mut count));
                 }
                 *count += 1;
                 drop(count);
@@ -156,7 +151,7 @@ mod tests {
     fn a_wait_and_a_lock_end_at_their_deadlines() {
         let (mutex, soon) = (Mutex::new(()), || Deadline::after(Duration::from_millis(5)));
         let mut guard = mutex.lock();
-        assert!(!Condvar::default().wait_until(&mut guard, soon()));
+        assert!(!soon().wait(&Condvar::default(), &mut guard));
         assert!(mutex.try_lock_until(soon()).is_none());
         drop(guard);
         assert!(mutex.try_lock_until(soon()).is_some());

@@ -8,13 +8,14 @@ use std::cell::Cell;
 use std::ffi::{CString, c_void};
 use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
-use std::{io, ptr};
+use std::ptr;
+use std::sync::Once;
 
+use nix::errno::Errno;
 use nix::sys::pthread::pthread_self;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
-use super::fork::ProcessLocal;
-use super::global::Once;
+use super::fork::{self, ProcessLocal};
 use crate::error::Doing;
 use crate::{Error, Kind, Result};
 
@@ -67,7 +68,7 @@ extern "C" fn run(start: *mut c_void) -> *mut c_void {
     ptr::null_mut()
 }
 
-fn create(start: Start) -> io::Result<Thread> {
+fn create(start: Start) -> nix::Result<Thread> {
     let start = Box::into_raw(Box::new(start));
     let (mut id, mut attributes) = (0, MaybeUninit::uninit());
     // SAFETY: the attributes are initialised before use. The box is taken back only if no thread has it.
@@ -78,7 +79,7 @@ fn create(start: Start) -> io::Result<Thread> {
         libc::pthread_attr_destroy(attributes.as_mut_ptr());
         if code != 0 {
             drop(Box::from_raw(start));
-            return Err(io::Error::from_raw_os_error(code));
+            return Err(Errno::from_raw(code));
         }
     }
     Ok(Thread(ProcessLocal::new(Joinable(id))))
@@ -111,8 +112,8 @@ fn spawn_boxed(name: &str, body: Box<dyn FnOnce() + Send>) -> Result<Thread> {
         all_but_faults.thread_swap_mask(SigmaskHow::SIG_SETMASK).doing("blocking signals")?;
     let thread = create(Start { name: CString::new(name).unwrap_or_default(), body });
     before.thread_set_mask().doing("restoring the signal mask")?;
-    thread.map_err(|cause| match cause.raw_os_error() {
-        Some(libc::EAGAIN) => refused(),
+    thread.map_err(|cause| match cause {
+        Errno::EAGAIN => refused(),
         _ => Error::system(format_args!("starting thread {name}"), cause),
     })
 }
@@ -120,7 +121,7 @@ fn spawn_boxed(name: &str, body: Box<dyn FnOnce() + Send>) -> Result<Thread> {
 /// Turns a panic in `body` into an `Internal` error.
 #[inline]
 pub fn catch_panic<T>(body: impl FnOnce() -> T) -> Result<T> {
-    if !PREPARED.is_done() {
+    if !PREPARED.is_completed() {
         prepare();
     }
     // Inside `CATCHING.with`, the body would not be inlined into its caller.
@@ -141,18 +142,18 @@ fn bug(panic: Box<dyn Any + Send>) -> Error {
 #[cold]
 pub fn prepare() {
     super::load::ensure();
-    super::logging::init();
-    PREPARED.call(silence_caught_panics);
+    // A fork must not find this half done.
+    fork::hold_off(|| PREPARED.call_once(install_hooks));
 }
 
 /// A host written in Rust may share the hook with us, so its own panics still go to its own hook.
-fn silence_caught_panics() {
+fn install_hooks() {
+    super::logging::init();
     let previous = panic::take_hook();
-    panic::set_hook(Box::new(
-        move |info| {
-            if CATCHING.get() { log::error!("{info}") } else { previous(info) }
-        },
-    ));
+    panic::set_hook(Box::new(move |info| match CATCHING.get() {
+        true => log::error!("{info}"),
+        false => previous(info),
+    }));
 }
 
 #[cfg(test)]

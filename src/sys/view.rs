@@ -14,8 +14,8 @@ use super::memory::Mapping;
 use crate::Result;
 use crate::error::Doing;
 
-/// Bytes that can be copied out, or shown to C.
-#[derive(Clone, Copy, Debug)]
+/// Bytes that can be copied out, or shown to C. The default is none, at NULL.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Bytes<'a, const WRITABLE: bool> {
     start: *mut u8,
     len: usize,
@@ -57,8 +57,6 @@ impl<'a, const WRITABLE: bool> Bytes<'a, WRITABLE> {
 }
 
 impl Writable<'_> {
-    pub const NULL: Self = Self { start: ptr::null_mut(), len: 0, memory: PhantomData };
-
     #[inline(always)]
     pub fn write<'b>(self, offset: usize, bytes: impl Into<Readable<'b>>) {
         let Bytes { start, len, .. } = bytes.into();

@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 fn shell(script: &str) -> Command {
     let mut command = Command::program(["sh", "-c", script]).unwrap();
-    command.stdout(Stdio::Pipe);
+    command.stdio[1] = Stdio::Pipe;
     command
 }
 
@@ -35,7 +35,7 @@ fn output(command: Command) -> String {
 #[test]
 fn a_pty_is_a_terminal_of_the_given_size_that_adds_no_carriage_returns() {
     let mut command = shell("stty size <&1");
-    command.stdout(Stdio::Pty { columns: 120, rows: 40 });
+    command.stdio[1] = Stdio::Pty { columns: 120, rows: 40 };
     assert_eq!(output(command), "40 120\n");
 }
 
@@ -44,12 +44,12 @@ fn affinity_is_set_in_the_child_alone() {
     let ours = sched_getaffinity(Pid::from_raw(0)).unwrap();
     let cpu = (0..1024).rfind(|&cpu| ours.is_set(cpu).unwrap()).unwrap();
     let mut command = shell("grep Cpus_allowed_list /proc/self/status");
-    command.cpus(&[cpu]);
+    command.cpus = vec![cpu];
     assert_eq!(output(command), format!("Cpus_allowed_list:\t{cpu}\n"));
     assert_eq!(sched_getaffinity(Pid::from_raw(0)).unwrap(), ours);
 
     let mut command = shell("true");
-    command.cpus(&[8191]);
+    command.cpus = vec![8191];
     let error = command.spawn().err().unwrap();
     assert!(error.kind == Kind::System && error.message.contains("CPU 8191"), "{error}");
 }
@@ -63,7 +63,7 @@ fn a_watch_outlives_its_child_and_calls_back_before_or_after_the_end() {
     watch.on_exit(move |exit| early.send(exit.ending).unwrap());
     assert!(watch.exit().is_none());
     drop(child);
-    assert!(watch.exit().unwrap().signalled_by_us);
+    assert_eq!(watch.exit().unwrap().signal(), Some(libc::SIGKILL));
     watch.on_exit(move |exit| late.send(exit.ending).unwrap());
     for _ in 0..2 {
         assert_eq!(endings.recv_timeout(PATIENCE), Ok(Ending::Signal(libc::SIGKILL)));
@@ -81,7 +81,8 @@ fn the_timeline_orders_a_lost_peer_and_a_failure_while_the_child_still_runs() {
     }
     let test = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::program(["/proc/self/exe", "--nocapture", &test]).unwrap();
-    command.env("ACT_AS_CHILD", "1").stdin(Stdio::Pipe).stdout(Stdio::Null).stderr(Stdio::Pipe);
+    command.env("ACT_AS_CHILD", "1");
+    command.stdio = [Stdio::Pipe, Stdio::Null, Stdio::Pipe];
     let started_at = Some(process::monotonic_ns());
     let child = command.spawn().unwrap();
     let stderr = BufReader::new(File::from(child.take_pipe(Stream::Stderr).unwrap()));

@@ -109,7 +109,7 @@ fn complain(message: &str) {
 
 fn main() -> ExitCode {
     pcoord::sys::thread::prepare();
-    pcoord::ffi::dispatch::dispatch();
+    pcoord::ffi::registry::dispatch();
     let outcome = match Cli::try_parse() {
         Err(error) => return report_misuse(&error),
         Ok(Cli { command: Command::Launch(command) }) => command.execute(),

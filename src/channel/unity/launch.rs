@@ -35,13 +35,11 @@ impl Build {
         }
         argv.extend(self.args.iter().cloned());
         let mut command = Command::program(argv)?;
-        command.name(format!("Unity worker {worker_id}"));
+        command.name = format!("Unity worker {worker_id}");
         if !self.show_output {
-            command.stdout(Stdio::Null).stderr(Stdio::Null);
+            command.stdio = [Stdio::Null, Stdio::Null, Stdio::Null];
         }
-        for entry in &self.env {
-            command.env_entry(entry)?;
-        }
+        command.env_entries(&self.env)?;
         command.spawn()
     }
 

@@ -9,8 +9,8 @@ use crate::sys::allocate;
 use crate::sys::fork::ProcessLocal;
 
 /// One reusable C struct for each of the arena's buffers, so that lending allocates nothing.
-pub(in crate::ffi) struct Lender<Owner, View> {
-    pub(in crate::ffi) owner: Owner,
+pub struct Lender<Owner, View> {
+    pub owner: Owner,
     /// A fork never frees them, since a thread may have been filling one.
     loans: ProcessLocal<Vec<UnsafeCell<Loan<Owner, View>>>>,
 }
@@ -29,7 +29,7 @@ unsafe impl<Owner: Send + Sync, View> Send for Lender<Owner, View> {}
 unsafe impl<Owner: Send + Sync, View> Sync for Lender<Owner, View> {}
 
 impl<Owner, View: Default> Lender<Owner, View> {
-    pub(in crate::ffi) fn new(buffers: usize, owner: Owner) -> Result<Arc<Self>> {
+    pub fn new(buffers: usize, owner: Owner) -> Result<Arc<Self>> {
         let loan = |_| UnsafeCell::new(Loan { view: View::default(), lent: None });
         let loans = ProcessLocal::new(allocate::collect((0..buffers).map(loan))?);
         Ok(Arc::new(Self { owner, loans }))
@@ -37,7 +37,7 @@ impl<Owner, View: Default> Lender<Owner, View> {
 
     /// `buffer` must come from this owner.
     #[inline]
-    pub(in crate::ffi) unsafe fn lend(
+    pub unsafe fn lend(
         self: &Arc<Self>,
         buffer: Buffer,
         fill: impl FnOnce(&mut View),
@@ -53,10 +53,7 @@ impl<Owner, View: Default> Lender<Owner, View> {
 
     /// `view` must be NULL or have come from `lend`.
     #[inline]
-    pub(in crate::ffi) unsafe fn take_back(
-        view: *const View,
-        release: impl FnOnce(&Owner, Buffer),
-    ) {
+    pub unsafe fn take_back(view: *const View, release: impl FnOnce(&Owner, Buffer)) {
         // SAFETY: the caller's contract; the loan is not touched once its buffer is released.
         let loan = unsafe { view.cast::<Loan<Owner, View>>().cast_mut().as_mut() };
         if let Some((lender, buffer)) = loan.and_then(|loan| loan.lent.take()) {

@@ -5,7 +5,6 @@ pub mod options;
 pub mod stats;
 
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::Arc;
 
@@ -62,10 +61,10 @@ impl pcoord_pool_t {
             let fill = |result: &mut OwnedResult| {
                 result.error = outcome.as_ref().err().map(|error| text::c_string(&error.message));
                 let error = result.error.as_deref().unwrap_or(c"").as_ptr();
-                let (status, len) = outcome.map_or_else(
-                    |error| (error.kind as pcoord_status_t, 0),
-                    |len| (PCOORD_OK, len),
-                );
+                let (status, len) = match outcome {
+                    Ok(len) => (PCOORD_OK, len),
+                    Err(error) => (error.kind as pcoord_status_t, 0),
+                };
                 result.view = pcoord_result_t { status, error, tag, data, len };
             };
             if let Some(place) = places.next() {
@@ -76,6 +75,7 @@ impl pcoord_pool_t {
     }
 }
 
+#[inline]
 unsafe fn borrow<'a>(pool: *const pcoord_pool_t) -> Result<&'a Pool> {
     // SAFETY: the caller's contract.
     Ok(&unsafe { args::handle(pool, "pool") }?.0.owner)
@@ -111,9 +111,8 @@ pub unsafe extern "C" fn pcoord_pool_submit(
 ) -> pcoord_status_t {
     barrier::status("pcoord_pool_submit", || {
         // SAFETY: the header's contract.
-        let (pool, input) =
-            unsafe { (args::handle(pool, "pool")?, args::bytes(input, len, "input")?) };
-        pool.0.owner.submit(tag, input, args::timeout(timeout_ms, "timeout_ms")?)
+        let (pool, input) = unsafe { (borrow(pool)?, args::bytes(input, len, "input")?) };
+        pool.submit(tag, input, args::timeout(timeout_ms, "timeout_ms")?)
     })
 }
 
@@ -132,14 +131,11 @@ pub unsafe extern "C" fn pcoord_pool_submit_many(
     barrier::status("pcoord_pool_submit_many", || {
         let with_input = if inputs.is_null() && lens.is_null() { 0 } else { count };
         // SAFETY: the header's contract.
-        let (submitted, pool, tags, inputs, lens) = unsafe {
-            (
-                Out::optional(submitted),
-                args::handle(pool, "pool")?,
-                args::array(tags, count, "tags")?,
-                args::array(inputs, with_input, "inputs")?,
-                args::array(lens, with_input, "lens")?,
-            )
+        let (submitted, pool, tags) =
+            unsafe { (Out::optional(submitted), borrow(pool)?, args::array(tags, count, "tags")?) };
+        // SAFETY: the header's contract.
+        let (inputs, lens) = unsafe {
+            (args::array(inputs, with_input, "inputs")?, args::array(lens, with_input, "lens")?)
         };
         let task = |index: usize| {
             let (input, len) = inputs.get(index).map_or((ptr::null(), 0), |&at| (at, lens[index]));
@@ -147,13 +143,8 @@ pub unsafe extern "C" fn pcoord_pool_submit_many(
             let input = unsafe { args::bytes(input, len, "an entry of inputs") }?;
             Ok((tags[index], input))
         };
-        let mut accepted = 0;
-        let outcome = pool.0.owner.submit_many(
-            count,
-            task,
-            &mut accepted,
-            args::timeout(timeout_ms, "timeout_ms")?,
-        );
+        let (timeout, mut accepted) = (args::timeout(timeout_ms, "timeout_ms")?, 0);
+        let outcome = pool.submit_many(count, task, &mut accepted, timeout);
         submitted.set(accepted);
         outcome
     })
@@ -206,10 +197,9 @@ pub unsafe extern "C" fn pcoord_pool_wait_many(
 /// Gives a result's place to another task. From any thread, even after the pool is destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_result_release(result: *const pcoord_result_t) {
-    barrier::value("pcoord_result_release", (), || {
+    barrier::void("pcoord_result_release", || {
         // SAFETY: the header's contract: a wait has lent it.
         unsafe { Lender::<Pool, OwnedResult>::take_back(result.cast(), Pool::release) };
-        Ok(())
     })
 }
 
@@ -229,8 +219,8 @@ pub unsafe extern "C" fn pcoord_pool_outstanding(
 ) -> pcoord_status_t {
     barrier::status("pcoord_pool_outstanding", || {
         // SAFETY: the header's contract.
-        let (count, pool) = unsafe { (Out::new(count, "count")?, args::handle(pool, "pool")?) };
-        count.set(pool.0.owner.outstanding()?);
+        let (count, pool) = unsafe { (Out::new(count, "count")?, borrow(pool)?) };
+        count.set(pool.outstanding()?);
         Ok(())
     })
 }
@@ -262,10 +252,8 @@ pub unsafe extern "C" fn pcoord_pool_fd(
 ) -> pcoord_status_t {
     barrier::status("pcoord_pool_fd", || {
         // SAFETY: the header's contract.
-        let fd = unsafe { Out::new(fd, "fd") }?;
-        fd.set(-1);
-        // SAFETY: the header's contract.
-        fd.set(unsafe { borrow(pool) }?.descriptor()?.as_raw_fd());
+        let (fd, pool) = unsafe { (Out::fd(fd)?, borrow(pool)?) };
+        fd.set(pool.descriptor()?);
         Ok(())
     })
 }
@@ -278,8 +266,8 @@ pub unsafe extern "C" fn pcoord_pool_stats(
 ) -> pcoord_status_t {
     barrier::status("pcoord_pool_stats", || {
         // SAFETY: the header's contract.
-        let (out, pool) = unsafe { (Out::new(out, "out")?, args::handle(pool, "pool")?) };
-        out.set(stats::hand_out(&pool.0.owner.stats()?));
+        let (out, pool) = unsafe { (Out::new(out, "out")?, borrow(pool)?) };
+        out.set(stats::hand_out(&pool.stats()?));
         Ok(())
     })
 }
@@ -328,11 +316,10 @@ pub unsafe extern "C" fn pcoord_pool_shutdown(
 /// Shuts down with a grace of 1 s, and waits for worker threads however long they take.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_pool_destroy(pool: *mut pcoord_pool_t) {
-    barrier::value("pcoord_pool_destroy", (), || {
+    barrier::void("pcoord_pool_destroy", || {
         // SAFETY: the header's contract.
         if let Some(pool) = unsafe { args::take(pool) } {
             pool.0.owner.close();
         }
-        Ok(())
     })
 }

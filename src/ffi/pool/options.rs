@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::ffi::options::{self, Options};
 use crate::ffi::worker::{self, pcoord_worker_t};
 use crate::ffi::{args, registry};
-use crate::pool::{self, Host, Mode};
+use crate::pool::{self, Mode};
 use crate::{Result, bail, units};
 
 /// Workers are threads of this process.
@@ -87,11 +87,8 @@ pub(in crate::ffi) unsafe fn read<'a>(
         let env = args::string_list(given.env);
         (given, config, env, budget)
     };
-    let flags = args::flags(
-        given.flags,
-        PCOORD_POOL_ORDERED | PCOORD_POOL_RELEASE_ELSEWHERE | PCOORD_POOL_NO_RESTART,
-        &field("flags"),
-    )?;
+    let known = PCOORD_POOL_ORDERED | PCOORD_POOL_RELEASE_ELSEWHERE | PCOORD_POOL_NO_RESTART;
+    let flags = args::flags(given.flags, known, &field("flags"))?;
     let memory = match budget.map(units::parse_size) {
         None => given.max_memory,
         Some(_) if given.max_memory != 0 => {
@@ -140,11 +137,14 @@ unsafe fn read_mode(given: &pcoord_pool_options_t, name: &str) -> Result<Mode> {
         PCOORD_POOL_PROCESSES if !given.user.is_null() => {
             bail!(Invalid, "{name}.user would mean nothing in another process: pass data as config")
         }
-        PCOORD_POOL_PROCESSES => Mode::Processes(match library {
-            Some(library) => Host::Command(library),
-            // SAFETY: the caller's contract.
-            None => Host::Registered(unsafe { registry::registered_name(given.worker) }?),
-        }),
+        PCOORD_POOL_PROCESSES => match library {
+            Some(worker) => Mode::Processes { worker, from_library: true },
+            None => {
+                // SAFETY: the caller's contract.
+                let worker = unsafe { registry::registered_name(given.worker) }?;
+                Mode::Processes { worker, from_library: false }
+            }
+        },
         mode => bail!(Invalid, "{name}.mode is {mode}, which is not a PCOORD_POOL_ mode"),
     })
 }

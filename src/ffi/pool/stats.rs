@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char};
 use std::time::Duration;
 
 use crate::ffi::{args, barrier};
-use crate::pool::{Bottleneck, Stats};
+use crate::pool::Stats;
 use crate::text;
 
 /// Nothing has been delivered yet.
@@ -61,12 +61,7 @@ pub(in crate::ffi) fn hand_out(stats: &Stats) -> *const pcoord_pool_stats_t {
     let last_death = text::c_string(&stats.latest_death);
     let nanos = |duration: Duration| duration.as_nanos() as u64;
     let view = pcoord_pool_stats_t {
-        bottleneck: match stats.bottleneck() {
-            Bottleneck::Unknown => PCOORD_BOTTLENECK_UNKNOWN,
-            Bottleneck::Workers => PCOORD_BOTTLENECK_WORKERS,
-            Bottleneck::Consumer => PCOORD_BOTTLENECK_CONSUMER,
-            Bottleneck::Source => PCOORD_BOTTLENECK_SOURCE,
-        },
+        bottleneck: stats.bottleneck() as u32,
         workers: stats.workers as u32,
         depth: stats.depth as u32,
         held: stats.held as u32,
@@ -91,9 +86,8 @@ pub(in crate::ffi) fn hand_out(stats: &Stats) -> *const pcoord_pool_stats_t {
 /// Frees statistics, from any thread and at any time.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_pool_stats_release(stats: *const pcoord_pool_stats_t) {
-    barrier::value("pcoord_pool_stats_release", (), || {
+    barrier::void("pcoord_pool_stats_release", || {
         // SAFETY: the header's contract: `hand_out` made it.
         drop(unsafe { args::take(stats.cast::<OwnedStats>()) });
-        Ok(())
     })
 }

@@ -72,8 +72,7 @@ impl Starter {
         };
         let spawn = |with_terminals| {
             let mut command = self.command(rank, restarts, attempt)?;
-            let (stdout, stderr) = output.stdio(with_terminals);
-            command.stdout(stdout).stderr(stderr);
+            (command.stdio[1], command.stdio[2]) = output.stdio(with_terminals);
             command.spawn().map(|child| (child, with_terminals))
         };
         let (child, has_terminal) = match config.pty && config.ranks <= MOST_RANKS_WITH_TERMINALS {
@@ -92,23 +91,18 @@ impl Starter {
             Target::Program(argv) => Command::program(argv)?,
             Target::Worker { name, input } => Command::worker(name, input, 0)?,
         };
-        command.name(format!("rank {rank}")).surroundings(&config.surroundings);
+        command.name = format!("rank {rank}");
+        command.surroundings = Some(config.surroundings.clone());
         for (name, value) in &self.defaults {
             command.env(name, value);
         }
         self.set_variables(&mut command, attempt, rank, restarts);
-        for entry in &config.env {
-            command.env_entry(entry)?;
-        }
-        if let Some(cwd) = &config.cwd {
-            command.cwd(cwd);
-        }
+        command.env_entries(&config.env)?;
+        command.cwd = config.cwd.clone();
         let local_rank = rank - self.plan.ranks().start;
-        if let Some(cpus) = self.cpu_shares.get(local_rank as usize) {
-            command.cpus(cpus);
-        }
+        command.cpus = self.cpu_shares.get(local_rank as usize).cloned().unwrap_or_default();
         if rank == 0 && config.owns_process {
-            command.stdin(Stdio::Inherit).share_terminal();
+            (command.stdio[0], command.shares_terminal) = (Stdio::Inherit, true);
         }
         Ok(command)
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::time::Duration;
 
 use super::ring::{MAX_SLOTS, Ring};
 use super::sleep::{OwnerWaker, Sleepers};
@@ -62,19 +63,16 @@ impl Shape {
         ((4 << 20) / self.slots().next_power_of_two()).clamp(256, 4096)
     }
 
-    fn to_words(self) -> [u64; 10] {
-        let Self { workers, buffers, group, max_output, config_len, cpus, .. } = self;
-        let seed = self.seed as usize;
+    fn to_words(self) -> [usize; 10] {
+        let Self { workers, buffers, group, max_output, config_len, cpus, seed, .. } = self;
         let [pad, timed, claims] =
             [self.pad_outputs, self.timed, self.announce_claims].map(usize::from);
-        [workers, buffers, group, max_output, config_len, cpus, seed, pad, timed, claims]
-            .map(|word| word as u64)
+        [workers, buffers, group, max_output, config_len, cpus, seed as usize, pad, timed, claims]
     }
 
-    fn from_words(words: [u64; 10]) -> Self {
+    fn from_words(words: [usize; 10]) -> Self {
         let [workers, buffers, group, max_output, config_len, cpus, seed, pad, timed, claims] =
-            words.map(|word| word as usize);
-        let [pad_outputs, timed, announce_claims] = [pad, timed, claims].map(|word| word != 0);
+            words;
         Self {
             workers,
             buffers,
@@ -83,9 +81,9 @@ impl Shape {
             config_len,
             cpus,
             seed: seed as u64,
-            pad_outputs,
-            timed,
-            announce_claims,
+            pad_outputs: pad != 0,
+            timed: timed != 0,
+            announce_claims: claims != 0,
         }
     }
 }
@@ -153,6 +151,15 @@ atomic_structs! {
 
 impl WorkerStatus {
     pub const READY: u32 = 1;
+
+    /// The time spent in tasks so far. For the owner.
+    pub fn busy_time(&self) -> Duration {
+        let streak = match self.busy_since.load(Relaxed) {
+            0 => 0,
+            since => clock::Instant::now().as_nanos().saturating_sub(since),
+        };
+        Duration::from_nanos(self.busy_before.load(Relaxed).saturating_add(streak))
+    }
 }
 
 impl Slot {
@@ -170,24 +177,14 @@ pub enum MessageOf {
     Init(usize),
 }
 
-/// Where each array starts.
-struct Offsets {
-    statuses: usize,
-    slots: usize,
-    entries: usize,
-    messages: usize,
-    end: usize,
-}
-
-impl Offsets {
-    fn new(shape: &Shape) -> Self {
-        let statuses = size_of::<Header>();
-        let slots = statuses + shape.workers * size_of::<WorkerStatus>();
-        let entries = slots + shape.slots() * size_of::<Slot>();
-        let messages = entries + ring_len(shape) * size_of::<AtomicU64>();
-        let end = messages + (shape.slots() + shape.workers) * shape.message_bytes();
-        Self { statuses, slots, entries, messages, end }
-    }
+/// Where the statuses, the slots, the ring's entries and the messages start, and where all ends.
+fn offsets(shape: &Shape) -> [usize; 5] {
+    let statuses = size_of::<Header>();
+    let slots = statuses + shape.workers * size_of::<WorkerStatus>();
+    let entries = slots + shape.slots() * size_of::<Slot>();
+    let messages = entries + ring_len(shape) * size_of::<AtomicU64>();
+    let end = messages + (shape.slots() + shape.workers) * shape.message_bytes();
+    [statuses, slots, entries, messages, end]
 }
 
 fn ring_len(shape: &Shape) -> usize {
@@ -197,16 +194,17 @@ fn ring_len(shape: &Shape) -> usize {
 /// A mapped control region. Its shape is a private copy, which no stray write can change.
 pub struct Control {
     header: Mapped<Header>,
-    statuses: Mapped<[WorkerStatus]>,
-    slots: Mapped<[Slot]>,
+    pub statuses: Mapped<[WorkerStatus]>,
+    pub slots: Mapped<[Slot]>,
     entries: Mapped<[AtomicU64]>,
     messages: Mapped<[AtomicU8]>,
-    shape: Shape,
+    pub shape: Shape,
 }
 
 impl Control {
     pub fn bytes_needed(shape: &Shape) -> usize {
-        Offsets::new(shape).end
+        let [.., end] = offsets(shape);
+        end
     }
 
     /// Lays out a zeroed mapping of `bytes_needed`.
@@ -215,7 +213,7 @@ impl Control {
         control.header.format.store(FORMAT, Relaxed);
         control.flags().job_clock.store(1, Relaxed);
         for (word, value) in control.header.shape.iter().zip(shape.to_words()) {
-            word.store(value, Relaxed);
+            word.store(value as u64, Relaxed);
         }
         control
     }
@@ -225,13 +223,10 @@ impl Control {
         let mapping = Arc::new(mapping);
         let header = Mapped::<Header>::one(&mapping, 0);
         let Some(header) = header.filter(|header| header.format.load(Relaxed) == FORMAT) else {
-            bail!(
-                Refused,
-                "the pool is not of a release that pcoord {} can serve",
-                env!("CARGO_PKG_VERSION")
-            );
+            let version = env!("CARGO_PKG_VERSION");
+            bail!(Refused, "the pool is not of a release that pcoord {version} can serve");
         };
-        let shape = Shape::from_words(header.shape.each_ref().map(|word| word.load(Relaxed)));
+        let shape = Shape::from_words(header.shape.each_ref().map(|it| it.load(Relaxed) as usize));
         let is_possible = shape.workers <= MAX_WORKERS
             && (1..=MAX_SLOTS).contains(&shape.buffers.saturating_mul(shape.group));
         (is_possible.then(|| Self::view(&mapping, shape)).flatten())
@@ -239,20 +234,15 @@ impl Control {
     }
 
     fn view(mapping: &Arc<Mapping>, shape: Shape) -> Option<Self> {
-        let at = Offsets::new(&shape);
+        let [statuses, slots, entries, messages, end] = offsets(&shape);
         Some(Self {
             header: Mapped::one(mapping, 0)?,
-            statuses: Mapped::array(mapping, at.statuses, shape.workers)?,
-            slots: Mapped::array(mapping, at.slots, shape.slots())?,
-            entries: Mapped::array(mapping, at.entries, ring_len(&shape))?,
-            messages: Mapped::array(mapping, at.messages, at.end - at.messages)?,
+            statuses: Mapped::array(mapping, statuses, shape.workers)?,
+            slots: Mapped::array(mapping, slots, shape.slots())?,
+            entries: Mapped::array(mapping, entries, ring_len(&shape))?,
+            messages: Mapped::array(mapping, messages, end - messages)?,
             shape,
         })
-    }
-
-    #[inline]
-    pub fn shape(&self) -> &Shape {
-        &self.shape
     }
 
     #[inline]
@@ -267,16 +257,6 @@ impl Control {
             0 => clock::monotonic_ns(),
             _ => clock::Instant::now().as_nanos(),
         }
-    }
-
-    #[inline]
-    pub fn statuses(&self) -> &[WorkerStatus] {
-        &self.statuses
-    }
-
-    #[inline]
-    pub fn slots(&self) -> &[Slot] {
-        &self.slots
     }
 
     #[inline]

@@ -12,9 +12,9 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use self::control::{Control, Shape};
-use super::resources;
 use crate::error::Doing;
 use crate::sys::memory::{self, HUGE_PAGE, Mapping};
+use crate::sys::resources;
 use crate::sys::view::{ReadOnly, Readable, Writable};
 use crate::{Deadline, Result, bail};
 
@@ -46,28 +46,25 @@ impl Memory {
             memory::create(label, len)
                 .and_then(|file| memory::allocate(&file, 0, len).map(|()| file))
         };
-        let control_file = region("pcoord-pool", sizes[0])?;
-        let arena_file = region("pcoord-arena", sizes[1])?;
-        let config_file = region("pcoord-config", sizes[2])?;
-        let (control, arena) =
-            (Mapping::new(&control_file)?, Mapping::for_huge_pages(&arena_file)?);
-        let config_copy = Mapping::new(&config_file)?;
-        config_copy.write(0, config);
-        let spill = memory::create_growing("pcoord-inputs")?;
         let files = [
-            control_file,
-            arena_file,
-            config_file,
-            spill.try_clone().doing("copying a descriptor")?,
+            region("pcoord-pool", sizes[0])?,
+            region("pcoord-arena", sizes[1])?,
+            region("pcoord-config", sizes[2])?,
+            memory::create_growing("pcoord-inputs")?,
         ];
-        let control = Control::format(control, shape);
-        Ok((Self { control, arena, config: ReadOnly::new(config_copy)?, spill }, files))
+        let [control_file, _, config_file, _] = &files;
+        Control::format(Mapping::new(control_file)?, shape);
+        Mapping::new(config_file)?.write(0, config);
+        Ok((Self::open(&files)?, files))
     }
 
-    pub fn open([control, arena, config, spill]: Descriptors) -> Result<Self> {
-        let (control, arena) =
-            (Control::open(Mapping::new(control)?)?, Mapping::for_huge_pages(arena)?);
-        Ok(Self { control, arena, config: ReadOnly::new(Mapping::new(config)?)?, spill })
+    pub fn open([control, arena, config, spill]: &Descriptors) -> Result<Self> {
+        Ok(Self {
+            control: Control::open(Mapping::new(control)?)?,
+            arena: Mapping::for_huge_pages(arena)?,
+            config: ReadOnly::new(Mapping::new(config)?)?,
+            spill: spill.try_clone().doing("copying a descriptor")?,
+        })
     }
 
     /// Large results are written and read about a fifth faster in huge pages. Where the kernel has
@@ -81,7 +78,7 @@ impl Memory {
     }
 
     pub fn config(&self) -> Readable<'_> {
-        self.config.bytes(0, self.control.shape().config_len)
+        self.config.bytes(0, self.control.shape.config_len)
     }
 
     /// All results.
@@ -98,7 +95,7 @@ impl Memory {
     /// The results of `count` slots of one buffer.
     #[inline]
     pub fn outputs(&self, first: usize, count: usize) -> Writable<'_> {
-        let shape = self.control.shape();
+        let shape = &self.control.shape;
         self.arena.bytes(shape.output_offset(first), count * shape.max_output)
     }
 

@@ -6,6 +6,7 @@ use loom::cell::Cell;
 
 use super::ring::{Claim, Phase, Ring, State};
 use super::sleep::{ANY_TASK, OwnerWaker, Sleepers};
+use crate::Deadline;
 use crate::sys::atomics::Atomic;
 use crate::sys::model::{ModelU32, ModelU64, check, spawn};
 
@@ -57,7 +58,8 @@ impl<const FENCES: bool> Model<FENCES> {
                 assert_eq!(self.add_to_payload(claim.slot, 1), 2);
                 return claim;
             }
-            self.sleepers().sleep(worker as usize, None, || self.ring().has_news(cursor));
+            self.sleepers()
+                .sleep(worker as usize, Deadline::Never, || self.ring().has_news(cursor));
         }
     }
 
@@ -72,7 +74,7 @@ impl<const FENCES: bool> Model<FENCES> {
         while !ended() {
             let seen = self.owner_waker().listen(ticket);
             if !ended() {
-                self.owner_waker().wait(seen, None);
+                self.owner_waker().wait(seen, Deadline::Never);
             }
         }
     }

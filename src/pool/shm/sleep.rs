@@ -4,7 +4,6 @@
 //! looks for an announcement. One of the two must see the other.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::time::Duration;
 
 use crate::Deadline;
 use crate::sys::atomics::{Atomic, Futex};
@@ -24,13 +23,13 @@ pub struct Sleepers<'a, W, G> {
 impl<W: Atomic<u64>, G: Futex> Sleepers<'_, W, G> {
     /// Sleeps until woken, unless `has_news`, which must only look and not claim: a wake-up spent
     /// on a worker that already has a task would leave the next task waiting.
-    pub fn sleep(&self, worker: usize, limit: Option<Duration>, has_news: impl FnOnce() -> bool) {
+    pub fn sleep(&self, worker: usize, deadline: Deadline, has_news: impl FnOnce() -> bool) {
         let futex = &self.futexes[worker];
         let seen = futex.load(Acquire);
         self.bits[worker / 64].fetch_or(1 << (worker % 64), AcqRel);
         W::fence();
         if !has_news() {
-            futex.wait(seen, Deadline::within(limit));
+            futex.wait(seen, deadline);
         }
         self.remove(worker);
     }
@@ -84,8 +83,8 @@ impl<W: Atomic<u64>, G: Futex> OwnerWaker<'_, W, G> {
         seen
     }
 
-    pub fn wait(&self, seen: u32, limit: Option<Duration>) {
-        self.futex.wait(seen, Deadline::within(limit));
+    pub fn wait(&self, seen: u32, deadline: Deadline) {
+        self.futex.wait(seen, deadline);
     }
 
     /// Call after the state that `ticket` stands for has been written.

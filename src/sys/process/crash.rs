@@ -58,7 +58,8 @@ impl SignalStack {
             if base == libc::MAP_FAILED {
                 return None;
             }
-            set_signal_stack(base, 0);
+            let stack = libc::stack_t { ss_sp: base, ss_flags: 0, ss_size: SIGNAL_STACK_BYTES };
+            libc::sigaltstack(&stack, ptr::null_mut());
             Some(Self(base))
         }
     }
@@ -68,8 +69,12 @@ impl Drop for SignalStack {
     fn drop(&mut self) {
         // SAFETY: the type is not `Send`, so this is the thread that used the mapping.
         unsafe {
-            if current_signal_stack().ss_sp == self.0 {
-                set_signal_stack(ptr::null_mut(), libc::SS_DISABLE);
+            let current = current_signal_stack();
+            if current.ss_sp == self.0 {
+                libc::sigaltstack(
+                    &libc::stack_t { ss_flags: libc::SS_DISABLE, ..current },
+                    ptr::null_mut(),
+                );
             }
             libc::munmap(self.0, SIGNAL_STACK_BYTES);
         }
@@ -83,14 +88,6 @@ fn current_signal_stack() -> libc::stack_t {
         libc::sigaltstack(ptr::null(), &mut current);
         current
     }
-}
-
-/// # Safety
-/// Unless it is being disabled, `base` must stay mapped for as long as it is the signal stack.
-unsafe fn set_signal_stack(base: *mut c_void, flags: c_int) {
-    let stack = libc::stack_t { ss_sp: base, ss_flags: flags, ss_size: SIGNAL_STACK_BYTES };
-    // SAFETY: the caller's promise.
-    unsafe { libc::sigaltstack(&stack, ptr::null_mut()) };
 }
 
 /// # Safety

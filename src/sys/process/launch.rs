@@ -3,10 +3,10 @@
 //! Until it execs, the child runs in our memory while our other threads carry on. It therefore
 //! takes no lock, allocates nothing, and makes raw system calls that no sanitizer can intercept.
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_long, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::atomic::{AtomicI32, AtomicU8, Ordering::Relaxed};
-use std::{io, ptr};
+use std::ptr;
 
 use nix::errno::Errno;
 
@@ -41,12 +41,6 @@ pub struct Launch<'a> {
     pub lifeline: &'a Lifeline,
 }
 
-pub struct Launched {
-    pub pid: i32,
-    /// Absent where the kernel or a seccomp filter refuses one.
-    pub pidfd: Option<OwnedFd>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     Clone,
@@ -57,27 +51,19 @@ pub enum Step {
     Exec,
 }
 
-const STEPS: [Step; 6] =
-    [Step::Clone, Step::Group, Step::Descriptors, Step::Affinity, Step::Directory, Step::Exec];
-
-pub struct LaunchError {
-    pub step: Step,
-    pub cause: io::Error,
-}
-
 struct Context<'a> {
     launch: &'a Launch<'a>,
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
-    failed_step: AtomicU8,
-    errno: AtomicI32,
+    /// Written by the child while the parent's thread sleeps.
+    failure: Cell<Option<(Step, Errno)>>,
 }
 
 unsafe extern "C" {
     static mut environ: *const *const c_char;
 
     // ThreadSanitizer intercepts `clone` and takes it for a fork, but not glibc's other name for it.
-    #[cfg_attr(target_env = "gnu", link_name = "__clone")]
+    #[link_name = "__clone"]
     fn clone(
         entry: extern "C" fn(*mut c_void) -> c_int,
         stack: *mut c_void,
@@ -88,14 +74,14 @@ unsafe extern "C" {
 }
 
 impl Launch<'_> {
-    /// Returns once the child has exec'd. A child that could not is reaped.
-    pub fn start(&self) -> Result<Launched, LaunchError> {
+    /// Returns once the child has exec'd. A child that could not is reaped. Gives its pid, and a
+    /// pidfd unless the kernel or a seccomp filter refuses one.
+    pub fn start(&self) -> Result<(i32, Option<OwnedFd>), (Step, Errno)> {
         let context = Context {
             launch: self,
             argv: pointers(self.argv).collect(),
             env: self.inherited_variables().chain(pointers(self.env)).collect(),
-            failed_step: AtomicU8::new(0),
-            errno: AtomicI32::new(0),
+            failure: Cell::new(None),
         };
         let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
         let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
@@ -109,7 +95,7 @@ impl Launch<'_> {
             let pid = Errno::result(pid)?;
             // SAFETY: the kernel has just made this descriptor for us.
             let pidfd = (pidfd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(pidfd) });
-            Ok::<_, Errno>(Launched { pid, pidfd })
+            Ok::<_, Errno>((pid, pidfd))
         };
 
         // None of the host's handlers may run in the child, which shares its memory.
@@ -117,21 +103,12 @@ impl Launch<'_> {
         let cloned = clone_with(libc::CLONE_PIDFD).or_else(|_| clone_with(0));
         swap_signal_mask(mask);
 
-        let launched =
-            cloned.map_err(|errno| LaunchError { step: Step::Clone, cause: errno.into() })?;
-        match context.errno.load(Relaxed) {
-            0 => Ok(Launched {
-                pidfd: launched.pidfd.and_then(|fd| above_stdio(fd).ok()),
-                ..launched
-            }),
-            errno => {
-                super::wait::reap(launched.pid, None);
-                Err(LaunchError {
-                    step: STEPS[usize::from(context.failed_step.load(Relaxed))],
-                    cause: io::Error::from_raw_os_error(errno),
-                })
-            }
+        let (pid, pidfd) = cloned.map_err(|errno| (Step::Clone, errno))?;
+        if let Some(failure) = context.failure.get() {
+            super::wait::reap(pid, None);
+            return Err(failure);
         }
+        Ok((pid, pidfd.and_then(|fd| above_stdio(fd).ok())))
     }
 
     fn inherited_variables(&self) -> impl Iterator<Item = *const c_char> {
@@ -172,14 +149,9 @@ extern "C" fn child_main(context: *mut c_void) -> c_int {
     // SAFETY: `start` passed its context, and is asleep.
     let context = unsafe { &*context.cast::<Context>() };
     // SAFETY: this is the child, with a descriptor table and signal handlers of its own.
-    let (step, errno) = unsafe {
-        match prepare(context.launch) {
-            Ok(()) => (Step::Exec, exec(context)),
-            Err(failure) => failure,
-        }
-    };
-    context.failed_step.store(step as u8, Relaxed);
-    context.errno.store(errno as i32, Relaxed);
+    let failure =
+        unsafe { prepare(context.launch).err().unwrap_or_else(|| (Step::Exec, exec(context))) };
+    context.failure.set(Some(failure));
     127
 }
 

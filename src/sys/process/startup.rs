@@ -108,7 +108,6 @@ pub fn take_descriptors() -> Option<Vec<OwnedFd>> {
 }
 
 /// The parent's only way to learn the code on an older kernel, if its host reaps the child.
-#[cfg(target_env = "gnu")]
 fn record_exit_code() {
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
@@ -128,9 +127,6 @@ fn record_exit_code() {
     // SAFETY: the handler is a plain function of a library that is never unloaded.
     unsafe { on_exit(record, std::ptr::null_mut()) };
 }
-
-#[cfg(not(target_env = "gnu"))]
-fn record_exit_code() {}
 
 #[cfg(test)]
 mod tests {

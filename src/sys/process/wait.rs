@@ -8,11 +8,12 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 
 /// How a process ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Ending {
     Code(i32),
     Signal(i32),
     /// The host reaped it, and the kernel kept no record.
+    #[default]
     Unknown,
 }
 
@@ -35,11 +36,8 @@ fn waitid(kind: libc::idtype_t, id: i32, flags: c_int) -> nix::Result<Option<(i3
 }
 
 /// Blocks until the child has ended, and leaves it unreaped.
-pub fn until_ended(pid: i32) -> Ending {
-    match waitid(libc::P_PID, pid, libc::WNOWAIT) {
-        Ok(Some((_, ending))) => ending,
-        _ => Ending::Unknown,
-    }
+pub fn until_ended(pid: i32) {
+    let _ = waitid(libc::P_PID, pid, libc::WNOWAIT);
 }
 
 /// For a child that has ended: whether a debugger has yet to let its parent reap it.

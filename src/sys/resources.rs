@@ -1,10 +1,11 @@
-//! How much memory and how many CPUs a pool can have.
+//! How much memory and how many CPUs this process can have, and how often memory ran out.
 
 use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
 
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::getppid;
+use once_cell::race::OnceBox;
 
 use crate::{Result, bail};
 
@@ -31,6 +32,22 @@ pub fn family_cpus() -> Option<usize> {
     let mask = sched_getaffinity(getppid()).ok()?;
     let allowed = (0..CpuSet::count()).filter(|&cpu| mask.is_set(cpu) == Ok(true)).count();
     cgroups("cpu").iter().filter_map(|group| cpu_quota(group)).chain([allowed]).min()
+}
+
+/// Out-of-memory kills in this process's cgroup and below it or, without cgroup v2, on the whole host.
+pub fn oom_kills() -> Option<u64> {
+    static COUNTER: OnceBox<PathBuf> = OnceBox::new();
+    read_oom_kills(COUNTER.get_or_init(|| oom_counter(&cgroups("memory")).into()))
+}
+
+/// Of the nearest group that has the memory controller; under Slurm that is not always the leaf.
+fn oom_counter(groups: &[PathBuf]) -> PathBuf {
+    let mut counters = groups.iter().map(|group| group.join("memory.events"));
+    counters.find(|counter| read_oom_kills(counter).is_some()).unwrap_or("/proc/vmstat".into())
+}
+
+fn read_oom_kills(counter: &Path) -> Option<u64> {
+    field(&read_to_string(counter).ok()?, "oom_kill")
 }
 
 /// The folders of this process's cgroup and its ancestors, in either version.
@@ -93,6 +110,17 @@ mod tests {
             std::fs::write(group.path().join(name), text).unwrap();
         }
         (memory_left(group.path()), cpu_quota(group.path()))
+    }
+
+    #[test]
+    fn the_nearest_group_with_a_counter_is_read() {
+        let root = tempfile::tempdir().unwrap();
+        let [step, job, other] = ["job/step", "job", "other"].map(|name| root.path().join(name));
+        std::fs::create_dir_all(&step).unwrap();
+        let events = "max 9\noom 4\noom_kill 3\noom_group_kill 1\n";
+        std::fs::write(job.join("memory.events"), events).unwrap();
+        assert_eq!(read_oom_kills(&oom_counter(&[step, job])), Some(3));
+        assert_eq!(oom_counter(&[other]), Path::new("/proc/vmstat"));
     }
 
     #[test]
