@@ -49,6 +49,14 @@ class References(unittest.TestCase):
                 used = {name for name in NAME.findall(text) if not name.endswith("_")}
                 self.assertEqual(used - known, set())
 
+    def test_the_map_of_the_code_names_files_that_exist(self) -> None:
+        named = re.findall(r"`([\w/]+\.rs|[\w/]+/)`", prose(ROOT / "docs/architecture.md"))
+        paths = [f"{path}/" for top in ("src", "tests") for path in (ROOT / top).glob("**/*")]
+        paths.append(f"{ROOT}/src/")
+        self.assertGreater(len(named), 50)
+        for name in named:
+            self.assertTrue(any(path.endswith(f"/{name.rstrip('/')}/") for path in paths), name)
+
     def test_every_error_has_a_section(self) -> None:
         header = (ROOT / "include/pcoord.h").read_text()
         errors = re.findall(r"^#define (PCOORD_ERR_\w+)", header, re.MULTILINE)

@@ -248,24 +248,24 @@ void allow_downfall(Soak &soak, const Stage &stage) {
 void kill_launcher(Soak &soak) {
   const bool restart_all = soak.random.coin();
   const uint32_t choice = soak.random.below(3);
-  const bool kills_keeper = choice != 0, kills_supervisor = choice != 1;
+  const bool kills_parent = choice != 0, kills_supervisor = choice != 1;
   soak.trial(
       [&](int64_t) { return Settings{"trial", restart_all}; },
       [&](Stage &stage) {
         const pid_t supervisor = stage.truth().supervisor;
         const Doomed doomed(stage.job_processes());
         allow_downfall(soak, stage);
-        if (!kills_keeper) {
+        if (!kills_parent) {
           soak.oracle.expect({"trial launcher: ", "the supervisor (" + pid_in_text(supervisor),
                               killed_by(SIGKILL)});
         }
         soak.oracle.allow({stage.launcher_says("the job was stopped by SIGKILL")}, 1);
         soak.catch_in_flight(stage, kAllParts);
         // Stopped first, so that neither can clean up after the other.
-        if (kills_keeper && kills_supervisor) soak.freeze(stage.keeper());
+        if (kills_parent && kills_supervisor) soak.freeze(stage.parent());
         if (kills_supervisor) soak.send(supervisor, SIGKILL);
-        if (kills_keeper) soak.send(stage.keeper(), SIGKILL);
-        stage.await_launcher(kills_keeper ? -SIGKILL : 1);
+        if (kills_parent) soak.send(stage.parent(), SIGKILL);
+        stage.await_launcher(kills_parent ? -SIGKILL : 1);
         doomed.await_end(soak.oracle);
       });
 }

@@ -65,7 +65,7 @@ void Soak::require_no_strays() {
   std::vector<pid_t> wanted;
   for (const Stage *stage : {&steady, &together}) {
     for (pid_t pid : stage->job_processes()) wanted.push_back(pid);
-    wanted.insert(wanted.end(), {stage->keeper(), stage->truth().server});
+    wanted.insert(wanted.end(), {stage->parent(), stage->truth().server});
   }
   require_only_processes(oracle, wanted);
 }

@@ -29,7 +29,7 @@ class Stage {
 
   GroundTruth &truth() const { return *page_.truth; }
   Relay &relay(Part part) { return *relays_[part]; }
-  pid_t keeper() const { return pcoord_process_pid(launcher_.get()); }
+  pid_t parent() const { return pcoord_process_pid(launcher_.get()); }
 
   // How statements begin.
   std::string rank_says(uint32_t rank, const std::string &topic = "") const;
@@ -39,7 +39,7 @@ class Stage {
   // Waits until every party to these parts has checked a result of work that began after now.
   void roll_call(const Parts &parts);
 
-  // A rank and what it has started; everything under the launcher's keeper.
+  // A rank and what it has started; everything under the launcher's parent process.
   std::vector<pid_t> family_of(uint32_t rank) const;
   std::vector<pid_t> job_processes() const;
 

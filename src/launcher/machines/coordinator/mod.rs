@@ -112,11 +112,7 @@ impl Coordinator {
     pub fn handle(&mut self, event: Event, now: Moment) {
         match (event, &mut self.phase) {
             (Event::Greeted(connection, greeting), _) => self.admit(connection, greeting, now),
-            (Event::Arrived(connection, incoming), _) => {
-                if let Err(why) = self.receive(connection, incoming, now) {
-                    self.lose(connection, why);
-                }
-            }
+            (Event::Arrived(connection, incoming), _) => self.receive(connection, incoming, now),
             (Event::Store(event), Phase::Running(job)) => job.hear_stores(event, now),
             (Event::Interrupt { signal }, Phase::Meeting(_)) => {
                 self.finish(Report::of_early_signal(signal), now);
@@ -154,7 +150,7 @@ impl Coordinator {
             Phase::Delivering { reminder, until } => {
                 if until.is_some_and(|until| until <= now) {
                     let left: Vec<_> = self.members.connected.keys().copied().collect();
-                    left.into_iter().for_each(|connection| self.lose(connection, String::new()));
+                    left.into_iter().for_each(|connection| _ = self.close(connection));
                 } else if !self.members.connected.is_empty() && reminder.is_due(now) {
                     let nodes = numbered("node", self.members.nodes());
                     let text = format!("the job has ended; waiting for {nodes} to take the report");
@@ -196,46 +192,38 @@ impl Coordinator {
         self.phase = Phase::Running(Box::new(Job::new(self.settings.clone(), layout, now)));
     }
 
-    /// The error says why the node is lost.
-    fn receive(
-        &mut self,
-        connection: ConnectionId,
-        incoming: Incoming<Note>,
-        now: Moment,
-    ) -> Result<(), String> {
-        let Some(member) = self.members.connected.get_mut(&connection) else { return Ok(()) };
-        let Some(mut note) = member.peer.receive(incoming, now)? else { return Ok(()) };
-        match (&mut self.phase, member.greeting.node) {
-            (Phase::Running(job), Some(node)) => {
-                if matches!(&note, Note::Rank(it) if !job.layout.ranks(node).contains(&it.rank())) {
-                    return Err("it spoke of another node's rank".to_owned());
-                }
-                if let Note::Rank(RankEvent::Ended(ending)) = &mut note {
-                    ending.at = member.peer.to_our_clock(ending.at);
-                }
-                if let (Note::GivingUp, Some(timeout)) = (&note, self.settings.node_timeout) {
-                    let why =
-                        format!("node {node} heard nothing from it for {}", show_duration(timeout));
-                    let last_heard = member.peer.last_sent().saturating_sub(timeout);
-                    job.from_nodes.push_back(News::Lost(Loss {
-                        node,
-                        culprit: 0,
-                        why,
-                        last_heard,
-                    }));
-                    self.members.remove(connection);
-                    self.actions.push_back(Action::Close(connection));
-                    return Ok(());
-                }
-                job.from_nodes.push_back(News::Note { node, note });
+    fn receive(&mut self, connection: ConnectionId, incoming: Incoming<Note>, now: Moment) {
+        let Some(member) = self.members.connected.get_mut(&connection) else { return };
+        let mut note = match member.peer.receive(incoming, now) {
+            Ok(note) => note.unwrap_or(Note::Heartbeat),
+            Err(why) => return self.lose(connection, why),
+        };
+        if let Note::Rank(RankEvent::Ended(ending)) = &mut note {
+            ending.at = member.peer.to_our_clock(ending.at);
+        }
+        match (&mut self.phase, member.greeting.node.unwrap_or(0), note) {
+            (Phase::Running(job), node, Note::Rank(it))
+                if job.layout.node_of(it.rank()) != node =>
+            {
+                self.lose(connection, "it spoke of another node's rank".to_owned())
             }
-            (Phase::Meeting(..), _) if matches!(note, Note::StatusWanted) => {
+            (Phase::Running(job), node, Note::GivingUp) => {
+                let timeout = self.settings.node_timeout.unwrap_or_default();
+                let why =
+                    format!("node {node} heard nothing from it for {}", show_duration(timeout));
+                let last_heard = member.peer.last_sent().saturating_sub(timeout);
+                job.from_nodes.push_back(News::Lost(Loss { node, culprit: 0, why, last_heard }));
+                self.close(connection);
+            }
+            (Phase::Running(job), node, note) => {
+                job.from_nodes.push_back(News::Note { node, note })
+            }
+            (Phase::Meeting(_), _, Note::StatusWanted) => {
                 let order = Order::Status(Snapshot::bare(&self.awaited()));
                 self.actions.push_back(Action::Send(vec![connection], order));
             }
             _ => {}
         }
-        Ok(())
     }
 
     fn exchange_heartbeats(&mut self, now: Moment) {
@@ -249,9 +237,13 @@ impl Coordinator {
         self.send_to_all(Order::Heartbeat);
     }
 
-    fn lose(&mut self, connection: ConnectionId, why: String) {
-        let Some(Member { greeting, peer }) = self.members.remove(connection) else { return };
+    fn close(&mut self, connection: ConnectionId) -> Option<Member> {
         self.actions.push_back(Action::Close(connection));
+        self.members.remove(connection)
+    }
+
+    fn lose(&mut self, connection: ConnectionId, why: String) {
+        let Some(Member { greeting, peer }) = self.close(connection) else { return };
         if let (Phase::Running(job), Some(node)) = (&mut self.phase, greeting.node) {
             let loss = Loss { node, culprit: node, why, last_heard: peer.last_heard };
             job.from_nodes.push_back(News::Lost(loss));
