@@ -11,6 +11,7 @@ use super::barrier;
 use super::options::{self, Options};
 use super::process::pcoord_exit_t;
 use super::registry::registered_name;
+use super::server::optional_duration;
 use super::status::pcoord_status_t;
 use super::worker::pcoord_worker_t;
 use crate::launcher::report::{Outcome, RankReport, Report};
@@ -185,12 +186,6 @@ impl OwnedReport {
     }
 }
 
-/// `None` for zero, which means the default.
-fn duration(millis: i64, name: &str) -> Result<Option<Duration>> {
-    Ok(Some(args::timeout(millis, name)?.unwrap_or(Duration::MAX))
-        .filter(|duration| !duration.is_zero()))
-}
-
 unsafe fn target(options: &pcoord_group_options_t) -> Result<Target> {
     // SAFETY: the caller's contract covers every pointer in the options.
     unsafe {
@@ -236,7 +231,7 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
             rules: Rules {
                 restart,
                 max_restarts: options.max_restarts,
-                backoff: duration(options.backoff_ms, "options.backoff_ms")?
+                backoff: optional_duration(options.backoff_ms, "options.backoff_ms")?
                     .unwrap_or(Rules::default().backoff),
                 no_retry_codes: args::array(
                     options.no_retry_codes,
@@ -244,7 +239,7 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
                     "options.no_retry_codes",
                 )?
                 .to_vec(),
-                grace: duration(options.grace_ms, "options.grace_ms")?
+                grace: optional_duration(options.grace_ms, "options.grace_ms")?
                     .unwrap_or(Rules::default().grace),
                 progress_timeout: duration(
                     options.progress_timeout_ms,

@@ -148,9 +148,11 @@ impl Report {
 
     fn consequences(&self) -> Vec<String> {
         let overran = |rank: &RankReport| rank.signal == Some(libc::SIGKILL);
+        let unstarted = |rank: &RankReport| rank.pid.is_none();
+        // Behind a program that cannot be started, the rest go without saying.
+        let could_start = self.cause.as_ref().is_none_or(|it| it.kind != CauseKind::NotStarted);
         let line = |what: &str, outcome: Outcome, include: &dyn Fn(&RankReport) -> bool| {
             let ranks = self.ranks.iter().filter(|rank| rank.outcome == outcome && include(rank));
-            let ranks = ranks.filter(|rank| rank.pid.is_some() || outcome == Outcome::Unknown);
             let mut numbers = ranks.map(|rank| rank.rank).peekable();
             numbers.peek()?;
             Some(format!("{what}: {}", numbered("rank", numbers)))
@@ -158,8 +160,13 @@ impl Report {
         let lines = [
             line("failed after losing a peer", Outcome::LostPeer, &|_| true),
             line("failed later", Outcome::FailedLater, &|_| true),
-            line("stopped by the launcher", Outcome::Stopped, &|rank| !overran(rank)),
-            line("stopped by the launcher with SIGKILL", Outcome::Stopped, &overran),
+            line("stopped by the launcher", Outcome::Stopped, &|rank| {
+                !overran(rank) && !unstarted(rank)
+            }),
+            line("stopped by the launcher with SIGKILL", Outcome::Stopped, &|rank| {
+                overran(rank) && !unstarted(rank)
+            }),
+            line("never started", Outcome::Stopped, &|rank| unstarted(rank) && could_start),
             line("out of reach", Outcome::Unknown, &|_| true),
         ];
         lines.into_iter().flatten().collect()

@@ -193,6 +193,7 @@ class Nodes(LaunchTest):
         nodes = [self.node(0, *shell("exit 3")), self.node(1, "--grace", "0s", program)]
         for node in nodes:
             self.assertEqual(node.ends_with(3).outcomes, ["cause", "stopped"])
+            self.assertIn("never started: rank 1", node.text)
 
     def test_a_killed_launcher_takes_an_exec_that_never_returns_with_it(self):
         program, _ = self.slow_program()
