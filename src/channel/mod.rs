@@ -112,6 +112,11 @@ impl Channel {
         Self { address, end: ProcessLocal::new(end) }
     }
 
+    /// False in a fork of the process that made it.
+    pub fn is_here(&self) -> bool {
+        self.end.is_here()
+    }
+
     pub fn address(&self) -> &str {
         &self.address
     }

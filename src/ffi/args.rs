@@ -27,6 +27,12 @@ pub(super) unsafe fn take<T>(pointer: *const T) -> Option<Box<T>> {
     (!pointer.is_null()).then(|| unsafe { Box::from_raw(pointer.cast_mut()) })
 }
 
+/// As `take`, but leaves a handle alone unless it `is_ours`, as one is not in a fork.
+pub(super) unsafe fn take_if<T>(pointer: *const T, is_ours: fn(&T) -> bool) -> Option<Box<T>> {
+    // SAFETY: the caller's contract.
+    unsafe { pointer.as_ref().is_some_and(is_ours).then(|| take(pointer))? }
+}
+
 /// `None` for NULL.
 #[inline]
 pub(super) unsafe fn optional_c_bytes<'a>(pointer: *const c_char) -> Option<&'a [u8]> {

@@ -308,11 +308,7 @@ pub unsafe extern "C" fn pcoord_channel_shutdown(
 pub unsafe extern "C" fn pcoord_channel_destroy(channel: *mut pcoord_channel_t) {
     barrier::value("pcoord_channel_destroy", (), || {
         // SAFETY: the header's contract.
-        if unsafe { channel.as_ref() }.is_some_and(|handle| handle.is_lent) {
-            return Ok(());
-        }
-        // SAFETY: the header's contract.
-        drop(unsafe { args::take(channel) });
+        drop(unsafe { args::take_if(channel, |it| !it.is_lent && it.channel.is_here()) });
         Ok(())
     })
 }

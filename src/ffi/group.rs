@@ -334,8 +334,7 @@ pub unsafe extern "C" fn pcoord_group_shutdown(
 pub unsafe extern "C" fn pcoord_group_destroy(group: *mut pcoord_group_t) {
     barrier::value("pcoord_group_destroy", (), || {
         // SAFETY: the header's contract.
-        let handle = unsafe { args::take(group) };
-        let group = handle.as_ref().and_then(|handle| handle.group.get().ok());
-        group.map_or(Ok(()), |group| group.shutdown(DESTROY_GRACE).map(drop))
+        let handle = unsafe { args::take_if(group, |it| it.group.is_here()) };
+        handle.map_or(Ok(()), |handle| handle.group.get()?.shutdown(DESTROY_GRACE).map(drop))
     })
 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, Weak};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, TryLockError, Weak};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout};
@@ -318,7 +318,10 @@ impl Core {
 pub fn reap_orphans() -> bool {
     let global = GLOBAL.get();
     loop {
-        let Ok(no_spawning) = global.reaping.try_write() else { return false };
+        let no_spawning = global.reaping.try_write();
+        if matches!(no_spawning, Err(TryLockError::WouldBlock)) {
+            return false;
+        }
         let Some((pid, ending)) = wait::any_ended() else { return true };
         let monitor = global.monitor.lock().upgrade();
         let ours = monitor.as_ref().and_then(|monitor| {

@@ -66,7 +66,10 @@ TEST(a_forked_child_can_be_the_simulator) {
     CHECK_OK(send_text(simulator, "forked"));
     CHECK_STATUS(receive(simulator, PATIENCE_MS), PCOORD_DONE);
     CHECK_ERROR(receive(trainer, PATIENCE_MS), PCOORD_ERR_INVALID, "forked");
-    CHECK_ERROR(pcoord_channel_shutdown(trainer), PCOORD_ERR_INVALID, "forked");
+    for (int turn = 0; turn < 2; turn++) {
+      pcoord_channel_destroy(trainer);
+      CHECK_ERROR(pcoord_channel_shutdown(trainer), PCOORD_ERR_INVALID, "forked");
+    }
     pcoord_channel_destroy(trainer);
     _exit(0);
   }

@@ -291,6 +291,30 @@ TEST(a_parent_killed_in_the_middle_of_spawning_leaves_nothing) {
   }
 }
 
+// A write lease holds up any exec of the file, as a stalled file system does.
+TEST(a_child_that_is_stuck_in_its_exec_dies_with_its_parent) {
+  enter_scratch_folder();
+  run(shell("cp /bin/true slow"), PCOORD_OK);
+  sigset_t lease_is_wanted;
+  sigemptyset(&lease_is_wanted);
+  sigaddset(&lease_is_wanted, SIGIO);
+  CHECK_EQ(pthread_sigmask(SIG_BLOCK, &lease_is_wanted, NULL), 0);
+  int lease = open("slow", O_RDONLY | O_CLOEXEC), ends[2];
+  CHECK(fcntl(lease, F_SETLEASE, F_WRLCK) == 0 && pipe2(ends, O_CLOEXEC) == 0);
+  pid_t host = fork();
+  if (host == 0) {
+    dup2(ends[1], STDOUT_FILENO);
+    spawn(program("./slow", NULL));
+    _exit(1);
+  }
+  close(ends[1]);
+  CHECK_EQ(sigwaitinfo(&lease_is_wanted, NULL), SIGIO);
+  CHECK(kill(host, SIGKILL) == 0 && waitpid(host, NULL, 0) == host);
+  // Sooner than the 45 s after which the kernel breaks a lease, and so lets the child go.
+  CHECK_EQ(poll(&(struct pollfd){.fd = ends[0], .events = POLLIN}, 1, 30000), 1);
+  CHECK(!*read_all(ends[0]));
+}
+
 static void *spawn_and_join_many(void *first_code) {
   for (intptr_t code = (intptr_t)first_code; code < (intptr_t)first_code + 25; code++) {
     char script[64];

@@ -318,7 +318,7 @@ pub unsafe extern "C" fn pcoord_unity_shutdown(
 pub unsafe extern "C" fn pcoord_unity_destroy(unity: *mut pcoord_unity_t) {
     barrier::value("pcoord_unity_destroy", (), || {
         // SAFETY: the header's contract.
-        drop(unsafe { args::take(unity) });
+        drop(unsafe { args::take_if(unity, |it| it.view.is_here()) });
         Ok(())
     })
 }

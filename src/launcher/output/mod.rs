@@ -170,16 +170,30 @@ impl Output {
         }
     }
 
-    pub fn attach(&self, child: &Child, source: Source) -> Result<Streams> {
+    /// This can block, so it comes before the rank's process exists.
+    pub fn open_logs(&self, rank: u32) -> Result<[Option<Log>; 2]> {
+        let open = |suffix| {
+            let path = self.log_dir.as_ref().map(|dir| dir.join(format!("rank-{rank}.{suffix}")));
+            path.map(|path| Log::open(&path, self.timestamps)).transpose()
+        };
+        Ok([open("out")?, open("err")?])
+    }
+
+    pub fn attach(
+        &self,
+        child: &Child,
+        source: Source,
+        [out, err]: [Option<Log>; 2],
+    ) -> Result<Streams> {
         let stdout = self.next_id.fetch_add(2, Relaxed);
         let streams = Streams { stdout, stderr: stdout + 1 };
         self.shared.state.lock().tails.insert(streams.stderr, StderrTail::default());
-        for (id, stream, console) in [
-            (streams.stdout, process::Stream::Stdout, Console::Stdout),
-            (streams.stderr, process::Stream::Stderr, Console::Stderr),
+        for (id, stream, console, log) in [
+            (streams.stdout, process::Stream::Stdout, Console::Stdout, out),
+            (streams.stderr, process::Stream::Stderr, Console::Stderr, err),
         ] {
             if let Some(fd) = child.take_pipe(stream) {
-                let mut stream = self.open(fd, console, source)?;
+                let mut stream = self.open(fd, console, source, log)?;
                 let mut state = self.shared.state.lock();
                 if let Some(log) = stream.log.as_mut().filter(|_| self.timestamps) {
                     state.unwritten.push(log.entry(heading(source, child.pid()).as_bytes(), true));
@@ -192,15 +206,19 @@ impl Output {
         Ok(streams)
     }
 
-    fn open(&self, fd: OwnedFd, console: Console, source: Source) -> Result<Stream> {
+    fn open(
+        &self,
+        fd: OwnedFd,
+        console: Console,
+        source: Source,
+        log: Option<Log>,
+    ) -> Result<Stream> {
         fcntl(&fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).doing("preparing a rank's output")?;
         let Source { rank, world_size, .. } = source;
-        let (console_is_terminal, suffix) = match console {
-            Console::Stdout => (io::stdout().is_terminal(), "out"),
-            Console::Stderr => (io::stderr().is_terminal(), "err"),
+        let console_is_terminal = match console {
+            Console::Stdout => io::stdout().is_terminal(),
+            Console::Stderr => io::stderr().is_terminal(),
         };
-        let open_log =
-            |dir: &PathBuf| Log::open(&dir.join(format!("rank-{rank}.{suffix}")), self.timestamps);
         Ok(Stream {
             fd,
             console,
@@ -209,7 +227,7 @@ impl Output {
                 true => labels::label(rank, world_size, console_is_terminal && self.coloured),
                 false => Vec::new(),
             },
-            log: self.log_dir.as_ref().map(open_log).transpose()?,
+            log,
             filter: source.has_terminal.then(ColourFilter::default),
             held: Default::default(),
         })

@@ -127,6 +127,10 @@ impl<'a> Ranks<'a> {
             self.starting =
                 Some(Starting { ranks, outcomes, since: Instant::now(), is_explained: false });
         }
+        self.take_started();
+    }
+
+    fn take_started(&mut self) {
         while let Some(starting) = &mut self.starting {
             let Some(&rank) = starting.ranks.front() else {
                 let _ = self.shared.started.set(Ok(()));
@@ -204,6 +208,7 @@ impl<'a> Ranks<'a> {
 
     /// A rank gets one such signal. Later calls can only bring its SIGKILL forward.
     fn stop(&mut self, signal: i32, orderly: bool, spared: Option<u32>) {
+        self.take_started();
         let instant = Instant::now();
         let signal = if signal == libc::SIGPIPE { libc::SIGTERM } else { signal };
         for (number, rank) in &mut self.running {

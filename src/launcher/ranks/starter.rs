@@ -70,6 +70,7 @@ impl Starter {
         let Some(output) = self.shared.output.get() else {
             return Ok(Rank::new(self.command(rank, restarts, attempt)?.spawn()?, None));
         };
+        let logs = output.open_logs(rank)?;
         let spawn = |with_terminals| {
             let mut command = self.command(rank, restarts, attempt)?;
             (command.stdio[1], command.stdio[2]) = output.stdio(with_terminals);
@@ -81,7 +82,7 @@ impl Starter {
         };
         let (world_size, attempt) = (self.plan.layout.world_size(), attempt.number);
         let source = Source { rank, world_size, attempt, restarts, has_terminal };
-        let streams = output.attach(&child, source)?;
+        let streams = output.attach(&child, source, logs)?;
         Ok(Rank::new(child, Some(streams)))
     }
 

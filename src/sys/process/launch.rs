@@ -168,14 +168,14 @@ unsafe fn prepare(launch: &Launch) -> Result<(), (Step, Errno)> {
         .and_then(|_| raw!(SYS_getpid))
         .and_then(|pid| launch.lifeline.arm(pid as i32))
         .map_err(during(Step::Group))?;
+        if let Some(directory) = launch.base_directory {
+            raw!(SYS_fchdir, directory.as_raw_fd()).map_err(during(Step::Directory))?;
+        }
         arrange_descriptors(launch).map_err(during(Step::Descriptors))?;
         if !launch.cpu_mask.is_empty() {
             let mask = launch.cpu_mask;
             raw!(SYS_sched_setaffinity, 0, size_of_val(mask), mask.as_ptr())
                 .map_err(during(Step::Affinity))?;
-        }
-        if let Some(directory) = launch.base_directory {
-            raw!(SYS_fchdir, directory.as_raw_fd()).map_err(during(Step::Directory))?;
         }
         if let Some(cwd) = launch.cwd {
             raw!(SYS_chdir, cwd.as_ptr()).map_err(during(Step::Directory))?;
@@ -214,13 +214,20 @@ unsafe fn arrange_descriptors(launch: &Launch) -> nix::Result<()> {
                 raw!(SYS_dup3, source.as_raw_fd(), target, 0)?;
             }
         }
-        if raw!(SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC).is_err() {
-            for fd in 3..descriptor_table_size() {
-                let _ = raw!(SYS_fcntl, fd, libc::F_SETFD, libc::FD_CLOEXEC);
+        // Not left to the exec: one that waits on a file system would hold the host's sockets open,
+        // and its lifelines, and so outlive it.
+        let mut first = 3;
+        loop {
+            let kept = launch.keep.iter().map(|fd| fd.as_raw_fd() as u64);
+            let kept = kept.filter(|fd| *fd >= first).min();
+            let last = kept.map_or(u32::MAX.into(), |fd| fd - 1);
+            if first <= last && raw!(SYS_close_range, first, last, 0).is_err() {
+                (first..kept.unwrap_or_else(descriptor_table_size))
+                    .for_each(|fd| _ = raw!(SYS_close, fd));
             }
-        }
-        for fd in launch.keep {
-            raw!(SYS_fcntl, fd.as_raw_fd(), libc::F_SETFD, 0)?;
+            let Some(kept) = kept else { break };
+            raw!(SYS_fcntl, kept, libc::F_SETFD, 0)?;
+            first = kept + 1;
         }
     }
     Ok(())
