@@ -241,7 +241,7 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
                 .to_vec(),
                 grace: optional_duration(options.grace_ms, "options.grace_ms")?
                     .unwrap_or(Rules::default().grace),
-                progress_timeout: duration(
+                progress_timeout: optional_duration(
                     options.progress_timeout_ms,
                     "options.progress_timeout_ms",
                 )?
