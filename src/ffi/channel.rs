@@ -306,9 +306,8 @@ pub unsafe extern "C" fn pcoord_channel_shutdown(
 /// In a forked child it does nothing, and sends, waits and shutdown are PCOORD_ERR_INVALID.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_channel_destroy(channel: *mut pcoord_channel_t) {
-    barrier::value("pcoord_channel_destroy", (), || {
+    barrier::void("pcoord_channel_destroy", || {
         // SAFETY: the header's contract.
         drop(unsafe { args::take_if(channel, |it| !it.is_lent && it.channel.is_here()) });
-        Ok(())
     })
 }

@@ -213,6 +213,11 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
     if options.backoff_ms < 0 {
         bail!(Invalid, "options.backoff_ms is {}; it must be 0 or more", options.backoff_ms);
     }
+    let backoff = optional_duration(options.backoff_ms, "options.backoff_ms")?;
+    let grace = optional_duration(options.grace_ms, "options.grace_ms")?;
+    let progress = optional_duration(options.progress_timeout_ms, "options.progress_timeout_ms")?;
+    let (codes, count) = (options.no_retry_codes, options.no_retry_count);
+    let (is_labelled, defaults) = (flags & PCOORD_GROUP_LABEL_OUTPUT != 0, Rules::default());
     // SAFETY: the caller's contract covers every pointer in the options.
     unsafe {
         let path =
@@ -223,30 +228,15 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
             log_dir: path(options.log_dir).map(|dir| std::path::absolute(&dir).unwrap_or(dir)),
             bind_cpus: flags & PCOORD_GROUP_BIND_CPUS != 0,
             torch_store: flags & PCOORD_GROUP_TORCH_STORE != 0,
-            lines: if flags & PCOORD_GROUP_LABEL_OUTPUT != 0 {
-                Lines::Labelled
-            } else {
-                Lines::Direct
-            },
+            lines: if is_labelled { Lines::Labelled } else { Lines::Direct },
             rules: Rules {
                 restart,
                 max_restarts: options.max_restarts,
-                backoff: optional_duration(options.backoff_ms, "options.backoff_ms")?
-                    .unwrap_or(Rules::default().backoff),
-                no_retry_codes: args::array(
-                    options.no_retry_codes,
-                    options.no_retry_count,
-                    "options.no_retry_codes",
-                )?
-                .to_vec(),
-                grace: optional_duration(options.grace_ms, "options.grace_ms")?
-                    .unwrap_or(Rules::default().grace),
-                progress_timeout: optional_duration(
-                    options.progress_timeout_ms,
-                    "options.progress_timeout_ms",
-                )?
-                .filter(|timeout| *timeout != Duration::MAX),
-                ..Rules::default()
+                backoff: backoff.unwrap_or(defaults.backoff),
+                no_retry_codes: args::array(codes, count, "options.no_retry_codes")?.to_vec(),
+                grace: grace.unwrap_or(defaults.grace),
+                progress_timeout: progress.filter(|timeout| *timeout != Duration::MAX),
+                ..defaults
             },
             ..Config::new(target(options)?, options.ranks)
         })

@@ -238,13 +238,12 @@ pub unsafe extern "C" fn pcoord_job_shutdown(
 /// Waits for a running callback, shuts down with a linger of 60 s, and frees the job and its store.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_job_destroy(job: *mut pcoord_job_t) {
-    barrier::value("pcoord_job_destroy", (), || {
+    barrier::void("pcoord_job_destroy", || {
         // SAFETY: the header's contract.
         if let Some(job) = unsafe { job.as_ref() } {
             job.job.finish();
         }
         // SAFETY: the header's contract, and no callback can be using the handle any more.
         drop(unsafe { args::take(job) });
-        Ok(())
     })
 }

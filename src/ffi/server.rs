@@ -129,9 +129,8 @@ pub unsafe extern "C" fn pcoord_server_shutdown(
 /// Shuts down with a linger of 0, and frees the server.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_server_destroy(server: *mut pcoord_server_t) {
-    barrier::value("pcoord_server_destroy", (), || {
+    barrier::void("pcoord_server_destroy", || {
         // SAFETY: the header's contract.
         drop(unsafe { args::take(server) });
-        Ok(())
     })
 }

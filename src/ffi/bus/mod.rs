@@ -294,13 +294,12 @@ pub unsafe extern "C" fn pcoord_bus_recv(
 /// Frees an event from pcoord_bus_recv, from any thread, even after the bus is destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_event_release(event: *const pcoord_event_t) {
-    barrier::value("pcoord_event_release", (), || {
+    barrier::void("pcoord_event_release", || {
         if !event.is_null() {
             // SAFETY: every such event is the first field of an `OwnedEvent`, whose `Event` is moved
             // out of the memory that it owns before it frees that.
             drop(unsafe { (&raw const (*event.cast::<OwnedEvent>()).event).read() });
         }
-        Ok(())
     })
 }
 
@@ -336,15 +335,14 @@ pub unsafe extern "C" fn pcoord_bus_shutdown(
 /// In a forked child it does nothing, and other calls are PCOORD_ERR_INVALID.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_bus_destroy(bus: *mut pcoord_bus_t) {
-    barrier::value("pcoord_bus_destroy", (), || {
+    barrier::void("pcoord_bus_destroy", || {
         // SAFETY: the header's contract.
         let Some(Ok(running)) = (unsafe { bus.as_ref() }).map(|it| it.bus.get()) else {
-            return Ok(());
+            return;
         };
         // A running handler may use the handle, so it is freed only once that has returned.
         running.finish();
         // SAFETY: the header's contract.
         drop(unsafe { args::take(bus) });
-        Ok(())
     })
 }

@@ -116,9 +116,8 @@ pub unsafe extern "C" fn pcoord_bus_stats(
 /// Frees statistics, from any thread, even after the bus is destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_bus_stats_release(stats: *const pcoord_bus_stats_t) {
-    barrier::value("pcoord_bus_stats_release", (), || {
+    barrier::void("pcoord_bus_stats_release", || {
         // SAFETY: it is the first field of a boxed `OwnedStats`.
         drop(unsafe { args::take(stats.cast::<OwnedStats>()) });
-        Ok(())
     })
 }

@@ -316,9 +316,8 @@ pub unsafe extern "C" fn pcoord_unity_shutdown(
 /// Shuts down with a grace of 5 s, and frees. In a forked child it does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_unity_destroy(unity: *mut pcoord_unity_t) {
-    barrier::value("pcoord_unity_destroy", (), || {
+    barrier::void("pcoord_unity_destroy", || {
         // SAFETY: the header's contract.
         drop(unsafe { args::take_if(unity, |it| it.view.is_here()) });
-        Ok(())
     })
 }

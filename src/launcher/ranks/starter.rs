@@ -61,7 +61,7 @@ impl Starter {
                 }
             }
         });
-        let _ = thread.map_err(|error| failures.send(Err(error)));
+        let _ = thread.map_err(|error| drop(failures.send(Err(error))));
         outcomes
     }
 
