@@ -48,11 +48,22 @@ pub fn c_string(text: &str) -> CString {
 
 /// "rank 3" or "ranks 0-2, 5", from ascending numbers and the singular noun.
 pub fn numbered(noun: &str, numbers: impl IntoIterator<Item = u32>) -> String {
-    let mut runs: Vec<(u32, u32)> = Vec::new();
-    for number in numbers {
+    numbered_ranges(noun, numbers.into_iter().map(|number| (number, number)), usize::MAX)
+}
+
+/// The same from inclusive ranges, which may touch. What follows `most` runs is only counted.
+pub fn numbered_ranges(
+    noun: &str,
+    ranges: impl IntoIterator<Item = (u32, u32)>,
+    most: usize,
+) -> String {
+    let (mut runs, mut more) = (Vec::<(u32, u32)>::new(), 0);
+    for (first, last) in ranges {
+        let full = runs.len() == most;
         match runs.last_mut() {
-            Some((_, last)) if last.checked_add(1) == Some(number) => *last = number,
-            _ => runs.push((number, number)),
+            Some((_, end)) if end.checked_add(1) == Some(first) => *end = last,
+            _ if full => more += u64::from(last - first) + 1,
+            _ => runs.push((first, last)),
         }
     }
     let mut list = match runs[..] {
@@ -66,7 +77,7 @@ pub fn numbered(noun: &str, numbers: impl IntoIterator<Item = u32>) -> String {
             let _ = write!(list, "-{last}");
         }
     }
-    list
+    if more > 0 { format!("{list} and {more} more") } else { list }
 }
 
 #[cfg(test)]

@@ -1,7 +1,5 @@
 //! Keys and sets of ranks, as messages show them.
 
-use std::fmt::Write;
-
 use super::request::GROUP_KEYS;
 use crate::text;
 
@@ -15,31 +13,7 @@ pub fn ranks_text(ranks: impl IntoIterator<Item = u32>) -> String {
 
 /// As [`ranks_text`], from ascending inclusive ranges, which may touch.
 pub(super) fn ranges_text(ranges: impl IntoIterator<Item = (u32, u32)>) -> String {
-    let mut shown: Vec<(u32, u32)> = Vec::new();
-    let mut more = 0u64;
-    for (first, last) in ranges {
-        let full = shown.len() == MAX_RANGES;
-        match shown.last_mut() {
-            Some((_, end)) if end.checked_add(1) == Some(first) => *end = last,
-            _ if full => more += u64::from(last - first) + 1,
-            _ => shown.push((first, last)),
-        }
-    }
-    let mut text = String::from(match shown[..] {
-        [] => "no rank",
-        [(first, last)] if first == last => "rank",
-        _ => "ranks",
-    });
-    for (index, &(first, last)) in shown.iter().enumerate() {
-        let _ = write!(text, "{} {first}", if index == 0 { "" } else { "," });
-        if last > first {
-            let _ = write!(text, "-{last}");
-        }
-    }
-    if more > 0 {
-        let _ = write!(text, " and {more} more");
-    }
-    text
+    text::numbered_ranges("rank", ranges, MAX_RANGES)
 }
 
 /// A key or name in quotes: printable, of bounded length, and without a subgroup's hidden prefix.
@@ -55,11 +29,11 @@ pub fn quoted(key: &[u8]) -> String {
 pub fn keys_text<K: AsRef<[u8]>>(keys: impl ExactSizeIterator<Item = K>) -> String {
     let count = keys.len();
     let listed: Vec<String> = keys.take(MAX_LISTED).map(|key| quoted(key.as_ref())).collect();
-    let mut text = format!("{} {}", if count == 1 { "key" } else { "keys" }, listed.join(", "));
-    if count > MAX_LISTED {
-        let _ = write!(text, " and {} more", count - MAX_LISTED);
+    match (count, listed.join(", ")) {
+        (1, key) => format!("key {key}"),
+        (..=MAX_LISTED, keys) => format!("keys {keys}"),
+        (_, keys) => format!("keys {keys} and {} more", count - MAX_LISTED),
     }
-    text
 }
 
 #[cfg(test)]

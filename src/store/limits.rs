@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::describe::quoted;
-use super::request::{Claim, Part, Request};
+use super::request::{Claim, Request};
 use super::wording;
 use crate::sys::allocate;
 use crate::text::printable;
@@ -130,19 +130,25 @@ pub fn check_key_count(keys: usize) -> Result<()> {
 
 /// Clients run this before they send, and the server again.
 pub(super) fn check_sizes(request: &Request<'_>, max_key: usize, max_value: usize) -> Result<()> {
-    let mut keys = 0;
-    request.try_for_each_part(|part, len| match part {
-        Part::Key => {
-            keys += 1;
-            within("the key", len, max_key)
+    let (mut keys, mut total) = (0, 0);
+    let mut check = |key: &[u8], value_len| {
+        within("the key", key.len(), max_key)?;
+        within("the value", value_len, max_value)?;
+        (keys, total) = (keys + 1, total + key.len() + value_len);
+        Result::<()>::Ok(())
+    };
+    match request {
+        Request::MultiGet { keys } | Request::Wait { keys } => {
+            keys.iter().try_for_each(|key| check(key, 0))
         }
-        Part::Value => within("the value", len, max_value),
-    })?;
+        Request::MultiSet { pairs } => pairs.iter().try_for_each(|(k, v)| check(k, v.len())),
+        _ => request.subject().map_or(Ok(()), |(_, name, len)| check(name, len)),
+    }?;
     check_key_count(keys)?;
     if let Request::CompareSet { expected: Some(expected), .. } = request {
         within("the expected value", expected.len(), max_value)?;
     }
-    within("the request", request.payload_len(), max_payload(max_value))
+    within("the request", total, max_payload(max_value))
 }
 
 /// What is kept of the reason for an abort or a loss.

@@ -12,7 +12,6 @@ pub mod wire;
 mod wording;
 
 pub use client::{Store, StoreOptions, Watch};
-pub use describe::ranks_text;
 pub use limits::Limits;
 pub use server::{Notice, Observer, Server, ServerOptions};
 pub use status::{AFTERSHOCK, RoundStatus, Verdict};

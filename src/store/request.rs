@@ -1,6 +1,5 @@
 //! The one vocabulary of the client, its back ends, the native wire format and the state machine.
 
-use std::convert::Infallible;
 use std::fmt;
 use std::time::Duration;
 
@@ -73,77 +72,50 @@ impl Request<'_> {
         )
     }
 
-    /// The bytes in its keys and values.
-    pub fn payload_len(&self) -> usize {
-        let mut total = 0usize;
-        let Ok(()) = self.try_for_each_part::<Infallible>(|_, len| {
-            total = total.saturating_add(len);
-            Ok(())
-        });
-        total
-    }
-
-    /// No less than its size in any protocol.
-    pub fn encoded_len(&self) -> usize {
-        const FRAMING: usize = 4096;
-        let more = match self {
-            Self::CompareSet { expected, .. } => expected.map_or(0, <[u8]>::len),
-            Self::MultiGet { keys } | Self::Wait { keys } => 16 * keys.len(),
-            Self::MultiSet { pairs } => 32 * pairs.len(),
-            _ => 0,
-        };
-        self.payload_len() + more + FRAMING
-    }
-
-    /// Shows `visit` every key or name, and every value, that the request carries.
-    pub fn try_for_each_part<E>(
-        &self,
-        mut visit: impl FnMut(Part, usize) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let mut pair = |key: &[u8], len: usize| {
-            visit(Part::Key, key.len())?;
-            visit(Part::Value, len)
-        };
-        match self {
+    /// If it is about one key, prefix, queue or round: which of these, its name, and the length of
+    /// the value that it carries.
+    #[inline]
+    pub fn subject(&self) -> Option<(&'static str, &[u8], usize)> {
+        Some(match *self {
             Self::Set { key, value }
             | Self::Append { key, value }
-            | Self::QueuePush { name: key, value, .. }
-            | Self::CompareSet { key, desired: value, .. } => pair(key, value.len()),
-            Self::Arrive { name, collective: Collective::Broadcast { len, .. }, .. } => {
-                pair(name, usize::try_from(*len).unwrap_or(usize::MAX))
+            | Self::CompareSet { key, desired: value, .. } => ("key", key, value.len()),
+            Self::Get { key } | Self::Add { key, .. } | Self::Delete { key } => ("key", key, 0),
+            Self::MultiGet { ref keys } | Self::Wait { ref keys } if keys.len() == 1 => {
+                ("key", keys[0], 0)
             }
-            Self::Arrive { name, collective: Collective::Allgatherv, data, .. } => {
-                pair(name, data.len().saturating_sub(size_of::<u32>()))
+            Self::List { prefix } | Self::DeletePrefix { prefix } => ("prefix", prefix, 0),
+            Self::QueuePush { name, value, .. } => ("queue", name, value.len()),
+            Self::QueuePop { name } | Self::QueueLen { name } => ("queue", name, 0),
+            Self::Arrive { name, collective, data, .. } => {
+                let len = match collective {
+                    Collective::Broadcast { len, .. } => usize::try_from(len).unwrap_or(usize::MAX),
+                    Collective::Allgatherv => data.len().saturating_sub(size_of::<u32>()),
+                    _ => data.len(),
+                };
+                (collective.name(), name, len)
             }
-            Self::Arrive { name, data, .. } => pair(name, data.len()),
-            Self::Get { key }
-            | Self::Add { key, .. }
-            | Self::Delete { key }
-            | Self::List { prefix: key }
-            | Self::DeletePrefix { prefix: key }
-            | Self::QueuePop { name: key }
-            | Self::QueueLen { name: key } => pair(key, 0),
+            _ => return None,
+        })
+    }
+
+    /// No less than its size in any protocol, once its sizes have been checked.
+    pub fn encoded_len(&self) -> usize {
+        const FRAMING: usize = 4096;
+        let len = match self {
             Self::MultiGet { keys } | Self::Wait { keys } => {
-                keys.iter().try_for_each(|key| pair(key, 0))
+                keys.iter().map(|key| 16 + key.len()).sum()
             }
             Self::MultiSet { pairs } => {
-                pairs.iter().try_for_each(|(key, value)| pair(key, value.len()))
+                pairs.iter().map(|(key, value)| 32 + key.len() + value.len()).sum()
             }
-            Self::WaitForMembers
-            | Self::Events { .. }
-            | Self::Status
-            | Self::Settle { .. }
-            | Self::Abort { .. }
-            | Self::Stop { .. } => Ok(()),
-        }
+            Self::CompareSet { key, expected: Some(expected), desired } => {
+                key.len() + expected.len() + desired.len()
+            }
+            _ => self.subject().map_or(0, |(_, name, len)| name.len() + len),
+        };
+        len + FRAMING
     }
-}
-
-/// Which limit a piece of a request falls under.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
-    Key,
-    Value,
 }
 
 /// What a rank asks of a round.

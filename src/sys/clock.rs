@@ -25,7 +25,7 @@ pub fn monotonic_ns() -> u64 {
 }
 
 /// A reading of the clock. The processes of one job on one host can compare theirs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Instant(u64);
 
 impl Instant {

@@ -114,8 +114,8 @@ fn the_launcher_hears_of_an_abort_and_hands_out_the_attempt() {
         ServerOptions { attempt: 3, observer: Some(observer), ..ServerOptions::default() };
     let server = supervise(2, options);
     let store = join(&server, 0, 2);
-    assert_eq!((store.attempt(), store.restarts()), (3, 0));
-    assert!(store.local_ip().unwrap().is_loopback());
+    assert_eq!((store.status(soon()).unwrap().attempt, store.restarts()), (3, 0));
+    assert!(store.local_ip().is_loopback());
     let absent = store.wait_for_members(Deadline::after(Duration::from_millis(10))).unwrap_err();
     assert_eq!(absent.message, "timed out waiting for rank 1 of 2 to join");
 

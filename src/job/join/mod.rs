@@ -110,12 +110,11 @@ fn host_ip(
     let toward_store = store.local_ip();
     match plan.chosen_ip {
         Some(ip) => Ok(ip),
-        None if is_one_node => {
-            Ok(toward_store.filter(IpAddr::is_loopback).unwrap_or(Ipv4Addr::LOCALHOST.into()))
-        }
+        None if is_one_node && toward_store.is_loopback() => Ok(toward_store),
+        None if is_one_node => Ok(Ipv4Addr::LOCALHOST.into()),
         None => {
             let interfaces = Interfaces::of_this_host()?;
-            let mut candidates = [proven, toward_store]
+            let mut candidates = [proven, Some(toward_store)]
                 .into_iter()
                 .flatten()
                 .chain(interfaces.outward().map(|each| each.ip));

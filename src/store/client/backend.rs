@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use super::unconfirmed::Unconfirmed;
@@ -53,15 +52,15 @@ impl StoreOptions {
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub deadline: Deadline,
-    /// For a call through a view or subgroup: set when that handle is shut down.
-    pub closed: Option<&'a AtomicBool>,
+    /// For a call through a view or subgroup: whether that handle has been shut down.
+    pub closed: Option<&'a dyn Fn() -> bool>,
     /// For a collective that the server does not answer in time.
     pub unconfirmed: &'a Arc<Unconfirmed>,
 }
 
 impl Call<'_> {
     pub fn is_closed(&self) -> bool {
-        self.closed.is_some_and(|closed| closed.load(Ordering::SeqCst))
+        self.closed.is_some_and(|closed| closed())
     }
 }
 
@@ -85,38 +84,16 @@ pub trait Backend: Send + Sync {
     /// Must not block.
     fn pause(&self, _length: Option<Duration>) {}
 
-    fn attempt(&self) -> u32 {
-        0
-    }
-
     fn restarts(&self) -> u32 {
         0
     }
 
-    fn local_ip(&self) -> Option<IpAddr> {
-        None
-    }
+    fn local_ip(&self) -> IpAddr;
 }
 
 /// Puts in front the key, queue or round that the request is about, if it is about one.
 fn with_object(error: Error, request: &Request<'_>) -> Error {
-    let (noun, name) = match *request {
-        Request::Set { key, .. }
-        | Request::Get { key }
-        | Request::Add { key, .. }
-        | Request::Append { key, .. }
-        | Request::CompareSet { key, .. }
-        | Request::Delete { key } => ("key", key),
-        Request::MultiGet { ref keys } | Request::Wait { ref keys } if keys.len() == 1 => {
-            ("key", keys[0])
-        }
-        Request::List { prefix } | Request::DeletePrefix { prefix } => ("prefix", prefix),
-        Request::QueuePush { name, .. }
-        | Request::QueuePop { name }
-        | Request::QueueLen { name } => ("queue", name),
-        Request::Arrive { name, collective, .. } => (collective.name(), name),
-        _ => return error,
-    };
+    let Some((noun, name, _)) = request.subject() else { return error };
     error.context(named(noun, name))
 }
 

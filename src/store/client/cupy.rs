@@ -68,7 +68,7 @@ impl Cupy {
             address,
             patience: options.heartbeat_timeout.unwrap_or(Limits::default().heartbeat_timeout),
             local_ip,
-            interrupts: Interrupts::default(),
+            interrupts,
             out_of_step: OnceCell::new(),
         })
     }
@@ -168,7 +168,7 @@ impl Backend for Cupy {
         self.interrupts.shut_down();
     }
 
-    fn local_ip(&self) -> Option<IpAddr> {
-        Some(self.local_ip)
+    fn local_ip(&self) -> IpAddr {
+        self.local_ip
     }
 }

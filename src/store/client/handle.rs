@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::backend::{Backend, Call, StoreOptions, name_the_object};
@@ -12,7 +12,6 @@ use super::unconfirmed::Unconfirmed;
 use crate::net::stream::cancelled;
 use crate::store::request::{Reply, Request, WHOLE_JOB, group_prefix};
 use crate::sys::fork::ProcessLocal;
-use crate::sys::sync::Mutex;
 use crate::{Deadline, Error, Kind, Result};
 
 /// Clones are the same handle. Dropping the last one shuts it down.
@@ -55,15 +54,12 @@ impl Drop for Session {
     }
 }
 
+#[derive(Clone)]
 enum Role {
     Connection,
-    /// Its views are shut down with it.
-    Subgroup {
-        views: Mutex<Vec<Weak<Handle>>>,
-    },
-    View {
-        subgroup: Option<Store>,
-    },
+    Subgroup,
+    /// It keeps its subgroup, if it has one, and is shut down with it.
+    View(Option<Store>),
 }
 
 /// Where this process stands in the job or in a subgroup.
@@ -84,30 +80,20 @@ struct Handle {
 
 impl Handle {
     fn shutdown(&self) {
-        let backend = &self.session.backend;
         let already = self.closed.swap(true, Ordering::SeqCst);
-        match &self.role {
-            Role::Connection => {
-                backend.shutdown();
-                self.session.wake();
-            }
-            _ if already => {}
-            Role::View { .. } => self.session.wake(),
-            Role::Subgroup { views } => {
-                let views = std::mem::take(&mut *views.lock());
-                for view in views.iter().filter_map(Weak::upgrade) {
-                    view.closed.store(true, Ordering::SeqCst);
-                }
-                self.session.wake();
-                backend.release(self.membership.group);
-            }
+        if let Role::Connection = self.role {
+            self.session.backend.shutdown();
+        }
+        self.session.wake();
+        if matches!(self.role, Role::Subgroup) && !already {
+            self.session.backend.release(self.membership.group);
         }
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if let Role::Subgroup { .. } = self.role {
+        if let Role::Subgroup = self.role {
             self.shutdown();
         }
     }
@@ -161,28 +147,25 @@ impl Store {
 
     /// A handle that puts `prefix` before every key, queue and collective's name.
     pub fn view(&self, prefix: impl AsRef<[u8]>) -> Result<Self> {
-        let prefix = self.whole(prefix.as_ref()).into_owned();
-        let subgroup = match &self.0.role {
-            Role::Connection => None,
-            Role::Subgroup { .. } => Some(self.clone()),
-            Role::View { subgroup } => subgroup.clone(),
-        };
-        let role = Role::View { subgroup: subgroup.clone() };
-        let view = Self::new(Arc::clone(&self.0.session), role, self.0.membership, prefix);
-        if let Some(Role::Subgroup { views }) = subgroup.as_ref().map(|subgroup| &subgroup.0.role) {
-            let mut views = views.lock();
-            views.retain(|view| view.strong_count() > 0);
-            views.push(Arc::downgrade(&view.0));
-        }
-        if [Some(self), subgroup.as_ref()].into_iter().flatten().any(Self::is_closed) {
+        if self.is_closed() {
             return Err(cancelled());
         }
-        Ok(view)
+        let role = match &self.0.role {
+            Role::Connection => Role::View(None),
+            Role::Subgroup => Role::View(Some(self.clone())),
+            view => view.clone(),
+        };
+        let prefix = self.whole(prefix.as_ref()).into_owned();
+        Ok(Self::new(self.0.session.clone(), role, self.0.membership, prefix))
     }
 
     pub(super) fn subgroup(&self, membership: Membership) -> Self {
-        let role = Role::Subgroup { views: Mutex::default() };
-        Self::new(Arc::clone(&self.0.session), role, membership, group_prefix(membership.group))
+        Self::new(
+            self.0.session.clone(),
+            Role::Subgroup,
+            membership,
+            group_prefix(membership.group),
+        )
     }
 
     /// On the handle that connected, leaves the job and ends the calls of every handle made from it.
@@ -200,18 +183,13 @@ impl Store {
         self.0.membership.size
     }
 
-    /// The server's count of restarts of the whole job.
-    pub fn attempt(&self) -> u32 {
-        self.backend().attempt()
-    }
-
     /// Earlier claims of this rank on this server.
     pub fn restarts(&self) -> u32 {
         self.backend().restarts()
     }
 
     /// This host's address on the route to the server.
-    pub fn local_ip(&self) -> Option<IpAddr> {
+    pub fn local_ip(&self) -> IpAddr {
         self.backend().local_ip()
     }
 
@@ -225,6 +203,7 @@ impl Store {
 
     pub(super) fn is_closed(&self) -> bool {
         self.0.closed.load(Ordering::SeqCst)
+            || matches!(&self.0.role, Role::View(Some(subgroup)) if subgroup.is_closed())
     }
 
     pub(super) fn prefix_len(&self) -> usize {
@@ -240,7 +219,8 @@ impl Store {
     }
 
     pub(super) fn call(&self, request: &Request<'_>, deadline: Deadline) -> Result<Reply> {
-        let closed = (!matches!(self.0.role, Role::Connection)).then_some(&self.0.closed);
+        let is_closed: &dyn Fn() -> bool = &|| self.is_closed();
+        let closed = (!matches!(self.0.role, Role::Connection)).then_some(is_closed);
         let session = &self.0.session;
         let outcome = if self.is_closed() {
             Err(cancelled())

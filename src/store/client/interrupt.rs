@@ -19,27 +19,17 @@ use crate::{Deadline, Kind, Result, bail};
 #[derive(Default)]
 pub struct Interrupts {
     shut_down: AtomicBool,
-    wakers: Mutex<Wakers>,
-}
-
-/// A waker for each call that has ever run beside another.
-#[derive(Default)]
-struct Wakers {
-    all: Vec<Arc<Event>>,
-    idle: Vec<Arc<Event>>,
+    /// One for each call that has ever run beside another. A call holds a clone of its own.
+    wakers: Mutex<Vec<Arc<Event>>>,
 }
 
 impl Interrupts {
-    /// `closed` is the flag of the view that the call was made on.
-    pub fn begin<'a>(&'a self, closed: Option<&'a AtomicBool>) -> Result<Caller<'a>> {
+    /// `closed` tells whether the view that the call was made on has been shut down.
+    pub fn begin<'a>(&'a self, closed: Option<&'a dyn Fn() -> bool>) -> Result<Caller<'a>> {
         let mut wakers = self.wakers.lock();
-        let waker = match wakers.idle.pop() {
-            Some(waker) => waker,
-            None => {
-                let waker = Arc::new(Event::new()?);
-                wakers.all.push(waker.clone());
-                waker
-            }
+        let waker = match wakers.iter().find(|waker| Arc::strong_count(waker) == 1) {
+            Some(idle) => idle.clone(),
+            None => wakers.push_mut(Arc::new(Event::new()?)).clone(),
         };
         drop(wakers);
         let caller = Caller { interrupts: self, waker, closed, finishing: AtomicBool::new(false) };
@@ -49,7 +39,7 @@ impl Interrupts {
 
     /// Makes every blocked call look at its flags again.
     pub fn wake(&self) {
-        self.wakers.lock().all.iter().for_each(|waker| waker.set());
+        self.wakers.lock().iter().for_each(|waker| waker.set());
     }
 
     pub fn is_shut_down(&self) -> bool {
@@ -68,14 +58,13 @@ impl Interrupts {
 pub struct Caller<'a> {
     interrupts: &'a Interrupts,
     waker: Arc<Event>,
-    closed: Option<&'a AtomicBool>,
+    closed: Option<&'a dyn Fn() -> bool>,
     finishing: AtomicBool,
 }
 
 impl Caller<'_> {
     pub fn check_open(&self) -> Result<()> {
-        let is_set = |flag: &AtomicBool| flag.load(Ordering::SeqCst);
-        if self.interrupts.is_shut_down() || self.closed.is_some_and(is_set) {
+        if self.interrupts.is_shut_down() || self.closed.is_some_and(|closed| closed()) {
             return Err(stream::cancelled());
         }
         Ok(())
@@ -212,12 +201,6 @@ impl Caller<'_> {
             self.waker.clear();
         }
         self.check_open().map(|()| in_time)
-    }
-}
-
-impl Drop for Caller<'_> {
-    fn drop(&mut self) {
-        self.interrupts.wakers.lock().idle.push(self.waker.clone());
     }
 }
 

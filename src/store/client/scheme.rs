@@ -26,7 +26,13 @@ pub(super) fn connect(
             Box::new(Arc::new(Torch::connect(address, options, deadline)?))
         }
         "cupy" => Box::new(Cupy::connect(open_store(rest, "CuPy", options)?, options, deadline)?),
-        "redis" => redis(address, options, deadline)?,
+        #[cfg(feature = "redis")]
+        "redis" => Box::new(super::redis::Redis::connect(address, options, deadline)?),
+        #[cfg(not(feature = "redis"))]
+        "redis" => bail!(
+            Unsupported,
+            "this build of pcoord has no Redis back end: it needs the feature \"redis\""
+        ),
         "rediss" => bail!(Unsupported, "pcoord does not speak TLS to Redis"),
         _ => bail!(
             Invalid,
@@ -35,16 +41,6 @@ pub(super) fn connect(
             quoted(redact(address))
         ),
     })
-}
-
-#[cfg(feature = "redis")]
-fn redis(address: &str, options: &StoreOptions, deadline: Deadline) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(super::redis::Redis::connect(address, options, deadline)?))
-}
-
-#[cfg(not(feature = "redis"))]
-fn redis(_: &str, _: &StoreOptions, _: Deadline) -> Result<Box<dyn Backend>> {
-    bail!(Unsupported, "this build of pcoord has no Redis back end: it needs the feature \"redis\"")
 }
 
 fn host_and_port(text: &str) -> Result<Address> {

@@ -112,7 +112,7 @@ impl State {
         };
         check_contribution(collective, place, size, data)?;
         if let Some(obstacle) = obstacle {
-            return Err(self.blame(caller.job, caller.rank, &obstacle));
+            return Err(self.blame(caller, &obstacle));
         }
         let key = RoundKey { group, name: Bytes::copy_from_slice(name) };
         if job.rounds.get(&key).is_some_and(|round| round.arrivals.contains_key(&place)) {
@@ -160,11 +160,8 @@ impl State {
         by: &Obstacle,
         affected: impl Fn(u32) -> bool,
     ) {
-        let rounds = &mut self.jobs[job].rounds;
-        let keys: Vec<RoundKey> =
-            rounds.keys().filter(|key| affected(key.group)).cloned().collect();
-        for key in keys {
-            let Some(round) = self.jobs[job].rounds.remove(&key) else { continue };
+        let rounds = self.jobs[job].rounds.extract_if(.., |key, _| affected(key.group));
+        for (key, round) in rounds.collect::<Vec<_>>() {
             let mut by = by.clone();
             if key.group == WHOLE_JOB && by.rank.is_some_and(|rank| round.came.contains(rank)) {
                 by.why += &wording::had_not_arrived(round.came.gaps(round.size));

@@ -30,12 +30,7 @@ fn is_foreign(awaited: &Awaited) -> bool {
 }
 
 impl State {
-    /// Puts a client in the unnamed job, with no rank, and ends its time limit.
-    pub fn admit_foreign(&mut self, client: ClientId) {
-        self.foreign(client);
-    }
-
-    /// Admits the client if need be.
+    /// The first time, puts the client in the unnamed job, with no rank, and ends its time limit.
     pub fn foreign(&mut self, client: ClientId) -> Foreign<'_> {
         let job = self.clients[client].job.unwrap_or_else(|| {
             let job = self.job_named("");

@@ -93,7 +93,7 @@ impl State {
         if caller.rank.is_some()
             && let Some(obstacle) = roster.obstacle_to_waits(self.settings.restart_ranks)
         {
-            return Err(self.blame(caller.job, caller.rank, &obstacle));
+            return Err(self.blame(caller, &obstacle));
         }
         self.park(caller, awaited, 0).map(|_| None)
     }

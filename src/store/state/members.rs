@@ -9,7 +9,7 @@ use super::{Action, Caller, ClientId, JobId, Settings, State, Timer};
 use super::{CHECKS_PER_TIMEOUT, SILENT_CHECKS_BORNE};
 use crate::store::limits::{Limits, checked_heartbeat_timeout, kept_reason};
 use crate::store::request::{Claim, Reply, WHOLE_JOB, Welcome};
-use crate::store::status::{Abort, EventKind, MemberState, Verdict};
+use crate::store::status::{Abort, EventKind, MemberState, MemberStatus, Verdict};
 use crate::store::wording;
 use crate::sys::clock::Instant;
 use crate::text::printable;
@@ -22,6 +22,7 @@ const VERDICT_TIMEOUT: Duration = Duration::from_secs(5);
 impl State {
     /// Ends a native client's handshake.
     pub fn admit(&mut self, client: ClientId, claim: &Claim, now: Instant) -> Result<Welcome> {
+        self.now = now;
         claim.check()?;
         let limits = self.settings.limits;
         let heartbeat_timeout =
@@ -30,7 +31,7 @@ impl State {
         let mut restarts = 0;
         let mut next_check = None;
         if claim.world_size > 0 {
-            restarts = self.claim_rank(job, client, claim, now)?;
+            restarts = self.claim_rank(job, client, claim)?;
             next_check = Some(now + heartbeat_timeout / CHECKS_PER_TIMEOUT);
         }
         self.jobs[job].clients += 1;
@@ -43,21 +44,16 @@ impl State {
 
     /// Whether this claim opens another run of a job whose last run is over.
     fn starts_a_run(&self, roster: &Roster, claim: &Claim) -> bool {
-        let restarting =
-            |member: &Member| self.settings.restart_ranks && member.state == MemberState::Lost;
+        let restarting = |member: &Member| {
+            self.settings.restart_ranks && member.status.state == MemberState::Lost
+        };
         let reclaims = roster.members.get(&claim.rank).is_some_and(|member| !restarting(member));
         let differs = roster.world_size != claim.world_size || reclaims;
         roster.world_size == 0 || (!self.settings.supervised && roster.connected == 0 && differs)
     }
 
     /// Returns the number of earlier claims of the rank.
-    fn claim_rank(
-        &mut self,
-        job: JobId,
-        client: ClientId,
-        claim: &Claim,
-        now: Instant,
-    ) -> Result<u32> {
+    fn claim_rank(&mut self, job: JobId, client: ClientId, claim: &Claim) -> Result<u32> {
         let rank = claim.rank;
         if self.starts_a_run(&self.jobs[job].roster, claim) {
             let roster = &mut self.jobs[job].roster;
@@ -65,15 +61,11 @@ impl State {
             *roster = Roster::new(claim.world_size);
             roster.log_start = log_start;
         }
-        if let Some(why) = self.jobs[job].roster.refusal(claim) {
+        let roster = &self.jobs[job].roster;
+        if let Some(why) = roster.refusal(claim) {
             return Err(Kind::Refused.error(why));
         }
-        if self.jobs[job]
-            .roster
-            .members
-            .get(&rank)
-            .is_some_and(|member| member.verdict_due.is_some())
-        {
+        if roster.members.get(&rank).is_some_and(|member| member.verdict_due.is_some()) {
             // Its process went on to connect again, so it had not crashed.
             self.stop_awaiting_verdict(job, rank);
             self.leave_groups(job, rank);
@@ -83,14 +75,13 @@ impl State {
         roster.unmark_gone(rank);
         let earlier = roster.members.get(&rank).map(|member| member.claims);
         let restarts = earlier.unwrap_or(0);
+        let (state, host, pid) = (MemberState::Connected, claim.printable_host(), claim.pid);
         let member = Member {
-            state: MemberState::Connected,
+            status: MemberStatus { state, host, pid, ..MemberStatus::default() },
             client: Some(client),
-            host: claim.printable_host(),
-            pid: claim.pid,
             claims: restarts.saturating_add(1),
             transient: claim.transient,
-            ..Member::unclaimed(now)
+            ..Member::unclaimed(self.now)
         };
         let why = format!("{} has joined", member.title(rank));
         roster.members.insert(rank, member);
@@ -115,7 +106,7 @@ impl State {
         let never_coming = roster.left.values().find(|rank| roster.members[rank].claims == 0);
         let obstacle = roster.obstacle_to_waits(self.settings.restart_ranks);
         match obstacle.or_else(|| never_coming.map(|&rank| roster.obstacle(rank))) {
-            Some(obstacle) => Err(self.blame(caller.job, caller.rank, &obstacle)),
+            Some(obstacle) => Err(self.blame(caller, &obstacle)),
             None => self.park(caller, Awaited::Members, 0).map(|_| None),
         }
     }
@@ -140,7 +131,7 @@ impl State {
         }
     }
 
-    pub(super) fn connection_closed(&mut self, client: ClientId, now: Instant) {
+    pub(super) fn connection_closed(&mut self, client: ClientId) {
         let Some((job, rank)) = self.detach(client) else { return };
         if !self.settings.supervised {
             return self.depart(job, rank, &Verdict::Lost(wording::connection_closed()));
@@ -148,9 +139,9 @@ impl State {
         let Some(member) = self.jobs[job].roster.mark_gone(rank, MemberState::Closed) else {
             return;
         };
-        member.verdict_due = Some(now + VERDICT_TIMEOUT);
+        let due = *member.verdict_due.insert(self.now + VERDICT_TIMEOUT);
         let why = format!("{} closed its connection", member.title(rank));
-        self.timers.insert((now + VERDICT_TIMEOUT, Timer::Verdict(job, rank)));
+        self.timers.insert((due, Timer::Verdict(job, rank)));
         self.announce(job, EventKind::Closed, Some(rank), why, false);
     }
 
@@ -192,13 +183,7 @@ impl State {
         self.depart(job, rank, verdict);
     }
 
-    pub(super) fn settle(
-        &mut self,
-        job: JobId,
-        rank: u32,
-        verdict: &Verdict,
-        now: Instant,
-    ) -> Result<()> {
+    pub(super) fn settle(&mut self, job: JobId, rank: u32, verdict: &Verdict) -> Result<()> {
         let roster = &mut self.jobs[job].roster;
         if rank >= roster.world_size {
             return Err(Kind::Invalid.error(wording::no_such_rank(rank, roster.world_size)));
@@ -207,8 +192,8 @@ impl State {
             Verdict::Left => Verdict::Left,
             Verdict::Lost(why) => Verdict::Lost(printable(kept_reason(why))),
         };
-        let member = roster.members.entry(rank).or_insert_with(|| Member::unclaimed(now));
-        match (member.client, member.state, &verdict) {
+        let member = roster.members.entry(rank).or_insert_with(|| Member::unclaimed(self.now));
+        match (member.client, member.status.state, &verdict) {
             (Some(client), ..) => self.evict(client, &verdict),
             // Its replacement may have ended well without ever connecting.
             (_, MemberState::Lost, Verdict::Left) if self.settings.restart_ranks => {
@@ -238,7 +223,7 @@ impl State {
         };
         let lost = state == MemberState::Lost;
         let Some(member) = self.jobs[job].roster.mark_gone(rank, state) else { return };
-        why.clone_into(&mut member.why);
+        why.clone_into(&mut member.status.why);
         let (transient, never_joined) = (member.transient, member.claims == 0);
         let obstacle = self.jobs[job].roster.obstacle(rank);
 

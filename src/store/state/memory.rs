@@ -11,6 +11,7 @@ use crate::{Result, bail};
 const HEADROOM: usize = 32 << 20;
 const STEP: usize = 256 << 10;
 
+#[derive(Default)]
 pub(super) struct Memory {
     pub used: usize,
     limit: usize,

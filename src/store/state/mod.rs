@@ -119,6 +119,7 @@ struct Caller {
     due: Option<Instant>,
 }
 
+#[derive(Default)]
 pub struct State {
     settings: Settings,
     clients: Slab<Client>,
@@ -136,19 +137,7 @@ pub struct State {
 
 impl State {
     pub fn new(settings: Settings) -> Self {
-        Self {
-            settings,
-            clients: Slab::new(),
-            jobs: Slab::new(),
-            job_names: HashMap::new(),
-            waiters: HashMap::new(),
-            next_waiter: 0,
-            timers: BTreeSet::new(),
-            scans: VecDeque::new(),
-            memory: Memory::new(settings.limits.max_memory),
-            actions: VecDeque::new(),
-            now: Instant::ORIGIN,
-        }
+        Self { settings, memory: Memory::new(settings.limits.max_memory), ..Self::default() }
     }
 
     pub fn settings(&self) -> &Settings {
@@ -166,7 +155,7 @@ impl State {
     pub fn disconnect(&mut self, client: ClientId, now: Instant) {
         self.now = now;
         self.detach_scan(client);
-        self.connection_closed(client, now);
+        self.connection_closed(client);
         if let Some(job) = self.clients.remove(client).job {
             self.jobs[job].clients -= 1;
             self.forget_job_if_unused(job);
@@ -197,15 +186,10 @@ impl State {
         };
         self.now = now;
         let due = timeout.and_then(|timeout| now.checked_add(timeout));
-        self.serve(Caller { client, id, job, rank, due }, request, now).transpose()
+        self.serve(Caller { client, id, job, rank, due }, request).transpose()
     }
 
-    fn serve(
-        &mut self,
-        caller: Caller,
-        request: &Request<'_>,
-        now: Instant,
-    ) -> Result<Option<Reply>> {
+    fn serve(&mut self, caller: Caller, request: &Request<'_>) -> Result<Option<Reply>> {
         let Limits { max_key, max_value, .. } = self.settings.limits;
         check_sizes(request, max_key, max_value)?;
         let job = caller.job;
@@ -220,9 +204,7 @@ impl State {
             Request::WaitForMembers => return self.wait_for_members(caller),
             Request::Events { from, interest } => return self.events(caller, from, interest),
             Request::List { prefix } => return self.scan(caller, Work::list(prefix)),
-            Request::DeletePrefix { prefix } => {
-                return self.scan(caller, Work::delete(prefix));
-            }
+            Request::DeletePrefix { prefix } => return self.scan(caller, Work::delete(prefix)),
             Request::Status => return self.scan(caller, Work::status(&self.outline(job))),
             Request::Set { key, value } => self.set(job, key, value).map(done),
             Request::MultiGet { ref keys } => self.get_many(job, keys),
@@ -237,7 +219,7 @@ impl State {
                 self.queue_push(job, name, value, front).map(done)
             }
             Request::QueueLen { name } => Ok(Reply::Number(self.jobs[job].queue_len(name) as i64)),
-            Request::Settle { rank, ref verdict } => self.settle(job, rank, verdict, now).map(done),
+            Request::Settle { rank, ref verdict } => self.settle(job, rank, verdict).map(done),
             Request::Abort { code, message } => {
                 self.abort(caller, code, message);
                 Ok(Reply::Done)

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::roster::{Activity, Member};
-use super::waiters::Awaited;
+use super::roster::Member;
+use super::waiters::{Awaited, Waiter};
 use super::{Action, Caller, ClientId, JobId, State, WaiterId};
 use crate::store::limits::{MAX_EVENTS_IN_REPLY, MAX_WORLD_SIZE};
 use crate::store::request::Reply;
@@ -32,8 +32,8 @@ impl State {
         self.actions.push_back(Action::Event { job: self.jobs[job].name.clone(), event });
     }
 
-    fn log(&mut self, id: JobId, event: Event) {
-        let job = &mut self.jobs[id];
+    fn log(&mut self, job: JobId, event: Event) {
+        let job = &mut self.jobs[job];
         let roster = &mut job.roster;
         let mut woken: Vec<WaiterId> = job.watching_all.iter().copied().collect();
         if event.kind.is_loss() {
@@ -46,23 +46,17 @@ impl State {
             roster.log_start += 1;
         }
         for waiter in woken {
-            let rank = self.waiters[&waiter].rank;
-            if let Awaited::Events { from, interest } = self.waiters[&waiter].awaited
-                && let Some(reply) = self.events_from(id, rank, from, interest)
+            if let Waiter { caller, awaited: Awaited::Events { from, interest }, .. } =
+                self.waiters[&waiter]
+                && let Some(reply) = self.events_from(caller, from, interest)
             {
                 self.finish(waiter, Ok(reply));
             }
         }
     }
 
-    fn events_from(
-        &mut self,
-        job: JobId,
-        rank: Option<u32>,
-        from: u64,
-        interest: Interest,
-    ) -> Option<Reply> {
-        let roster = &self.jobs[job].roster;
+    fn events_from(&mut self, caller: Caller, from: u64, interest: Interest) -> Option<Reply> {
+        let roster = &self.jobs[caller.job].roster;
         if interest == Interest::Losses && from >= roster.losses_end {
             return None;
         }
@@ -78,7 +72,7 @@ impl State {
             kind => kind == EventKind::Aborted,
         };
         let cause = events.iter().find(fatal).and_then(|event| event.rank);
-        self.note_told(job, rank, cause);
+        self.note_told(caller, cause);
         Some(Reply::Events { events, next })
     }
 
@@ -88,7 +82,7 @@ impl State {
         from: u64,
         interest: Interest,
     ) -> Result<Option<Reply>> {
-        match self.events_from(caller.job, caller.rank, from, interest) {
+        match self.events_from(caller, from, interest) {
             Some(reply) => Ok(Some(reply)),
             None => self.park(caller, Awaited::Events { from, interest }, 0).map(|_| None),
         }
@@ -109,16 +103,15 @@ impl State {
 
     pub fn progress(&mut self, client: ClientId, step: u64, now: Instant) {
         if let Some(member) = self.member_of(client) {
-            member.step = Some(step);
-            member.activity = Activity::Since(now);
+            member.status.step = Some(step);
+            member.idle_from = Some(now);
         }
     }
 
     /// With no `length`, the pause lasts until the next progress.
     pub fn pause(&mut self, client: ClientId, length: Option<Duration>, now: Instant) {
         if let Some(member) = self.member_of(client) {
-            let end = length.and_then(|length| now.checked_add(length));
-            member.activity = end.map_or(Activity::PausedUntilProgress, Activity::PausedUntil);
+            member.idle_from = length.and_then(|length| now.checked_add(length));
         }
     }
 
@@ -157,11 +150,6 @@ impl State {
         let Some(member) = self.jobs[job].roster.members.get(&rank) else {
             return MemberStatus { rank, ..MemberStatus::default() };
         };
-        let (paused, idle_since) = match member.activity {
-            Activity::Since(start) => (false, start),
-            Activity::PausedUntil(end) => (now < end, end),
-            Activity::PausedUntilProgress => (true, now),
-        };
         let parked = member.client.iter().flat_map(|&client| &self.clients[client].parked);
         let waits = parked
             .map(|waiter| &self.waiters[waiter])
@@ -169,18 +157,11 @@ impl State {
             .map(|waiter| self.describe(waiter));
         MemberStatus {
             rank,
-            state: member.state,
-            host: member.host.clone(),
-            pid: member.pid,
             restarts: member.claims.saturating_sub(1),
-            step: member.step,
-            idle_ms: (now - idle_since).as_millis() as u64,
-            paused,
+            idle_ms: member.idle_from.map_or(0, |from| (now - from).as_millis() as u64),
+            paused: member.idle_from.is_none_or(|from| now < from),
             waits: waits.collect(),
-            gone_order: member.gone_order,
-            told_of: member.told_of,
-            told: member.told.clone(),
-            why: member.why.clone(),
+            ..member.status.clone()
         }
     }
 }

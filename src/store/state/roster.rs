@@ -1,61 +1,42 @@
 //! Who is in one run of a job, and who has gone.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::ops::Range;
 
 use super::ClientId;
 use super::rank_set::RankSet;
 use crate::store::request::Claim;
-use crate::store::status::{Abort, Event, MemberState};
+use crate::store::status::{Abort, Event, MemberState, MemberStatus};
 use crate::store::wording;
 use crate::sys::clock::Instant;
 
 /// A rank that has been claimed or settled.
 #[derive(Default)]
 pub(super) struct Member {
-    pub state: MemberState,
+    /// Without what changes by itself, or is kept elsewhere: `member_status` fills that in.
+    pub status: MemberStatus,
     pub client: Option<ClientId>,
-    pub host: String,
-    pub pid: u32,
     pub claims: u32,
     pub transient: bool,
-    pub step: Option<u64>,
-    pub activity: Activity,
-    pub gone_order: Option<u32>,
-    pub told_of: Option<u32>,
-    /// From the first to the last of the latest run of such news.
-    pub told: Option<Range<Instant>>,
-    pub why: String,
+    /// Its latest progress, or the end of its pause. `None` in a pause that only progress ends.
+    pub idle_from: Option<Instant>,
     pub verdict_due: Option<Instant>,
     pub groups: Vec<u32>,
 }
 
-#[derive(Clone, Copy, Default)]
-pub(super) enum Activity {
-    Since(Instant),
-    PausedUntil(Instant),
-    #[default]
-    PausedUntilProgress,
-}
-
 impl Member {
     pub fn unclaimed(now: Instant) -> Self {
-        Self { activity: Activity::Since(now), ..Self::default() }
+        Self { idle_from: Some(now), ..Self::default() }
+    }
+
+    fn process(&self) -> String {
+        wording::process(&self.status.host, self.status.pid)
     }
 
     /// "rank 2 (host a, pid 7)".
     pub fn title(&self, rank: u32) -> String {
         match self.claims {
             0 => wording::unjoined_rank(rank),
-            _ => wording::joined_rank(rank, wording::process(&self.host, self.pid)),
-        }
-    }
-
-    /// The sentence for a rank that has left or been lost.
-    pub fn fate(&self, rank: u32) -> String {
-        match self.state {
-            MemberState::Lost => wording::was_lost(self.title(rank), &self.why),
-            _ => wording::has_left(self.title(rank)),
+            _ => wording::joined_rank(rank, self.process()),
         }
     }
 }
@@ -104,8 +85,14 @@ impl Roster {
         self.log_start + self.log.len() as u64
     }
 
+    /// For a rank that has left or been lost.
     pub fn obstacle(&self, rank: u32) -> Obstacle {
-        Obstacle { rank: Some(rank), why: self.members[&rank].fate(rank) }
+        let member = &self.members[&rank];
+        let why = match member.status.state {
+            MemberState::Lost => wording::was_lost(member.title(rank), &member.status.why),
+            _ => wording::has_left(member.title(rank)),
+        };
+        Obstacle { rank: Some(rank), why }
     }
 
     pub fn aborted(&self) -> Option<Obstacle> {
@@ -149,12 +136,12 @@ impl Roster {
             return Some(wording::other_world_size(claimant, world_size, witness, self.world_size));
         }
         let holder = self.members.get(&rank).filter(|member| member.client.is_some())?;
-        Some(wording::rank_taken(rank, wording::process(&holder.host, holder.pid), claimant()))
+        Some(wording::rank_taken(rank, holder.process(), claimant()))
     }
 
     /// Takes a rank off the lists of those that have gone.
     pub fn unmark_gone(&mut self, rank: u32) {
-        if let Some(order) = self.members.get(&rank).and_then(|member| member.gone_order) {
+        if let Some(order) = self.members.get(&rank).and_then(|member| member.status.gone_order) {
             self.lost.remove(&order);
             self.left.remove(&order);
         }
@@ -164,11 +151,11 @@ impl Roster {
     pub fn mark_gone(&mut self, rank: u32, state: MemberState) -> Option<&mut Member> {
         self.unmark_gone(rank);
         let member = self.members.get_mut(&rank)?;
-        let order = *member.gone_order.get_or_insert_with(|| {
+        let order = *member.status.gone_order.get_or_insert_with(|| {
             self.departures += 1;
             self.departures - 1
         });
-        member.state = state;
+        member.status.state = state;
         match state {
             MemberState::Lost => self.lost.insert(order, rank),
             MemberState::Left => self.left.insert(order, rank),

@@ -5,15 +5,14 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 
 use super::job::{Job, Waiters};
-use super::roster::Obstacle;
+use super::roster::{Member, Obstacle};
 use super::round::RoundKey;
-use super::{Action, Caller, ClientId, ENTRY_COST, JobId, State, Timer, WaiterId};
+use super::{Action, Caller, ClientId, ENTRY_COST, State, Timer, WaiterId};
 use crate::store::describe::keys_text;
 use crate::store::limits::MAX_PARKED;
 use crate::store::request::Reply;
 use crate::store::status::{AFTERSHOCK, Interest};
 use crate::store::wording::{self, named};
-use crate::sys::clock::Instant;
 use crate::{Error, Kind, Result, bail};
 
 pub(super) enum Awaited {
@@ -65,11 +64,7 @@ impl Awaited {
 }
 
 pub(super) struct Waiter {
-    pub client: ClientId,
-    id: u32,
-    pub job: JobId,
-    pub rank: Option<u32>,
-    due: Option<Instant>,
+    pub caller: Caller,
     cost: usize,
     pub awaited: Awaited,
 }
@@ -82,7 +77,7 @@ impl State {
         awaited: Awaited,
         held: usize,
     ) -> Result<WaiterId> {
-        let Caller { client, id, job, rank, due } = caller;
+        let Caller { client, job, rank, due, .. } = caller;
         if self.clients[client].parked.len() >= MAX_PARKED {
             bail!(Limit, "{MAX_PARKED} calls are blocked on one connection, the limit");
         }
@@ -102,29 +97,29 @@ impl State {
         }
         self.timers.extend(due.map(|due| (due, Timer::Waiter(waiter))));
         self.clients[client].parked.push(waiter);
-        self.waiters.insert(waiter, Waiter { client, id, job, rank, due, cost, awaited });
+        self.waiters.insert(waiter, Waiter { caller, cost, awaited });
         Ok(waiter)
     }
 
     /// Removes every trace of a waiter, its arrival in a round included.
-    pub(super) fn unpark(&mut self, id: WaiterId) -> Option<Waiter> {
+    pub(super) fn unpark(&mut self, id: WaiterId) -> Option<Caller> {
         let waiter = self.waiters.remove(&id)?;
-        let job = &mut self.jobs[waiter.job];
+        let job = &mut self.jobs[waiter.caller.job];
         for name in waiter.awaited.names() {
             job.stop_waiting_on(name, id);
         }
-        if let Some(index) = waiter.awaited.index(job, waiter.rank.is_some()) {
+        if let Some(index) = waiter.awaited.index(job, waiter.caller.rank.is_some()) {
             index.remove(&id);
         }
         if let Awaited::Round { key, place } = &waiter.awaited {
             job.withdraw(key, *place);
         }
-        if let Some(due) = waiter.due {
+        if let Some(due) = waiter.caller.due {
             self.timers.remove(&(due, Timer::Waiter(id)));
         }
-        self.clients[waiter.client].parked.retain(|&parked| parked != id);
+        self.clients[waiter.caller.client].parked.retain(|&parked| parked != id);
         self.memory.give_back(waiter.cost);
-        Some(waiter)
+        Some(waiter.caller)
     }
 
     pub(super) fn unpark_all(&mut self, client: ClientId) {
@@ -134,7 +129,7 @@ impl State {
     }
 
     pub(super) fn finish(&mut self, waiter: WaiterId, outcome: Result<Reply>) {
-        if let Some(Waiter { client, id, .. }) = self.unpark(waiter) {
+        if let Some(Caller { client, id, .. }) = self.unpark(waiter) {
             self.actions.push_back(Action::Answer { client, id, outcome });
         }
     }
@@ -142,40 +137,40 @@ impl State {
     /// Ends waits with `PEER_LOST`.
     pub(super) fn obstruct(&mut self, waiters: impl IntoIterator<Item = WaiterId>, by: &Obstacle) {
         for waiter in waiters {
-            if let Some(&Waiter { job, rank, .. }) = self.waiters.get(&waiter) {
-                let error = self.blame(job, rank, by);
+            if let Some(&Waiter { caller, .. }) = self.waiters.get(&waiter) {
+                let error = self.blame(caller, by);
                 self.finish(waiter, Err(error));
             }
         }
     }
 
     /// The error for a rank that has met an obstacle; notes that it was told.
-    pub(super) fn blame(&mut self, job: JobId, rank: Option<u32>, obstacle: &Obstacle) -> Error {
-        self.note_told(job, rank, obstacle.rank);
+    pub(super) fn blame(&mut self, caller: Caller, obstacle: &Obstacle) -> Error {
+        self.note_told(caller, obstacle.rank);
         Kind::PeerLost.error(obstacle.why.clone())
     }
 
-    pub(super) fn note_told(&mut self, job: JobId, rank: Option<u32>, of: Option<u32>) {
+    pub(super) fn note_told(&mut self, Caller { job, rank, .. }: Caller, of: Option<u32>) {
         let members = &mut self.jobs[job].roster.members;
         let told = rank.filter(|_| of.is_some() && rank != of);
-        if let Some(member) = told.and_then(|rank| members.get_mut(&rank)) {
-            member.told_of = member.told_of.or(of);
-            let run = member.told.take().filter(|told| self.now - told.end < AFTERSHOCK);
-            member.told = Some(run.map_or(self.now, |run| run.start)..self.now);
+        if let Some(Member { status, .. }) = told.and_then(|rank| members.get_mut(&rank)) {
+            status.told_of = status.told_of.or(of);
+            let run = status.told.take().filter(|told| self.now - told.end < AFTERSHOCK);
+            status.told = Some(run.map_or(self.now, |run| run.start)..self.now);
         }
     }
 
     /// Times a parked request out now, at its client's wish.
     pub fn cancel(&mut self, client: ClientId, id: u32) {
         let parked = &self.clients[client].parked;
-        if let Some(&waiter) = parked.iter().find(|waiter| self.waiters[waiter].id == id) {
+        if let Some(&waiter) = parked.iter().find(|waiter| self.waiters[waiter].caller.id == id) {
             self.time_out(waiter);
         }
     }
 
     pub(super) fn time_out(&mut self, id: WaiterId) {
         let waiter = &self.waiters[&id];
-        let job = &mut self.jobs[waiter.job];
+        let job = &mut self.jobs[waiter.caller.job];
         let awaited = match &waiter.awaited {
             Awaited::Round { key, place } => job.awaited_in_round(key, *place),
             Awaited::Members => {
@@ -193,7 +188,7 @@ impl State {
             Awaited::Value(key) | Awaited::Write(key) => named("key", key),
             Awaited::Keys { missing, .. } => keys_text(missing.iter()),
             Awaited::Item(name) => named("queue", name),
-            Awaited::Round { key, .. } => self.jobs[waiter.job].rounds[key].title(key),
+            Awaited::Round { key, .. } => self.jobs[waiter.caller.job].rounds[key].title(key),
             Awaited::Members => wording::ALL_RANKS.to_owned(),
             Awaited::Events { .. } => "an event".to_owned(),
             Awaited::Count => "the barrier".to_owned(),

@@ -103,15 +103,11 @@ impl Backend for Native {
         self.with_heartbeat(|heartbeat| heartbeat.pause(length));
     }
 
-    fn attempt(&self) -> u32 {
-        self.welcome.attempt
-    }
-
     fn restarts(&self) -> u32 {
         self.welcome.restarts
     }
 
-    fn local_ip(&self) -> Option<IpAddr> {
-        Some(self.local_ip)
+    fn local_ip(&self) -> IpAddr {
+        self.local_ip
     }
 }

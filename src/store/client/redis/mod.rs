@@ -26,7 +26,6 @@ use self::slots::CallSlot;
 use self::url::Url;
 use super::backend::{Backend, Call, GRACE, StoreOptions, unanswered};
 use super::interrupt::Interrupts;
-use super::unconfirmed;
 use crate::error::Doing;
 use crate::net::{Backoff, Token};
 use crate::store::limits::{Limits, check_sizes, checked_total};
@@ -36,7 +35,7 @@ use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
 use crate::units::show_duration;
-use crate::{Deadline, Error, Kind, Result, sys};
+use crate::{Deadline, Kind, Result, sys};
 
 /// How long a shutdown tries to tell Redis. If it cannot, this rank is lost in the end.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -118,11 +117,10 @@ impl Redis {
         loop {
             let may_wait = !terms.deadline.expired();
             match self.session.invoke(operation, slot.call_id(may_wait), terms)? {
-                Answer::Parked => {
-                    if let Some(items) = slot.wait(terms.caller, terms.deadline)? {
-                        return Ok(Answer::Done(items));
-                    }
-                }
+                Answer::Parked => match slot.wait(terms.caller, terms.deadline)? {
+                    Answer::Parked => {}
+                    answer => return Ok(answer),
+                },
                 answer => return Ok(answer),
             }
         }
@@ -140,7 +138,7 @@ impl Redis {
         if let Request::Status = request {
             self.progress.report(session, terms)?;
         }
-        let operation = translate::operation(request, max_value);
+        let operation = translate::operation(request);
         let cause = match self.converse(&operation, &slot, terms) {
             Ok(answer) => return translate::outcome(request, answer),
             Err(cause) => unanswered(cause, request),
@@ -153,7 +151,7 @@ impl Redis {
         match self.undisturbed(&operation, slot.call_id(false), GRACE) {
             Ok(Answer::TimedOut(_)) if cause.kind == Kind::Closed => Err(cause),
             Ok(answer) => translate::outcome(request, answer),
-            Err(_) => Err(self.abandon(operation, slot, request, call, cause)),
+            Err(_) => session.abandon(operation, slot, request, call).and(Err(cause)),
         }
     }
 
@@ -170,39 +168,6 @@ impl Redis {
             if let Reply::Swap { swapped: true, .. } = self.serve(&swap, call)? {
                 return Ok(Reply::Number(total));
             }
-        }
-    }
-
-    /// Gives up on a wait that Redis may still have, and returns the call's error. An arrival that
-    /// counts, or an item that nobody gets, would mislead the others, so a thread sees those through.
-    fn abandon(
-        &self,
-        operation: Operation,
-        slot: CallSlot,
-        request: &Request<'_>,
-        call: Call<'_>,
-        cause: Error,
-    ) -> Error {
-        let (wait, cause) = match *request {
-            _ if self.session.interrupts.is_shut_down() => return cause,
-            Request::QueuePop { name } => (withdrawal::Wait::Pop(name.to_vec()), cause),
-            Request::Arrive { group, name, collective, .. } => {
-                let pending = match call.unconfirmed.add((group, name.to_vec()), collective, false)
-                {
-                    Ok(pending) => pending,
-                    Err(error) => return error,
-                };
-                let server = format_args!("Redis at {}", self.session.url.address);
-                let cause = if call.is_closed() { cause } else { unconfirmed::no_answer(server) };
-                (withdrawal::Wait::Round { group, name: name.to_vec(), collective, pending }, cause)
-            }
-            _ => return cause,
-        };
-        let session = self.session.clone();
-        let withdraw = move || wait.withdraw(&session, &operation, &slot);
-        match sys::thread::spawn("pcoord-redis", withdraw) {
-            Ok(_) => cause,
-            Err(error) => self.session.fail(error),
         }
     }
 
@@ -260,7 +225,7 @@ impl Backend for Redis {
         self.progress.pause(length);
     }
 
-    fn local_ip(&self) -> Option<IpAddr> {
-        Some(self.local_ip)
+    fn local_ip(&self) -> IpAddr {
+        self.local_ip
     }
 }

@@ -157,7 +157,7 @@ impl RedisSession {
         command.arg(self.rank.map(|rank| rank.to_string()).unwrap_or_default());
         command.arg(self.job_id.get().map_or("", String::as_str));
         command.arg(call_id.slot).arg(call_id.serial).arg(call_id.may_wait);
-        operation.append_to(&mut command);
+        command.arg(&operation.arguments);
 
         connection.send(&command, terms)?;
         let value = match connection.receive(terms.caller, || terms.limit())? {

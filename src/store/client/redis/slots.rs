@@ -5,20 +5,15 @@ use std::sync::Arc;
 use redis::Value;
 use slab::Slab;
 
-use super::items::Items;
-use super::script::CallId;
+use super::script::{Answer, CallId};
 use crate::store::client::interrupt::Caller;
 use crate::sys::sync::{Condvar, Mutex};
 use crate::{Deadline, Result};
 
-enum News {
-    AskAgain,
-    Done(Vec<Value>),
-}
-
 struct Entry {
     serial: u64,
-    news: Option<News>,
+    /// `Parked` says to ask Redis again.
+    news: Option<Answer>,
 }
 
 #[derive(Default)]
@@ -51,9 +46,9 @@ impl CallSlots {
         let mut number = || str::from_utf8(fields.next()?).ok()?.parse::<u64>().ok();
         let (slot, serial) = (number()?, number()?);
         let news = match fields.next()? {
-            [b'.'] => News::Done(Vec::new()),
-            [b'=', value @ ..] => News::Done(vec![Value::BulkString(value.to_vec())]),
-            _ => News::AskAgain,
+            [b'.'] => Answer::Done(Vec::new().into()),
+            [b'=', value @ ..] => Answer::Done(vec![Value::BulkString(value.to_vec())].into()),
+            _ => Answer::Parked,
         };
         let mut table = self.table.lock();
         table.busy.get_mut(slot as usize).filter(|entry| entry.serial == serial)?.news = Some(news);
@@ -64,7 +59,7 @@ impl CallSlots {
     /// For when messages may have been missed.
     pub fn ask_all_again(&self) {
         for (_, entry) in &mut self.table.lock().busy {
-            entry.news.get_or_insert(News::AskAgain);
+            entry.news.get_or_insert(Answer::Parked);
         }
         self.changed.notify_all();
     }
@@ -93,17 +88,16 @@ impl CallSlot {
         CallId { slot: self.number, serial: self.serial, may_wait }
     }
 
-    /// The reply, or `None` when it is time to ask Redis again.
-    pub fn wait(&self, caller: &Caller<'_>, deadline: Deadline) -> Result<Option<Items>> {
+    /// `Parked` when it is time to ask Redis again.
+    pub fn wait(&self, caller: &Caller<'_>, deadline: Deadline) -> Result<Answer> {
         let mut table = self.slots.table.lock();
         loop {
-            match table.busy[self.number].news.take() {
-                Some(News::Done(values)) => return Ok(Some(values.into())),
-                Some(News::AskAgain) => return Ok(None),
-                None => caller.check_open()?,
+            if let Some(news) = table.busy[self.number].news.take() {
+                return Ok(news);
             }
+            caller.check_open()?;
             if !deadline.wait(&self.slots.changed, &mut table) {
-                return Ok(None);
+                return Ok(Answer::Parked);
             }
         }
     }

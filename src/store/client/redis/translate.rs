@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::items::Items;
 use super::script::{Answer, Operation};
 use crate::store::describe::keys_text;
-use crate::store::limits::{MAX_WORLD_SIZE, max_payload};
+use crate::store::limits::{Limits, MAX_WORLD_SIZE, max_payload};
 use crate::store::request::{Collective, Reply, Request, WHOLE_JOB};
 use crate::store::status::{Abort, Event, EventKind, Interest, JobStatus, MemberState};
 use crate::store::status::{MemberStatus, RoundStatus, STATUS_VERSION, Verdict};
@@ -15,8 +15,8 @@ use crate::store::wording::{self, Absence, Elsewhere, named};
 use crate::text::printable;
 use crate::{Error, Result};
 
-pub fn operation(request: &Request<'_>, max_value: usize) -> Operation {
-    let new = Operation::new;
+pub fn operation(request: &Request<'_>) -> Operation {
+    let (new, max_value) = (Operation::new, Limits::default().max_value);
     match *request {
         Request::Set { key, value } => new("set").with(key).with(value),
         Request::MultiSet { ref pairs } => new("set").with(pairs),

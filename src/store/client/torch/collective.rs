@@ -11,7 +11,7 @@ use super::Torch;
 use super::round::Round;
 use crate::net::stream::cancelled;
 use crate::store::client::backend::{Call, GRACE};
-use crate::store::client::interrupt::{Caller, Interrupts};
+use crate::store::client::interrupt::Interrupts;
 use crate::store::client::unconfirmed;
 use crate::store::request::{Collective, Reply, WHOLE_JOB};
 use crate::{Deadline, Error, Kind, Result, bail, sys};
@@ -33,20 +33,10 @@ impl Torch {
         let (data, deadline) = (sys::allocate::copy(data)?, call.deadline);
         let (name, closed) = ((WHOLE_JOB, name.to_vec()), Arc::new(AtomicBool::new(false)));
         let pending = call.unconfirmed.add(name.clone(), collective, true)?;
-        let shared = (self.clone(), name.1.clone(), closed.clone());
+        let (torch, own_name, gave_up) = (self.clone(), name.1.clone(), closed.clone());
         let started = sys::thread::spawn("pcoord-round", move || {
-            let (torch, name, closed) = &shared;
-            pending.settle(torch.interrupts.begin(Some(closed)).and_then(|caller| {
-                let place = (torch.rank, torch.world_size);
-                let round = torch.with_connection(&caller, deadline, torch.patience, |exchange| {
-                    Round::find(exchange, name, place, collective)
-                });
-                let round = round.map_err(|error| match error.kind {
-                    Kind::Timeout => torch.lose_count(error),
-                    _ => error,
-                })?;
-                torch.take_part(&round, &data, &caller, deadline)
-            }));
+            let closed = || gave_up.load(Ordering::SeqCst);
+            pending.settle(torch.take_part(&own_name, collective, &data, &closed, deadline));
         });
         let is_closed = || call.is_closed() || self.interrupts.is_shut_down();
         let limit = deadline.at_least(Duration::ZERO).extended(2 * GRACE);
@@ -76,12 +66,21 @@ impl Torch {
 
     fn take_part(
         &self,
-        round: &Round,
+        name: &[u8],
+        collective: Collective,
         data: &[u8],
-        caller: &Caller<'_>,
+        closed: &dyn Fn() -> bool,
         deadline: Deadline,
     ) -> Result<Reply> {
         let (patience, lose_count) = (self.patience, |error| self.lose_count(error));
+        // Before the arrival or after the round, a timeout must not pass for a withdrawal.
+        let stalled =
+            |error: Error| if error.kind == Kind::Timeout { lose_count(error) } else { error };
+        let caller = &self.interrupts.begin(Some(closed))?;
+        let round = self.with_connection(caller, deadline, patience, |exchange| {
+            Round::find(exchange, name, (self.rank, self.world_size), collective)
+        });
+        let round = round.map_err(stalled)?;
         self.with_connection(caller, deadline, patience, |exchange| {
             caller.to_the_end(|| round.arrive(exchange, data))
         })
@@ -104,10 +103,7 @@ impl Torch {
                 })?;
             }
         }
-        // The round is over, so a timeout here must not pass for a withdrawal.
-        let collected =
-            self.with_connection(caller, deadline, patience, |exchange| round.collect(exchange));
-        collected
-            .map_err(|error| if error.kind == Kind::Timeout { lose_count(error) } else { error })?
+        self.with_connection(caller, deadline, patience, |exchange| round.collect(exchange))
+            .map_err(stalled)?
     }
 }

@@ -21,48 +21,37 @@ fn with_slashes<T>(keys: &[&[u8]], body: impl FnOnce(&[&[u8]]) -> T) -> T {
 
 impl Exchange<'_> {
     pub fn serve(&self, request: &Request<'_>) -> Result<Outcome> {
-        let done = |()| Reply::Done;
+        let name = request.subject().map_or(&[][..], |(_, name, _)| name);
+        let key = &slashed(name)[..];
+        let apply = |command| self.apply(command).map(|()| Reply::Done);
+        let ask = |command| self.ask_number(command).map(Reply::Number);
         let reply = match *request {
-            Request::Get { key } => return self.get(key),
+            Request::Get { .. } => return self.get(key),
             Request::Wait { ref keys } => return with_slashes(keys, |keys| self.wait_for(keys)),
-            Request::QueuePop { name } => return self.pop(name),
-            Request::Set { key, value } => {
-                self.apply(Command::Set { key: &slashed(key), value }).map(done)
+            Request::QueuePop { .. } => return self.pop(key),
+            Request::Set { value, .. } => apply(Command::Set { key, value }),
+            Request::Append { value, .. } => apply(Command::Append { key, value }),
+            Request::Add { amount, .. } => ask(Command::Add { key, amount }),
+            Request::Delete { .. } => ask(Command::Delete { key }),
+            Request::QueuePush { value, front: false, .. } => {
+                apply(Command::QueuePush { key, value })
             }
-            Request::Append { key, value } => {
-                self.apply(Command::Append { key: &slashed(key), value }).map(done)
-            }
+            Request::QueueLen { .. } => ask(Command::QueueLen { key }),
             Request::MultiSet { ref pairs } => {
-                let (keys, values): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
-                with_slashes(&keys, |keys| {
-                    let pairs = keys.iter().copied().zip(values).collect();
-                    self.apply(Command::MultiSet { pairs }).map(done)
-                })
+                let keys: Vec<_> = pairs.iter().map(|(key, _)| slashed(key)).collect();
+                let pairs = keys.iter().zip(pairs).map(|(key, (_, value))| (&key[..], *value));
+                self.apply(Command::MultiSet { pairs: pairs.collect() }).map(|()| Reply::Done)
             }
             Request::MultiGet { ref keys } => {
                 with_slashes(keys, |keys| self.read_values(keys)).map(Reply::Values)
             }
-            Request::Add { key, amount } => {
-                self.ask_number(Command::Add { key: &slashed(key), amount }).map(Reply::Number)
+            Request::CompareSet { expected, desired, .. } => self
+                .swap(key, expected, desired)
+                .map(|(swapped, held)| Reply::Swap { swapped, held }),
+            Request::List { .. } => {
+                Ok(Reply::Values(self.list(key)?.iter().map(|key| Some(key.slice(1..))).collect()))
             }
-            Request::CompareSet { key, expected, desired } => {
-                let (swapped, held) = self.swap(&slashed(key), expected, desired)?;
-                Ok(Reply::Swap { swapped, held })
-            }
-            Request::Delete { key } => {
-                self.ask_number(Command::Delete { key: &slashed(key) }).map(Reply::Number)
-            }
-            Request::List { prefix } => {
-                let keys = self.list(prefix)?.into_iter();
-                Ok(Reply::Values(keys.map(|key| Some(key.slice(1..))).collect()))
-            }
-            Request::DeletePrefix { prefix } => self.delete_prefix(prefix).map(Reply::Number),
-            Request::QueuePush { name, value, front: false } => {
-                self.apply(Command::QueuePush { key: &slashed(name), value }).map(done)
-            }
-            Request::QueueLen { name } => {
-                self.ask_number(Command::QueueLen { key: &slashed(name) }).map(Reply::Number)
-            }
+            Request::DeletePrefix { .. } => self.delete_prefix(key).map(Reply::Number),
             _ => {
                 let message =
                     "PyTorch's store does not know a job's ranks, so it has no job control";
@@ -72,14 +61,13 @@ impl Exchange<'_> {
         reply.map(Ok)
     }
 
-    fn get(&self, name: &[u8]) -> Result<Outcome> {
-        let key = slashed(name);
+    fn get(&self, key: &[u8]) -> Result<Outcome> {
         loop {
-            if let Some(value) = self.read_value(&key)? {
+            if let Some(value) = self.read_value(key)? {
                 return Ok(Ok(Reply::Value(value)));
             }
-            if !self.sleep_on(&[&key])? {
-                return Ok(Err(timed_out(named("key", name))));
+            if !self.sleep_on(&[key])? {
+                return Ok(Err(timed_out(named("key", &key[1..]))));
             }
         }
     }
@@ -91,8 +79,7 @@ impl Exchange<'_> {
         })
     }
 
-    fn pop(&self, name: &[u8]) -> Result<Outcome> {
-        let key = &slashed(name);
+    fn pop(&self, key: &[u8]) -> Result<Outcome> {
         let mut backoff = Backoff::default();
         let mut woken = false;
         loop {
@@ -108,7 +95,7 @@ impl Exchange<'_> {
             }
             woken = self.sleep_on(&[key])?;
             if !woken {
-                return Ok(Err(timed_out(item_in(name))));
+                return Ok(Err(timed_out(item_in(&key[1..]))));
             }
         }
     }
@@ -142,11 +129,10 @@ impl Exchange<'_> {
 
     fn list(&self, prefix: &[u8]) -> Result<Vec<Bytes>> {
         // As on pcoord's server, a key that starts with a zero byte is hidden.
-        let hidden = |key: &[u8]| prefix.is_empty() && key.starts_with(b"/\0");
-        let start = slashed(prefix);
+        let hidden = |key: &[u8]| prefix == b"/" && key.starts_with(b"/\0");
         let mut keys = Vec::new();
         for _ in 0..self.ask_number(Command::ListKeys)? {
-            keys.extend(Some(self.blob()?).filter(|key| key.starts_with(&start) && !hidden(key)));
+            keys.extend(Some(self.blob()?).filter(|key| key.starts_with(prefix) && !hidden(key)));
         }
         keys.sort_unstable();
         Ok(keys)

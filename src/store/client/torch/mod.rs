@@ -71,7 +71,7 @@ impl Torch {
             patience,
             local_ip: socket.local_addr().doing("reading a socket's address")?.ip(),
             idle: Mutex::new(vec![socket]),
-            interrupts: Interrupts::default(),
+            interrupts,
             out_of_step: OnceCell::new(),
         })
     }
@@ -148,7 +148,7 @@ impl Backend for Arc<Torch> {
         self.idle.lock().clear();
     }
 
-    fn local_ip(&self) -> Option<IpAddr> {
-        Some(self.local_ip)
+    fn local_ip(&self) -> IpAddr {
+        self.local_ip
     }
 }

@@ -215,7 +215,8 @@ impl Session {
             serve(command, context)?;
         } else if command == (Command::Validate { magic: MAGIC }) {
             self.validated = true;
-            context.state.admit_foreign(context.client);
+            // This admits it.
+            context.state.foreign(context.client);
         } else {
             bail!(Protocol, "its greeting has the wrong magic number");
         }

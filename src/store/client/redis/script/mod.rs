@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::fmt::Debug;
 
-use redis::{Cmd, ToRedisArgs, Value};
+use redis::{ToRedisArgs, Value};
 
 use super::items::{Attendance, Items};
 use crate::store::limits::{MAX_EVENTS_IN_REPLY, MOST_ROUNDS_SEARCHED, VALUE_FRAMING};
@@ -60,7 +60,7 @@ pub fn keys_of(job: &str) -> Vec<String> {
 /// A function of the script, with its arguments.
 pub struct Operation {
     pub name: &'static str,
-    arguments: Vec<Vec<u8>>,
+    pub arguments: Vec<Vec<u8>>,
 }
 
 impl Operation {
@@ -72,10 +72,6 @@ impl Operation {
     pub fn with(mut self, argument: impl ToRedisArgs) -> Self {
         argument.write_redis_args(&mut self.arguments);
         self
-    }
-
-    pub fn append_to(&self, command: &mut Cmd) {
-        self.arguments.iter().for_each(|argument| _ = command.arg(&argument[..]));
     }
 }
 
