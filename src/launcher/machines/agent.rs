@@ -205,7 +205,7 @@ impl Agent {
     fn tell(&mut self, note: Note, now: Moment) {
         match &mut self.phase {
             Phase::Connected { .. } => self.actions.push_back(Action::Send(note)),
-            Phase::Alone(policy) => policy.hear(note, now),
+            Phase::Alone(policy) => policy.handle(policy::Event::Note(note), now),
             _ => {}
         }
     }

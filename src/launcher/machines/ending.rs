@@ -26,6 +26,9 @@ pub struct Ending {
     pub stopped_with: Option<i32>,
     /// It had just been told that a peer was gone.
     pub lost_peer: bool,
+    /// The rank whose departure the store reported to it. The coordinator fills this in.
+    #[serde(skip)]
+    pub told_of: Option<u32>,
     /// Someone else's SIGKILL hit it before our signal did. That leaves no time behind, and freeing
     /// a GPU's memory takes so long that peers may notice the closed sockets and exit first.
     pub killed_from_outside: bool,

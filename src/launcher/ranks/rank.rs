@@ -216,6 +216,7 @@ impl Rank {
             at,
             stopped_with: stop.map(|stop| stop.signal),
             lost_peer: peer_lost_at.is_some_and(|told| told <= at && at - told < AFTERSHOCK),
+            told_of: None,
             unkillable: false,
             killed_from_outside: exit.signal() == Some(libc::SIGKILL) && hit_at.is_none(),
             stderr_tail: match exit.success() {

@@ -12,16 +12,11 @@ use crate::launcher::layout::Layout;
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::{Note, Order, RankEvent, RankOrder};
-use crate::launcher::machines::policy::{Accusation, Action, Event, Loss, Policy};
+use crate::launcher::machines::policy::{Accusation, Action, Event, Policy};
 use crate::launcher::machines::settings::{Restart, Settings};
 use crate::launcher::report::{CauseKind, JobResult, Report};
 use crate::launcher::status::Snapshot;
 use crate::store::{AFTERSHOCK, JobStatus};
-
-pub enum News {
-    Note { node: u32, note: Note },
-    Lost(Loss),
-}
 
 pub enum Output {
     To(u32, Order),
@@ -61,7 +56,7 @@ pub struct Job {
     question: Option<Question>,
     /// These go first, since a node's news of an exit can overtake the store's news of the abort.
     from_stores: VecDeque<Event>,
-    pub from_nodes: VecDeque<News>,
+    pub from_nodes: VecDeque<(u32, Event)>,
     pub outputs: VecDeque<Output>,
 }
 
@@ -97,11 +92,8 @@ impl Job {
                 if !self.is_stale(&event) {
                     self.policy.handle(event, now);
                 }
-            } else if let Some(news) = self.from_nodes.pop_front() {
-                match news {
-                    News::Note { node, note } => self.hear(node, note, now),
-                    News::Lost(loss) => self.policy.handle(Event::NodeLost(loss), now),
-                }
+            } else if let Some((node, event)) = self.from_nodes.pop_front() {
+                self.hear(node, event, now);
             } else if self.policy.next_timer().is_some_and(|due| due <= now) {
                 self.policy.advance(now);
             } else if let Some(due) = self.unwatched.take_if(|it| it.countdown.has_expired(now)) {
@@ -159,17 +151,21 @@ impl Job {
         }
     }
 
-    fn hear(&mut self, node: u32, note: Note, now: Moment) {
-        match note {
-            Note::Rank(RankEvent::Started { rank, pid }) => self.set_pid(rank, Some(pid)),
-            Note::Rank(RankEvent::Ended(ending)) => {
+    fn hear(&mut self, node: u32, event: Event, now: Moment) {
+        match event {
+            Event::Note(Note::Rank(RankEvent::Started { rank, pid })) => {
+                self.set_pid(rank, Some(pid))
+            }
+            Event::Note(Note::Rank(RankEvent::Ended(ending))) => {
                 let (rank, failed) = (ending.rank, !ending.succeeded() && !ending.obeyed());
                 self.set_pid(rank, None);
                 self.ask(StoreCommand::Examine { rank, failed }, Question::Ended(ending));
             }
-            Note::Warned { signal } => self.warning = Some(signal),
-            Note::StatusWanted => self.ask(StoreCommand::Status, Question::Status { node }),
-            note => self.policy.hear(note, now),
+            Event::Note(Note::Warned { signal }) => self.warning = Some(signal),
+            Event::Note(Note::StatusWanted) => {
+                self.ask(StoreCommand::Status, Question::Status { node })
+            }
+            event => self.policy.handle(event, now),
         }
     }
 
@@ -204,7 +200,8 @@ impl Job {
                     during.is_some_and(|it| (it.start..it.end + AFTERSHOCK).contains(&ending.at));
                 // Where ranks restart singly, a loss is something that the others live through.
                 ending.lost_peer |= had_just_heard && self.settings.rules.restart == Restart::All;
-                self.from_stores.push_back(Event::Ended { ending, told_of: of });
+                ending.told_of = of;
+                self.from_stores.push_back(Event::Note(Note::Rank(RankEvent::Ended(ending))));
             }
             (Question::Status { node }, StoreEvent::Status(status)) => {
                 let pids = self.processes.iter().map(|process| process.pid);

@@ -14,7 +14,7 @@ pub use stores::{StoreCommand, StoreEvent};
 
 use super::message::{Greeting, Incoming, Note, Order, Plan, RankEvent, Welcome};
 use super::peer::Peer;
-use super::policy::Loss;
+use super::policy::{self, Event::NodeLost, Loss};
 use super::settings::Settings;
 use super::timers::{JoinWait, Reminder, interval_for};
 use super::{LOCAL, Moment};
@@ -23,7 +23,7 @@ use crate::launcher::status::Snapshot;
 use crate::text::numbered;
 use crate::units::show_duration;
 use crate::{Error, Kind};
-use job::{Job, News, Output};
+use job::{Job, Output};
 use members::{Member, Members};
 
 /// A delivery of the report that takes longer than this is explained.
@@ -212,11 +212,12 @@ impl Coordinator {
                 let why =
                     format!("node {node} heard nothing from it for {}", show_duration(timeout));
                 let last_heard = member.peer.last_sent().saturating_sub(timeout);
-                job.from_nodes.push_back(News::Lost(Loss { node, culprit: 0, why, last_heard }));
+                job.from_nodes
+                    .push_back((node, NodeLost(Loss { node, culprit: 0, why, last_heard })));
                 self.close(connection);
             }
             (Phase::Running(job), node, note) => {
-                job.from_nodes.push_back(News::Note { node, note })
+                job.from_nodes.push_back((node, policy::Event::Note(note)))
             }
             (Phase::Meeting(_), _, Note::StatusWanted) => {
                 let order = Order::Status(Snapshot::bare(&self.awaited()));
@@ -246,7 +247,7 @@ impl Coordinator {
         let Some(Member { greeting, peer }) = self.close(connection) else { return };
         if let (Phase::Running(job), Some(node)) = (&mut self.phase, greeting.node) {
             let loss = Loss { node, culprit: node, why, last_heard: peer.last_heard };
-            job.from_nodes.push_back(News::Lost(loss));
+            job.from_nodes.push_back((node, NodeLost(loss)));
         }
     }
 

@@ -52,24 +52,9 @@ pub struct Loss {
 
 #[derive(Debug)]
 pub enum Event {
-    /// `told_of` is the rank whose departure the store reported to this one.
-    Ended {
-        ending: Ending,
-        told_of: Option<u32>,
-    },
-    Accused {
-        rank: u32,
-        accusation: Accusation,
-    },
+    Note(Note),
+    Accused { rank: u32, accusation: Accusation },
     NodeLost(Loss),
-    Interrupted {
-        signal: i32,
-    },
-    Stack {
-        rank: u32,
-        pid: i32,
-        stack: String,
-    },
 }
 
 #[derive(Debug, PartialEq)]
@@ -186,10 +171,10 @@ impl Policy {
             return;
         }
         match event {
-            Event::Ended { ending, told_of } => self.rank_ended(ending, told_of, now),
+            Event::Note(Note::Rank(RankEvent::Ended(ending))) => self.rank_ended(ending, now),
             Event::Accused { rank, accusation } => self.rank_accused(rank, accusation, now),
             Event::NodeLost(loss) => self.node_lost(loss, now),
-            Event::Interrupted { signal } => {
+            Event::Note(Note::Interrupted { signal }) => {
                 self.evidence.interrupted.get_or_insert(signal);
                 let endings =
                     self.evidence.slots.iter_mut().filter_map(|slot| slot.ending.as_mut());
@@ -199,20 +184,12 @@ impl Policy {
                     self.phase = Phase::AwaitingStacks { until: now };
                 }
             }
-            Event::Stack { rank, pid, stack } => self.add_stack(rank, pid, stack),
+            Event::Note(Note::Rank(RankEvent::Stack { rank, pid, stack })) => {
+                self.add_stack(rank, pid, stack)
+            }
+            Event::Note(_) => {}
         }
         self.advance(now);
-    }
-
-    /// For a note that the store has nothing to add to.
-    pub fn hear(&mut self, note: Note, now: Moment) {
-        let event = match note {
-            Note::Rank(RankEvent::Ended(ending)) => Event::Ended { ending, told_of: None },
-            Note::Rank(RankEvent::Stack { rank, pid, stack }) => Event::Stack { rank, pid, stack },
-            Note::Interrupted { signal } => Event::Interrupted { signal },
-            _ => return,
-        };
-        self.handle(event, now);
     }
 
     pub fn advance(&mut self, now: Moment) {
@@ -256,14 +233,14 @@ impl Policy {
         self.actions.push_back(Action::StartAll { attempt: self.attempt });
     }
 
-    fn rank_ended(&mut self, mut ending: Ending, told_of: Option<u32>, now: Moment) {
+    fn rank_ended(&mut self, mut ending: Ending, now: Moment) {
         if let Some(signal) = self.evidence.interrupted {
             ending.credit_to_interruption(signal, now);
         }
         let rank = ending.rank;
         let Some(slot) = self.evidence.running_slot(rank) else { return };
         let failed = !ending.succeeded() || slot.accusation.is_some();
-        let spared = told_of.filter(|_| ending.lost_peer);
+        let spared = ending.told_of.filter(|_| ending.lost_peer);
         let lost = failed.then(|| blame::loss_text(&ending, slot.accusation.as_ref()));
         if ending.unkillable {
             let text = format!("rank {rank} (pid {}) {}", ending.pid, ending.summary);

@@ -46,7 +46,7 @@ fn killed(rank: u32, signal: i32, at: u64) -> Ending {
 
 fn end(policy: &mut Policy, ending: Ending) {
     let now = ending.at;
-    policy.handle(Event::Ended { ending, told_of: None }, now);
+    policy.handle(Event::Note(Note::Rank(RankEvent::Ended(ending))), now);
 }
 
 fn obey(policy: &mut Policy, ranks: &[u32], at: u64) {
@@ -90,8 +90,8 @@ fn the_earliest_failure_is_the_cause_in_any_order_of_arrival() {
 #[test]
 fn a_rank_that_lost_a_peer_yields_to_that_peer() {
     let mut policy = job(Rules::default());
-    let ending = Ending { lost_peer: true, ..exited(0, 1, 10) };
-    policy.handle(Event::Ended { ending, told_of: Some(3) }, ms(10));
+    let ending = Ending { lost_peer: true, told_of: Some(3), ..exited(0, 1, 10) };
+    end(&mut policy, ending);
     assert_eq!(
         actions(&mut policy),
         [Action::Ranks(RankOrder::Stop { signal: SIGTERM, interrupted: false, spared: Some(3) })]
@@ -156,8 +156,14 @@ fn a_restart_never_waits_for_a_stack_but_the_report_does() {
             actions(&mut policy),
             [STOP].into_iter().chain(restart).chain([explain()]).collect::<Vec<_>>()
         );
-        policy
-            .handle(Event::Stack { rank: 2, pid: 102, stack: format!("stack {attempt}") }, ms(12));
+        policy.handle(
+            Event::Note(Note::Rank(RankEvent::Stack {
+                rank: 2,
+                pid: 102,
+                stack: format!("stack {attempt}"),
+            })),
+            ms(12),
+        );
     }
     let report = report(&mut policy);
     assert_eq!((&*report.retried[0].stack, &*report.cause.unwrap().stack), ("stack 0", "stack 1"));
@@ -210,7 +216,7 @@ fn an_interruption_blames_nobody_for_its_fallout_but_shows_a_crash() {
         (killed(3, SIGSEGV, 12), JobResult::Failed),
     ] {
         let mut policy = restarting(Restart::All, 5);
-        policy.handle(Event::Interrupted { signal: SIGTERM }, ms(10));
+        policy.handle(Event::Note(Note::Interrupted { signal: SIGTERM }), ms(10));
         obey(&mut policy, &[0, 1, 2], 11);
         end(&mut policy, Ending { stopped_with: Some(SIGTERM), ..last });
         assert_eq!(report(&mut policy).result, result);
@@ -229,7 +235,7 @@ fn nothing_restarts_beside_a_process_that_could_not_be_killed() {
 #[test]
 fn a_slow_stop_is_explained() {
     let mut policy = job(Rules::default());
-    policy.handle(Event::Interrupted { signal: SIGINT }, ms(0));
+    policy.handle(Event::Note(Note::Interrupted { signal: SIGINT }), ms(0));
     obey(&mut policy, &[0, 3], 1);
     actions(&mut policy);
     policy.advance(SLOW_STOP);
