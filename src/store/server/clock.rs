@@ -4,6 +4,7 @@
 use std::mem::{replace, take};
 use std::time::Duration;
 
+use crate::store::JobStatus;
 use crate::sys::clock::Instant;
 
 pub(super) struct RunningTime {
@@ -36,5 +37,28 @@ impl RunningTime {
     pub fn next_look(&mut self, timer: Option<Instant>) -> Option<Instant> {
         self.may_rest = timer.is_none();
         timer.map(|timer| self.read_at + (timer - self.now).min(self.interval))
+    }
+}
+
+/// The server's owner compares these times with others. `now` is the running time.
+pub(super) fn to_real_time(status: &mut JobStatus, now: Instant) {
+    let lag = now.elapsed();
+    for told in status.members.iter_mut().filter_map(|member| member.told.as_mut()) {
+        *told = told.start + lag..told.end + lag;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::MemberStatus;
+
+    #[test]
+    fn what_was_told_after_a_suspension_has_its_real_time() {
+        let (before, running_time) = (Instant::now(), Instant::ORIGIN);
+        let member = MemberStatus { told: Some(running_time..running_time), ..Default::default() };
+        let mut status = JobStatus { members: vec![member], ..Default::default() };
+        to_real_time(&mut status, running_time);
+        assert!((before..=Instant::now()).contains(&status.members[0].told.clone().unwrap().end));
     }
 }

@@ -124,7 +124,9 @@ impl Server {
 
     pub fn status(&self, job: &str) -> Result<JobStatus> {
         self.visit(job, |state, client, now| {
-            state.status(client, now).ok_or_else(Reply::unexpected)
+            let mut status = state.status(client, now).ok_or_else(Reply::unexpected)?;
+            clock::to_real_time(&mut status, now);
+            Ok(status)
         })
     }
 
