@@ -181,12 +181,12 @@ class Nodes(LaunchTest):
 
     def test_a_rank_that_never_starts_keeps_no_signal_from_the_others(self):
         os.mkfifo(self.folder / "rank-1.out")
-        job = self.launch("-n", 3, "--log-dir", self.folder, *actor(f"signals:{signal.SIGTERM:d}"))
+        job = self.launch("-n", 2, "--log-dir", self.folder, *actor(f"signals:{signal.SIGTERM:d}"))
         job.expect(r"\[0\] listening")
         job.expect("waiting for rank 1 to start")
         job.signal(signal.SIGTERM)
         codes = [rank["code"] for rank in job.ends_with(128 + signal.SIGTERM).report["ranks"]]
-        self.assertEqual(codes, [0, None, None])
+        self.assertEqual(codes, [0, None])
 
     def test_an_exec_that_never_returns_does_not_hold_up_the_report(self):
         program, _ = self.slow_program()

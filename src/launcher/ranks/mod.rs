@@ -7,9 +7,10 @@ mod starter;
 pub(super) mod terminal;
 pub(super) mod wrappers;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::mem::{replace, take};
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 pub use starter::Starter;
@@ -25,9 +26,11 @@ use crate::process::{Stack, misformatted_script, signal_name};
 use crate::store::AFTERSHOCK;
 use crate::sys::clock::Instant;
 use crate::sys::procfs::Table;
+use crate::text::numbered;
 use crate::{Kind, Result, sys};
 use leftovers::{Leftovers, Schedule};
 use rank::{Rank, next_look};
+use starter::Outcome;
 use wrappers::is_warning;
 
 /// How long a rank that is failing already is left to finish, so that its own exit code is seen.
@@ -41,9 +44,9 @@ const SLOW_START: Duration = Duration::from_secs(4);
 
 /// Ranks that the starter is at work on.
 struct Starting {
-    ranks: VecDeque<u32>,
-    outcomes: Receiver<Result<Rank>>,
-    /// When it began on the first of them.
+    ranks: BTreeSet<u32>,
+    outcomes: Receiver<Outcome>,
+    /// When the latest came.
     since: Instant,
     is_explained: bool,
 }
@@ -120,10 +123,10 @@ impl<'a> Ranks<'a> {
     fn start_due(&mut self) {
         let is_free =
             |(rank, _): &mut (u32, u32)| self.starting.is_none() && !self.leftovers.hold_up(*rank);
-        let free: Vec<_> = self.due.extract_if(.., is_free).collect();
+        let free: VecDeque<_> = self.due.extract_if(.., is_free).collect();
         if !free.is_empty() {
             let ranks = free.iter().map(|(rank, _)| *rank).collect();
-            let outcomes = self.starter.clone().start(free, self.attempt);
+            let outcomes = self.starter.start(free, self.attempt);
             self.starting =
                 Some(Starting { ranks, outcomes, since: Instant::now(), is_explained: false });
         }
@@ -132,25 +135,28 @@ impl<'a> Ranks<'a> {
 
     fn take_started(&mut self) {
         while let Some(starting) = &mut self.starting {
-            let Some(&rank) = starting.ranks.front() else {
+            if starting.ranks.is_empty() {
                 let _ = self.shared.started.set(Ok(()));
                 self.starting = None;
                 return self.start_due();
-            };
+            }
             let waited = starting.since.elapsed();
-            let Ok(outcome) = starting.outcomes.recv_timeout(START_PATIENCE.saturating_sub(waited))
-            else {
-                if waited >= SLOW_START && !std::mem::replace(&mut starting.is_explained, true) {
-                    let text = format!(
-                        "waiting for rank {rank} to start; a slow file system can hold up exec"
-                    );
-                    self.shared.announce(&text);
+            match starting.outcomes.recv_timeout(START_PATIENCE.saturating_sub(waited)) {
+                Ok((rank, outcome)) => {
+                    starting.ranks.remove(&rank);
+                    starting.since = Instant::now();
+                    self.started(rank, outcome);
                 }
-                return;
-            };
-            starting.ranks.pop_front();
-            starting.since = Instant::now();
-            self.started(rank, outcome);
+                Err(RecvTimeoutError::Disconnected) => self.skip_due(None),
+                Err(_) if waited < SLOW_START || replace(&mut starting.is_explained, true) => {
+                    return;
+                }
+                Err(_) => {
+                    let ranks = numbered("rank", starting.ranks.iter().copied());
+                    let why = "a slow file system can hold up exec";
+                    self.shared.announce(&format!("waiting for {ranks} to start; {why}"));
+                }
+            }
         }
     }
 
@@ -175,7 +181,6 @@ impl<'a> Ranks<'a> {
                     at: now(),
                     ..Ending::default()
                 }));
-                self.skip_due(None);
             }
         }
     }
@@ -184,8 +189,7 @@ impl<'a> Ranks<'a> {
     fn skip_due(&mut self, signal: Option<i32>) {
         let stopped_with = signal.or(Some(libc::SIGTERM));
         let starting = self.starting.take().map(|starting| starting.ranks).unwrap_or_default();
-        for rank in std::mem::take(&mut self.due).into_iter().map(|(rank, _)| rank).chain(starting)
-        {
+        for rank in take(&mut self.due).into_iter().map(|(rank, _)| rank).chain(starting) {
             let ending = Ending { rank, at: now(), signal, stopped_with, ..Ending::default() };
             self.report(RankEvent::Ended(ending));
         }

@@ -1,8 +1,10 @@
-//! Starts ranks with their variables, on a thread, since an exec can wait for ever on a file system.
+//! Starts ranks with their variables, on threads of their own: a spawn waits for its exec, which can
+//! wait for ever on a file system.
 
+use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, Sender};
 
 use super::rank::Rank;
 use crate::Result;
@@ -12,9 +14,19 @@ use crate::launcher::output::Source;
 use crate::launcher::{Shared, Target, hardware};
 use crate::net::Token;
 use crate::process::{Command, Stdio};
+use crate::sys::{cpu, sync::Mutex, thread::Thread};
 
 /// Pseudo-terminals are scarce: a system has about 4,000 for all its users.
 const MOST_RANKS_WITH_TERMINALS: u32 = 256;
+const MOST_THREADS: usize = 4;
+
+pub type Outcome = (u32, Result<Rank>);
+
+struct Batch {
+    ranks: Mutex<VecDeque<(u32, u32)>>,
+    attempt: Attempt,
+    sender: Sender<Outcome>,
+}
 
 /// It holds for all attempts.
 pub struct Starter {
@@ -44,25 +56,39 @@ impl Starter {
         Ok(Self { shared, plan, coordinator_ip, master_addr, token, defaults, cpu_shares })
     }
 
-    /// Starts these ranks, with their restarts, in order and until one fails. Once the receiver is
-    /// dropped, the one that is being started is killed and no other follows.
+    /// Starts these ranks, with their restarts, until one fails. Once the receiver is dropped, those
+    /// that are being started are killed and no other follows.
     pub fn start(
-        self: Arc<Self>,
-        ranks: Vec<(u32, u32)>,
+        self: &Arc<Self>,
+        ranks: VecDeque<(u32, u32)>,
         attempt: Attempt,
-    ) -> Receiver<Result<Rank>> {
-        let (sender, outcomes) = mpsc::channel();
-        let (failures, mailbox) = (sender.clone(), self.shared.mailbox.clone());
-        let thread = mailbox.spawn("pcoord-start", move |_| {
-            for (rank, restarts) in ranks {
-                let outcome = self.spawn(rank, restarts, &attempt);
-                if outcome.is_err() | sender.send(outcome).is_err() {
-                    break;
+    ) -> Receiver<Outcome> {
+        let ((sender, outcomes), first) = (mpsc::channel(), ranks[0].0);
+        let batch = Arc::new(Batch { ranks: Mutex::new(ranks), attempt, sender });
+        if let Err(error) = self.add_thread(batch.clone(), 1) {
+            let _ = batch.sender.send((first, Err(error)));
+        }
+        outcomes
+    }
+
+    /// Each thread adds the next after its first rank, so a missing program fails only once.
+    fn add_thread(self: &Arc<Self>, batch: Arc<Batch>, count: usize) -> Result<Thread> {
+        let starter = self.clone();
+        self.shared.mailbox.spawn("pcoord-start", move |_| {
+            let ranks = std::iter::from_fn(|| batch.ranks.lock().pop_front());
+            for (turn, (rank, restarts)) in ranks.enumerate() {
+                if turn == 1
+                    && !batch.ranks.lock().is_empty()
+                    && count < cpu::usable().min(MOST_THREADS)
+                {
+                    let _ = starter.add_thread(batch.clone(), count + 1);
+                }
+                let outcome = starter.spawn(rank, restarts, &batch.attempt);
+                if outcome.is_err() | batch.sender.send((rank, outcome)).is_err() {
+                    batch.ranks.lock().clear();
                 }
             }
-        });
-        let _ = thread.map_err(|error| drop(failures.send(Err(error))));
-        outcomes
+        })
     }
 
     fn spawn(&self, rank: u32, restarts: u32, attempt: &Attempt) -> Result<Rank> {
@@ -159,7 +185,7 @@ fn defaults(local_ranks: u32) -> Vec<(&'static str, String)> {
         ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".to_owned()),
     ];
     if local_ranks > 1 {
-        let share = crate::sys::cpu::usable() / local_ranks as usize;
+        let share = cpu::usable() / local_ranks as usize;
         defaults.push(("OMP_NUM_THREADS", share.max(1).to_string()));
     }
     defaults.retain(|(name, _)| std::env::var_os(name).is_none());
