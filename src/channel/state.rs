@@ -115,7 +115,7 @@ impl State {
 
     /// Looks for news in what the link knows already. With `before_sleep`, the peer wakes us when
     /// it has more.
-    #[inline]
+    #[inline(always)]
     pub fn look(&mut self, now: Instant, before_sleep: bool) {
         if self.is_receivable() {
             return;

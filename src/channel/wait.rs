@@ -147,7 +147,7 @@ struct Interest {
 
 impl Waiter<'_> {
     /// Visits each channel that has not met the goal. True if the wait is over.
-    #[inline]
+    #[inline(always)]
     fn survey(&self, mut visit: impl FnMut(usize, &mut State)) -> bool {
         let (mut met, mut closed) = (0, false);
         for (index, call) in self.calls.iter().enumerate() {

@@ -163,6 +163,7 @@ struct CInstance {
 }
 
 impl CInstance {
+    #[inline(always)]
     fn call(&mut self, function: TaskFunction, task: &Task<'_>) -> Result<usize> {
         let view = pcoord_task_t {
             input: task.input.as_ptr().cast(),

@@ -23,21 +23,14 @@ impl Token {
     pub fn new(secret: &str) -> Option<Self> {
         // A blank secret is kept whole, so that it cannot turn the protection off.
         let trimmed = Some(Self::trim(secret)).filter(|trimmed| !trimmed.is_empty());
-        (!secret.is_empty()).then(|| Self::from_secret(trimmed.unwrap_or(secret)))
+        let secret = Some(trimmed.unwrap_or(secret)).filter(|secret| !secret.is_empty())?;
+        let keyed = Hmac::new_from_slice(secret.as_bytes()).expect("HMAC takes any key length");
+        Some(Self { secret: secret.into(), keyed: Arc::new(keyed) })
     }
 
     /// Drops what an editor puts around a secret, so that a file and `$(cat file)` are one token.
     pub fn trim(secret: &str) -> &str {
         secret.trim_matches(|c: char| c.is_ascii_whitespace() || c == '\u{feff}')
-    }
-
-    pub fn random() -> Result<Self> {
-        random_hex().map(|secret| Self::from_secret(&secret))
-    }
-
-    fn from_secret(secret: &str) -> Self {
-        let keyed = Hmac::new_from_slice(secret.as_bytes()).expect("HMAC takes any key length");
-        Self { secret: secret.into(), keyed: Arc::new(keyed) }
     }
 
     /// For a rank's environment. Never put it in a message.

@@ -72,11 +72,6 @@ impl<T> ProcessLocal<T> {
     pub fn get(&self) -> Result<&T> {
         self.here().ok_or_else(inherited)
     }
-
-    #[inline]
-    pub fn get_mut(&mut self) -> Result<&mut T> {
-        if self.is_here() { Ok(&mut self.value) } else { Err(inherited()) }
-    }
 }
 
 impl<T> Drop for ProcessLocal<T> {

@@ -96,7 +96,7 @@ fn dropping_a_watch_waits_for_its_callback() {
         stages.send("returned").unwrap();
     };
     let running = store.watch(Interest::Losses, callback).unwrap();
-    server.abort("", 1, "by hand").unwrap();
+    store.abort(1, "by hand", soon()).unwrap();
     assert_eq!(reached.recv_timeout(PATIENCE), Ok("entered"));
     drop(running);
     assert_eq!(reached.try_recv(), Ok("returned"));

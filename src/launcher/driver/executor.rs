@@ -52,6 +52,7 @@ pub fn run(starter: &Arc<Starter>, mut stores: Stores, tasks: Receiver<Task>) {
         ranks.advance();
         terminal.iter_mut().for_each(Terminal::advance);
     }
+    drop((terminal, ranks));
     shared.mailbox.tell_agent(Event::RanksGone);
 }
 

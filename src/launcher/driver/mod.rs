@@ -36,17 +36,19 @@ use stores::Stores;
 const LAST_OUTPUT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) fn run(shared: &Arc<Shared>, task_queue: Receiver<Task>) {
-    let mut was_interrupted = false;
+    let mut driver = None;
     let drive = || {
-        if let Some(output) = Output::start(&shared.config, &shared.mailbox)? {
-            shared.output.get_or_init(|| output).prepare_log_dir()?;
-        }
-        Driver::new(shared, task_queue)?.run(&mut was_interrupted)
+        Output::start(&shared.config, &shared.mailbox, &shared.output)?;
+        driver.insert(Driver::new(shared, task_queue)?).run()
     };
     let report = sys::thread::catch_panic(drive).flatten().unwrap_or_else(|error| {
         let _ = shared.started.set(Err(error.clone()));
         Report::of_launcher(error.to_string())
     });
+    // Hanging up comes first, so that an abandoned node is not mistaken for failing ranks.
+    let (was_interrupted, executor) =
+        driver.map(|it| (it.was_interrupted, it.executor)).unwrap_or_default();
+    let _ = shared.tasks.send(Task::Quit);
     let _ = shared.started.set(report.as_result());
     let text = if shared.config.owns_process { report.text() } else { String::new() };
     let is_hurried = was_interrupted || report.interrupted_by.is_some();
@@ -55,6 +57,7 @@ pub(super) fn run(shared: &Arc<Shared>, task_queue: Receiver<Task>) {
         None if !text.is_empty() => say(&text),
         None => {}
     }
+    executor.into_iter().for_each(Thread::join);
     let _ = shared.report.set(report);
     shared.ended.set();
 }
@@ -82,16 +85,17 @@ struct Driver<'a> {
     task_queue: Option<Receiver<Task>>,
     executor: Option<Thread>,
     inquirers: Vec<Sender<Snapshot>>,
+    was_interrupted: bool,
 }
 
 impl<'a> Driver<'a> {
     fn new(shared: &'a Arc<Shared>, task_queue: Receiver<Task>) -> Result<Self> {
         let (node, network) = meeting::begin(&shared.config, &shared.mailbox)?;
         let (task_queue, executor, inquirers) = (Some(task_queue), None, Vec::new());
-        Ok(Self { shared, node, network, task_queue, executor, inquirers })
+        Ok(Self { shared, node, network, task_queue, executor, inquirers, was_interrupted: false })
     }
 
-    fn run(mut self, was_interrupted: &mut bool) -> Result<Report> {
+    fn run(&mut self) -> Result<Report> {
         loop {
             self.node.advance(now());
             self.perform_actions()?;
@@ -103,7 +107,7 @@ impl<'a> Driver<'a> {
                 self.handle(event)?;
             }
             let inputs = self.shared.mailbox.take();
-            *was_interrupted |= inputs.iter().any(is_an_end);
+            self.was_interrupted |= inputs.iter().any(is_an_end);
             for input in inputs {
                 let event = match input {
                     Input::Event(event) => event,
@@ -173,14 +177,5 @@ impl<'a> Driver<'a> {
 
     fn give(&self, task: Task) {
         let _ = self.shared.tasks.send(task);
-    }
-}
-
-impl Drop for Driver<'_> {
-    /// The ranks go last, so that an abandoned node is not mistaken for failing ranks.
-    fn drop(&mut self) {
-        self.network.close_all();
-        self.give(Task::Quit);
-        self.executor.take().into_iter().for_each(Thread::join);
     }
 }

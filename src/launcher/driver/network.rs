@@ -114,16 +114,17 @@ impl Network {
         self.connections.remove(&id);
     }
 
-    pub fn close_all(&mut self) {
-        self.cancel.iter().for_each(|cancel| cancel.set());
-        *self = Self::default();
-    }
-
     /// The address by which the other nodes, or this one, reached node 0.
     pub fn coordinator_ip(&self) -> Option<IpAddr> {
         let end = if self.is_node_zero() { TcpStream::local_addr } else { TcpStream::peer_addr };
         let addresses = self.connections.values().filter_map(|it| end(&it.stream).ok());
         addresses.map(|it| it.ip().to_canonical()).min_by_key(|ip| (ip.is_loopback(), *ip))
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.cancel.iter().for_each(|cancel| cancel.set());
     }
 }
 

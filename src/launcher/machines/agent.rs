@@ -254,14 +254,9 @@ impl Agent {
         match order {
             RankOrder::StartAll(_) => self.idle.clear(),
             RankOrder::Restart { rank, .. } => drop(self.idle.remove(&rank)),
-            RankOrder::Stop { signal: libc::SIGKILL, .. } => self.set_grace(Duration::ZERO),
             _ => {}
         }
         self.actions.push_back(Action::Ranks(RankCommand::Order(order)));
-    }
-
-    fn set_grace(&mut self, grace: Duration) {
-        self.actions.push_back(Action::Ranks(RankCommand::SetGrace(grace)));
     }
 
     fn interrupt(&mut self, signal: i32, grace: Option<Duration>, now: Moment) {
@@ -269,7 +264,7 @@ impl Agent {
             return self.finish(Report::of_early_signal(signal));
         }
         self.interrupted.get_or_insert(signal);
-        grace.into_iter().for_each(|grace| self.set_grace(grace));
+        self.actions.extend(grace.map(RankCommand::SetGrace).map(Action::Ranks));
         self.command(RankOrder::Stop { signal, interrupted: true, spared: None });
         self.tell(Note::Interrupted { signal }, now);
     }

@@ -12,8 +12,8 @@ use std::collections::HashMap;
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -94,10 +94,10 @@ pub fn say(text: &str) {
 }
 
 impl Output {
-    /// `None` if the ranks' output needs no relay.
-    pub fn start(config: &Config, mailbox: &Mailbox) -> Result<Option<Self>> {
+    /// Leaves `place` empty if the ranks' output needs no relay.
+    pub fn start(config: &Config, mailbox: &Mailbox, place: &OnceLock<Self>) -> Result<()> {
         if config.lines == Lines::Direct && config.log_dir.is_none() {
-            return Ok(None);
+            return Ok(());
         }
         let (stdout, stderr) = (io::stdout(), io::stderr());
         let mut screens = vec![Screen::new(stdout.is_terminal())];
@@ -126,11 +126,9 @@ impl Output {
             && config.variables.get("TERM") != Some("dumb");
         let labelled = config.lines == Lines::Labelled;
         let (timestamps, log_dir) = (config.timestamps, config.log_dir.clone());
-        Ok(Some(Self { shared, labelled, coloured, timestamps, log_dir, next_id: 0.into() }))
-    }
-
-    pub fn prepare_log_dir(&self) -> Result<()> {
-        let Some(dir) = &self.log_dir else { return Ok(()) };
+        let _ =
+            place.set(Self { shared, labelled, coloured, timestamps, log_dir, next_id: 0.into() });
+        let Some(dir) = &config.log_dir else { return Ok(()) };
         std::fs::create_dir_all(dir)
             .doing(format_args!("creating the log folder {}", quoted_path(dir)))
     }

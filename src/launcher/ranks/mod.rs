@@ -215,6 +215,7 @@ impl<'a> Ranks<'a> {
         self.take_started();
         let instant = Instant::now();
         let signal = if signal == libc::SIGPIPE { libc::SIGTERM } else { signal };
+        self.grace = if signal == libc::SIGKILL { Duration::ZERO } else { self.grace };
         for (number, rank) in &mut self.running {
             let traceback_at = self
                 .output

@@ -77,10 +77,7 @@ impl Starter {
         self.shared.mailbox.spawn("pcoord-start", move |_| {
             let ranks = std::iter::from_fn(|| batch.ranks.lock().pop_front());
             for (turn, (rank, restarts)) in ranks.enumerate() {
-                if turn == 1
-                    && !batch.ranks.lock().is_empty()
-                    && count < cpu::usable().min(MOST_THREADS)
-                {
+                if turn == 1 && !batch.ranks.lock().is_empty() && count < MOST_THREADS {
                     let _ = starter.add_thread(batch.clone(), count + 1);
                 }
                 let outcome = starter.spawn(rank, restarts, &batch.attempt);

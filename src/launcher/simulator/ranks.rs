@@ -55,6 +55,9 @@ impl World {
     }
 
     fn stop(&mut self, node: usize, signal: i32) {
+        if signal == SIGKILL {
+            self.hosts[node].ranks.grace = Duration::ZERO;
+        }
         self.layout.ranks(node as u32).for_each(|rank| self.signal(node, rank, signal));
         self.hosts[node].ranks.execs += 1;
         for rank in std::mem::take(&mut self.hosts[node].ranks.starting) {

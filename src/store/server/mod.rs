@@ -132,23 +132,8 @@ impl Server {
 
     /// Says how a rank's process ended, whether or not it ever connected.
     pub fn settle(&self, job: &str, rank: u32, verdict: Verdict) -> Result<()> {
-        self.tell(job, Request::Settle { rank, verdict })
-    }
-
-    pub fn request_stop(&self, job: &str) -> Result<()> {
-        self.tell(job, Request::Stop { step: None, request: true })
-    }
-
-    pub fn abort(&self, job: &str, code: i32, message: &str) -> Result<()> {
-        let message = message.to_owned();
         self.visit(job, move |state, client, now| {
-            let request = Request::Abort { code, message: &message };
-            state.request(client, 0, &request, None, now).transpose().map(drop)
-        })
-    }
-
-    fn tell(&self, job: &str, request: Request<'static>) -> Result<()> {
-        self.visit(job, move |state, client, now| {
+            let request = Request::Settle { rank, verdict };
             state.request(client, 0, &request, None, now).transpose().map(drop)
         })
     }
