@@ -1,7 +1,6 @@
 //! Readings of the monotonic clock, in the form that the machines take.
 
 use super::machines::Moment;
-use crate::Deadline;
 use crate::sys::clock::{Instant, monotonic_ns};
 
 pub fn now() -> Moment {
@@ -10,8 +9,4 @@ pub fn now() -> Moment {
 
 pub fn moment_of(instant: Instant) -> Moment {
     Moment::from_nanos(instant.as_monotonic_ns())
-}
-
-pub fn deadline_of(moment: Option<Moment>) -> Deadline {
-    Deadline::within(moment.map(|moment| moment.saturating_sub(now())))
 }

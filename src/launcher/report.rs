@@ -14,7 +14,7 @@ const STACK_LINES_SHOWN: usize = 24;
 const STDERR_LINES_SHOWN: usize = 10;
 const LINE_BYTES_SHOWN: usize = 400;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub version: u32,
     pub result: JobResult,
@@ -29,10 +29,11 @@ pub struct Report {
     pub retried: Vec<Cause>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JobResult {
     Succeeded,
+    #[default]
     Failed,
     Interrupted,
 }
@@ -97,16 +98,7 @@ pub enum Outcome {
 
 impl Report {
     pub(super) fn new(result: JobResult, exit_code: i32, cause: Option<Cause>) -> Self {
-        Self {
-            version: VERSION,
-            result,
-            exit_code,
-            interrupted_by: None,
-            cause,
-            ranks: Vec::new(),
-            restarts: 0,
-            retried: Vec::new(),
-        }
+        Self { version: VERSION, result, exit_code, cause, ..Self::default() }
     }
 
     /// For a job that the launcher itself could not run.

@@ -14,7 +14,7 @@ MACHINES = "src/launcher/machines"
 BUGS = {
     "a suspension counts as the peer's silence": (
         "timers.rs",
-        "gap.min(self.interval)",
+        "gap.min(interval_for(self.length))",
         "gap",
         "the one that was hit is blamed|all agree",
     ),
@@ -32,8 +32,8 @@ BUGS = {
     ),
     "the job restarts or ends while one rank still runs": (
         "policy/mod.rs",
-        "Phase::Stopping { .. } if self.running == 0",
-        "Phase::Stopping { .. } if self.running <= 1",
+        "Phase::Stopping(_) if self.running == 0",
+        "Phase::Stopping(_) if self.running <= 1",
         "no rank runs twice|no rank outlives its job",
     ),
     "an agent never gives up on a silent coordinator": (

@@ -18,7 +18,7 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags};
 
 use super::Shared;
-use super::clock::{deadline_of, now};
+use super::clock::now;
 use super::machines::message::Plan;
 use super::machines::{Action, Event, Node, agent, coordinator};
 use super::mailbox::{Input, Mailbox, Task};
@@ -102,7 +102,7 @@ impl<'a> Driver<'a> {
             if let Some(report) = self.node.report() {
                 return Ok(report.clone());
             }
-            let until = deadline_of(self.node.next_timer());
+            let until = Deadline::within(self.node.next_timer().map(|it| it.saturating_sub(now())));
             for event in self.network.wait(&self.shared.mailbox, until)? {
                 self.handle(event)?;
             }

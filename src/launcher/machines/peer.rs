@@ -12,7 +12,7 @@ const DRIFT: i128 = 10_000;
 
 pub struct Peer {
     /// `None` for a peer in this process.
-    silence: Option<(Duration, Countdown)>,
+    silence: Option<Countdown>,
     pub last_heard: Moment,
     /// Our clock minus the peer's in ns, and the peer's reading at the time. It is the least seen,
     /// since a message is only ever late.
@@ -21,7 +21,7 @@ pub struct Peer {
 
 impl Peer {
     pub fn new(timeout: Option<Duration>, now: Moment) -> Self {
-        let silence = timeout.map(|timeout| (timeout, Countdown::new(timeout, now)));
+        let silence = timeout.map(|timeout| Countdown::new(timeout, now));
         Self { silence, last_heard: now, lead: None }
     }
 
@@ -38,17 +38,15 @@ impl Peer {
             }
         };
         self.last_heard = now;
-        if let Some((timeout, countdown)) = &mut self.silence {
-            *countdown = Countdown::new(*timeout, now);
-        }
+        self.silence.iter_mut().for_each(|it| *it = Countdown::new(it.length, now));
         Ok(message)
     }
 
     /// Call it with each heartbeat that is sent. The error says why the peer is lost.
     pub fn check(&mut self, now: Moment) -> Result<(), String> {
-        let Some((timeout, countdown)) = &mut self.silence else { return Ok(()) };
-        match countdown.has_expired(now) {
-            true => Err(format!("nothing was heard from it for {}", show_duration(*timeout))),
+        let Some(silence) = &mut self.silence else { return Ok(()) };
+        match silence.has_expired(now) {
+            true => Err(format!("nothing was heard from it for {}", show_duration(silence.length))),
             false => Ok(()),
         }
     }

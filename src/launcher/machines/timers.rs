@@ -12,23 +12,23 @@ pub fn interval_for(length: Duration) -> Duration {
 /// A timeout that counts only the time during which this process ran. It is looked at every
 /// interval, so a longer gap means that we were suspended, and is charged as one interval.
 pub struct Countdown {
+    pub length: Duration,
     left: Duration,
-    interval: Duration,
     looked_at: Moment,
 }
 
 impl Countdown {
     pub fn new(length: Duration, now: Moment) -> Self {
-        Self { left: length, interval: interval_for(length), looked_at: now }
+        Self { length, left: length, looked_at: now }
     }
 
     pub fn next_timer(&self) -> Moment {
-        self.looked_at + self.interval.min(self.left)
+        self.looked_at + interval_for(self.length).min(self.left)
     }
 
     pub fn has_expired(&mut self, now: Moment) -> bool {
         let gap = now.saturating_sub(std::mem::replace(&mut self.looked_at, now));
-        self.left = self.left.saturating_sub(gap.min(self.interval));
+        self.left = self.left.saturating_sub(gap.min(interval_for(self.length)));
         self.left.is_zero()
     }
 }

@@ -78,6 +78,7 @@ struct Shared {
     state: Mutex<State>,
 }
 
+#[derive(Default)]
 struct State {
     streams: HashMap<SourceId, Stream>,
     tails: HashMap<SourceId, StderrTail>,
@@ -104,14 +105,7 @@ impl Output {
         if FileId::of(&stdout) != FileId::of(&stderr) {
             screens.push(Screen::new(stderr.is_terminal()));
         }
-        let state = State {
-            streams: HashMap::new(),
-            tails: HashMap::new(),
-            screens,
-            unwritten: Vec::new(),
-            timestamps: config.timestamps,
-            closing: false,
-        };
+        let state = State { screens, timestamps: config.timestamps, ..State::default() };
         let shared = Arc::new(Shared {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).doing("creating an epoll set")?,
             wake: Event::new()?,

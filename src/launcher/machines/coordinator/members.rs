@@ -14,29 +14,22 @@ pub struct Member {
     pub peer: Peer,
 }
 
+#[derive(Default)]
 pub struct Members {
     /// Node 0's, which the others must agree with.
-    first: Greeting,
+    pub first: Greeting,
     pub connected: BTreeMap<ConnectionId, Member>,
     /// By node. Until all are here, only of those that came with a number.
-    numbered: BTreeMap<u32, ConnectionId>,
+    pub numbered: BTreeMap<u32, ConnectionId>,
 }
 
 impl Members {
-    pub fn new(first: Greeting) -> Self {
-        Self { first, connected: BTreeMap::new(), numbered: BTreeMap::new() }
-    }
-
     pub fn are_all_here(&self) -> bool {
         self.connected.len() >= self.first.nodes as usize
     }
 
     pub fn connection_of(&self, node: u32) -> Option<ConnectionId> {
         self.numbered.get(&node).copied()
-    }
-
-    pub fn nodes(&self) -> impl Iterator<Item = u32> {
-        self.numbered.keys().copied()
     }
 
     pub fn check(&self, new: &Greeting) -> Result<()> {

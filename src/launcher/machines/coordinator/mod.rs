@@ -81,7 +81,7 @@ impl Coordinator {
     pub fn new(settings: Settings, now: Moment) -> Self {
         let own = Greeting { node: Some(0), ..settings.greeting.clone() };
         let mut coordinator = Self {
-            members: Members::new(own.clone()),
+            members: Members { first: own.clone(), ..Members::default() },
             phase: Phase::Meeting(JoinWait::new(settings.join_timeout, now)),
             next_heartbeat: settings.node_timeout.map(|_| now),
             settings,
@@ -152,7 +152,7 @@ impl Coordinator {
                     let left: Vec<_> = self.members.connected.keys().copied().collect();
                     left.into_iter().for_each(|connection| _ = self.close(connection));
                 } else if !self.members.connected.is_empty() && reminder.is_due(now) {
-                    let nodes = numbered("node", self.members.nodes());
+                    let nodes = numbered("node", self.members.numbered.keys().copied());
                     let text = format!("the job has ended; waiting for {nodes} to take the report");
                     self.actions.push_back(Action::Announce(text));
                 }

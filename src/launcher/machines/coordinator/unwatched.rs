@@ -1,7 +1,5 @@
 //! Says, once, that a timeout which the user set is watching nothing: it needs ranks that join.
 
-use std::time::Duration;
-
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::settings::Rules;
 use crate::launcher::machines::timers::Countdown;
@@ -11,7 +9,6 @@ use crate::units::show_duration;
 
 pub struct Unwatched {
     pub countdown: Countdown,
-    timeout: Duration,
     flag: &'static str,
 }
 
@@ -20,7 +17,7 @@ impl Unwatched {
         let progress = rules.progress_timeout.map(|timeout| (timeout, "--progress-timeout"));
         let heartbeat = rules.heartbeat_timeout.map(|timeout| (timeout, "--heartbeat-timeout"));
         let (timeout, flag) = progress.or(heartbeat)?;
-        Some(Self { countdown: Countdown::new(timeout, now), timeout, flag })
+        Some(Self { countdown: Countdown::new(timeout, now), flag })
     }
 
     pub fn while_running(self, status: &JobStatus) -> Option<String> {
@@ -31,7 +28,7 @@ impl Unwatched {
             "{} did not join the launcher's store within {}; the job is not watched by {} until \
              every rank has called pcoord_job_join",
             numbered("rank", absent),
-            show_duration(self.timeout),
+            show_duration(self.countdown.length),
             self.flag
         ))
     }

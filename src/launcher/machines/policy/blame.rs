@@ -41,6 +41,7 @@ impl LostNode {
 }
 
 /// Everything that is known about the current attempt.
+#[derive(Default)]
 pub struct Evidence {
     pub layout: Layout,
     pub slots: Vec<Slot>,
@@ -59,10 +60,6 @@ struct Suspicion {
 }
 
 impl Evidence {
-    pub fn new(layout: Layout) -> Self {
-        Self { layout, slots: Vec::new(), lost_nodes: Vec::new(), interrupted: None }
-    }
-
     pub fn running_slot(&mut self, rank: u32) -> Option<&mut Slot> {
         self.slots.get_mut(rank as usize).filter(|slot| slot.running)
     }

@@ -72,15 +72,19 @@ pub enum Action {
     Finish(Box<Report>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Phase {
+    #[default]
     Running,
-    Stopping { explain_at: Option<Moment> },
-    BackingOff { until: Moment },
-    AwaitingStacks { until: Moment },
+    /// With when to explain that it is slow.
+    Stopping(Option<Moment>),
+    /// These two last until the time given, at the latest.
+    BackingOff(Moment),
+    AwaitingStacks(Moment),
     Finished,
 }
 
+#[derive(Default)]
 pub struct Policy {
     rules: Rules,
     phase: Phase,
@@ -103,21 +107,8 @@ pub struct Policy {
 
 impl Policy {
     pub fn new(rules: Rules, layout: Layout) -> Self {
-        let mut policy = Self {
-            rules,
-            phase: Phase::Running,
-            evidence: Evidence::new(layout),
-            running: 0,
-            due: Vec::new(),
-            attempt: 0,
-            restarts: 0,
-            streak: (0, Moment::ZERO),
-            retried: VecDeque::new(),
-            unasked: Vec::new(),
-            awaited: Vec::new(),
-            report: None,
-            actions: VecDeque::new(),
-        };
+        let evidence = Evidence { layout, ..Evidence::default() };
+        let mut policy = Self { rules, evidence, ..Self::default() };
         policy.start_all();
         policy
     }
@@ -129,9 +120,9 @@ impl Policy {
         let mut policy = Self::new(Rules::default(), layout);
         policy.actions.clear();
         policy.running = own.len() as u32;
-        (0..)
-            .zip(&mut policy.evidence.slots)
-            .for_each(|(rank, it)| it.running = own.contains(&rank));
+        for (rank, slot) in (0..).zip(&mut policy.evidence.slots) {
+            slot.running = own.contains(&rank);
+        }
         policy.evidence.lost_nodes.push(LostNode { loss, first_orphan });
         policy.stop(libc::SIGTERM, None, now);
         policy
@@ -145,8 +136,8 @@ impl Policy {
     pub fn next_timer(&self) -> Option<Moment> {
         match self.phase {
             Phase::Running => self.due.iter().map(|(at, _)| *at).min(),
-            Phase::Stopping { explain_at } => explain_at,
-            Phase::BackingOff { until } | Phase::AwaitingStacks { until } => Some(until),
+            Phase::Stopping(explain_at) => explain_at,
+            Phase::BackingOff(until) | Phase::AwaitingStacks(until) => Some(until),
             Phase::Finished => None,
         }
     }
@@ -154,8 +145,8 @@ impl Policy {
     pub fn phase_name(&self) -> &'static str {
         match self.phase {
             Phase::Running => "running",
-            Phase::Stopping { .. } | Phase::AwaitingStacks { .. } | Phase::Finished => "stopping",
-            Phase::BackingOff { .. } => "restarting",
+            Phase::Stopping(_) | Phase::AwaitingStacks(_) | Phase::Finished => "stopping",
+            Phase::BackingOff(_) => "restarting",
         }
     }
 
@@ -180,8 +171,8 @@ impl Policy {
                     self.evidence.slots.iter_mut().filter_map(|slot| slot.ending.as_mut());
                 endings.for_each(|ending| ending.credit_to_interruption(signal, now));
                 self.stop(signal, None, now);
-                if matches!(self.phase, Phase::AwaitingStacks { .. }) {
-                    self.phase = Phase::AwaitingStacks { until: now };
+                if matches!(self.phase, Phase::AwaitingStacks(_)) {
+                    self.phase = Phase::AwaitingStacks(now);
                 }
             }
             Event::Note(Note::Rank(RankEvent::Stack { rank, pid, stack })) => {
@@ -208,9 +199,9 @@ impl Policy {
                     self.conclude(now);
                 }
             }
-            Phase::Stopping { .. } if self.running == 0 => self.restart_all_or_finish(now),
-            Phase::Stopping { explain_at: Some(at) } if at <= now => self.explain_slow_stop(),
-            Phase::BackingOff { until } if until <= now => {
+            Phase::Stopping(_) if self.running == 0 => self.restart_all_or_finish(now),
+            Phase::Stopping(Some(at)) if at <= now => self.explain_slow_stop(),
+            Phase::BackingOff(until) if until <= now => {
                 self.attempt += 1;
                 self.start_all();
             }
@@ -220,7 +211,7 @@ impl Policy {
         let fetch = |&(rank, pid): &_| Action::Ranks(RankOrder::FetchStack { rank, pid });
         self.actions.extend(self.unasked.iter().map(fetch));
         self.awaited.append(&mut self.unasked);
-        if matches!(self.phase, Phase::AwaitingStacks { until } if self.awaited.is_empty() || until <= now)
+        if matches!(self.phase, Phase::AwaitingStacks(until) if self.awaited.is_empty() || until <= now)
         {
             self.finish();
         }
@@ -321,14 +312,14 @@ impl Policy {
 
     fn stop(&mut self, signal: i32, spared: Option<u32>, now: Moment) {
         match self.phase {
-            Phase::Running => self.phase = Phase::Stopping { explain_at: Some(now + SLOW_STOP) },
-            Phase::BackingOff { .. } => {
+            Phase::Running => self.phase = Phase::Stopping(Some(now + SLOW_STOP)),
+            Phase::BackingOff(_) => {
                 self.restarts -= 1;
                 // Its stack has been asked for, and may be here already.
                 let cause = self.retried.pop_back();
                 return self.await_stacks(Report { cause, ..self.evidence.report() }, now);
             }
-            Phase::Stopping { .. } if signal == libc::SIGKILL => {}
+            Phase::Stopping(_) if signal == libc::SIGKILL => {}
             _ => return,
         }
         self.due.clear();
@@ -356,8 +347,7 @@ impl Policy {
     fn restart_all_or_finish(&mut self, now: Moment) {
         match self.evidence.cause() {
             Some(cause) if self.rules.restart == Restart::All && self.may_retry(&cause) => {
-                self.phase =
-                    Phase::BackingOff { until: self.spend_restart(cause, "all ranks", now) };
+                self.phase = Phase::BackingOff(self.spend_restart(cause, "all ranks", now));
                 self.advance(now);
             }
             _ => self.conclude(now),
@@ -391,7 +381,7 @@ impl Policy {
     }
 
     fn explain_slow_stop(&mut self) {
-        self.phase = Phase::Stopping { explain_at: None };
+        self.phase = Phase::Stopping(None);
         let slots = (0..).zip(&self.evidence.slots);
         let slow = numbered("rank", slots.filter(|(_, slot)| slot.running).map(|(rank, _)| rank));
         let reason = self.evidence.cause().map(|cause| format!("{}; ", cause.headline()));
@@ -439,7 +429,7 @@ impl Policy {
 
     fn await_stacks(&mut self, report: Report, now: Moment) {
         self.report = Some(report);
-        self.phase = Phase::AwaitingStacks { until: now + STACK_PATIENCE };
+        self.phase = Phase::AwaitingStacks(now + STACK_PATIENCE);
     }
 
     fn finish(&mut self) {
