@@ -40,8 +40,9 @@ def await_line(launcher, start):
 
 
 def pid_of_rank(launcher, rank):
-    jobs = json.loads(subprocess.check_output([BIN / "pcoord", "status", "--json"]))["jobs"]
-    (job,) = (job for job in jobs if job["launcher_pid"] == launcher.pid)
+    # By pid, since another test's suspended job would hold up the list of all.
+    status = subprocess.check_output([BIN / "pcoord", "status", "--json", str(launcher.pid)])
+    (job,) = json.loads(status)["jobs"]
     return job["ranks"][rank]["pid"]
 
 
