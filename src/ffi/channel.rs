@@ -29,6 +29,10 @@ impl pcoord_channel_t {
     pub(super) fn new(channel: Arc<Channel>, is_lent: bool) -> Self {
         Self { address: text::c_string(channel.address()), channel, is_lent }
     }
+
+    pub(super) fn is_here(&self) -> bool {
+        self.channel.is_here()
+    }
 }
 
 #[repr(C)]
@@ -308,6 +312,6 @@ pub unsafe extern "C" fn pcoord_channel_shutdown(
 pub unsafe extern "C" fn pcoord_channel_destroy(channel: *mut pcoord_channel_t) {
     barrier::void("pcoord_channel_destroy", || {
         // SAFETY: the header's contract.
-        drop(unsafe { args::take_if(channel, |it| !it.is_lent && it.channel.is_here()) });
+        drop(unsafe { args::take_if(channel, |it| !it.is_lent && it.is_here()) });
     })
 }

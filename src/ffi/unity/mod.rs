@@ -318,6 +318,6 @@ pub unsafe extern "C" fn pcoord_unity_shutdown(
 pub unsafe extern "C" fn pcoord_unity_destroy(unity: *mut pcoord_unity_t) {
     barrier::void("pcoord_unity_destroy", || {
         // SAFETY: the header's contract.
-        drop(unsafe { args::take_if(unity, |it| it.view.is_here()) });
+        drop(unsafe { args::take_if(unity, |it| it.channel.is_here()) });
     })
 }
