@@ -158,19 +158,22 @@ impl<'a> Driver<'a> {
     }
 
     fn start_executor(&mut self, plan: Plan) -> Result<()> {
-        let config = &self.shared.config;
-        let token = meeting::ranks_token(config, &plan)?;
+        let shared = self.shared.clone();
+        let token = meeting::ranks_token(&shared.config, &plan)?;
         let coordinator_ip = self.network.coordinator_ip().unwrap_or(LOOPBACK);
         let store_ip = self.network.bound_ip.unwrap_or(LOOPBACK);
-        let (master_addr, torch) = match config.cluster {
-            Some(_) => (coordinator_ip.to_string(), SocketAddr::new(store_ip, 0)),
-            None => meeting::lone_master(config),
-        };
-        let starter =
-            Arc::new(Starter::new(self.shared.clone(), plan, coordinator_ip, master_addr, token)?);
-        let stores = Stores::new(starter.clone(), store_ip, torch);
         let tasks = self.task_queue.take().expect("a node gets one plan");
-        let run = move |_: &_| executor::run(&starter, stores, tasks);
+        // The set-up looks up a name and reads /sys, so it is the executor's work too.
+        let run = move |mailbox: &Mailbox| {
+            let (master_addr, torch) = match shared.config.cluster {
+                Some(_) => (coordinator_ip.to_string(), SocketAddr::new(store_ip, 0)),
+                None => meeting::lone_master(&shared.config),
+            };
+            match Starter::new(shared, plan, coordinator_ip, master_addr, token).map(Arc::new) {
+                Ok(it) => executor::run(&it, Stores::new(it.clone(), store_ip, torch), tasks),
+                Err(error) => mailbox.post(Input::Failed(error)),
+            }
+        };
         self.executor = Some(self.shared.mailbox.spawn("pcoord-ranks", run)?);
         Ok(())
     }

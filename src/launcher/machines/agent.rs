@@ -16,6 +16,11 @@ use crate::launcher::status::Snapshot;
 use crate::text::printable;
 use crate::units::show_duration;
 
+/// A signal after which the job goes on.
+pub fn is_warning(signal: i32) -> bool {
+    matches!(signal, libc::SIGUSR1 | libc::SIGUSR2)
+}
+
 #[derive(Debug)]
 pub enum Event {
     Welcomed(Welcome),
@@ -146,8 +151,7 @@ impl Agent {
             }
             (Event::Interrupt { signal, grace }, _) => self.interrupt(signal, grace, now),
             (Event::Signal(signal), _) if self.plan.is_some() => {
-                let is_warning = matches!(signal, libc::SIGUSR1 | libc::SIGUSR2);
-                if is_warning && self.settings.rules.stopped_exit_code.is_some() {
+                if is_warning(signal) && self.settings.rules.stopped_exit_code.is_some() {
                     self.tell(Note::Warned { signal }, now);
                 }
                 self.actions.push_back(Action::Ranks(RankCommand::Signal(signal)));

@@ -16,7 +16,7 @@ use std::time::Duration;
 pub use starter::Starter;
 
 use super::clock::now;
-use super::machines::agent::{Event, RankCommand};
+use super::machines::agent::{Event, RankCommand, is_warning};
 use super::machines::ending::Ending;
 use super::machines::message::{Attempt, RankEvent, RankOrder};
 use super::mailbox::Task;
@@ -31,7 +31,6 @@ use crate::{Kind, Result, sys};
 use leftovers::{Leftovers, Schedule};
 use rank::{Rank, next_look};
 use starter::Outcome;
-use wrappers::is_warning;
 
 /// How long a rank that is failing already is left to finish, so that its own exit code is seen.
 const SPARED_FOR: Duration = Duration::from_secs(2);

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::wrappers::{self, is_stopping, is_warning};
+use super::wrappers::{self, is_stopping};
 use crate::launcher::clock::now;
 use crate::launcher::machines::Moment;
+use crate::launcher::machines::agent::is_warning;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::output::{StderrTail, Streams};
 use crate::process::{self, Child, Exit};

@@ -2,16 +2,12 @@
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
-use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGVTALRM, SIGXFSZ};
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGVTALRM, SIGXFSZ};
 
+use crate::launcher::machines::agent::is_warning;
 use crate::sys::procfs::{Process, Table};
 
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "ksh93", "mksh", "busybox"];
-
-/// A signal after which the job goes on.
-pub fn is_warning(signal: i32) -> bool {
-    matches!(signal, SIGUSR1 | SIGUSR2)
-}
 
 pub fn is_stopping(signal: i32) -> bool {
     matches!(signal, SIGHUP | SIGINT | SIGTERM)
