@@ -135,6 +135,9 @@ static bool take_mpi_step(const char *name) {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     agrees = rank == (int)pcoord_job_info(job)->rank;
     MPI_Allreduce(&agrees, &total, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    // MPICH 4.0 over TCP deadlocks if a rank starts MPI_Finalize while another is still in an
+    // earlier call: the first says goodbye, and no longer answers the second's.
+    check(pcoord_store_barrier(pcoord_job_store(job), "left MPI", PATIENCE_MS));
     return total == (int)pcoord_job_info(job)->world_size;
   }
 #endif
