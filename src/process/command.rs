@@ -128,6 +128,7 @@ impl Command {
         let paths = self.candidate_paths();
         let cwd = self.cwd.as_ref().map(c_string).transpose()?;
         let surroundings = self.surroundings.as_ref();
+        let starting = monitor::Starting::new();
         let launch = Launch {
             paths: &paths.iter().map(c_string).collect::<Result<Vec<_>>>()?,
             argv: &self.argv.iter().map(c_string).collect::<Result<Vec<_>>>()?,
@@ -147,8 +148,8 @@ impl Command {
                 _ => 0,
             },
             lifeline: &lifeline,
+            pid: &starting.pid,
         };
-        let _no_reaping = monitor::hold_off_reaping();
         let (pid, pidfd) = launch.start().map_err(|error| self.explain(error, &paths))?;
         drop((theirs, inherited));
 

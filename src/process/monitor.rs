@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, TryLockError, Weak};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout};
@@ -30,8 +31,8 @@ const ORPHANS_KEPT: usize = 16384;
 #[derive(Default)]
 struct Global {
     monitor: Mutex<Weak<Monitor>>,
-    /// Shared from a child's creation until it is in the table; exclusive while orphans are reaped.
-    reaping: RwLock<()>,
+    /// The pid of each `Starting`. Locked while an orphan is reaped.
+    starting: Mutex<Vec<Arc<AtomicI32>>>,
     /// The latest that were reaped, last.
     orphans: Mutex<VecDeque<(i32, Ending)>>,
 }
@@ -82,9 +83,24 @@ pub(super) struct Entry {
     key: u64,
 }
 
-/// To be held from before a child is created until it is adopted.
-pub(super) fn hold_off_reaping() -> RwLockReadGuard<'static, ()> {
-    GLOBAL.get().reaping.read().unwrap_or_else(PoisonError::into_inner)
+/// Keeps a child from being taken for an orphan, from before it is created until it is adopted.
+pub(super) struct Starting {
+    /// 0 until the child has set it.
+    pub pid: Arc<AtomicI32>,
+}
+
+impl Starting {
+    pub(super) fn new() -> Self {
+        let pid = Arc::<AtomicI32>::default();
+        GLOBAL.get().starting.lock().push(pid.clone());
+        Self { pid }
+    }
+}
+
+impl Drop for Starting {
+    fn drop(&mut self) {
+        GLOBAL.get().starting.lock().retain(|pid| !Arc::ptr_eq(pid, &self.pid));
+    }
 }
 
 /// Sees to it that `watch` learns of its child's end.
@@ -314,15 +330,15 @@ impl Core {
 }
 
 /// For a subreaper, in place of `waitpid(-1)`: reaps every dead child that is not a `Child`.
-/// False if it must be called again, since a child is being started, which may take any time.
+/// False if it must be called again, since the dead child may be one that is still being started.
 pub fn reap_orphans() -> bool {
     let global = GLOBAL.get();
     loop {
-        let no_spawning = global.reaping.try_write();
-        if matches!(no_spawning, Err(TryLockError::WouldBlock)) {
+        let starting = global.starting.lock();
+        let Some((pid, ending)) = wait::any_ended() else { return true };
+        if starting.iter().any(|child| [0, pid].contains(&child.load(Relaxed))) {
             return false;
         }
-        let Some((pid, ending)) = wait::any_ended() else { return true };
         let monitor = global.monitor.lock().upgrade();
         let ours = monitor.as_ref().and_then(|monitor| {
             monitor.0.table.lock().running.values().find(|watch| watch.pid() == pid).cloned()
@@ -338,7 +354,7 @@ pub fn reap_orphans() -> bool {
             }
             // It hides any others until the monitor has reaped it.
             Some(watch) => {
-                drop(no_spawning);
+                drop(starting);
                 if watch.wait(Deadline::after(Duration::from_secs(1))).is_none() {
                     return true;
                 }

@@ -1,7 +1,13 @@
 // The group API, with workers as ranks.
 #include <errno.h>
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <poll.h>
 #include <signal.h>
+#include <stddef.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -204,6 +210,36 @@ TEST(the_hosts_children_and_descriptors_are_left_alone) {
   CHECK(open_descriptor_count() < descriptors + 20);
   int status;
   CHECK(waitpid(own, &status, 0) == own && WEXITSTATUS(status) == 7);
+}
+
+// Makes fchdir wait, as on a stalled file system. The descriptor is readable once a caller does.
+static int hold_up_fchdir(void) {
+  struct sock_filter rules[] = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_fchdir, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_USER_NOTIF),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  };
+  struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
+  CHECK_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  return syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER, &filter);
+}
+
+TEST(a_rank_that_is_stuck_entering_its_folder_dies_with_its_host) {
+  int stuck = hold_up_fchdir(), ends[2];
+  CHECK(stuck >= 0 && pipe2(ends, O_CLOEXEC) == 0);
+  pid_t host = fork();
+  if (host == 0) {
+    close(stuck);
+    dup2(ends[1], STDOUT_FILENO);
+    pcoord_group_options_t options = two_programs((const char *[]){"true", NULL});
+    _exit(run(&options));
+  }
+  close(ends[1]);
+  CHECK_EQ(poll(&(struct pollfd){.fd = stuck, .events = POLLIN}, 1, PATIENCE_MS), 1);
+  CHECK(kill(host, SIGKILL) == 0 && waitpid(host, NULL, 0) == host);
+  CHECK_EQ(poll(&(struct pollfd){.fd = ends[0], .events = POLLIN}, 1, PATIENCE_MS), 1);
+  CHECK_EQ(read(ends[0], &(char){0}, 1), 0);
 }
 
 TEST(bad_options_are_named) {

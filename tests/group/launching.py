@@ -1,10 +1,12 @@
 """Runs `pcoord run` as a user would, and waits for it by events."""
 
+import fcntl
 import json
 import os
 import queue
 import re
 import select
+import signal
 import socket
 import subprocess
 import tempfile
@@ -140,6 +142,14 @@ class LaunchTest(unittest.TestCase):
             check=False,
             **{"text": True, **options},
         )
+
+    def hold_up_exec(self, program):
+        """An exec of it waits until the file that this returns is closed."""
+        self.addCleanup(signal.signal, signal.SIGIO, signal.signal(signal.SIGIO, signal.SIG_IGN))
+        lease = Path(program).open("rb")
+        self.addCleanup(lease.close)
+        fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        return lease
 
     def reserve_port(self):
         """A port that only a listener who asks for it by number can get."""

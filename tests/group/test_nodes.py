@@ -1,6 +1,5 @@
 """Several launchers as one job. Here they share a host; tests/interop/nodes separates them."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -162,13 +161,8 @@ class Nodes(LaunchTest):
         self.assertRegex(frozen.ends_with(1).text, "node 0 .* node 1 heard nothing from it for 3 s")
 
     def slow_program(self):
-        """An exec of it waits until the file that is returned with it is closed."""
         program = shutil.copy("/bin/true", self.folder / "slow")
-        self.addCleanup(signal.signal, signal.SIGIO, signal.signal(signal.SIGIO, signal.SIG_IGN))
-        lease = program.open("rb")
-        self.addCleanup(lease.close)
-        fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        return program, lease
+        return program, self.hold_up_exec(program)
 
     def test_a_slow_exec_is_explained_and_loses_no_node(self):
         program, lease = self.slow_program()
@@ -179,28 +173,12 @@ class Nodes(LaunchTest):
         for node in nodes:
             node.ends_with(0)
 
-    def test_a_rank_that_never_starts_keeps_no_signal_from_the_others(self):
-        os.mkfifo(self.folder / "rank-1.out")
-        job = self.launch("-n", 2, "--log-dir", self.folder, *actor(f"signals:{signal.SIGTERM:d}"))
-        job.expect(r"\[0\] listening")
-        job.expect("waiting for rank 1 to start")
-        job.signal(signal.SIGTERM)
-        codes = [rank["code"] for rank in job.ends_with(128 + signal.SIGTERM).report["ranks"]]
-        self.assertEqual(codes, [0, None])
-
     def test_an_exec_that_never_returns_does_not_hold_up_the_report(self):
         program, _ = self.slow_program()
         nodes = [self.node(0, *shell("exit 3")), self.node(1, "--grace", "0s", program)]
         for node in nodes:
             self.assertEqual(node.ends_with(3).outcomes, ["cause", "stopped"])
             self.assertIn("never started: rank 1", node.text)
-
-    def test_a_killed_launcher_takes_an_exec_that_never_returns_with_it(self):
-        program, _ = self.slow_program()
-        job = self.launch(program)
-        job.expect("waiting for rank 0 to start")
-        job.kill()
-        job.ends_with(-signal.SIGKILL)
 
     def test_suspending_every_process_of_the_job_ends_nothing(self):
         timeouts = ["--node-timeout", "3s", "--heartbeat-timeout", "3s", "--progress-timeout", "3s"]

@@ -36,7 +36,7 @@ use starter::Outcome;
 const SPARED_FOR: Duration = Duration::from_secs(2);
 /// How long a stuck rank gets to write its stack.
 const STACK_GRACE: Duration = Duration::from_secs(5);
-/// Later commands wait this long for each start, so that they find all ranks running.
+/// How long commands wait for ranks that are being started, so as to find them running.
 const START_PATIENCE: Duration = Duration::from_secs(1);
 /// A start that takes longer than this is explained.
 const SLOW_START: Duration = Duration::from_secs(4);
@@ -45,7 +45,8 @@ const SLOW_START: Duration = Duration::from_secs(4);
 struct Starting {
     ranks: BTreeSet<u32>,
     outcomes: Receiver<Outcome>,
-    /// When the latest came.
+    began: Instant,
+    /// When the latest outcome came.
     since: Instant,
     is_explained: bool,
 }
@@ -125,14 +126,19 @@ impl<'a> Ranks<'a> {
         let free: VecDeque<_> = self.due.extract_if(.., is_free).collect();
         if !free.is_empty() {
             let ranks = free.iter().map(|(rank, _)| *rank).collect();
-            let outcomes = self.starter.start(free, self.attempt);
+            let (outcomes, began) = (self.starter.start(free, self.attempt), Instant::now());
             self.starting =
-                Some(Starting { ranks, outcomes, since: Instant::now(), is_explained: false });
+                Some(Starting { ranks, outcomes, began, since: began, is_explained: false });
         }
-        self.take_started();
+        self.take_started(|starting| starting.began);
     }
 
-    fn take_started(&mut self) {
+    /// Waits for `START_PATIENCE` after `from`. Outcomes do not prolong that, or a long line of slow
+    /// starts would hold up every command.
+    fn take_started(&mut self, from: fn(&Starting) -> Instant) {
+        let Some(until) = self.starting.as_ref().map(|it| from(it) + START_PATIENCE) else {
+            return;
+        };
         while let Some(starting) = &mut self.starting {
             if starting.ranks.is_empty() {
                 let _ = self.shared.started.set(Ok(()));
@@ -140,7 +146,7 @@ impl<'a> Ranks<'a> {
                 return self.start_due();
             }
             let waited = starting.since.elapsed();
-            match starting.outcomes.recv_timeout(START_PATIENCE.saturating_sub(waited)) {
+            match starting.outcomes.recv_timeout(until - Instant::now()) {
                 Ok((rank, outcome)) => {
                     starting.ranks.remove(&rank);
                     starting.since = Instant::now();
@@ -195,7 +201,8 @@ impl<'a> Ranks<'a> {
     }
 
     /// `pcoord run` looks behind wrappers. A host that runs a group is promised the rank alone.
-    fn signal(&self, signal: i32) {
+    fn signal(&mut self, signal: i32) {
+        self.take_started(|starting| starting.since);
         let table = Table::default();
         for rank in self.running.values() {
             match self.config.owns_process {
@@ -211,7 +218,7 @@ impl<'a> Ranks<'a> {
 
     /// A rank gets one such signal. Later calls can only bring its SIGKILL forward.
     fn stop(&mut self, signal: i32, orderly: bool, spared: Option<u32>) {
-        self.take_started();
+        self.take_started(|starting| starting.since);
         let instant = Instant::now();
         let signal = if signal == libc::SIGPIPE { libc::SIGTERM } else { signal };
         self.grace = if signal == libc::SIGKILL { Duration::ZERO } else { self.grace };

@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_long, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use nix::errno::Errno;
 
@@ -39,6 +40,8 @@ pub struct Launch<'a> {
     /// The signal mask that the program starts with.
     pub blocked_signals: u64,
     pub lifeline: &'a Lifeline,
+    /// The child puts its pid here at once, for those who cannot wait for its exec.
+    pub pid: &'a AtomicI32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -166,12 +169,14 @@ unsafe fn prepare(launch: &Launch) -> Result<(), (Step, Errno)> {
             false => raw!(SYS_setpgid, 0, 0),
         }
         .and_then(|_| raw!(SYS_getpid))
+        .inspect(|&pid| launch.pid.store(pid as i32, Relaxed))
         .and_then(|pid| launch.lifeline.arm(pid as i32))
         .map_err(during(Step::Group))?;
+        arrange_descriptors(launch).map_err(during(Step::Descriptors))?;
         if let Some(directory) = launch.base_directory {
             raw!(SYS_fchdir, directory.as_raw_fd()).map_err(during(Step::Directory))?;
+            let _ = raw!(SYS_close, directory.as_raw_fd());
         }
-        arrange_descriptors(launch).map_err(during(Step::Descriptors))?;
         if !launch.cpu_mask.is_empty() {
             let mask = launch.cpu_mask;
             raw!(SYS_sched_setaffinity, 0, size_of_val(mask), mask.as_ptr())
@@ -214,12 +219,12 @@ unsafe fn arrange_descriptors(launch: &Launch) -> nix::Result<()> {
                 raw!(SYS_dup3, source.as_raw_fd(), target, 0)?;
             }
         }
-        // Not left to the exec: one that waits on a file system would hold the host's sockets open,
-        // and its lifelines, and so outlive it.
+        // Before any call that may wait on a file system: a child stuck there would hold the host's
+        // sockets open, and its lifelines, and so outlive it.
         let mut first = 3;
         loop {
-            let kept = launch.keep.iter().map(|fd| fd.as_raw_fd() as u64);
-            let kept = kept.filter(|fd| *fd >= first).min();
+            let kept = launch.keep.iter().chain(&launch.base_directory);
+            let kept = kept.map(|fd| fd.as_raw_fd() as u64).filter(|fd| *fd >= first).min();
             let last = kept.map_or(u32::MAX.into(), |fd| fd - 1);
             if first <= last && raw!(SYS_close_range, first, last, 0).is_err() {
                 (first..kept.unwrap_or_else(descriptor_table_size))
