@@ -9,7 +9,7 @@ use nix::sys::resource::{Resource, getrlimit};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The discriminants are the C API's status codes, and also travel on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(i32)]
 pub enum Kind {
     Invalid = 2,
@@ -31,30 +31,6 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn from_code(code: i32) -> Option<Self> {
-        use Kind::*;
-        [
-            Invalid,
-            Timeout,
-            NotFound,
-            Closed,
-            Cancelled,
-            Failed,
-            Crashed,
-            PeerLost,
-            Unreachable,
-            AddressInUse,
-            Refused,
-            Protocol,
-            Limit,
-            Unsupported,
-            System,
-            Internal,
-        ]
-        .into_iter()
-        .find(|kind| *kind as i32 == code)
-    }
-
     /// `Kind::Timeout.error(format!("key {key} was not set"))`
     #[cold]
     pub fn error(self, message: impl Into<String>) -> Error {

@@ -14,7 +14,8 @@ const DEFAULT_QUEUE_TOTAL: usize = 32 << 20;
 const DEFAULT_QUEUE_RANGE: (usize, usize) = (256 << 10, 4 << 20);
 
 /// The discriminants are those of the C API and the wire.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::FromRepr)]
+#[repr(u32)]
 pub enum Topology {
     #[default]
     Mesh,
@@ -23,10 +24,6 @@ pub enum Topology {
 }
 
 impl Topology {
-    pub fn from_code(code: u32) -> Option<Self> {
-        [Self::Mesh, Self::Star, Self::Alone].get(code as usize).copied()
-    }
-
     pub fn links(self, a: u32, b: u32) -> bool {
         match self {
             Self::Mesh => a != b,
@@ -41,7 +38,8 @@ impl Topology {
 }
 
 /// The discriminants are those of the C API and the wire.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::FromRepr)]
+#[repr(u32)]
 pub enum Transport {
     #[default]
     Auto,
@@ -50,10 +48,6 @@ pub enum Transport {
 }
 
 impl Transport {
-    pub fn from_code(code: u32) -> Option<Self> {
-        [Self::Auto, Self::Local, Self::Tcp].get(code as usize).copied()
-    }
-
     pub fn allows(self, transport: Self) -> bool {
         self == Self::Auto || self == transport
     }

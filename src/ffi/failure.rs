@@ -71,7 +71,7 @@ mod tests {
     #[test]
     fn every_error_kind_has_its_constant() {
         for status in PCOORD_ERR_INVALID..=PCOORD_ERR_INTERNAL {
-            let kind = format!("{:?}", Kind::from_code(status).unwrap()).to_uppercase();
+            let kind = format!("{:?}", Kind::from_repr(status).unwrap()).to_uppercase();
             // SAFETY: the name is a static C string.
             let name = unsafe { args::string(pcoord_status_name(status), "name") }.unwrap();
             assert_eq!(name.replace('_', ""), format!("PCOORDERR{kind}"));

@@ -6,6 +6,7 @@ use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 
 use crate::error::Doing;
+use crate::net::tcp;
 use crate::text::quoted;
 use crate::{Kind, Result};
 
@@ -68,11 +69,8 @@ impl Interfaces {
 
     /// The address to bind in order to listen on all of them.
     pub fn wildcard(&self) -> IpAddr {
-        let ipv6_serves_both = || {
-            std::fs::read_to_string("/proc/sys/net/ipv6/bindv6only").is_ok_and(|v| v.trim() == "0")
-        };
         let any = |ipv6| self.outward().any(|each| each.ip.is_ipv6() == ipv6);
-        if any(true) && (!any(false) || ipv6_serves_both()) {
+        if any(true) && (!any(false) || tcp::is_dual_stack()) {
             Ipv6Addr::UNSPECIFIED.into()
         } else {
             Ipv4Addr::UNSPECIFIED.into()

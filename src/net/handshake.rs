@@ -153,7 +153,7 @@ impl Client {
                 Ok(Step::Done(body.rest().to_vec()))
             }
             (REFUSAL, ..) => {
-                let kind = Kind::from_code(body.u8()?.into()).unwrap_or(Kind::Refused);
+                let kind = Kind::from_repr(body.u8()?.into()).unwrap_or(Kind::Refused);
                 Err(kind.error(printable(body.rest())))
             }
             _ => bail!(Protocol, "the peer is not a pcoord {name}: its handshake is out of order"),

@@ -45,6 +45,11 @@ pub fn listen(address: &Address) -> Result<TcpListener> {
     Err(Error::system(format_args!("listening on {address}"), cause))
 }
 
+/// Whether a listener on `[::]` serves IPv4 too.
+pub fn is_dual_stack() -> bool {
+    std::fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|flag| flag.starts_with(b"0"))
+}
+
 fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = new_socket(address)?;
     // The last run's connections may still be in TIME_WAIT.

@@ -198,7 +198,7 @@ pub fn init_outcome(control: &Control, index: usize) -> Option<Result<()>> {
         0 => None,
         WorkerStatus::READY => Some(Ok(())),
         code => {
-            let kind = Kind::from_code(code as i32).unwrap_or(Kind::Protocol);
+            let kind = Kind::from_repr(code as i32).unwrap_or(Kind::Protocol);
             Some(Err(kind.error(control.read_message(MessageOf::Init(index)))))
         }
     }

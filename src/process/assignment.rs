@@ -35,8 +35,7 @@ pub fn serve_assignment(serve: impl Fn(Assignment) -> Result<i32>) {
 }
 
 fn read_assignment(role: u32) -> Result<Assignment> {
-    let Some(role) = [Role::RunOnce, Role::PoolWorker].into_iter().find(|r| *r as u32 == role)
-    else {
+    let Some(role) = Role::from_repr(role) else {
         bail!(Unsupported, "the parent asked for role {role}, which this pcoord does not have");
     };
     let Some((page, descriptors)) = own_page().zip(take_descriptors()) else {

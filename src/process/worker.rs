@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use crate::sys::view::{Readable, Writable};
 
 /// How a child runs its worker. The discriminants pass between processes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+#[repr(u32)]
 pub enum Role {
     RunOnce = 1,
     PoolWorker = 2,

@@ -89,7 +89,7 @@ pub fn parse(input: &[u8]) -> Result<Option<(Control, usize)>> {
     let control = match kind {
         OFFER => Control::Offer,
         REFUSAL => {
-            let kind = Kind::from_code(body.u8()?.into()).unwrap_or(Kind::Refused);
+            let kind = Kind::from_repr(body.u8()?.into()).unwrap_or(Kind::Refused);
             Control::Refusal(kind.error(crate::text::printable(body.rest())))
         }
         SUBSCRIPTIONS => Control::Subscriptions {

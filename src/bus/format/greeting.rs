@@ -53,8 +53,8 @@ impl Greeting {
         let (bus, id, instance) = (reader.blob()?.to_vec(), reader.u32()?, reader.u64()?);
         let in_job = reader.u8()? != 0;
         let generation = Generation { restarts: reader.u32()?, serial: reader.u32()? };
-        let topology = Topology::from_code(reader.u8()?.into());
-        let transport = Transport::from_code(reader.u8()?.into());
+        let topology = Topology::from_repr(reader.u8()?.into());
+        let transport = Transport::from_repr(reader.u8()?.into());
         let (max_event, queue) = (reader.u64()? as usize, reader.u64()? as usize);
         let is_sound = max_event <= LARGEST_EVENT
             && (SMALLEST_QUEUE..=LARGEST_QUEUE).contains(&queue)

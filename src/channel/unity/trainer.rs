@@ -241,11 +241,8 @@ mod tests {
     use super::*;
     use crate::Kind;
 
-    fn bytes(hex: &str) -> Vec<u8> {
-        (0..hex.len())
-            .step_by(2)
-            .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())
-            .collect()
+    fn bytes(text: &str) -> Vec<u8> {
+        hex::decode(text).unwrap()
     }
 
     /// Recorded from `mlagents_envs` 1.1.0: each of Unity's calls, and the real package's reply.

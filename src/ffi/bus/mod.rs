@@ -150,10 +150,10 @@ unsafe fn byte_strings(list: *const *const c_char) -> Vec<Vec<u8>> {
 
 impl pcoord_bus_options_t {
     unsafe fn common(&self) -> Result<bus::Options> {
-        let Some(topology) = Topology::from_code(self.topology) else {
+        let Some(topology) = Topology::from_repr(self.topology) else {
             bail!(Invalid, "options.topology is {}, which is not a topology", self.topology);
         };
-        let Some(transport) = Transport::from_code(self.transport) else {
+        let Some(transport) = Transport::from_repr(self.transport) else {
             bail!(Invalid, "options.transport is {}, which is not a transport", self.transport);
         };
         // SAFETY: the caller's contract.

@@ -57,8 +57,7 @@ fn read(variables: &Variables) -> Result<Launch> {
 fn identity(variables: &Variables, attempt: u32) -> String {
     let token = variables.get(TOKEN).and_then(Token::new);
     let proof = token.map(|token| token.prove(&[b"job name"])).unwrap_or_default();
-    let unique: String = proof[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-    format!("pcoord-{unique}.{attempt}")
+    format!("pcoord-{}.{attempt}", hex::encode(&proof[..8]))
 }
 
 /// Whether a launcher of ours started this process as that rank of so many.

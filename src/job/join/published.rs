@@ -29,9 +29,8 @@ impl PublishedAddress {
                 format!("{VERSION}/{identity}/{secret}/{port}/{}", addresses.join(","))
             }
             Err(error) => {
-                let reason = error.message.bytes().take(LONGEST_REASON);
-                let hex: String = reason.map(|byte| format!("{byte:02x}")).collect();
-                format!("{VERSION}/{hex}")
+                let reason: Vec<_> = error.message.bytes().take(LONGEST_REASON).collect();
+                format!("{VERSION}/{}", hex::encode(reason))
             }
         }
     }
@@ -50,9 +49,8 @@ impl PublishedAddress {
                 })
             }
             [VERSION, reason] => {
-                let byte = |at| u8::from_str_radix(reason.get(at..at + 2)?, 16).ok();
-                let reason: Vec<_> = (0..).step_by(2).map_while(byte).collect();
-                bail!(PeerLost, "rank 0 could not open the job's store: {}", printable(reason))
+                let reason = printable(hex::decode(reason).unwrap_or_default());
+                bail!(PeerLost, "rank 0 could not open the job's store: {reason}")
             }
             _ => None,
         };

@@ -82,9 +82,7 @@ fn listen(address: &Address) -> Result<TcpListener> {
         return tcp::listen(address);
     }
     let everywhere = |ip: IpAddr| tcp::listen(&SocketAddr::new(ip, address.port()).into());
-    let dual_stack =
-        std::fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|flag| flag.starts_with(b"0"));
-    match dual_stack.then(|| everywhere(Ipv6Addr::UNSPECIFIED.into())) {
+    match tcp::is_dual_stack().then(|| everywhere(Ipv6Addr::UNSPECIFIED.into())) {
         Some(Ok(listener)) => Ok(listener),
         _ => everywhere(Ipv4Addr::UNSPECIFIED.into()),
     }
@@ -103,9 +101,8 @@ pub fn lone_master(config: &Config) -> (String, SocketAddr) {
 
 pub fn ranks_token(config: &Config, Plan { seed, .. }: &Plan) -> Result<Token> {
     let launchers = config.cluster.as_ref().and_then(|cluster| cluster.token.as_ref());
-    let secret = launchers.map_or(seed.clone(), |token| {
-        token.prove(&[b"ranks", seed.as_bytes()]).map(|byte| format!("{byte:02x}")).concat()
-    });
+    let secret = launchers
+        .map_or(seed.clone(), |token| hex::encode(token.prove(&[b"ranks", seed.as_bytes()])));
     Token::new(&secret).ok_or_else(|| Kind::Protocol.error("node 0 sent a plan with no seed"))
 }
 

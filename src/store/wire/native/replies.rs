@@ -137,7 +137,7 @@ fn take_json<T: DeserializeOwned>(fields: &mut Reader<'_>) -> Result<T> {
 }
 
 fn take_error(fields: &mut Reader<'_>) -> Result<Error> {
-    let kind = Kind::from_code(fields.u8()?.into()).unwrap_or(Kind::Protocol);
+    let kind = Kind::from_repr(fields.u8()?.into()).unwrap_or(Kind::Protocol);
     Ok(kind.error(printable(fields.rest())))
 }
 
