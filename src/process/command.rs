@@ -199,7 +199,8 @@ impl Command {
         let cwd = self.cwd.as_deref().unwrap_or(Path::new(""));
         let directory = quoted_path(cwd);
         let searched = !self.program.as_bytes().contains(&b'/');
-        let file = paths.iter().map(|path| cwd.join(path)).find(|path| path.is_file());
+        let file =
+            paths.iter().map(|it| cwd.join(it)).find(|it| step == Step::Exec && it.is_file());
         let exists = file.is_some();
         match (step, cause) {
             // A directory on PATH that we may not enter gives EACCES, whatever it holds.

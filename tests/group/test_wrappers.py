@@ -2,8 +2,9 @@
 
 import os
 import sys
+import time
 import unittest
-from signal import SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2
+from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR1, SIGUSR2
 
 from launching import ACTOR, LaunchTest, actor, has_ended
 
@@ -114,7 +115,7 @@ class StoppedExitCode(WrapperTest):
 
     def test_a_job_that_stopped_well_gets_the_code(self):
         for number in SIGTERM, SIGUSR1:
-            for script in "exec {}", "{}; true":
+            for script in "exec {}", "{}; true", "bash -c '{}; true'; true":
                 job = self.bash(script.format(self.saver), *self.FLAG)
                 job.expect("listening")
                 job.signal(number)
@@ -122,6 +123,15 @@ class StoppedExitCode(WrapperTest):
                 report = job.ends_with(75).report
                 outcome = report["result"], report["interrupted_by"], report["exit_code"]
                 self.assertEqual(outcome, ("interrupted", number, 75))
+
+    def test_programs_that_exit_at_once_count_though_their_wrappers_are_slow_to_die(self):
+        # On one CPU, a wrapper of low priority acts on its signal only after its program.
+        one_cpu = ("taskset", "-c", str(min(os.sched_getaffinity(0))))
+        script = f"{ACTOR} signals:{SIGTERM:d} & renice 19 $$; echo listening; wait"
+        job = self.bash(script, "-n", 8, *self.FLAG, prefix=one_cpu)
+        job.expect("listening", 16)
+        job.signal(SIGTERM)
+        job.ends_with(75)
 
     def test_a_stop_that_one_rank_requested_gets_the_code(self):
         job = self.launch("-n", 2, *self.FLAG, *actor("join pid train"))
@@ -196,6 +206,35 @@ class Leftovers(WrapperTest):
                     job.signal(SIGINT)
             members = job.ends_with(0).find(r"member (\d+)")
             self.assertEqual([has_ended(int(pid), timeout=0) for pid in members], [True, True])
+
+
+class Suspension(WrapperTest):
+    def suspend_within_the_grace(self, job, *pids):
+        job.expect("warned")
+        pids = [*map(int, pids), job.pid]
+        for pid in pids:
+            os.kill(pid, SIGSTOP)
+        # What is tested is that time passes.
+        time.sleep(6)
+        for pid in pids:
+            os.kill(pid, SIGCONT)
+        self.assertFalse(has_ended(pids[0], timeout=0.5), "it was killed as it woke")
+        self.let_it_save(job, SIGTERM)
+        self.assertIn("[0] saved", job.ends_with(0).lines)
+
+    def test_it_uses_none_of_a_ranks_grace(self):
+        job = self.bash(f"exec {self.saver}", "--grace", "5s")
+        ((rank, supervisor),) = job.expect(r"listening (\d+) (\d+)")
+        job.signal(SIGTERM)
+        self.suspend_within_the_grace(job, rank, supervisor)
+
+    def test_it_uses_none_of_the_grace_of_what_a_rank_left(self):
+        os.mkfifo(self.folder / "ready")
+        job = self.bash(f"{self.saver} & cat ready", "--grace", "5s")
+        ((leftover, rank),) = job.expect(r"listening (\d+) (\d+)")
+        supervisor = job.supervisor(rank)
+        (self.folder / "ready").write_text("")
+        self.suspend_within_the_grace(job, leftover, supervisor)
 
 
 if __name__ == "__main__":

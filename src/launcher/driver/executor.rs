@@ -15,14 +15,23 @@ use crate::launcher::ranks::{Ranks, Starter};
 use crate::process::Exit;
 use crate::sys::clock::Instant;
 
+/// The longest sleep while a timer is set. So a gap of over two means that the job was suspended.
+const LOOK: Duration = Duration::from_millis(100);
+
 pub fn run(starter: &Arc<Starter>, mut stores: Stores, tasks: Receiver<Task>) {
     let (shared, mut ranks) = (&starter.shared, Ranks::new(starter));
     let mut terminal = shared.config.launcher_group.map(Terminal::new);
-    let mut is_finishing = false;
+    let (mut is_finishing, mut woke_at) = (false, Instant::now());
     while !(is_finishing && ranks.are_gone()) {
         let search = terminal.as_ref().and_then(Terminal::next_timer);
         let due = ranks.next_timer().into_iter().chain(search).min();
-        match tasks.recv_timeout(due.map_or(Duration::MAX, |due| due - Instant::now())) {
+        let task =
+            tasks.recv_timeout(due.map_or(Duration::MAX, |due| LOOK.min(due - Instant::now())));
+        let gap = std::mem::replace(&mut woke_at, Instant::now()).elapsed();
+        if due.is_some() && gap > 2 * LOOK {
+            ranks.postpone(gap - LOOK);
+        }
+        match task {
             Ok(Task::Ranks(command)) => {
                 is_finishing |= matches!(command, RankCommand::Finish);
                 ranks.execute(command);

@@ -76,10 +76,10 @@ impl Leftovers {
         self.orphans = self.is_subreaper.then_some(schedule);
     }
 
-    pub fn kill_by(&mut self, latest: Instant) {
+    pub fn move_kills(&mut self, to: impl Fn(Instant) -> Instant) {
         let groups = self.groups.iter_mut().filter_map(|group| group.schedule.as_mut());
         for schedule in groups.chain(&mut self.orphans) {
-            schedule.kill_at = schedule.kill_at.min(latest);
+            schedule.kill_at = to(schedule.kill_at);
         }
     }
 

@@ -202,7 +202,7 @@ impl<'a> Ranks<'a> {
 
     /// `pcoord run` looks behind wrappers. A host that runs a group is promised the rank alone.
     fn signal(&mut self, signal: i32) {
-        self.take_started(|starting| starting.since);
+        self.take_started(|starting| starting.began);
         let table = Table::default();
         for rank in self.running.values() {
             match self.config.owns_process {
@@ -237,7 +237,14 @@ impl<'a> Ranks<'a> {
         self.send_due_signals();
         self.skip_due(Some(signal));
         self.stopped_at.get_or_insert(instant);
-        self.leftovers.kill_by(instant + self.grace);
+        self.leftovers.move_kills(|at| at.min(instant + self.grace));
+    }
+
+    /// Gives every grace that has begun more time.
+    pub fn postpone(&mut self, by: Duration) {
+        self.running.values_mut().for_each(|rank| rank.postpone(by));
+        self.stopped_at = self.stopped_at.map(|at| at + by);
+        self.leftovers.move_kills(|at| at + by);
     }
 
     pub fn next_timer(&self) -> Option<Instant> {

@@ -76,6 +76,9 @@ impl Rank {
                 true => drop(self.child.signal(signal)),
                 false => recipient.signal(signal),
             }
+            if wrappers::wraps_any(recipient, &recipients) {
+                wrappers::let_die(recipient, signal);
+            }
         }
         recipients.into_iter().filter(|recipient| recipient.pid != pid).collect()
     }
@@ -90,6 +93,14 @@ impl Rank {
             Next::Kill(earlier) => Next::Kill(earlier.min(at + grace)),
             next => next,
         };
+    }
+
+    pub fn postpone(&mut self, by: Duration) {
+        if let Some(Stop { next: Next::Signal(at) | Next::Kill(at) | Next::GiveUp(at), .. }) =
+            &mut self.stop
+        {
+            *at += by;
+        }
     }
 
     pub fn send_due_signals(&mut self, table: &Table) {
@@ -175,7 +186,11 @@ impl Rank {
     pub fn exit(&self, by_programs: bool) -> Option<Exit> {
         let exit = Exit::clone(&*self.child.exit()?);
         let killed = self.give_up_at().map(|_| process::Ending::Signal(libc::SIGKILL));
-        let ending = |program: &Process| process::orphan_ending(program.pid).or(killed);
+        let ending = |program: &Process| {
+            let ending = process::orphan_ending(program.pid).or(killed)?;
+            let is_inner_wrapper = wrappers::wraps_any(program, &self.programs);
+            (!is_inner_wrapper || ending != exit.ending).then_some(ending)
+        };
         let endings: Vec<_> = self.programs.iter().filter_map(ending).collect();
         // One that died as its wrapper did, such as a `sleep`, says least.
         let failures = endings.iter().filter(|ending| **ending != process::Ending::Code(0));

@@ -1,11 +1,13 @@
 //! Finds the program behind a wrapper, such as a script that lacks `exec`, so that signals reach it.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::Duration;
 
 use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGVTALRM, SIGXFSZ};
 
+use crate::Deadline;
 use crate::launcher::machines::agent::is_warning;
-use crate::sys::procfs::{Process, Table};
+use crate::sys::procfs::{Process, Table, is_exiting};
 
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "ksh93", "mksh", "busybox"];
 
@@ -38,6 +40,20 @@ pub fn orphaned_programs(group: i32, signal: i32, table: &Table) -> Vec<Process>
     let is_orphan = |member: &&Process| members.iter().all(|other| other.pid != member.parent);
     let found = members.iter().filter(is_orphan).flat_map(|it| candidates(*it, signal, table));
     found.filter(|it| handles(it, signal) || is_stopping(signal) && !is_filter(it)).collect()
+}
+
+pub fn wraps_any(process: &Process, others: &[Process]) -> bool {
+    others.iter().any(|other| other.parent == process.pid)
+}
+
+/// Waits a moment for a script to die of `signal`, if it will. Until then it would reap a program
+/// that ends, and take the exit code with it.
+pub fn let_die(script: &Process, signal: i32) {
+    let deadline = Deadline::after(Duration::from_secs(1));
+    let will_die = !script.catches(signal) && !script.ignores(signal) && script.state != 'T';
+    while will_die && !is_exiting(script.pid) && !deadline.expired() {
+        std::thread::sleep(Duration::from_micros(100));
+    }
 }
 
 fn candidates(process: Process, signal: i32, table: &Table) -> Vec<Process> {

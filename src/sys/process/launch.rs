@@ -219,8 +219,8 @@ unsafe fn arrange_descriptors(launch: &Launch) -> nix::Result<()> {
                 raw!(SYS_dup3, source.as_raw_fd(), target, 0)?;
             }
         }
-        // Before any call that may wait on a file system: a child stuck there would hold the host's
-        // sockets open, and its lifelines, and so outlive it.
+        // Before any path is looked up: a child stuck on a file system would hold the host's sockets
+        // open, and its lifelines, and so outlive it.
         let mut first = 3;
         loop {
             let kept = launch.keep.iter().chain(&launch.base_directory);
