@@ -41,6 +41,13 @@ pub fn quoted_path(path: &std::path::Path) -> String {
     quoted(path.as_os_str().as_encoded_bytes())
 }
 
+/// The last ten that are not empty. Of a redrawn line, only the last drawing was on the screen.
+pub fn last_lines(text: &str) -> Vec<&str> {
+    let drawn = text.lines().filter_map(|line| line.rsplit('\r').find(|part| !part.is_empty()));
+    let mut lines: Vec<_> = drawn.collect();
+    lines.split_off(lines.len().saturating_sub(10))
+}
+
 /// The text for C, with any zero byte spelled out so that nothing after it is hidden.
 pub fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', "\\0")).unwrap_or_default()

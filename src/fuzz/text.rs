@@ -8,7 +8,7 @@ use super::{accepted, assert_printable};
 use crate::bus::Transport;
 use crate::bus::address::BusAddress;
 use crate::channel::endpoint::Endpoint;
-use crate::channel::unity::side::Uuid;
+use crate::channel::unity::side::parse_uuid;
 use crate::launcher::RankCount;
 use crate::net::Address;
 use crate::slurm_lists::{self, MOST_HOSTS};
@@ -26,7 +26,7 @@ pub fn run(input: &[u8]) {
     units(text);
     lists(text);
     accepted(text.parse::<RankCount>());
-    if let Some(uuid) = accepted(Uuid::parse(text)) {
+    if let Some(uuid) = accepted(parse_uuid(text)) {
         assert_eq!(uuid.to_string(), text.to_ascii_lowercase());
     }
 }

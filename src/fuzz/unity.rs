@@ -41,7 +41,7 @@ fn side_channel(records: &[u8]) {
     let Some(messages) = accepted(side::parse(&Bytes::copy_from_slice(records))) else { return };
     let mut again = Vec::new();
     for message in messages {
-        assert_eq!(side::Uuid::parse(&message.channel.to_string()), Ok(message.channel));
+        assert_eq!(side::parse_uuid(&message.channel.to_string()), Ok(message.channel));
         side::append(&mut again, message.channel, &message.payload).unwrap();
     }
     assert_eq!(again, records);

@@ -5,13 +5,12 @@ use std::fmt::Write;
 use serde::{Deserialize, Serialize};
 
 use crate::process::signal_name;
-use crate::text::{numbered, printable};
+use crate::text::{last_lines, numbered, printable};
 use crate::{Kind, Result};
 
 const VERSION: u32 = 1;
 const MESSAGE_BYTES_SHOWN: usize = 4096;
 const STACK_LINES_SHOWN: usize = 24;
-const STDERR_LINES_SHOWN: usize = 10;
 const LINE_BYTES_SHOWN: usize = 400;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -195,14 +194,7 @@ impl Cause {
 
     fn text(&self) -> String {
         let mut text = self.with_stack(self.headline());
-        // Of a redrawn line, only the last drawing was on the screen.
-        let drawn = self
-            .stderr_tail
-            .lines()
-            .filter_map(|line| line.rsplit('\r').find(|part| !part.is_empty()));
-        let lines: Vec<_> = drawn.collect();
-        let last = &lines[lines.len().saturating_sub(STDERR_LINES_SHOWN)..];
-        section(&mut text, "last lines of stderr", last.iter().copied());
+        section(&mut text, "last lines of stderr", last_lines(&self.stderr_tail).into_iter());
         text
     }
 }
@@ -238,7 +230,7 @@ mod tests {
         };
         let text = Report::new(JobResult::Failed, 2, Some(cause)).text();
         assert!(text.len() < 5000 && !text.contains('\x1b'), "{text}");
-        assert_eq!(text.lines().count(), 2 + STDERR_LINES_SHOWN);
+        assert_eq!(text.lines().count(), 2 + 10);
         assert!(text.ends_with("\n    early\n    99%\n    last"), "{text}");
     }
 }

@@ -5,10 +5,8 @@ use std::fmt::Write;
 use nix::sys::signal::Signal;
 
 use super::{Ending, Stack};
-use crate::text::printable;
+use crate::text::{last_lines, printable};
 use crate::{Kind, Result};
-
-const STDERR_LINES_SHOWN: usize = 10;
 
 /// When a child that links pcoord got into trouble, in `CLOCK_MONOTONIC` nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -73,16 +71,13 @@ impl Exit {
     pub fn describe(&self) -> String {
         let mut text = format!("{} (pid {}) {}", printable(&self.name), self.pid, self.summary());
         let stack: Vec<&str> = self.stack.text().lines().collect();
-        let stderr: Vec<&str> = self.stderr_tail.lines().collect();
-        let stderr = &stderr[stderr.len().saturating_sub(STDERR_LINES_SHOWN)..];
-        for (heading, lines) in [("stack", &stack[..]), ("end of stderr", stderr)] {
+        for (heading, lines) in [("stack", stack), ("end of stderr", last_lines(&self.stderr_tail))]
+        {
             if !lines.is_empty() {
                 let _ = write!(text, "\n{heading}:");
             }
             for line in lines {
-                // A progress bar redraws its line; a terminal would show the last state.
-                let shown = line.rsplit('\r').find(|state| !state.is_empty()).unwrap_or("");
-                let _ = write!(text, "\n  {}", printable(shown));
+                let _ = write!(text, "\n  {}", printable(line));
             }
         }
         text

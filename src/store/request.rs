@@ -119,7 +119,8 @@ impl Request<'_> {
 }
 
 /// What a rank asks of a round.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Collective {
     /// Replies `Done`.
     Barrier,
@@ -140,13 +141,7 @@ impl Collective {
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Barrier => "barrier",
-            Self::Broadcast { .. } => "broadcast",
-            Self::Allgather { .. } => "allgather",
-            Self::Allgatherv => "allgatherv",
-            Self::Split { .. } => "split",
-        }
+        self.into()
     }
 }
 

@@ -6,7 +6,7 @@ use super::behavior::{Behavior, MOST_VALUES_IN_A_STEP};
 use super::image::Layout;
 use super::proto::{self, ActionList, ActionsEntry, Agent, Brain, Capabilities, Input, Output};
 use super::proto::{InitializationInput, InitializationOutput, StepInput, UnityMessage};
-use super::side::{self, SideMessage, Uuid};
+use super::side::{self, SideMessage};
 use crate::text::quoted;
 use crate::{Result, bail};
 
@@ -229,7 +229,7 @@ impl Trainer {
     }
 
     /// Queues a message for the next reset or step.
-    pub fn send_side(&mut self, channel: Uuid, payload: &[u8]) -> Result<()> {
+    pub fn send_side(&mut self, channel: uuid::Uuid, payload: &[u8]) -> Result<()> {
         side::append(&mut self.outgoing, channel, payload)
     }
 }

@@ -15,7 +15,7 @@ use super::options::Options;
 use super::status::pcoord_status_t;
 use crate::Result;
 #[cfg(feature = "unity")]
-use crate::channel::unity::side::{SideMessage, Uuid};
+use crate::channel::unity::side::{SideMessage, parse_uuid};
 #[cfg(feature = "unity")]
 use crate::sys::{fork::ProcessLocal, sync::Mutex};
 
@@ -259,7 +259,7 @@ pub unsafe extern "C" fn pcoord_unity_send_side_message(
         if_supported!([unity, uuid, data, len] {
             // SAFETY: the header's contract.
             unsafe {
-                let channel = Uuid::parse(args::string(uuid, "uuid")?)?;
+                let channel = parse_uuid(args::string(uuid, "uuid")?)?;
                 borrow(unity)?.environment.trainer()?.send_side(channel, args::bytes(data, len, "data")?)
             }
         })

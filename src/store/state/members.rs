@@ -87,7 +87,7 @@ impl State {
         roster.members.insert(rank, member);
         roster.connected += 1;
         roster.ever_joined.insert(rank);
-        let complete = roster.ever_joined.len() == roster.world_size;
+        let complete = roster.ever_joined.gaps(roster.world_size).next().is_none();
         self.clients[client].rank = Some(rank);
         self.announce(job, EventKind::Joined, Some(rank), why, earlier.is_some());
         if complete {
@@ -100,7 +100,7 @@ impl State {
 
     pub(super) fn wait_for_members(&mut self, caller: Caller) -> Result<Option<Reply>> {
         let roster = &self.jobs[caller.job].roster;
-        if roster.world_size > 0 && roster.ever_joined.len() == roster.world_size {
+        if roster.world_size > 0 && roster.ever_joined.gaps(roster.world_size).next().is_none() {
             return Ok(Some(Reply::Done));
         }
         let never_coming = roster.left.values().find(|rank| roster.members[rank].claims == 0);

@@ -6,14 +6,9 @@ use std::collections::BTreeMap;
 #[derive(Default)]
 pub(super) struct RankSet {
     runs: BTreeMap<u32, u32>,
-    len: u32,
 }
 
 impl RankSet {
-    pub fn len(&self) -> u32 {
-        self.len
-    }
-
     pub fn contains(&self, rank: u32) -> bool {
         self.runs.range(..=rank).next_back().is_some_and(|(_, &last)| last >= rank)
     }
@@ -27,7 +22,6 @@ impl RankSet {
         };
         let last = self.runs.remove(&(rank + 1)).unwrap_or(rank);
         self.runs.insert(first, last);
-        self.len += 1;
     }
 
     /// The inclusive ranges below `size` that are not in the set.
@@ -49,7 +43,6 @@ mod tests {
         for rank in [4, 0, 2, 3, 3, 9] {
             set.insert(rank);
         }
-        assert_eq!(set.len(), 5);
         assert!(set.contains(4) && !set.contains(5));
         assert_eq!(set.gaps(10).collect::<Vec<_>>(), [(1, 1), (5, 8)]);
     }
