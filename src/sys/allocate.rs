@@ -24,6 +24,12 @@ pub fn commit(memory: &Mapping, offset: usize, len: usize) -> Result<()> {
     }
 }
 
+/// Returns freed pages to the system. It locks the whole heap, so it is not for a host's process.
+pub fn trim() {
+    // SAFETY: it touches only memory that is free.
+    unsafe { libc::malloc_trim(0) };
+}
+
 /// As `vec![0; len]`, whose untouched pages cost nothing.
 pub fn zeroed(len: usize) -> Result<Vec<u8>> {
     let layout = Layout::array::<u8>(len.max(1)).map_err(|_| no_memory(len))?;

@@ -3,11 +3,12 @@
 import itertools
 import signal
 import socket
+import subprocess
 import sys
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 
-from launching import ACTOR, Launcher, LaunchTest, actor, has_ended, shell
+from launching import ACTOR, BUILD, Launcher, LaunchTest, actor, has_ended, shell
 
 # Rank 0 notices rank 1's failure while that interpreter is still shutting down.
 SLOW_EXIT = """
@@ -18,6 +19,12 @@ if os.environ["RANK"] == "1":
 while not os.path.exists("gone"):
     time.sleep(0.01)
 os._exit(1)
+"""
+
+# <regex> brings half a megabyte of debug information.
+LARGE_CRASH = """
+#include <regex>
+int main() { *(volatile int *)8 = std::regex_match("b", std::regex("a*")); }
 """
 
 
@@ -151,6 +158,21 @@ class Restarts(LaunchTest):
         self.assertIn("restarting all ranks in 100 ms (restart 2 of 5)", job.text)
         self.assertIn("read_bad_pointer", job.text)
         self.assertEqual([cause["kind"] for cause in job.report["retried"]], ["signal", "exit"])
+
+    def test_the_launcher_gives_back_the_memory_for_source_lines(self):
+        program, lib = self.folder / "crash", BUILD / "lib"
+        link = [f"-L{lib}", f"-Wl,-rpath,{lib},--no-as-needed", "-lpcoord"]
+        compiler = ["c++", "-g", "-xc++", "-", "-o", program, *link]
+        subprocess.run(compiler, input=LARGE_CRASH, text=True, check=True)
+        script = f"""
+            kib() {{ awk '/RssAnon/ {{ print $2 }}' /proc/$PPID/status; }}
+            [ -f first ] || kib > first
+            [ $PCOORD_ATTEMPT = 3 ] || exec {program}
+            until [ $(($(kib) - $(cat first))) -lt 2048 ]; do sleep 0.01; done
+        """
+        job = self.launch("--max-restarts", 3, *shell(script), cwd=self.folder).ends_with(0)
+        self.assertEqual(len(job.report["retried"]), 3)
+        self.assertIn("<stdin>:3", job.report["retried"][0]["stack"])
 
     def test_only_the_failed_rank_restarts_and_the_store_is_kept(self):
         script = "join info 1@0=set:old 1@0=raise:9 1=get:old 1=set:new !1=get:new barrier:end"

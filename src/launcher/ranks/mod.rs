@@ -322,10 +322,12 @@ impl<'a> Ranks<'a> {
     /// That reads the rank's program files, so it is done on a thread.
     fn fetch_stack(&mut self, rank: u32, pid: i32) {
         let stack = self.stacks.remove(&rank).unwrap_or_default();
-        let mailbox = self.shared.mailbox.clone();
+        let (mailbox, owns_process) = (self.shared.mailbox.clone(), self.config.owns_process);
         let work = move || {
             let stack = sys::thread::catch_panic(|| stack.text().to_owned()).unwrap_or_default();
             mailbox.tell_agent(Event::Rank(RankEvent::Stack { rank, pid, stack }));
+            // Source lines take megabytes, which one later allocation would pin in the heap.
+            owns_process.then(sys::allocate::trim);
         };
         if sys::thread::spawn("pcoord-symbols", work).is_err() {
             self.report(RankEvent::Stack { rank, pid, stack: String::new() });

@@ -1,6 +1,7 @@
 #include "lane.hpp"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -31,6 +32,8 @@ static void say(std::string line) {
 }
 
 void testify(const std::string &topic, const std::string &statement) {
+  // A crash's source lines leave free pages inside the heap, which would pass for growth.
+  malloc_trim(0);
   say(text("%s rank %u %s: %s", truth->name, my_rank, topic.c_str(), statement.c_str()));
 }
 
