@@ -133,6 +133,11 @@ impl State {
             session.link.set_asleep(true);
         }
         self.news = match session.link.next() {
+            // The usual two return early: a copy of the whole news stalls the processor.
+            Ok(None) if exit.is_none() => return,
+            Ok(Some(Incoming::Message(len))) if !self.my_turn => {
+                return self.news = Some(Ok(Incoming::Message(len)));
+            }
             Ok(None) => exit.map(|exit| Err(self.death(&exit))),
             Ok(Some(sent)) if self.my_turn && sent != Incoming::Goodbye => {
                 self.explain(Kind::Protocol.error("it sent out of turn"), None, now)
