@@ -68,10 +68,6 @@ pub trait Writer {
         self.raw(&[value])
     }
 
-    fn u16(&mut self, value: u16) -> &mut Self {
-        self.raw(&value.to_le_bytes())
-    }
-
     fn u32(&mut self, value: u32) -> &mut Self {
         self.raw(&value.to_le_bytes())
     }

@@ -45,16 +45,10 @@ pub enum Pause {
 }
 
 /// The record of how spinning has gone. Threads that share one and race only blur it.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Spinner {
     odds: AtomicCell<Odds>,
     rests_until: AtomicCell<Instant>,
-}
-
-impl Default for Spinner {
-    fn default() -> Self {
-        Self::new()
-    }
 }
 
 impl Spinner {
@@ -132,7 +126,7 @@ impl Spinner {
 }
 
 /// Aligned, so that its cell needs no lock.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(align(8))]
 struct Odds {
     doubt: u32,
