@@ -1,9 +1,14 @@
 //! `HOST:PORT`, where the host is an IPv4 address, a bracketed IPv6 address or a name.
+//!
+//! An IPv6 address may have a zone, as in `[fe80::1%eth0]:80`. A zone means something only on its own
+//! host, so an address for another host is sent without it, and is then tried on each link.
 
+use std::collections::BTreeSet;
 use std::fmt;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6, ToSocketAddrs};
 use std::time::Duration;
 
+use crate::error::Doing;
 use crate::text::quoted;
 use crate::{Deadline, Kind, Result, bail, sys};
 
@@ -36,6 +41,9 @@ impl Address {
         let Some(port) = port.parse().ok().filter(|_| !port.starts_with('+')) else {
             return Err(malformed("needs a port from 0 to 65535"));
         };
+        if host.starts_with('[') && host.contains('%') {
+            return Self::new(host, port);
+        }
         if host.contains([':', '[', ']']) {
             return Err(malformed("is malformed: write an IPv6 address as [::1]:PORT"));
         }
@@ -53,6 +61,14 @@ impl Address {
         if let Ok(ip) = bare.parse::<IpAddr>() {
             return Ok(Self::Numeric((ip, port).into()));
         }
+        if let Some((ip, zone)) = bare.split_once('%')
+            && let Ok(ip) = ip.parse()
+        {
+            let Ok(zone) = zone.parse().or_else(|_| nix::net::if_::if_nametoindex(zone)) else {
+                bail!(Invalid, "the zone of {} is not an interface of this host", quoted(host));
+            };
+            return Ok(Self::Numeric(SocketAddrV6::new(ip, port, 0, zone).into()));
+        }
         let is_name = host.len() <= LONGEST_NAME
             && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
             && !host.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
@@ -62,9 +78,12 @@ impl Address {
         Ok(Self::Named { host: host.to_owned(), port })
     }
 
-    /// Without brackets.
+    /// Without brackets, and with the zone.
     pub fn host(&self) -> String {
         match self {
+            Self::Numeric(SocketAddr::V6(address)) if address.scope_id() != 0 => {
+                format!("{}%{}", address.ip(), address.scope_id())
+            }
             Self::Numeric(address) => address.ip().to_string(),
             Self::Named { host, .. } => host.clone(),
         }
@@ -80,7 +99,7 @@ impl Address {
     /// Every address of the host; at least one. A failure is `Unreachable`.
     pub fn resolve(&self, deadline: Deadline) -> Result<Vec<SocketAddr>> {
         let (host, port) = match self {
-            Self::Numeric(address) => return Ok(vec![*address]),
+            Self::Numeric(address) => return with_zones(vec![*address]),
             Self::Named { host, port } => (host, *port),
         };
         // getaddrinfo takes no deadline, so a thread that we can abandon waits for it.
@@ -94,12 +113,36 @@ impl Address {
             None => receiver.recv().ok(),
         };
         match answer {
-            Some(Ok(addresses)) if !addresses.is_empty() => Ok(addresses),
+            Some(Ok(addresses)) if !addresses.is_empty() => with_zones(addresses),
             Some(Ok(_)) => bail!(Unreachable, "the name {host} has no address"),
             Some(Err(cause)) => bail!(Unreachable, "the name {host} is not known ({cause})"),
             None => bail!(Unreachable, "the look-up of the name {host} got no answer in time"),
         }
     }
+}
+
+/// Replaces each link-local address that has no zone by one for each of this host's links.
+fn with_zones(addresses: Vec<SocketAddr>) -> Result<Vec<SocketAddr>> {
+    let mut complete = Vec::new();
+    for address in addresses {
+        match address {
+            SocketAddr::V6(it) if it.ip().is_unicast_link_local() && it.scope_id() == 0 => {
+                let on_link = |zone| SocketAddrV6::new(*it.ip(), it.port(), 0, zone).into();
+                complete.extend(zones()?.into_iter().map::<SocketAddr, _>(on_link));
+            }
+            _ => complete.push(address),
+        }
+    }
+    if complete.is_empty() {
+        bail!(Unreachable, "the address is link-local, and this host has no link with IPv6");
+    }
+    Ok(complete)
+}
+
+fn zones() -> Result<BTreeSet<u32>> {
+    let entries = nix::ifaddrs::getifaddrs().doing("listing the network interfaces")?;
+    let ipv6 = entries.filter_map(|entry| entry.address?.as_sockaddr_in6().copied());
+    Ok(ipv6.filter(|it| it.ip().is_unicast_link_local()).map(|it| it.scope_id()).collect())
 }
 
 impl From<SocketAddr> for Address {
@@ -130,6 +173,14 @@ mod tests {
     }
 
     #[test]
+    fn a_zone_is_an_interfaces_name_or_number() {
+        let by_name = Address::parse("[fe80::1%lo]:5").unwrap();
+        assert_eq!(by_name.host(), "fe80::1%1");
+        assert_eq!(Address::new("fe80::1%lo", 5).unwrap(), by_name);
+        assert_eq!(Address::new(&by_name.host(), 5).unwrap(), by_name);
+    }
+
+    #[test]
     fn a_malformed_address_says_what_is_wrong() {
         for (text, why) in [
             ("", "no port"),
@@ -140,6 +191,8 @@ mod tests {
             (":80", "no host"),
             ("::1:80", "[::1]:PORT"),
             ("[nonsense]:80", "[::1]:PORT"),
+            ("[fe80::1%absent0]:80", "not an interface"),
+            ("fe80::1%lo:80", "[::1]:PORT"),
             ("300.1.1.1:80", "neither"),
             ("a b:80", "neither"),
             ("http://user:secret@host:80", "scheme \"http\""),
