@@ -1,4 +1,4 @@
-//! Durations and sizes as people type and read them.
+//! Durations, sizes and switches as people type and read them.
 
 use std::time::Duration;
 
@@ -44,6 +44,16 @@ pub fn parse_size(text: &str) -> Result<u64> {
     bytes.map(|bytes| bytes as u64).ok_or_else(|| {
         Kind::Invalid.error(format!("{} is not a size such as 4096, 512MiB or 3G", quoted(text)))
     })
+}
+
+/// A number, where only 0 is off, or a word such as "true" or "No".
+pub fn parse_switch(text: &str) -> Result<bool> {
+    match &*text.trim().to_ascii_lowercase() {
+        "true" | "t" | "yes" | "y" => Ok(true),
+        "false" | "f" | "no" | "n" => Ok(false),
+        other => (other.parse::<i64>().map(|number| number != 0))
+            .map_err(|_| Kind::Invalid.error(format!("{} is neither 1 nor 0", quoted(text)))),
+    }
 }
 
 /// "250 ms" or "1.5 s", for messages.

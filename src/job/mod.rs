@@ -83,6 +83,6 @@ impl Job {
 
 /// Tells whoever started this process or task why it fails, whether or not it has joined a job.
 pub fn report_failure(message: &str) {
-    detect::torchrun::forward_failures();
+    detect::error_file::forward_failures();
     process::report_failure(message);
 }

@@ -4,10 +4,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::layout::MOST_RANKS_ON_A_NODE;
 use super::machines::settings::Rules;
+use super::routing::Routing;
 use crate::job::detect::Variables;
 use crate::net::{Address, Token};
 use crate::process::{Command, Surroundings};
@@ -16,23 +18,47 @@ use crate::{Result, bail};
 #[derive(Clone, Debug)]
 pub enum Target {
     Program(Vec<OsString>),
-    Worker { name: String, input: Vec<u8> },
+    /// A program that was given in torchrun's form. It gets an error file, and its local rank in
+    /// place of `${local_rank}`.
+    Script(Vec<OsString>),
+    Worker {
+        name: String,
+        input: Vec<u8>,
+    },
 }
 
 impl Target {
     /// Puts the Python interpreter in front of a module, or of a script whose name ends in ".py".
     pub fn as_torchrun_would(argv: Vec<OsString>, is_module: bool) -> Self {
-        if !is_module && !argv.first().is_some_and(|name| name.as_encoded_bytes().ends_with(b".py"))
-        {
-            return Self::Program(argv);
+        match argv.first().is_some_and(|name| name.as_encoded_bytes().ends_with(b".py")) {
+            _ if is_module => Self::python(&["-m"], argv),
+            true => Self::python(&[], argv),
+            false => Self::Program(argv),
         }
+    }
+
+    /// As a process of Python's multiprocessing would run the script, which passes its method on.
+    pub fn run_path(argv: Vec<OsString>, start_method: &str) -> Self {
+        const CODE: &str = "import multiprocessing, runpy, sys; \
+            multiprocessing.set_start_method(sys.argv[1]); del sys.argv[:2]; \
+            runpy.run_path(sys.argv[0], run_name='__main__')";
+        Self::python(&["-c", CODE, start_method], argv)
+    }
+
+    fn python(flags: &[&str], argv: Vec<OsString>) -> Self {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let has_python3 = std::env::split_paths(&path).any(|dir| dir.join("python3").is_file());
         let python = std::env::var_os("PYTHON_EXEC")
             .unwrap_or_else(|| if has_python3 { "python3" } else { "python" }.into());
-        Self::Program(
-            [python].into_iter().chain(is_module.then(|| "-m".into())).chain(argv).collect(),
-        )
+        Self::Script([python].into_iter().chain(flags.iter().map(Into::into)).chain(argv).collect())
+    }
+
+    /// Empty for a worker.
+    pub(super) fn argv(&self) -> &[OsString] {
+        match self {
+            Self::Program(argv) | Self::Script(argv) => argv,
+            Self::Worker { .. } => &[],
+        }
     }
 }
 
@@ -46,13 +72,25 @@ pub enum Lines {
     Labelled,
 }
 
+/// Whether a launcher is node 0.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hosting {
+    Yes,
+    No,
+    /// If the meeting point is an address of its host, and it is the first to listen there.
+    IfAtMeetingPoint,
+}
+
 /// How the launchers of several nodes find each other.
 #[derive(Clone, Debug)]
 pub struct Cluster {
     pub nodes: u32,
-    /// Without one, the first launcher that can listen at `meeting_point` is node 0.
+    /// Node 0 is chosen by `hosting`, whatever this says.
     pub node_rank: Option<u32>,
+    pub hosting: Hosting,
     pub meeting_point: Address,
+    /// If this is node 0: what `MASTER_ADDR` says on all nodes.
+    pub local_addr: Option<String>,
     pub token: Option<Token>,
     pub join_timeout: Duration,
     /// A node that is silent for this long is lost. Node 0's value holds for all.
@@ -67,12 +105,16 @@ pub struct Config {
     pub env: Vec<OsString>,
     pub cwd: Option<PathBuf>,
     pub bind_cpus: bool,
+    pub role: String,
+    /// By local rank, the one GPU that it sees. Empty if all see all.
+    pub devices: Vec<String>,
     pub rules: Rules,
     pub lines: Lines,
     /// Relayed output comes through pseudo-terminals, and not pipes.
     pub pty: bool,
     pub timestamps: bool,
     pub log_dir: Option<PathBuf>,
+    pub routing: Routing,
     pub torch_store: bool,
     /// On one node: where PyTorch's store listens. By default a free loopback port.
     pub master_addr: Option<String>,
@@ -83,6 +125,9 @@ pub struct Config {
     /// This process exists only to run the group. So the group may print, raise limits, pass on
     /// standard input, and kill any child that is not a rank.
     pub owns_process: bool,
+    /// For such a process: signals that stop the job beside the usual ones, and lines for the user.
+    pub stop_signals: Vec<Signal>,
+    pub warnings: Vec<String>,
     /// The process group that the user's shell knows, if the ranks may use its terminal.
     pub launcher_group: Option<Pid>,
     /// These two are copied now, since the host may change its own while ranks are restarted.
@@ -98,17 +143,22 @@ impl Config {
             env: Vec::new(),
             cwd: None,
             bind_cpus: false,
+            role: "default".to_owned(),
+            devices: Vec::new(),
             rules: Rules::default(),
             lines: Lines::Direct,
             pty: true,
             timestamps: false,
             log_dir: None,
+            routing: Routing::default(),
             torch_store: false,
             master_addr: None,
             master_port: None,
             run_id: None,
             cluster: None,
             owns_process: false,
+            stop_signals: Vec::new(),
+            warnings: Vec::new(),
             launcher_group: None,
             surroundings: Surroundings::capture(),
             variables: Variables::of_this_process(),
@@ -116,7 +166,7 @@ impl Config {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        if let Target::Program(argv) = &self.target {
+        if let Target::Program(argv) | Target::Script(argv) = &self.target {
             Command::program(argv)?.env_entries(&self.env)?;
         }
         if let Some(code) = self.rules.no_retry_codes.iter().find(|it| !(1..=255).contains(*it)) {

@@ -1,17 +1,21 @@
 //! Works out a launcher's place among the nodes, from its flags and then from the engine's variables.
 
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::config::{Cluster, Config};
+use super::config::{Cluster, Config, Hosting};
 use super::hardware::RankCount;
+use super::rendezvous::Rendezvous;
 use crate::job::detect::slurm::Step;
 use crate::job::detect::{Variables, pcoord};
-use crate::net::{Address, Token};
+use crate::net::{Address, Token, tcp};
 use crate::text::quoted;
 use crate::{Kind, Result, bail};
 
 const MOST_NODES: u32 = 16_384;
+const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
+const NODE_TIMEOUT: Duration = Duration::from_secs(20);
 /// torchrun's defaults, with `--master-addr` and with `--rdzv-endpoint`.
 const MASTER_PORT: u16 = 29_500;
 const RENDEZVOUS_PORT: u16 = 29_400;
@@ -29,46 +33,63 @@ pub struct Choices {
     pub master_port: Option<u16>,
     pub endpoint: Option<String>,
     pub run_id: Option<String>,
-    pub join_timeout: Duration,
-    pub node_timeout: Duration,
+    pub join_timeout: Option<Duration>,
+    pub node_timeout: Option<Duration>,
+    pub rendezvous: Rendezvous,
 }
 
 impl Choices {
+    /// What torchrun can do and we cannot, each with what to write instead.
+    pub fn refusals(&self, env: &Variables) -> Vec<String> {
+        let mut all = self.clone();
+        let _ = all.read_kubeflow(env);
+        let xpus = all.ranks.filter(|ranks| *ranks == RankCount::PerXpu).map(RankCount::resolve);
+        let errors = xpus.into_iter().chain([all.node_count()]).filter_map(Result::err);
+        let errors =
+            errors.filter(|error| error.kind == Kind::Unsupported).map(|it| it.to_string());
+        errors.chain(self.rendezvous.refusals().filter(|_| !self.standalone)).collect()
+    }
+
     /// Fills in the number of ranks and all that concerns the nodes, given the config's variables.
-    pub fn apply(mut self, config: Config) -> Result<Config> {
+    pub fn apply(mut self, mut config: Config) -> Result<Config> {
         let env = &config.variables;
-        // Inside a rank, the engine's variables describe the outer launcher.
-        if !self.standalone && !env.has(pcoord::RANK) {
-            self.read_kubeflow(env)?;
-            self.read_slurm(env)?;
+        self.read_kubeflow(env)?;
+        // c10d numbers the nodes itself, so commands that work there may all say 0, or anything.
+        let is_rank_binding = self.node_rank.is_some() && !self.rendezvous.is_c10d();
+        let is_host_named = self.endpoint.is_some() || self.master_addr.is_some();
+        let is_engines = !self.standalone && !env.has(pcoord::RANK);
+        let is_in_slurm = is_engines && self.read_slurm(env)?;
+        if is_engines {
             self.read_indexed_job(env)?;
         }
         let nodes = self.node_count()?;
         if self.standalone && nodes > 1 {
             bail!(Invalid, "--standalone means one node, but --nnodes is {nodes}");
         }
-        if let Some(rank) = self.node_rank.filter(|rank| *rank >= nodes) {
+        if let Some(rank) = self.node_rank.take_if(|rank| *rank >= nodes)
+            && !self.rendezvous.is_c10d()
+        {
             bail!(
                 Invalid,
                 "the node rank is {rank}, so --nnodes must be at least {}, not {nodes}",
                 u64::from(rank) + 1
             );
         }
-        let cluster = (nodes > 1).then(|| {
-            self.meeting_point(env).map(|meeting_point| Cluster {
-                nodes,
-                node_rank: self.node_rank,
-                meeting_point,
-                token: env.get(pcoord::TOKEN).and_then(Token::new),
-                join_timeout: self.join_timeout,
-                node_timeout: self.node_timeout,
-            })
-        });
-        if let Some(host) = &self.master_addr {
-            Address::new(host, 0).map_err(|error| error.context("--master-addr"))?;
+        for (flag, host) in
+            [("--master-addr", &self.master_addr), ("--local-addr", &self.rendezvous.local_addr)]
+        {
+            let checked = host.as_ref().map(|host| Address::new(host, 0));
+            checked.transpose().map_err(|error| error.context(flag))?;
+        }
+        // Slurm's numbers need not begin at a host that the user has named.
+        let may_be_another = is_in_slurm && (is_host_named || users_master(env).is_some());
+        let is_rank_binding = is_rank_binding || !(self.rendezvous.is_c10d() || may_be_another);
+        config.warnings.extend(self.rendezvous.warning());
+        match nodes {
+            1 => self.choose_lone_master(&mut config.warnings)?,
+            _ => config.cluster = Some(self.cluster(nodes, is_rank_binding, env)?),
         }
         Ok(Config {
-            cluster: cluster.transpose()?,
             ranks: self.ranks.unwrap_or(RankCount::Exactly(1)).resolve()?,
             run_id: self.run_id,
             master_addr: self.master_addr,
@@ -77,15 +98,54 @@ impl Choices {
         })
     }
 
+    fn cluster(&self, nodes: u32, is_rank_binding: bool, env: &Variables) -> Result<Cluster> {
+        let rendezvous = &self.rendezvous;
+        let by_rank = self.node_rank.filter(|_| is_rank_binding).map(|rank| rank == 0);
+        Ok(Cluster {
+            nodes,
+            node_rank: self.node_rank,
+            hosting: match rendezvous.is_host().or(by_rank) {
+                Some(true) => Hosting::Yes,
+                Some(false) => Hosting::No,
+                None => Hosting::IfAtMeetingPoint,
+            },
+            meeting_point: self.meeting_point(env)?,
+            // A zone would mean nothing on the other nodes.
+            local_addr: (rendezvous.local_addr.clone())
+                .filter(|host| rendezvous.is_c10d() && !host.contains('%')),
+            token: env.get(pcoord::TOKEN).and_then(Token::new),
+            join_timeout: self.join_timeout.or(rendezvous.join_timeout()).unwrap_or(JOIN_TIMEOUT),
+            node_timeout: self.node_timeout.or(rendezvous.node_timeout()).unwrap_or(NODE_TIMEOUT),
+        })
+    }
+
+    /// On one node, torchrun takes `MASTER_ADDR` from a static endpoint, or else from `--local-addr`.
+    fn choose_lone_master(&mut self, warnings: &mut Vec<String>) -> Result<()> {
+        let is_static = !self.standalone && !self.rendezvous.is_c10d();
+        if is_static && self.master_port.is_none() && self.endpoint.is_some() {
+            let endpoint = self.endpoint()?;
+            let here = SocketAddr::from((Ipv4Addr::LOCALHOST, endpoint.port()));
+            self.master_addr.get_or_insert(endpoint.host());
+            // Several jobs on one host may carry the same endpoint.
+            match tcp::listen(&here.into()) {
+                Ok(_) => self.master_port = Some(endpoint.port()),
+                Err(error) => warnings.push(format!("MASTER_PORT is a free port, since {error}")),
+            }
+        } else if !is_static || self.master_port.is_none() {
+            self.master_addr = self.rendezvous.local_addr.take().or(self.master_addr.take());
+        }
+        Ok(())
+    }
+
     fn node_count(&self) -> Result<u32> {
         let Some(text) = &self.nodes else { return Ok(1) };
         let (least, most) = text.split_once(':').unwrap_or((text, text));
-        match (least.parse::<u32>(), most.parse::<u32>()) {
+        match (least.trim().parse::<u32>(), most.trim().parse::<u32>()) {
             (Ok(least @ 1..=MOST_NODES), Ok(most)) if least == most => Ok(least),
             (Ok(least), Ok(most)) if least < most => {
                 bail!(
                     Unsupported,
-                    "the number of nodes is the range {text}, but a job has a fixed size"
+                    "--nnodes {least}:{most} is a range, but a job has a fixed size: write --nnodes {most}"
                 )
             }
             _ => bail!(
@@ -97,7 +157,14 @@ impl Choices {
     }
 
     fn read_kubeflow(&mut self, env: &Variables) -> Result<()> {
+        // Inside a rank, the engine's variables describe the outer launcher.
+        if env.has(pcoord::RANK) {
+            return Ok(());
+        }
         fill(&mut self.ranks, env, "PET_NPROC_PER_NODE")?;
+        if self.standalone {
+            return Ok(());
+        }
         fill(&mut self.nodes, env, "PET_NNODES")?;
         if self.node_count()? > 1 {
             fill(&mut self.node_rank, env, "PET_NODE_RANK")?;
@@ -110,8 +177,9 @@ impl Choices {
         fill(&mut self.run_id, env, "PET_RDZV_ID")
     }
 
-    fn read_slurm(&mut self, env: &Variables) -> Result<()> {
-        let Some(step) = Step::read(env)? else { return Ok(()) };
+    /// True if the job's nodes are those of a step.
+    fn read_slurm(&mut self, env: &Variables) -> Result<bool> {
+        let Some(step) = Step::read(env)? else { return Ok(false) };
         let (nodes, tasks) = (step.nodes.value, step.tasks.value);
         if self.nodes.is_none() && nodes > 1 && tasks != nodes {
             bail!(
@@ -122,41 +190,51 @@ impl Choices {
         self.nodes.get_or_insert(nodes.to_string());
         // With another count, the user is joining steps or splitting one, and the numbers are not ours.
         if nodes == 1 || self.node_count()? != nodes {
-            return Ok(());
+            return Ok(false);
         }
         self.node_rank = self.node_rank.or(step.node.map(|node| node.value));
         self.run_id.get_or_insert(format!("slurm-{}", step.name()));
         if self.master_addr.is_none() {
-            self.master_addr = step.hosts()?.into_iter().next();
+            self.master_addr = match users_master(env) {
+                Some(host) => Some(host.to_owned()),
+                None => step.hosts()?.into_iter().next(),
+            };
         }
+        fill(&mut self.master_port, env, "MASTER_PORT")?;
         let spread = u64::from(step.job) * 101 + u64::from(step.number);
         self.master_port.get_or_insert(
             (SLURM_PORTS.start + spread % (SLURM_PORTS.end - SLURM_PORTS.start)) as u16,
         );
-        Ok(())
+        Ok(true)
     }
 
-    /// Pod 3 of the job "train" has the host name "train-3", and is "train-3.train" to the others
-    /// if a headless Service and the pods' subdomain have the job's name.
+    /// Pod 3 of the Job "train" has the host name "train-3", and is "train-3.SUBDOMAIN" to the others.
     fn read_indexed_job(&mut self, env: &Variables) -> Result<()> {
         let index = read::<u32>(env, "JOB_COMPLETION_INDEX")?;
         let Some(index) = index.filter(|_| self.node_count().is_ok_and(|nodes| nodes > 1)) else {
             return Ok(());
         };
         self.node_rank.get_or_insert(index);
-        let job = env.get("HOSTNAME").and_then(|name| name.strip_suffix(&format!("-{index}")));
         if self.master_addr.is_none() && !env.has("MASTER_ADDR") {
-            self.master_addr = job.map(|job| format!("{job}-0.{job}"));
+            let hosts = std::fs::read_to_string("/etc/hosts").unwrap_or_default();
+            self.master_addr = env.get("HOSTNAME").and_then(|name| first_pod(name, index, &hosts));
         }
         Ok(())
+    }
+
+    fn endpoint(&self) -> Result<Address> {
+        let text = self.endpoint.as_deref().unwrap_or_default().trim();
+        let address = Address::new(text, RENDEZVOUS_PORT);
+        // With a zone and no port, the first error is the one that names the cause.
+        let has_port = text.rsplit_once(['%', ']']).is_none_or(|(_, end)| end.contains(':'));
+        let address = if has_port { address.or_else(|_| Address::parse(text)) } else { address };
+        address.map_err(|error| error.context("--rdzv-endpoint"))
     }
 
     fn meeting_point(&self, env: &Variables) -> Result<Address> {
         let address = match (&self.endpoint, self.master_addr.as_deref().or(env.get("MASTER_ADDR")))
         {
-            (Some(endpoint), _) => Address::new(endpoint, RENDEZVOUS_PORT)
-                .or_else(|_| Address::parse(endpoint))
-                .map_err(|error| error.context("--rdzv-endpoint"))?,
+            (Some(_), _) => self.endpoint()?,
             (None, Some(host)) => {
                 let port = self
                     .master_port
@@ -174,6 +252,23 @@ impl Choices {
         }
         Ok(address)
     }
+}
+
+/// A loopback `MASTER_ADDR`, as many a shell's profile has, cannot be meant for several nodes.
+fn users_master(env: &Variables) -> Option<&str> {
+    let is_loopback =
+        |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    env.get("MASTER_ADDR").map(str::trim).filter(|host| !is_loopback(host))
+}
+
+/// Kubernetes writes a pod's full name, "HOST.SUBDOMAIN.NAMESPACE.svc...", into its hosts file. A
+/// pod that has none there is taken to be in a subdomain with its Job's name.
+fn first_pod(host_name: &str, index: u32, hosts: &str) -> Option<String> {
+    let pod = host_name.split('.').next()?;
+    let job = pod.strip_suffix(&format!("-{index}"))?;
+    let mut names = [host_name].into_iter().chain(hosts.split_whitespace());
+    let domain = names.find_map(|name| name.strip_prefix(pod)?.strip_prefix('.'));
+    Some(format!("{job}-0.{}", domain.and_then(|it| it.split('.').next()).unwrap_or(job)))
 }
 
 fn read<T: FromStr>(env: &Variables, name: &str) -> Result<Option<T>> {

@@ -1,11 +1,13 @@
 //! How many ranks suit this machine, which CPUs each gets, and how many descriptors they need.
 
+use std::fs::DirEntry;
 use std::str::FromStr;
 
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::unistd::Pid;
+use nix::unistd::{AccessFlags, Pid, access};
 
+use super::layout::MOST_RANKS_ON_A_NODE;
 use crate::error::Doing;
 use crate::text::quoted;
 use crate::{Error, Result, bail, sys};
@@ -18,16 +20,19 @@ pub enum RankCount {
     PerCpu,
     /// Per GPU if there is any, else per CPU.
     Auto,
+    /// torchrun's word for Intel's GPUs, which only their runtime can count.
+    PerXpu,
 }
 
 impl FromStr for RankCount {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Ok(match (text, text.parse()) {
+        Ok(match (text.trim(), text.trim().parse()) {
             ("gpu", _) => Self::PerGpu,
             ("cpu", _) => Self::PerCpu,
             ("auto", _) => Self::Auto,
+            ("xpu", _) => Self::PerXpu,
             (_, Ok(count @ 1..)) => Self::Exactly(count),
             _ => bail!(Invalid, "{} is not a number above 0, gpu, cpu or auto", quoted(text)),
         })
@@ -42,6 +47,10 @@ impl RankCount {
             Self::PerCpu => Ok(cpus()),
             Self::Auto => Ok(gpu_count().unwrap_or_else(|_| cpus())),
             Self::PerGpu => gpu_count(),
+            Self::PerXpu => bail!(
+                Unsupported,
+                "--nproc-per-node xpu needs PyTorch to count the devices: write their number"
+            ),
         }
     }
 }
@@ -61,12 +70,46 @@ fn gpu_count() -> Result<u32> {
     let is_gpu =
         |name: &str| name.strip_prefix("nvidia").is_some_and(|index| index.parse::<u32>().is_ok());
     match names.filter(|name| name.to_str().is_some_and(is_gpu)).count() {
+        0 if let count @ 1.. = amd_gpu_count() => Ok(count),
         0 => bail!(
             NotFound,
-            "no GPU is visible: there is no /dev/nvidiaN, and CUDA_VISIBLE_DEVICES is not set"
+            "no GPU is visible: there is no /dev/nvidiaN or usable /dev/kfd, and CUDA_VISIBLE_DEVICES is not set"
         ),
         count => Ok(count as u32),
     }
+}
+
+/// The driver lists all of the host's CPUs and GPUs. A container may use those whose files it has.
+fn amd_gpu_count() -> u32 {
+    let is_usable = |path: &str| access(path, AccessFlags::R_OK | AccessFlags::W_OK).is_ok();
+    let is_usable_gpu = |node: &DirEntry| {
+        let text = std::fs::read_to_string(node.path().join("properties")).unwrap_or_default();
+        let property = |name| text.lines().find_map(|line| line.strip_prefix(name));
+        property("simd_count ").is_some_and(|count| count != "0")
+            && property("drm_render_minor ")
+                .is_some_and(|minor| is_usable(&format!("/dev/dri/renderD{minor}")))
+    };
+    if !is_usable("/dev/kfd") {
+        return 0;
+    }
+    let nodes = std::fs::read_dir("/sys/class/kfd/kfd/topology/nodes").into_iter().flatten();
+    nodes.flatten().filter(is_usable_gpu).count() as u32
+}
+
+/// For each local rank, its own entry of `CUDA_VISIBLE_DEVICES`.
+pub fn visible_devices(ranks: u32) -> Result<Vec<String>> {
+    let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else {
+        return Ok((0..ranks.min(MOST_RANKS_ON_A_NODE)).map(|rank| rank.to_string()).collect());
+    };
+    let devices: Vec<_> = list.split(',').map(|device| device.trim().to_owned()).collect();
+    if devices.len() < ranks as usize {
+        bail!(
+            Invalid,
+            "--virtual-local-rank needs a GPU for each of {ranks} ranks, but CUDA_VISIBLE_DEVICES is {}",
+            quoted(list)
+        );
+    }
+    Ok(devices)
 }
 
 /// CUDA ignores the list from its first invalid entry on.

@@ -21,6 +21,7 @@ pub struct Layout {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Node {
     host: String,
+    role: String,
     ranks: Range<u32>,
 }
 
@@ -37,12 +38,12 @@ fn consecutive<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Node>, D::Erro
 }
 
 impl Layout {
-    /// From each node's host and number of ranks.
-    pub fn new(nodes: impl IntoIterator<Item = (String, u32)>) -> Self {
+    /// From each node's host, role and number of ranks.
+    pub fn new(nodes: impl IntoIterator<Item = (String, String, u32)>) -> Self {
         let mut layout = Self::default();
-        for (host, count) in nodes {
+        for (host, role, count) in nodes {
             let first = layout.world_size();
-            layout.nodes.push(Node { host, ranks: first..first + count });
+            layout.nodes.push(Node { host, role, ranks: first..first + count });
         }
         layout
     }
@@ -61,6 +62,16 @@ impl Layout {
 
     pub fn host(&self, node: u32) -> &str {
         self.nodes.get(node as usize).map_or("", |node| &node.host)
+    }
+
+    /// How many ranks have this node's role: on the nodes before it, and in all.
+    pub fn ranks_in_role(&self, node: u32) -> (u32, u32) {
+        let role = self.nodes.get(node as usize).map(|node| &node.role);
+        let count = |nodes: usize| {
+            let alike = self.nodes.iter().take(nodes).filter(|other| Some(&other.role) == role);
+            alike.map(|other| other.ranks.len() as u32).sum()
+        };
+        (count(node as usize), count(self.nodes.len()))
     }
 
     pub fn node_of(&self, rank: u32) -> u32 {
@@ -86,7 +97,10 @@ mod tests {
 
     #[test]
     fn uneven_nodes_get_consecutive_ranks() {
-        let layout = Layout::new([("a".into(), 3), ("b".into(), 1), ("c".into(), 2)]);
+        let nodes = [("a", "learner", 3), ("b", "actor", 1), ("c", "learner", 2)];
+        let layout =
+            Layout::new(nodes.map(|(host, role, ranks)| (host.into(), role.into(), ranks)));
+        assert_eq!([0, 1, 2].map(|node| layout.ranks_in_role(node)), [(0, 5), (0, 1), (3, 5)]);
         assert_eq!((layout.world_size(), layout.ranks(2)), (6, 4..6));
         assert_eq!([0, 2, 3, 4, 5].map(|rank| layout.node_of(rank)), [0, 0, 1, 2, 2]);
     }

@@ -1,8 +1,8 @@
 //! How other threads reach the driver and the executor.
 
 use std::collections::VecDeque;
-use std::net::TcpStream;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
@@ -21,6 +21,8 @@ use crate::{Error, Result};
 pub enum Input {
     Event(machines::Event),
     Connected(TcpStream, Welcome),
+    /// This launcher has turned out to be node 0.
+    Hosting(TcpListener),
     Status(Sender<Snapshot>),
     /// A thread that the driver relies on has ended with this.
     Failed(Error),
@@ -33,6 +35,8 @@ pub enum Task {
     Ranks(agent::RankCommand),
     Store(StoreCommand),
     Notice(Notice, Moment),
+    /// A caller at the meeting point that is no launcher, with its first bytes.
+    TorchClient(OwnedFd, Vec<u8>),
     /// A rank's own process has ended.
     Exited {
         rank: u32,

@@ -14,7 +14,9 @@ pub(crate) mod machines;
 mod mailbox;
 mod output;
 mod ranks;
+pub mod rendezvous;
 pub mod report;
+mod routing;
 #[cfg(test)]
 mod simulator;
 pub mod status;
@@ -24,9 +26,10 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use config::{Cluster, Config, Lines, Target};
-pub use hardware::RankCount;
+pub use config::{Cluster, Config, Hosting, Lines, Target};
+pub use hardware::{RankCount, visible_devices};
 pub use machines::settings::{Restart, Rules};
+pub use routing::{Routing, StreamChoice};
 
 use crate::sys::event::Event;
 use crate::sys::thread::Thread;

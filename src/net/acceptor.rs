@@ -203,6 +203,12 @@ impl Caller {
         Ok(())
     }
 
+    /// What has been read, if the caller began with something other than this service's handshake.
+    pub fn foreign_start(&self) -> Option<&[u8]> {
+        let differs = self.input.iter().zip(self.service.magic).any(|(read, magic)| *read != magic);
+        differs.then_some(&self.input)
+    }
+
     /// For a short answer. Queue a long one's `handshake.welcome` with the connection's output.
     pub fn welcome(&self, answer: &[u8]) -> Result<()> {
         self.say(&self.handshake.welcome(answer))

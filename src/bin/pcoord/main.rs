@@ -8,9 +8,12 @@ mod store;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use pcoord::Result;
 use pcoord::error::Doing;
+
+/// The exit code for a command line that cannot be used.
+const MISUSE: u8 = 2;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -55,20 +58,6 @@ fn name_variables(mut text: String) -> String {
     text
 }
 
-/// For torchrun's flags that have no like here, where clap would suggest one that is spelt alike.
-fn instead_of_torchruns(flag: &str) -> Option<String> {
-    let advice = match flag.replace('_', "-").as_str() {
-        "--tee" | "--redirects" => "output is always shown, and --log-dir also keeps it",
-        "--rdzv-conf" => "use --join-timeout and --node-timeout",
-        "--role" | "--local-ranks-filter" | "--local-addr" | "--start-method" | "--run-path" => {
-            "leave it out"
-        }
-        _ => return None,
-    };
-    Some(format!("{flag} is a flag of torchrun's that pcoord lacks: {advice}"))
-}
-
-/// Clap follows its diagnosis with the usage; one line is easier to find in a cluster's log.
 fn report_misuse(error: &clap::Error) -> ExitCode {
     use clap::error::ErrorKind::{
         DisplayHelpOnMissingArgumentOrSubcommand as BareCommand, MissingRequiredArgument,
@@ -79,19 +68,22 @@ fn report_misuse(error: &clap::Error) -> ExitCode {
     if error.kind() == BareCommand {
         error.exit();
     }
-    let unknown = error.get(clap::error::ContextKind::InvalidArg).map(ToString::to_string);
-    let mut text =
-        unknown.and_then(|flag| instead_of_torchruns(&flag)).unwrap_or(error.to_string());
+    let mut text = error.to_string();
     if error.kind() == MissingRequiredArgument {
         text = name_variables(text);
     }
+    complain(&diagnosis(&text));
+    ExitCode::from(MISUSE)
+}
+
+/// Clap follows its diagnosis with the usage; one line is easier to find in a cluster's log.
+fn diagnosis(text: &str) -> String {
     let paragraphs = text
         .trim_start_matches("error: ")
         .split("\n\n")
         .filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more information"))
         .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "));
-    complain(&paragraphs.collect::<Vec<_>>().join("; "));
-    ExitCode::from(2)
+    paragraphs.collect::<Vec<_>>().join("; ")
 }
 
 /// A reader that has had enough, such as `head`, is no failure.
@@ -107,10 +99,18 @@ fn complain(message: &str) {
     let _ = writeln!(io::stderr(), "pcoord: {}", pcoord::text::printable(message));
 }
 
+fn parse() -> std::result::Result<Cli, clap::Error> {
+    let words: Vec<_> = std::env::args_os().collect();
+    match words.get(1).is_some_and(|word| word == "run") {
+        true => Cli::from_arg_matches(&launch::spelling::parse(Cli::command(), words)?),
+        false => Cli::try_parse_from(words),
+    }
+}
+
 fn main() -> ExitCode {
     pcoord::sys::thread::prepare();
     pcoord::ffi::registry::dispatch();
-    let outcome = match Cli::try_parse() {
+    let outcome = match parse() {
         Err(error) => return report_misuse(&error),
         Ok(Cli { command: Command::Launch(command) }) => command.execute(),
         Ok(Cli { command: Command::Env(command) }) => command.execute(),

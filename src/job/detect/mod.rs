@@ -1,5 +1,6 @@
 //! Which launcher started this process, and what it says of the job. Nothing here opens a socket.
 
+pub mod error_file;
 mod hydra;
 mod nesting;
 mod none;

@@ -1,5 +1,8 @@
 //! `pcoord run` and `pcoord_group_start`, which host the store and say everything.
 
+use std::path::Path;
+
+use super::error_file::ERROR_FILE;
 use super::placement::position;
 use super::{Carrier, Launch, Launcher, OVERRIDE, Placement, Variables};
 use crate::net::Token;
@@ -21,6 +24,8 @@ pub const RESTARTS: &str = "PCOORD_RESTARTS";
 pub const LAUNCHER_STORE: &str = "PCOORD_LAUNCHER_STORE";
 /// Where the launcher keeps the user's `TOKEN`, since it sets that to its own.
 const OUTSIDE_TOKEN: &str = "PCOORD_OUTSIDE_TOKEN";
+/// A copy of `ERROR_FILE`, where a launcher of ours has set that.
+const OWN_ERROR_FILE: &str = "PCOORD_ERROR_FILE";
 
 pub(super) static LAUNCHER: Launcher = Launcher {
     name: "pcoord",
@@ -81,10 +86,30 @@ pub fn users_token(variables: &Variables) -> Option<&str> {
     variables.get(if sign(variables).is_some() { OUTSIDE_TOKEN } else { TOKEN })
 }
 
-/// Lets the ranks of a launcher of ours see the user's token, and not the user's override.
-pub fn pass_on(command: &mut Command, inherited: &Variables) {
+/// Lets the ranks of a launcher of ours see the user's token, and not the user's override nor an
+/// outer launcher's error file.
+pub fn pass_on(command: &mut Command, inherited: &Variables, error_file: Option<&Path>) {
     if let Some(token) = users_token(inherited) {
         command.env(OUTSIDE_TOKEN, token);
     }
-    command.env_remove(OVERRIDE);
+    match error_file {
+        // A program with library 0.1.0 linked in would take the error file for a sign of torchrun.
+        Some(path) => {
+            command.env(ERROR_FILE, path).env(OWN_ERROR_FILE, path).env(OVERRIDE, LAUNCHER.name)
+        }
+        None => command.env_remove(ERROR_FILE).env_remove(OWN_ERROR_FILE).env_remove(OVERRIDE),
+    };
+}
+
+/// The launcher that the user has named, as opposed to a launcher of ours.
+pub(super) fn users_override(variables: &Variables) -> Option<&str> {
+    variables.get(OVERRIDE).filter(|name| *name != LAUNCHER.name || !variables.has(OWN_ERROR_FILE))
+}
+
+/// Whether torchrun's variables come from a launcher of ours, and not from a torchrun inside it.
+pub(super) fn imitates_torchrun(variables: &Variables) -> bool {
+    sign(variables).is_some()
+        && variables.get("TORCHELASTIC_RUN_ID") == variables.get(RUN_ID)
+        && (!variables.has(ERROR_FILE)
+            || variables.get(ERROR_FILE) == variables.get(OWN_ERROR_FILE))
 }

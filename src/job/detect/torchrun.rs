@@ -1,16 +1,12 @@
 //! `torchrun --no-python`.
 
-use std::path::Path;
-use std::time::SystemTime;
-
+use super::error_file::ERROR_FILE;
 use super::{Carrier, KnownAddress, Launch, Launcher, Placement, Variables, pcoord, plain};
 use crate::Result;
-use crate::text::printable;
 
 const RUN_ID: &str = "TORCHELASTIC_RUN_ID";
 const RESTART_COUNT: &str = "TORCHELASTIC_RESTART_COUNT";
 const USE_AGENT_STORE: &str = "TORCHELASTIC_USE_AGENT_STORE";
-const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 
 pub(super) static LAUNCHER: Launcher = Launcher {
     name: "torchrun",
@@ -21,11 +17,9 @@ pub(super) static LAUNCHER: Launcher = Launcher {
 };
 
 fn sign(variables: &Variables) -> Option<&'static str> {
-    // `pcoord run` sets all of torchrun's variables but the error file.
-    let imitated = pcoord::sign(variables).is_some()
-        && variables.get(RUN_ID) == variables.get(pcoord::RUN_ID)
-        && !variables.has(ERROR_FILE);
-    variables.first_set(&[RUN_ID, USE_AGENT_STORE]).filter(|_| !imitated)
+    variables
+        .first_set(&[RUN_ID, USE_AGENT_STORE])
+        .filter(|_| !pcoord::imitates_torchrun(variables))
 }
 
 fn read(variables: &Variables) -> Result<Launch> {
@@ -42,28 +36,4 @@ fn read(variables: &Variables) -> Result<Launch> {
     let carrier =
         (variables.get(USE_AGENT_STORE) == Some("True")).then_some(Carrier::Agent(master));
     Ok(Launch { placement, identity, carrier, known_address: Ok(known_address) })
-}
-
-/// From now on, what this process gives `pcoord_fail` also reaches torchrun's summary.
-pub fn forward_failures() {
-    let Some(path) = std::env::var_os(ERROR_FILE).filter(|path| !path.is_empty()) else { return };
-    crate::process::set_failure_hook(move |message| {
-        if let Err(cause) = write_error_file(Path::new(&path), message) {
-            log::warn!("the failure was not written to {ERROR_FILE}: {cause}");
-        }
-    });
-}
-
-fn write_error_file(path: &Path, message: &str) -> std::io::Result<()> {
-    let message = printable(message);
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    // The summary shows the call stack and not the message.
-    let details = serde_json::json!({ "py_callstack": message, "timestamp": now.to_string() });
-    let report = serde_json::json!({ "message": { "message": message, "extraInfo": details } });
-    // The agent dies if it reads half a file.
-    let mut draft = path.as_os_str().to_owned();
-    draft.push(format!(".{}", nix::unistd::gettid()));
-    let outcome =
-        std::fs::write(&draft, report.to_string()).and_then(|()| std::fs::rename(&draft, path));
-    outcome.inspect_err(|_| drop(std::fs::remove_file(&draft)))
 }

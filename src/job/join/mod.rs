@@ -20,7 +20,7 @@ use plan::Plan;
 use rank_nodes::RankNodes;
 
 use super::Job;
-use super::detect::{Placement, Variables, torchrun};
+use super::detect::{Placement, Variables, error_file};
 use super::interface::Interfaces;
 use crate::store::Store;
 use crate::{Deadline, Error, Kind, Result};
@@ -33,7 +33,7 @@ const TIME_TO_FINISH: Duration = Duration::from_secs(2);
 impl Job {
     /// Returns once every rank has joined. `store` overrides `PCOORD_STORE` and the launcher's.
     pub fn join(store: Option<&str>, deadline: Deadline) -> Result<Self> {
-        torchrun::forward_failures();
+        error_file::forward_failures();
         let (plan, route) = Plan::new(&Variables::of_this_process(), store)?;
         let (launcher, Placement { rank, world_size, .. }) = (plan.launcher, plan.placement);
         log::info!("the launcher is {launcher}: {}", plan.reasons.join("; "));

@@ -27,6 +27,7 @@ use super::ranks::orphans;
 use super::report::Report;
 use super::{Config, Group, Target};
 use crate::error::Doing;
+use crate::job::detect::error_file;
 use crate::process::reap_orphans;
 use crate::sys::fd::FileId;
 use crate::sys::job_clock::{self, JobClock};
@@ -34,6 +35,7 @@ use crate::sys::process::wait;
 use crate::text::quoted_path;
 use crate::{Deadline, Result, sys};
 use parent::Parent;
+pub use signals::StopSignals;
 use signals::{Forwarder, Received, Route};
 use status::StatusListener;
 
@@ -42,9 +44,10 @@ pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
     config.owns_process = true;
     config.launcher_group = Some(getpgrp());
     config.check()?;
+    config.warnings.iter().for_each(|warning| say(warning));
     let report_file = report_path.as_deref().map(create_report).transpose()?;
     sys::this_process::keep_exit_statuses();
-    let signals = signals::listen()?;
+    let signals = signals::listen(&config.stop_signals)?;
     let clock = JobClock::start()?;
     config.env.insert(0, format!("{}={}", job_clock::VARIABLE, clock.address).into());
     let (from_parent, to_supervisor) = pipe2(OFlag::O_CLOEXEC).doing("creating a pipe")?;
@@ -62,6 +65,14 @@ pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
     become_subreaper()?;
     grow_descriptor_table(&signals, make_room_for(config.ranks, config.ranks));
     let (report, mut is_incomplete) = supervise(config, parent, &signals, from_parent.into())?;
+    if let Some((cause, path)) = report.cause.as_ref().zip(error_file::path()) {
+        let stack = if cause.stack.is_empty() { &cause.stderr_tail } else { &cause.stack };
+        if let Err(error) =
+            error_file::write(&path, &cause.headline(), stack, Some(report.exit_code))
+        {
+            say(&error.message);
+        }
+    }
     if let Some((mut file, path)) = report_file.zip(report_path)
         && let Err(error) = writeln!(file, "{}", report.json())
             .doing(format_args!("writing the report {}", quoted_path(&path)))
@@ -104,7 +115,7 @@ fn supervise(
     mut pipe: File,
 ) -> Result<(Report, bool)> {
     let command = match &config.target {
-        Target::Program(argv) => {
+        Target::Program(argv) | Target::Script(argv) => {
             argv.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
         }
         Target::Worker { name, .. } => name.clone(),

@@ -1,5 +1,6 @@
 //! The signals that `pcoord run` takes, and how each reaches the job once.
 
+use std::str::FromStr;
 use std::time::Duration;
 
 use nix::sys::signal::SigSet;
@@ -8,25 +9,54 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use crate::error::Doing;
 use crate::launcher::Group;
+use crate::launcher::machines::agent::is_warning;
 use crate::launcher::mailbox::Task;
+use crate::launcher::ranks::wrappers::is_stopping;
 use crate::sys::clock::Instant;
-use crate::{Result, sys};
+use crate::text::quoted;
+use crate::{Error, Kind, Result, sys};
 
 pub const SUSPENDING: [Signal; 3] = [SIGTSTP, SIGTTIN, SIGTTOU];
-const OTHERS: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGWINCH, SIGCHLD];
+const OTHERS: [Signal; 8] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGWINCH, SIGCHLD];
 /// One sender's signal that reaches both processes within this time is one signal.
 const ECHO_TIME: Duration = Duration::from_secs(1);
 /// A SIGINT this soon after the first signal is a copy from a program such as `timeout`, not a person's.
 const COPY_TIME: Duration = Duration::from_millis(100);
 
+/// Signals that the user wants to stop the job, as in "SIGTERM,SIGUSR1".
+#[derive(Clone, Debug, Default)]
+pub struct StopSignals(pub Vec<Signal>);
+
+impl FromStr for StopSignals {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let can_stop = |signal: &Signal| is_stopping(*signal as i32) || is_warning(*signal as i32);
+        let signal = |name: &str| {
+            let full = format!("SIG{}", name.to_uppercase().trim_start_matches("SIG"));
+            full.parse().ok().filter(can_stop).ok_or_else(|| {
+                let all: Vec<_> = Signal::iterator().filter(can_stop).map(Signal::as_str).collect();
+                Kind::Invalid.error(format!("{} is not one of {}", quoted(name), all.join(", ")))
+            })
+        };
+        let names = text.split(',').map(str::trim).filter(|name| !name.is_empty());
+        names.map(signal).collect::<Result<_>>().map(Self)
+    }
+}
+
 /// Blocks them, so that they arrive on the descriptor. With SIGTTOU blocked, the supervisor can also
 /// use the terminal from outside its foreground group.
-pub fn listen() -> Result<SignalFd> {
-    // Under nohup, a hang-up must stay harmless.
-    let is_unwanted =
-        |signal| matches!(signal, SIGHUP | SIGTSTP) && sys::this_process::is_ignored(signal);
-    let taken: SigSet =
-        SUSPENDING.into_iter().chain(OTHERS).filter(|it| !is_unwanted(*it)).collect();
+pub fn listen(stop_signals: &[Signal]) -> Result<SignalFd> {
+    // Under nohup a hang-up must stay harmless, and so must Ctrl-\ for a job in the background.
+    let is_unwanted = |signal| {
+        matches!(signal, SIGHUP | SIGQUIT | SIGTSTP) && sys::this_process::is_ignored(signal)
+    };
+    let taken: SigSet = SUSPENDING
+        .into_iter()
+        .chain(OTHERS)
+        .chain(stop_signals.iter().copied())
+        .filter(|it| !is_unwanted(*it))
+        .collect();
     // A write beyond `ulimit -f` is then an error like any other.
     (taken | SIGXFSZ).thread_block().doing("blocking signals")?;
     SignalFd::with_flags(&taken, SfdFlags::SFD_CLOEXEC).doing("opening a signalfd")
@@ -82,8 +112,9 @@ impl Forwarder {
             return;
         }
         self.recent.push((received, route, Instant::now()));
+        let stops = |signal| group.shared.config.stop_signals.iter().any(|it| *it as i32 == signal);
         match received.signal {
-            libc::SIGUSR1 | libc::SIGUSR2 => drop(group.signal(received.signal)),
+            signal if is_warning(signal) && !stops(signal) => drop(group.signal(signal)),
             libc::SIGWINCH => drop(group.shared.tasks.send(Task::Resized)),
             // The parent suspends the job.
             libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU => {}

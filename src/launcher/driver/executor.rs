@@ -38,6 +38,7 @@ pub fn run(starter: &Arc<Starter>, mut stores: Stores, tasks: Receiver<Task>) {
             }
             Ok(Task::Store(command)) => stores.execute(command),
             Ok(Task::Notice(notice, at)) => stores.pass_on(notice, at),
+            Ok(Task::TorchClient(socket, start)) => stores.serve_torch_client(socket, start),
             Ok(Task::Exited { rank, exit }) => {
                 if terminal.as_mut().is_some_and(|terminal| took_ctrl_c(terminal, &exit)) {
                     let signal = libc::SIGINT;

@@ -5,47 +5,52 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::poll::PollFlags;
+
 use super::connection::SERVICE;
 use super::network::Network;
 use crate::error::Doing;
-use crate::launcher::clock::now;
-use crate::launcher::config::{Cluster, Config};
-use crate::launcher::hardware;
+use crate::launcher::config::{Cluster, Config, Hosting};
+use crate::launcher::machines::agent;
 use crate::launcher::machines::message::{Greeting, Plan, Welcome};
 use crate::launcher::machines::settings::Settings;
-use crate::launcher::machines::{Node, agent};
 use crate::launcher::mailbox::{Input, Mailbox};
-use crate::net::stream::Blocking;
+use crate::net::stream::{Blocking, wait_ready};
 use crate::net::{self, Address, Backoff, Token, handshake, tcp};
 use crate::sys::event::Event;
 use crate::text::{malformed, printable};
-use crate::{Deadline, Kind, Result};
+use crate::{Deadline, Kind, Result, bail};
 
-pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+pub const LOOPBACK: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 /// For one call, so that a host that was still booting is soon tried again.
 const CALL_TIME: Duration = Duration::from_secs(5);
 
-/// Finds out whether this is node 0, and begins to listen or to call.
-pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Node, Network)> {
+/// How long a launcher that was given another number leaves the meeting point to one that was given 0.
+const YIELD_TIME: Duration = Duration::from_secs(5);
+
+/// Begins to listen or to call. One that calls may yet turn out to be node 0.
+pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Settings, Network)> {
     let host = nix::unistd::gethostname().doing("reading the host name")?;
     let cluster = config.cluster.as_ref();
     let greeting = Greeting {
-        node: cluster.and_then(|cluster| cluster.node_rank),
+        // Node 0 is whoever hosts.
+        node: cluster.and_then(|cluster| cluster.node_rank).filter(|rank| *rank > 0),
         nodes: cluster.map_or(1, |cluster| cluster.nodes),
         ranks: config.ranks,
         host: printable(host.as_encoded_bytes()),
+        role: config.role.clone(),
         pid: nix::unistd::getppid().as_raw() as u32,
         run_id: config.run_id.clone(),
     };
     let mut network = Network::default();
-    if let Some(cluster) = cluster {
-        match try_hosting(cluster)? {
-            Some(listener) => {
-                hardware::make_room_for(config.ranks, cluster.nodes);
-                network.listen(listener, cluster.token.clone())?;
-            }
-            None => network.cancel = Some(call(cluster.clone(), &greeting, mailbox)?),
+    match cluster {
+        Some(cluster) if cluster.hosting == Hosting::Yes => {
+            let listener =
+                listen(cluster).map_err(|it| it.context("listening for the other nodes"));
+            network.listen(listener?, config)?;
         }
+        Some(cluster) => network.cancel = Some(call(cluster.clone(), &greeting, mailbox)?),
+        None => {}
     }
     let settings = Settings {
         rules: config.rules.clone(),
@@ -55,18 +60,9 @@ pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Node, Network)> {
         meeting_point: cluster.map(|it| it.meeting_point.to_string()).unwrap_or_default(),
         run_id: config.run_id.clone().map_or_else(net::random_hex, Ok)?,
         seed: net::random_hex()?,
+        master_addr: cluster.and_then(|cluster| cluster.local_addr.clone()),
     };
-    Ok((Node::new(settings, network.is_node_zero(), now()), network))
-}
-
-fn try_hosting(Cluster { node_rank, meeting_point, .. }: &Cluster) -> Result<Option<TcpListener>> {
-    match node_rank {
-        Some(0) => listen(meeting_point)
-            .map(Some)
-            .map_err(|it| it.context("listening for the other nodes")),
-        None if is_ours(meeting_point) => Ok(listen(meeting_point).ok()),
-        _ => Ok(None),
-    }
+    Ok((settings, network))
 }
 
 /// The kernel knows our addresses under any name, where comparing host names would not.
@@ -76,9 +72,9 @@ fn is_ours(address: &Address) -> bool {
 
 /// Exactly the address, if it is a number of ours or "localhost". Any other name may mean something
 /// else here than on the other nodes, and any other number is being forwarded to us.
-fn listen(address: &Address) -> Result<TcpListener> {
+fn listen(Cluster { meeting_point: address, local_addr, .. }: &Cluster) -> Result<TcpListener> {
     let exact = matches!(address, Address::Numeric(_)) || address.host() == "localhost";
-    if exact && is_ours(address) {
+    if exact && local_addr.is_none() && is_ours(address) {
         return tcp::listen(address);
     }
     let everywhere = |ip: IpAddr| tcp::listen(&SocketAddr::new(ip, address.port()).into());
@@ -93,10 +89,11 @@ fn listen(address: &Address) -> Result<TcpListener> {
 pub fn lone_master(config: &Config) -> (String, SocketAddr) {
     let wished = config.master_addr.as_ref().and_then(|name| {
         let listener = tcp::listen(&Address::new(name, 0).ok()?).ok()?;
-        Some((name.clone(), listener.local_addr().ok()?.ip()))
+        Some((name.trim_matches(['[', ']']).to_owned(), listener.local_addr().ok()?))
     });
-    let (name, ip) = wished.unwrap_or((LOOPBACK.to_string(), LOOPBACK));
-    (name, SocketAddr::new(ip, config.master_port.unwrap_or(0)))
+    let (name, mut address) = wished.unwrap_or((LOOPBACK.ip().to_string(), LOOPBACK));
+    address.set_port(config.master_port.unwrap_or(0));
+    (name, address)
 }
 
 pub fn ranks_token(config: &Config, Plan { seed, .. }: &Plan) -> Result<Token> {
@@ -106,15 +103,60 @@ pub fn ranks_token(config: &Config, Plan { seed, .. }: &Plan) -> Result<Token> {
     Token::new(&secret).ok_or_else(|| Kind::Protocol.error("node 0 sent a plan with no seed"))
 }
 
+/// A launcher that may turn out to be node 0. It looks again before each call, since a new pod's
+/// name resolves late, and at first perhaps to the pod that it replaces.
+struct Candidate<'a> {
+    cluster: &'a Cluster,
+    not_before: Deadline,
+    /// One that was given the number 0 listens even at an address that is not its own. If a call
+    /// arrives, the address is an alias or is forwarded here.
+    trial: Option<TcpListener>,
+}
+
+impl<'a> Candidate<'a> {
+    fn new(cluster: &'a Cluster) -> Self {
+        let not_before = match (cluster.hosting, cluster.node_rank) {
+            (Hosting::IfAtMeetingPoint, None | Some(0)) => Deadline::after(Duration::ZERO),
+            (Hosting::IfAtMeetingPoint, _) => Deadline::after(YIELD_TIME),
+            _ => Deadline::Never,
+        };
+        Self { cluster, not_before, trial: None }
+    }
+
+    fn is_called(&self) -> bool {
+        let now = Deadline::after(Duration::ZERO);
+        self.trial.as_ref().is_some_and(|it| wait_ready(it, PollFlags::POLLIN, now, None).is_ok())
+    }
+
+    fn try_hosting(&mut self) -> Option<TcpListener> {
+        if !self.not_before.expired() {
+            return None;
+        }
+        if self.is_called() || is_ours(&self.cluster.meeting_point) {
+            let Some(trial) = self.trial.take() else { return listen(self.cluster).ok() };
+            // Our own call may be among these. The others call again.
+            while trial.accept().is_ok() {}
+            return Some(trial);
+        }
+        if self.cluster.node_rank == Some(0) && self.trial.is_none() {
+            self.trial = listen(self.cluster).ok();
+        }
+        None
+    }
+}
+
 /// Calls node 0 on a thread, since a name look-up cannot be interrupted, until the event is set.
 fn call(cluster: Cluster, greeting: &Greeting, mailbox: &Mailbox) -> Result<Arc<Event>> {
     let greeting = serde_json::to_vec(greeting).unwrap_or_default();
     let cancel = Arc::new(Event::new()?);
     let theirs = cancel.clone();
     mailbox.spawn("pcoord-call", move |mailbox| {
-        let mut backoff = Backoff::default();
+        let (mut backoff, mut candidate) = (Backoff::default(), Candidate::new(&cluster));
         loop {
-            let error = match call_once(&cluster, &greeting, &theirs) {
+            if let Some(listener) = candidate.try_hosting() {
+                break mailbox.post(Input::Hosting(listener));
+            }
+            let error = match call_once(&candidate, &greeting, &theirs) {
                 Ok((stream, welcome)) => break mailbox.post(Input::Connected(stream, welcome)),
                 Err(error) => error,
             };
@@ -129,9 +171,16 @@ fn call(cluster: Cluster, greeting: &Greeting, mailbox: &Mailbox) -> Result<Arc<
     Ok(cancel)
 }
 
-fn call_once(cluster: &Cluster, greeting: &[u8], cancel: &Event) -> Result<(TcpStream, Welcome)> {
-    let cancel = Some(cancel.as_fd());
+fn call_once(
+    candidate: &Candidate,
+    greeting: &[u8],
+    cancel: &Event,
+) -> Result<(TcpStream, Welcome)> {
+    let (cluster, cancel) = (candidate.cluster, Some(cancel.as_fd()));
     let stream = tcp::connect_once(&cluster.meeting_point, Deadline::after(CALL_TIME), cancel)?;
+    if candidate.is_called() {
+        bail!(Unreachable, "the call came back to this launcher");
+    }
     let client = handshake::Client::new(&SERVICE, cluster.token.clone(), greeting)?;
     let deadline = Deadline::after(CALL_TIME);
     let answer = client.run(&Blocking { socket: stream.as_fd(), deadline, cancel })?;

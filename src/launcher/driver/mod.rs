@@ -9,7 +9,6 @@ mod meeting;
 mod network;
 mod stores;
 
-use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
@@ -26,6 +25,7 @@ use super::output::{Output, say};
 use super::ranks::Starter;
 use super::report::Report;
 use super::status::Snapshot;
+use crate::net::Address;
 use crate::sys::thread::Thread;
 use crate::{Deadline, Result, sys};
 use meeting::LOOPBACK;
@@ -90,7 +90,8 @@ struct Driver<'a> {
 
 impl<'a> Driver<'a> {
     fn new(shared: &'a Arc<Shared>, task_queue: Receiver<Task>) -> Result<Self> {
-        let (node, network) = meeting::begin(&shared.config, &shared.mailbox)?;
+        let (settings, network) = meeting::begin(&shared.config, &shared.mailbox)?;
+        let node = Node::new(settings, network.is_node_zero(), now());
         let (task_queue, executor, inquirers) = (Some(task_queue), None, Vec::new());
         Ok(Self { shared, node, network, task_queue, executor, inquirers, was_interrupted: false })
     }
@@ -114,6 +115,12 @@ impl<'a> Driver<'a> {
                     Input::Connected(stream, welcome) => {
                         self.network.add(COORDINATOR, stream);
                         Event::Agent(agent::Event::Welcomed(welcome))
+                    }
+                    Input::Hosting(listener) => {
+                        self.network.listen(listener, &self.shared.config)?;
+                        self.node.begin_hosting(now());
+                        self.perform_actions()?;
+                        continue;
                     }
                     Input::Status(inquirer) => {
                         self.inquirers.push(inquirer);
@@ -160,17 +167,21 @@ impl<'a> Driver<'a> {
     fn start_executor(&mut self, plan: Plan) -> Result<()> {
         let shared = self.shared.clone();
         let token = meeting::ranks_token(&shared.config, &plan)?;
-        let coordinator_ip = self.network.coordinator_ip().unwrap_or(LOOPBACK);
-        let store_ip = self.network.bound_ip.unwrap_or(LOOPBACK);
+        let coordinator = self.network.coordinator().unwrap_or(LOOPBACK);
+        let meeting_point = self.network.bound;
+        self.network.torch_clients = shared.config.torch_store.then(|| shared.tasks.clone());
         let tasks = self.task_queue.take().expect("a node gets one plan");
         // The set-up looks up a name and reads /sys, so it is the executor's work too.
         let run = move |mailbox: &Mailbox| {
-            let (master_addr, torch) = match shared.config.cluster {
-                Some(_) => (coordinator_ip.to_string(), SocketAddr::new(store_ip, 0)),
+            let (master_addr, master) = match shared.config.cluster {
+                Some(_) => {
+                    let reached = Address::from(coordinator).host();
+                    (plan.master_addr.clone().unwrap_or(reached), LOOPBACK)
+                }
                 None => meeting::lone_master(&shared.config),
             };
-            match Starter::new(shared, plan, coordinator_ip, master_addr, token).map(Arc::new) {
-                Ok(it) => executor::run(&it, Stores::new(it.clone(), store_ip, torch), tasks),
+            match Starter::new(shared, plan, coordinator, master_addr, token).map(Arc::new) {
+                Ok(it) => executor::run(&it, Stores::new(it.clone(), meeting_point, master), tasks),
                 Err(error) => mailbox.post(Input::Failed(error)),
             }
         };

@@ -2,9 +2,10 @@
 //! the one connection to node 0.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
@@ -15,8 +16,9 @@ use crate::error::Doing;
 use crate::launcher::machines::coordinator::{self, ConnectionId};
 use crate::launcher::machines::message::{Greeting, Welcome};
 use crate::launcher::machines::{Event, agent};
-use crate::launcher::mailbox::Mailbox;
-use crate::net::{Acceptor, Arrival, Caller, Terms, Token, handshake};
+use crate::launcher::mailbox::{Mailbox, Task};
+use crate::launcher::{Config, hardware};
+use crate::net::{Acceptor, Arrival, Caller, Terms, handshake};
 use crate::text::malformed;
 use crate::{Deadline, Error, Kind, Result, bail, sys};
 
@@ -25,7 +27,9 @@ pub const COORDINATOR: ConnectionId = ConnectionId::MAX;
 
 #[derive(Default)]
 pub struct Network {
-    pub bound_ip: Option<IpAddr>,
+    pub bound: Option<SocketAddr>,
+    /// Where callers go that are no launchers, once PyTorch's store is served.
+    pub torch_clients: Option<Sender<Task>>,
     pub acceptor: Option<Acceptor>,
     /// Those that wait for the coordinator's answer.
     callers: HashMap<ConnectionId, Box<Caller>>,
@@ -41,11 +45,14 @@ impl Network {
         self.cancel.is_none()
     }
 
-    pub fn listen(&mut self, listener: TcpListener, token: Option<Token>) -> Result<()> {
-        self.bound_ip = Some(listener.local_addr().doing("reading the launcher's address")?.ip());
+    pub fn listen(&mut self, listener: TcpListener, config: &Config) -> Result<()> {
+        let Some(cluster) = &config.cluster else { return Ok(()) };
+        hardware::make_room_for(config.ranks, cluster.nodes);
+        self.bound = Some(listener.local_addr().doing("reading the launcher's address")?);
+        self.cancel = None;
         let terms = Terms {
             service: &SERVICE,
-            token,
+            token: cluster.token.clone(),
             largest_message: handshake::LARGEST_BODY,
             most_pending: 256,
             handshake_time: Duration::from_secs(10),
@@ -75,6 +82,11 @@ impl Network {
         }
         for ((), arrival) in self.acceptor.iter_mut().flat_map(Acceptor::advance) {
             let Arrival::Caller(caller, greeting) = arrival else { continue };
+            if let Some((tasks, start)) = self.torch_clients.as_ref().zip(caller.foreign_start()) {
+                let start = start.to_vec();
+                let _ = tasks.send(Task::TorchClient(caller.socket, start));
+                continue;
+            }
             match greeting.and_then(|bytes| read_greeting(&caller, &bytes)) {
                 Ok(greeting) => {
                     self.last_id += 1;
@@ -115,10 +127,14 @@ impl Network {
     }
 
     /// The address by which the other nodes, or this one, reached node 0.
-    pub fn coordinator_ip(&self) -> Option<IpAddr> {
+    pub fn coordinator(&self) -> Option<SocketAddr> {
         let end = if self.is_node_zero() { TcpStream::local_addr } else { TcpStream::peer_addr };
         let addresses = self.connections.values().filter_map(|it| end(&it.stream).ok());
-        addresses.map(|it| it.ip().to_canonical()).min_by_key(|ip| (ip.is_loopback(), *ip))
+        let canonical = |mut address: SocketAddr| {
+            address.set_ip(address.ip().to_canonical());
+            address
+        };
+        addresses.map(canonical).min_by_key(|it| (it.ip().is_loopback(), *it))
     }
 }
 

@@ -4,10 +4,12 @@
 //! that has no authentication exposes none of the job's keys.
 
 use std::collections::{HashMap, HashSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
+use super::meeting::LOOPBACK;
 use crate::Result;
 use crate::error::Doing;
 use crate::launcher::clock::{moment_of, now};
@@ -30,7 +32,9 @@ const JOB: &str = "";
 
 pub struct Stores {
     starter: Arc<Starter>,
-    ip: IpAddr,
+    /// On several nodes. The job's store listens beside it, and it takes PyTorch's clients too.
+    meeting_point: Option<SocketAddr>,
+    /// Where PyTorch's store listens itself.
     torch_address: SocketAddr,
     /// The job's and PyTorch's. Only node 0 ever starts them.
     servers: Option<(Server, Option<Server>)>,
@@ -39,8 +43,12 @@ pub struct Stores {
 }
 
 impl Stores {
-    pub fn new(starter: Arc<Starter>, ip: IpAddr, torch_address: SocketAddr) -> Self {
-        Self { starter, ip, torch_address, servers: None, replaced: HashMap::new() }
+    pub fn new(
+        starter: Arc<Starter>,
+        meeting_point: Option<SocketAddr>,
+        torch_address: SocketAddr,
+    ) -> Self {
+        Self { starter, meeting_point, torch_address, servers: None, replaced: HashMap::new() }
     }
 
     fn start(&mut self, number: u32) -> Result<Attempt> {
@@ -65,19 +73,29 @@ impl Stores {
         let torch =
             config.torch_store.then(|| Server::start(&self.torch_address.to_string(), common()));
         let torch = torch.transpose().map_err(|error| error.context("serving PyTorch's store"))?;
-        let native = Server::start(&SocketAddr::new(self.ip, 0).to_string(), options)?;
+        let mut any_port = self.meeting_point.unwrap_or(LOOPBACK);
+        any_port.set_port(0);
+        let native = Server::start(&any_port.to_string(), options)?;
         let attempt = Attempt {
             number,
             store_port: native.local_addr().port(),
-            master_port: match &torch {
-                Some(server) => server.local_addr().port(),
-                None => port_for_rank_zero(self.torch_address)?,
+            master_port: match (&torch, self.meeting_point) {
+                (Some(_), Some(meeting_point)) => meeting_point.port(),
+                (Some(server), None) => server.local_addr().port(),
+                (None, Some(_)) => port_for_rank_zero(any_port)?,
+                (None, None) => port_for_rank_zero(self.torch_address)?,
             },
             torch_store: torch.is_some(),
             max_restarts: config.rules.max_restarts,
         };
         self.servers = Some((native, torch));
         Ok(attempt)
+    }
+
+    pub fn serve_torch_client(&self, socket: OwnedFd, start: Vec<u8>) {
+        if let Some((_, Some(server))) = &self.servers {
+            server.take_over(socket, start);
+        }
     }
 
     fn status(&self) -> Option<JobStatus> {

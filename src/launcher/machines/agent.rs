@@ -107,6 +107,10 @@ impl Agent {
         self.actions.pop_front()
     }
 
+    pub(super) fn settings_while_calling(&self) -> Option<&Settings> {
+        matches!(self.phase, Phase::Connecting { .. }).then_some(&self.settings)
+    }
+
     /// Once this node has nothing left to do.
     pub fn report(&self) -> Option<&Report> {
         let Phase::Finished(report) = &self.phase else { return None };

@@ -19,6 +19,7 @@ pub struct Greeting {
     pub nodes: u32,
     pub ranks: u32,
     pub host: String,
+    pub role: String,
     pub pid: u32,
     pub run_id: Option<String>,
 }
@@ -59,6 +60,8 @@ pub struct Plan {
     pub run_id: String,
     /// The ranks' token is made from this, and from the launchers' token if they have one.
     pub seed: String,
+    /// Otherwise each node's `MASTER_ADDR` is the address by which it reached node 0.
+    pub master_addr: Option<String>,
 }
 
 impl Plan {

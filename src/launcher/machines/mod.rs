@@ -49,6 +49,12 @@ impl Node {
         Self { agent: Agent::new(settings, now), coordinator }
     }
 
+    /// For a node that is still calling node 0, and has turned out to be that.
+    pub fn begin_hosting(&mut self, now: Moment) {
+        let settings = self.agent.settings_while_calling();
+        self.coordinator = settings.map(|settings| Coordinator::new(settings.clone(), now));
+    }
+
     /// Take all actions before the next event.
     pub fn handle(&mut self, event: Event, now: Moment) {
         match (event, &mut self.coordinator) {

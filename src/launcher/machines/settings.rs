@@ -14,9 +14,10 @@ pub struct Settings {
     pub node_timeout: Option<Duration>,
     /// For messages.
     pub meeting_point: String,
-    /// These two go into the plan, if this is node 0.
+    /// These three go into the plan, if this is node 0.
     pub run_id: String,
     pub seed: String,
+    pub master_addr: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

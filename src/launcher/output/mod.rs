@@ -4,6 +4,7 @@
 mod colours;
 mod labels;
 mod log;
+mod routes;
 mod stderr_tail;
 mod stream;
 mod writer;
@@ -11,7 +12,6 @@ mod writer;
 use std::collections::HashMap;
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -29,11 +29,11 @@ use crate::sys::clock::Instant;
 use crate::sys::event::Event;
 use crate::sys::fd::FileId;
 use crate::sys::sync::Mutex;
-use crate::text::quoted_path;
 use crate::{Result, sys};
 use colours::ColourFilter;
 use labels::{Screen, SourceId};
-use log::Log;
+use routes::Route;
+pub use routes::{LogFolder, Source};
 pub use stderr_tail::StderrTail;
 use stream::Stream;
 use writer::{Console, Destination, Writer};
@@ -42,17 +42,6 @@ const LAUNCHER: SourceId = u64::MAX;
 const READ_BYTES: usize = 16 << 10;
 /// More than any pipe holds, yet a descendant that keeps writing cannot hold up a drain.
 const MOST_READS_IN_A_DRAIN: usize = 512;
-
-/// Whose output a pair of streams is.
-#[derive(Clone, Copy)]
-pub struct Source {
-    pub rank: u32,
-    pub world_size: u32,
-    pub attempt: u32,
-    pub restarts: u32,
-    /// Its stdout is a pseudo-terminal.
-    pub has_terminal: bool,
-}
 
 /// The streams of one process.
 #[derive(Clone, Copy)]
@@ -66,7 +55,6 @@ pub struct Output {
     labelled: bool,
     coloured: bool,
     timestamps: bool,
-    log_dir: Option<PathBuf>,
     next_id: AtomicU64,
 }
 
@@ -119,12 +107,9 @@ impl Output {
         let coloured = config.variables.get("NO_COLOR").is_none()
             && config.variables.get("TERM") != Some("dumb");
         let labelled = config.lines == Lines::Labelled;
-        let (timestamps, log_dir) = (config.timestamps, config.log_dir.clone());
-        let _ =
-            place.set(Self { shared, labelled, coloured, timestamps, log_dir, next_id: 0.into() });
-        let Some(dir) = &config.log_dir else { return Ok(()) };
-        std::fs::create_dir_all(dir)
-            .doing(format_args!("creating the log folder {}", quoted_path(dir)))
+        let timestamps = config.timestamps;
+        let _ = place.set(Self { shared, labelled, coloured, timestamps, next_id: 0.into() });
+        config.log_dir.as_deref().map_or(Ok(()), routes::create_log_folder)
     }
 
     /// A rank's stdout and stderr. C buffers stdout by the block unless it is a terminal, which
@@ -162,32 +147,26 @@ impl Output {
         }
     }
 
-    /// This can block, so it comes before the rank's process exists.
-    pub fn open_logs(&self, rank: u32) -> Result<[Option<Log>; 2]> {
-        let open = |suffix| {
-            let path = self.log_dir.as_ref().map(|dir| dir.join(format!("rank-{rank}.{suffix}")));
-            path.map(|path| Log::open(&path, self.timestamps)).transpose()
-        };
-        Ok([open("out")?, open("err")?])
-    }
-
+    /// `has_terminal` if the child's stdout is a pseudo-terminal.
     pub fn attach(
         &self,
         child: &Child,
         source: Source,
-        [out, err]: [Option<Log>; 2],
+        [out, err]: [Route; 2],
+        has_terminal: bool,
     ) -> Result<Streams> {
         let stdout = self.next_id.fetch_add(2, Relaxed);
         let streams = Streams { stdout, stderr: stdout + 1 };
         self.shared.state.lock().tails.insert(streams.stderr, StderrTail::default());
-        for (id, stream, console, log) in [
+        for (id, stream, console, route) in [
             (streams.stdout, process::Stream::Stdout, Console::Stdout, out),
             (streams.stderr, process::Stream::Stderr, Console::Stderr, err),
         ] {
             if let Some(fd) = child.take_pipe(stream) {
-                let mut stream = self.open(fd, console, source, log)?;
+                let mut stream = self.open(fd, console, source, route)?;
+                stream.filter = has_terminal.then(ColourFilter::default);
                 let mut state = self.shared.state.lock();
-                if let Some(log) = stream.log.as_mut().filter(|_| self.timestamps) {
+                if let Some(log) = stream.logs.first_mut().filter(|_| self.timestamps) {
                     state.unwritten.push(log.entry(heading(source, child.pid()).as_bytes(), true));
                     self.shared.wake.set();
                 }
@@ -203,7 +182,7 @@ impl Output {
         fd: OwnedFd,
         console: Console,
         source: Source,
-        log: Option<Log>,
+        Route { logs, is_shown, label }: Route,
     ) -> Result<Stream> {
         fcntl(&fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).doing("preparing a rank's output")?;
         let Source { rank, world_size, .. } = source;
@@ -215,12 +194,14 @@ impl Output {
             fd,
             console,
             console_is_terminal,
-            label: match self.labelled {
-                true => labels::label(rank, world_size, console_is_terminal && self.coloured),
-                false => Vec::new(),
+            label: match label {
+                _ if !self.labelled => Vec::new(),
+                Some(label) => label.into(),
+                None => labels::label(rank, world_size, console_is_terminal && self.coloured),
             },
-            log,
-            filter: source.has_terminal.then(ColourFilter::default),
+            logs,
+            is_shown,
+            filter: None,
             held: Default::default(),
         })
     }
@@ -321,7 +302,7 @@ impl Shared {
             }
         };
         let plain = stream.filter.as_mut().map_or(bytes.into(), |filter| filter.pass(bytes));
-        state.unwritten.extend(stream.log.as_mut().map(|log| log.entry(&plain, false)));
+        state.unwritten.extend(stream.logs.iter_mut().map(|log| log.entry(&plain, false)));
         if let Some(tail) = state.tails.get_mut(&id) {
             tail.push(&plain);
         }
@@ -348,7 +329,7 @@ impl Shared {
         let _ = self.epoll.delete(&stream.fd);
         let mut rest = stream.held.take();
         let unfinished_code = stream.filter.as_mut().map(ColourFilter::finish).unwrap_or_default();
-        state.unwritten.extend(stream.log.as_mut().map(|log| log.entry(&unfinished_code, true)));
+        state.unwritten.extend(stream.logs.iter_mut().map(|log| log.entry(&unfinished_code, true)));
         if !stream.console_is_terminal {
             rest.extend(unfinished_code);
         }
@@ -360,6 +341,7 @@ impl Shared {
 impl State {
     fn show(&mut self, id: SourceId, text: &[u8], is_last: bool) {
         let (console, label) = match self.streams.get(&id) {
+            Some(stream) if !stream.is_shown => return,
             Some(stream) => (stream.console, &stream.label[..]),
             None => (Console::Stderr, &b""[..]),
         };

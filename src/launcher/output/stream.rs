@@ -20,7 +20,8 @@ pub struct Stream {
     pub fd: OwnedFd,
     pub console: Console,
     pub label: Vec<u8>,
-    pub log: Option<Log>,
+    pub logs: Vec<Log>,
+    pub is_shown: bool,
     /// For a rank that was led to believe that it writes to a terminal.
     pub filter: Option<ColourFilter>,
     pub console_is_terminal: bool,

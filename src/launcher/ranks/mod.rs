@@ -1,5 +1,6 @@
 //! This node's ranks: starts them, signals them, and says how they ended.
 
+mod error_file;
 mod leftovers;
 pub(super) mod orphans;
 mod rank;
@@ -21,7 +22,7 @@ use super::machines::ending::Ending;
 use super::machines::message::{Attempt, RankEvent, RankOrder};
 use super::mailbox::Task;
 use super::output::Output;
-use super::{Config, Shared, Target};
+use super::{Config, Shared};
 use crate::process::{Stack, misformatted_script, signal_name};
 use crate::store::AFTERSHOCK;
 use crate::sys::clock::Instant;
@@ -314,8 +315,8 @@ impl<'a> Ranks<'a> {
     }
 
     fn script_fault(&self) -> Option<String> {
-        let Target::Program(argv) = &self.config.target else { return None };
-        let script = self.config.cwd.clone().unwrap_or_default().join(argv.first()?);
+        let script =
+            self.config.cwd.clone().unwrap_or_default().join(self.config.target.argv().first()?);
         misformatted_script(&script).map(|fault| fault.to_string())
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::error_file::ErrorFile;
 use super::wrappers::{self, is_stopping};
 use crate::launcher::clock::now;
 use crate::launcher::machines::Moment;
@@ -21,6 +22,7 @@ const LAST_LINES_TIME: Duration = Duration::from_millis(100);
 pub struct Rank {
     pub child: Child,
     pub streams: Option<Streams>,
+    error_file: Option<ErrorFile>,
     stop: Option<Stop>,
     /// The programs behind its wrapper. If they outlive it, the rank lasts as long as they do.
     programs: Vec<Process>,
@@ -54,8 +56,8 @@ pub fn next_look(waiting_since: Instant) -> Instant {
 }
 
 impl Rank {
-    pub fn new(child: Child, streams: Option<Streams>) -> Self {
-        Self { child, streams, stop: None, programs: Vec::new(), exited_at: None }
+    pub fn new(child: Child, streams: Option<Streams>, error_file: Option<ErrorFile>) -> Self {
+        Self { child, streams, error_file, stop: None, programs: Vec::new(), exited_at: None }
     }
 
     /// To its program, wherever that is. Returns the recipients other than the rank's own process.
@@ -220,6 +222,8 @@ impl Rank {
         let stop = self.stop.as_ref().filter(|_| hit_at.is_some_and(|hit_at| hit_at <= at));
         let peer_lost_at = exit.timeline.peer_lost_at.map(Moment::from_nanos);
         let (message, exit) = (exit.message.clone(), Exit { message: String::new(), ..exit });
+        let error_file = self.error_file.as_ref().filter(|_| message.is_empty() && !exit.success());
+        let message = error_file.and_then(ErrorFile::message).unwrap_or(message);
         Ending {
             rank,
             pid: exit.pid,

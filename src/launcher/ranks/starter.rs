@@ -2,19 +2,22 @@
 //! wait for ever on a file system.
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, SocketAddr};
+use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
+use super::error_file::ErrorFile;
 use super::rank::Rank;
 use crate::Result;
 use crate::job::detect::pcoord as names;
 use crate::launcher::machines::message::{Attempt, Plan};
-use crate::launcher::output::Source;
+use crate::launcher::output::{LogFolder, Source};
 use crate::launcher::{Shared, Target, hardware};
 use crate::net::Token;
 use crate::process::{Command, Stdio};
 use crate::sys::{cpu, sync::Mutex, thread::Thread};
+use crate::text::quoted_path;
 
 /// Pseudo-terminals are scarce: a system has about 4,000 for all its users.
 const MOST_RANKS_WITH_TERMINALS: u32 = 256;
@@ -32,20 +35,22 @@ struct Batch {
 pub struct Starter {
     pub shared: Arc<Shared>,
     pub plan: Plan,
-    /// As this node reaches it.
-    coordinator_ip: IpAddr,
+    /// As this node reaches it, zone and all. The port means nothing.
+    coordinator: SocketAddr,
     /// What `MASTER_ADDR` says.
     master_addr: String,
     pub token: Token,
     defaults: Vec<(&'static str, String)>,
     cpu_shares: Vec<Vec<usize>>,
+    ranks_in_role: (u32, u32),
+    logs: LogFolder,
 }
 
 impl Starter {
     pub fn new(
         shared: Arc<Shared>,
         plan: Plan,
-        coordinator_ip: IpAddr,
+        coordinator: SocketAddr,
         master_addr: String,
         token: Token,
     ) -> Result<Self> {
@@ -53,7 +58,22 @@ impl Starter {
         let defaults = if config.owns_process { defaults(config.ranks) } else { Vec::new() };
         let cpu_shares =
             if config.bind_cpus { hardware::cpu_shares(config.ranks)? } else { Vec::new() };
-        Ok(Self { shared, plan, coordinator_ip, master_addr, token, defaults, cpu_shares })
+        let ranks_in_role = plan.layout.ranks_in_role(plan.node);
+        let logs = LogFolder::create(config, &plan.run_id)?;
+        if let (LogFolder::Torchrun(path), None) = (&logs, &config.log_dir) {
+            shared.announce(&format!("the logs are in {}", quoted_path(path)));
+        }
+        Ok(Self {
+            shared,
+            plan,
+            coordinator,
+            master_addr,
+            token,
+            defaults,
+            cpu_shares,
+            ranks_in_role,
+            logs,
+        })
     }
 
     /// Starts these ranks, with their restarts, until one fails. Once the receiver is dropped, those
@@ -90,12 +110,18 @@ impl Starter {
 
     fn spawn(&self, rank: u32, restarts: u32, attempt: &Attempt) -> Result<Rank> {
         let config = &self.shared.config;
+        let (local_rank, world_size) =
+            (rank - self.plan.ranks().start, self.plan.layout.world_size());
+        let source = Source { rank, local_rank, world_size, attempt: attempt.number, restarts };
         let Some(output) = self.shared.output.get() else {
-            return Ok(Rank::new(self.command(rank, restarts, attempt)?.spawn()?, None));
+            return Ok(Rank::new(self.command(source, attempt, None)?.spawn()?, None, None));
         };
-        let logs = output.open_logs(rank)?;
+        let routes = self.logs.routes(config, source)?;
+        let is_script = matches!(config.target, Target::Script(_));
+        let error_file =
+            is_script.then(|| ErrorFile::new(self.logs.error_file(source))).transpose()?;
         let spawn = |with_terminals| {
-            let mut command = self.command(rank, restarts, attempt)?;
+            let mut command = self.command(source, attempt, error_file.as_ref())?;
             (command.stdio[1], command.stdio[2]) = output.stdio(with_terminals);
             command.spawn().map(|child| (child, with_terminals))
         };
@@ -103,16 +129,24 @@ impl Starter {
             true => spawn(true).or_else(|_| spawn(false))?,
             false => spawn(false)?,
         };
-        let (world_size, attempt) = (self.plan.layout.world_size(), attempt.number);
-        let source = Source { rank, world_size, attempt, restarts, has_terminal };
-        let streams = output.attach(&child, source, logs)?;
-        Ok(Rank::new(child, Some(streams)))
+        let streams = output.attach(&child, source, routes, has_terminal)?;
+        Ok(Rank::new(child, Some(streams), error_file))
     }
 
-    fn command(&self, rank: u32, restarts: u32, attempt: &Attempt) -> Result<Command> {
-        let config = &self.shared.config;
+    fn command(
+        &self,
+        source: Source,
+        attempt: &Attempt,
+        error_file: Option<&ErrorFile>,
+    ) -> Result<Command> {
+        let (config, Source { rank, local_rank, .. }) = (&self.shared.config, source);
+        let with_local_rank = |word: &OsString| match word.to_str() {
+            Some(text) => text.replace("${local_rank}", &local_rank.to_string()).into(),
+            None => word.clone(),
+        };
         let mut command = match &config.target {
             Target::Program(argv) => Command::program(argv)?,
+            Target::Script(argv) => Command::program(argv.iter().map(with_local_rank))?,
             Target::Worker { name, input } => Command::worker(name, input, 0)?,
         };
         command.name = format!("rank {rank}");
@@ -120,10 +154,10 @@ impl Starter {
         for (name, value) in &self.defaults {
             command.env(name, value);
         }
-        self.set_variables(&mut command, attempt, rank, restarts);
+        self.set_variables(&mut command, attempt, source);
+        names::pass_on(&mut command, &config.variables, error_file.map(|file| &*file.path));
         command.env_entries(&config.env)?;
         command.cwd = config.cwd.clone();
-        let local_rank = rank - self.plan.ranks().start;
         command.cpus = self.cpu_shares.get(local_rank as usize).cloned().unwrap_or_default();
         if rank == 0 && config.owns_process {
             (command.stdio[0], command.shares_terminal) = (Stdio::Inherit, true);
@@ -132,16 +166,17 @@ impl Starter {
     }
 
     /// pcoord's own, and those that torchrun sets.
-    fn set_variables(&self, command: &mut Command, attempt: &Attempt, rank: u32, restarts: u32) {
+    fn set_variables(&self, command: &mut Command, attempt: &Attempt, source: Source) {
+        let Source { rank, local_rank, world_size, restarts, .. } = source;
         let Plan { layout, node, run_id, .. } = &self.plan;
-        let inherited = &self.shared.config.variables;
-        let local = layout.ranks(*node);
-        let world_size = layout.world_size();
-        let numbers: [(&[&str], u32); 10] = [
-            (&[names::RANK, "RANK", "ROLE_RANK"], rank),
-            (&[names::WORLD_SIZE, "WORLD_SIZE", "ROLE_WORLD_SIZE"], world_size),
-            (&[names::LOCAL_RANK, "LOCAL_RANK"], rank - local.start),
-            (&[names::LOCAL_SIZE, "LOCAL_WORLD_SIZE"], local.end - local.start),
+        let (config, (before_in_role, all_in_role)) = (&self.shared.config, self.ranks_in_role);
+        let numbers: [(&[&str], u32); 12] = [
+            (&[names::RANK, "RANK"], rank),
+            (&[names::WORLD_SIZE, "WORLD_SIZE"], world_size),
+            (&["ROLE_RANK"], before_in_role + local_rank),
+            (&["ROLE_WORLD_SIZE"], all_in_role),
+            (&[names::LOCAL_RANK, "LOCAL_RANK"], local_rank),
+            (&[names::LOCAL_SIZE, "LOCAL_WORLD_SIZE"], config.ranks),
             (&[names::NODE_RANK, "GROUP_RANK"], *node),
             (&[names::NODE_COUNT, "GROUP_WORLD_SIZE"], layout.node_count()),
             (&[names::ATTEMPT, "TORCHELASTIC_RESTART_COUNT"], attempt.number),
@@ -154,12 +189,20 @@ impl Starter {
                 command.env(name, number.to_string());
             }
         }
-        let store = SocketAddr::new(self.coordinator_ip, attempt.store_port).to_string();
+        if let Some(device) = config.devices.get(local_rank as usize) {
+            command.env("LOCAL_RANK", "0").env("CUDA_VISIBLE_DEVICES", device);
+        }
+        let mut store = self.coordinator;
+        store.set_port(attempt.store_port);
+        let store = store.to_string();
         // Any other inherited value is an outer job's, but a Redis server is the user's choice.
-        if !inherited.get(names::STORE).is_some_and(|address| address.starts_with("redis://")) {
+        if !config
+            .variables
+            .get(names::STORE)
+            .is_some_and(|address| address.starts_with("redis://"))
+        {
             command.env(names::STORE, &store);
         }
-        names::pass_on(command, inherited);
         command
             .env(names::LAUNCHER_STORE, store)
             .env(names::TOKEN, self.token.secret())
@@ -167,10 +210,9 @@ impl Starter {
             .env("TORCHELASTIC_RUN_ID", run_id)
             .env("TORCHELASTIC_USE_AGENT_STORE", if attempt.torch_store { "True" } else { "False" })
             // An outer launcher's channels are not the ranks'.
-            .env_remove("TORCHELASTIC_ERROR_FILE")
             .env_remove("PMI_FD")
             .env_remove("PMI_RANK")
-            .env("ROLE_NAME", "default")
+            .env("ROLE_NAME", &config.role)
             .env("MASTER_ADDR", &self.master_addr);
     }
 }

@@ -3,7 +3,7 @@
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::Duration;
 
-use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGVTALRM, SIGXFSZ};
+use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGVTALRM, SIGXCPU, SIGXFSZ};
 
 use crate::Deadline;
 use crate::launcher::machines::agent::is_warning;
@@ -11,8 +11,9 @@ use crate::sys::procfs::{Process, Table, is_exiting};
 
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "ksh93", "mksh", "busybox"];
 
+/// The last three reach a rank only with `--signals-to-handle`.
 pub fn is_stopping(signal: i32) -> bool {
-    matches!(signal, SIGHUP | SIGINT | SIGTERM)
+    matches!(signal, SIGHUP | SIGINT | SIGQUIT | SIGTERM | SIGALRM | SIGURG | SIGXCPU)
 }
 
 /// Who gets a signal that is meant for `process`: itself, the programs behind it, or both. A parent

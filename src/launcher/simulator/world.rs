@@ -91,7 +91,9 @@ impl World {
     pub fn new(scenario: Scenario, is_traced: bool) -> Self {
         let names = (0..).map(|node| format!("host{node:02}"));
         let mut world = Self {
-            layout: Layout::new(names.zip(scenario.ranks.iter().copied())),
+            layout: Layout::new(
+                names.zip(&scenario.ranks).map(|(host, ranks)| (host, String::new(), *ranks)),
+            ),
             rng: Rng::with_seed(scenario.seed.rotate_left(32)),
             now: Duration::ZERO,
             queue: BTreeMap::new(),

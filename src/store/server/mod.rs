@@ -5,6 +5,7 @@ mod connection;
 mod reactor;
 
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
@@ -110,6 +111,12 @@ impl Server {
 
     pub fn local_addr(&self) -> SocketAddr {
         self.local_addr
+    }
+
+    /// Serves a non-blocking socket that was accepted elsewhere, and from which `start` was read.
+    pub fn take_over(&self, socket: OwnedFd, start: Vec<u8>) {
+        let Ok(running) = self.running.get() else { return };
+        running.send(move |reactor| reactor.take_over(socket, &start));
     }
 
     /// Serves until the last client has left or `linger` has passed, and returns once stopped.

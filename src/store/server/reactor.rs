@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::mem::take;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
@@ -246,18 +246,26 @@ impl Reactor {
         }
     }
 
-    fn adopt(&mut self, connection: Connection, now: Instant) {
+    fn adopt(&mut self, connection: Connection, now: Instant) -> Option<ClientId> {
         let client = self.state.connect(self.clock.now());
         if let Err(cause) = register(&self.poll, connection.socket.as_fd(), client) {
             self.state.disconnect(client, self.clock.now());
-            return self
-                .warn(format!("the store cannot watch a client: {}", describe(&cause)), now);
+            self.warn(format!("the store cannot watch a client: {}", describe(&cause)), now);
+            return None;
         }
         if client >= self.connections.len() {
             self.connections.resize_with(client + 1, || None);
         }
         self.connections[client] = Some(connection);
         self.connection_count += 1;
+        Some(client)
+    }
+
+    /// Serves a connection that another listener has accepted, and has read `start` from.
+    pub fn take_over(&mut self, socket: OwnedFd, start: &[u8]) {
+        if let Some(client) = self.adopt(Connection::new(socket, false), Instant::now()) {
+            self.digest(client, start);
+        }
     }
 
     /// Does what a connection is ready for.

@@ -1,6 +1,8 @@
 //! `pcoord run` and `pcoord status`.
 
 mod run;
+pub mod spelling;
+mod torchrun;
 
 use std::process::ExitCode;
 

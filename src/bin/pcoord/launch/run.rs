@@ -1,4 +1,4 @@
-//! The flags of `pcoord run`. Those that torchrun has are accepted in both of its spellings.
+//! The flags of `pcoord run`. Those that exist only for torchrun's sake are in `torchrun.rs`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -6,14 +6,15 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use pcoord::launcher::discover::Choices;
-use pcoord::launcher::{Config, Lines, RankCount, Restart, Rules, Target, command};
+use pcoord::launcher::{Config, Lines, RankCount, Restart, Rules, command};
 use pcoord::units::parse_duration;
 use pcoord::{Result, bail};
+
+use super::torchrun::{self, PYTORCH};
 
 const FAILURES: &str = "Failures";
 const OUTPUT: &str = "Output";
 const NODES: &str = "Several nodes";
-const PYTORCH: &str = "PyTorch";
 
 #[derive(clap::Args)]
 #[command(
@@ -21,6 +22,9 @@ const PYTORCH: &str = "PyTorch";
     override_usage = "pcoord run [OPTIONS] [--] PROGRAM [ARGS]...",
     after_help = "\
 A duration is a number with a unit, as in 500ms, 30s, 10m or 2h.
+
+The flags that torchrun has too may be given with underscores, by a prefix, or in a variable such as
+PET_MAX_RESTARTS.
 
 Examples:
   pcoord run -n 4 -- ./train data/
@@ -32,7 +36,7 @@ pub struct Args {
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     argv: Vec<OsString>,
     /// Ranks on this node: a number, gpu, cpu or auto [default: 1]
-    #[arg(short = 'n', long = "nproc-per-node", alias = "nproc_per_node", value_name = "N")]
+    #[arg(short = 'n', long = "nproc-per-node", value_name = "N")]
     ranks: Option<RankCount>,
     /// Set a variable in every rank; a bare NAME unsets it
     #[arg(short, long, value_name = "NAME=VALUE")]
@@ -42,7 +46,7 @@ pub struct Args {
     bind_cpus: bool,
 
     /// Restarts that the job may use in all
-    #[arg(long, alias = "max_restarts", default_value_t = 0, value_name = "N", help_heading = FAILURES)]
+    #[arg(long, default_value_t = 0, value_name = "N", help_heading = FAILURES)]
     max_restarts: u32,
     /// Restart all ranks with a fresh store, or only the failed one
     #[arg(long, default_value = "all", value_parser = ["all", "failed"], value_name = "WHO", help_heading = FAILURES)]
@@ -53,9 +57,9 @@ pub struct Args {
     /// Exit codes that are never answered with a restart
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(i32).range(1..=255), value_name = "CODES", help_heading = FAILURES)]
     no_retry_codes: Vec<i32>,
-    /// The time from the signal that stops a rank to SIGKILL
-    #[arg(long, default_value = "30s", value_parser = parse_duration, value_name = "DURATION", help_heading = FAILURES)]
-    grace: Duration,
+    /// The time from the signal that stops a rank to SIGKILL [default: 30s]
+    #[arg(long, value_parser = parse_duration, value_name = "DURATION", help_heading = FAILURES)]
+    grace: Option<Duration>,
     /// Exit with CODE, not 0, if the ranks stopped well after a signal, so that a scheduler runs the job again
     #[arg(long, value_parser = clap::value_parser!(i32).range(1..=255), value_name = "CODE", help_heading = FAILURES)]
     stopped_exit_code: Option<i32>,
@@ -76,8 +80,8 @@ pub struct Args {
     #[arg(long, help_heading = OUTPUT)]
     timestamps: bool,
     /// Also append each rank's output to DIR/rank-N.out and DIR/rank-N.err
-    #[arg(long, alias = "log_dir", value_name = "DIR", help_heading = OUTPUT)]
-    log_dir: Option<PathBuf>,
+    #[arg(long, value_name = "DIR", help_heading = OUTPUT)]
+    log_dir: Option<OsString>,
     /// Write how the job ended to FILE, as JSON
     #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
     report: Option<PathBuf>,
@@ -86,26 +90,26 @@ pub struct Args {
     #[arg(long, value_name = "N", help_heading = NODES)]
     nnodes: Option<String>,
     /// This node's number; node 0 hosts the stores
-    #[arg(long, alias = "node_rank", value_name = "N", help_heading = NODES)]
+    #[arg(long, value_name = "N", help_heading = NODES)]
     node_rank: Option<u32>,
     /// Node 0's name or address
-    #[arg(long, alias = "master_addr", value_name = "HOST", help_heading = NODES)]
+    #[arg(long, value_name = "HOST", help_heading = NODES)]
     master_addr: Option<String>,
-    /// Where the launchers meet [default: 29500]; on one node, MASTER_PORT
-    #[arg(long, alias = "master_port", value_name = "PORT", help_heading = NODES)]
+    /// The ranks' MASTER_PORT, where the launchers also meet [default: 29500; on one node, a free one]
+    #[arg(long, value_name = "PORT", help_heading = NODES)]
     master_port: Option<u16>,
     /// The two above in one
-    #[arg(long, alias = "rdzv_endpoint", value_name = "HOST:PORT", help_heading = NODES)]
+    #[arg(long, value_name = "HOST:PORT", help_heading = NODES)]
     rdzv_endpoint: Option<String>,
     /// The job's name; a node with another is refused
-    #[arg(long, alias = "rdzv_id", value_name = "ID", help_heading = NODES)]
+    #[arg(long, value_name = "ID", help_heading = NODES)]
     rdzv_id: Option<String>,
-    /// How long to wait for the other nodes
-    #[arg(long, default_value = "10m", value_parser = positive_duration, value_name = "DURATION", help_heading = NODES)]
-    join_timeout: Duration,
-    /// A node that is silent for this long is lost
-    #[arg(long, default_value = "20s", value_parser = positive_duration, value_name = "DURATION", help_heading = NODES)]
-    node_timeout: Duration,
+    /// How long to wait for the other nodes [default: 10m]
+    #[arg(long, value_parser = positive_duration, value_name = "DURATION", help_heading = NODES)]
+    join_timeout: Option<Duration>,
+    /// A node that is silent for this long is lost [default: 20s]
+    #[arg(long, value_parser = positive_duration, value_name = "DURATION", help_heading = NODES)]
+    node_timeout: Option<Duration>,
     /// One node, whatever Slurm's or Kubernetes' variables say
     #[arg(long, help_heading = NODES)]
     standalone: bool,
@@ -113,18 +117,8 @@ pub struct Args {
     /// Do not serve PyTorch's store, which has no authentication
     #[arg(long, help_heading = PYTORCH)]
     no_torch_store: bool,
-    /// Run PROGRAM itself even if its name ends in .py
-    #[arg(long, alias = "no_python", help_heading = PYTORCH)]
-    no_python: bool,
-    /// PROGRAM is a Python module, as for `python -m`
-    #[arg(short, long, conflicts_with = "no_python", help_heading = PYTORCH)]
-    module: bool,
-    /// Both of these meet at node 0, as pcoord does.
-    #[arg(long, alias = "rdzv_backend", value_parser = ["static", "c10d"], hide = true)]
-    rdzv_backend: Option<String>,
-    /// Exits are seen at once, so there is nothing to set.
-    #[arg(long, alias = "monitor_interval", hide = true)]
-    monitor_interval: Option<f64>,
+    #[command(flatten)]
+    torchrun: torchrun::Args,
 }
 
 fn positive_duration(text: &str) -> Result<Duration> {
@@ -145,14 +139,11 @@ impl Args {
             node_rank: self.node_rank,
             master_addr: self.master_addr,
             master_port: self.master_port,
-            endpoint: self.rdzv_endpoint,
+            endpoint: self.rdzv_endpoint.filter(|text| !text.trim().is_empty()),
             run_id: self.rdzv_id,
             join_timeout: self.join_timeout,
             node_timeout: self.node_timeout,
-        };
-        let target = match self.no_python {
-            true => Target::Program(self.argv),
-            false => Target::as_torchrun_would(self.argv, self.module),
+            rendezvous: self.torchrun.rendezvous(),
         };
         let config = Config {
             env: self.env,
@@ -162,7 +153,7 @@ impl Args {
                 max_restarts: self.max_restarts,
                 backoff: self.backoff,
                 no_retry_codes: self.no_retry_codes,
-                grace: self.grace,
+                grace: self.grace.map_or_else(|| self.torchrun.grace(), Ok)?,
                 stopped_exit_code: self.stopped_exit_code,
                 progress_timeout: self.progress_timeout,
                 heartbeat_timeout: self.heartbeat_timeout,
@@ -170,10 +161,17 @@ impl Args {
             lines: if self.no_labels { Lines::Bare } else { Lines::Labelled },
             pty: !self.no_pty,
             timestamps: self.timestamps,
-            log_dir: self.log_dir,
+            log_dir: self.log_dir.filter(|dir| !dir.is_empty()).map(PathBuf::from),
             torch_store: !self.no_torch_store,
-            ..Config::new(target, 1)
+            ..Config::new(self.torchrun.target(self.argv), 1)
         };
-        command::run(choices.apply(config)?, self.report).map(|code| ExitCode::from(code as u8))
+        let mut refusals = self.torchrun.refusals();
+        refusals.extend(choices.refusals(&config.variables));
+        if !refusals.is_empty() {
+            crate::complain(&refusals.join("; "));
+            return Ok(ExitCode::from(crate::MISUSE));
+        }
+        let config = self.torchrun.apply(choices.apply(config)?)?;
+        command::run(config, self.report).map(|code| ExitCode::from(code as u8))
     }
 }

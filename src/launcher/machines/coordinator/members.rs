@@ -95,6 +95,6 @@ impl Members {
         }
         let greetings =
             self.numbered.values().map(|connection| &self.connected[connection].greeting);
-        Layout::new(greetings.map(|greeting| (greeting.host.clone(), greeting.ranks)))
+        Layout::new(greetings.map(|it| (it.host.clone(), it.role.clone(), it.ranks)))
     }
 }

@@ -187,8 +187,9 @@ impl Coordinator {
     fn begin(&mut self, now: Moment) {
         let layout = self.members.number_nodes();
         (0..layout.node_count()).for_each(|node| self.send(node, Order::Number(node)));
-        let (run_id, seed) = (self.settings.run_id.clone(), self.settings.seed.clone());
-        self.send_to_all(Order::Plan(Plan { layout: layout.clone(), node: 0, run_id, seed }));
+        let Settings { run_id, seed, master_addr, .. } = self.settings.clone();
+        let plan = Plan { layout: layout.clone(), node: 0, run_id, seed, master_addr };
+        self.send_to_all(Order::Plan(plan));
         self.phase = Phase::Running(Box::new(Job::new(self.settings.clone(), layout, now)));
     }
 

@@ -9,7 +9,8 @@ fn ms(millis: u64) -> Moment {
 
 /// Two nodes with two ranks each, already started.
 fn job(rules: Rules) -> Policy {
-    let mut policy = Policy::new(rules, Layout::new([("a".into(), 2), ("b".into(), 2)]));
+    let mut policy =
+        Policy::new(rules, Layout::new(["a", "b"].map(|host| (host.into(), String::new(), 2))));
     assert_eq!(actions(&mut policy), [Action::StartAll { attempt: 0 }]);
     policy
 }
