@@ -58,7 +58,7 @@ lint-scripts:
 
 # `make interop ONLY=torch` runs one folder of tests/interop; so does `make bench` for benches.
 interop: configure
-	@$(BUILD) --target example_train
+	@$(BUILD) --target example_train actor
 	@set -e; for suite in tests/interop/$(or $(ONLY),*)/run; do echo "== $$suite"; $$suite; done
 
 # SEED=N replays one run, and prints its every step.

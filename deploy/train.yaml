@@ -6,7 +6,7 @@
 #   kubectl create secret generic train --from-literal=token="$(openssl rand -hex 16)"
 #   kubectl apply -f train.yaml
 #
-# The Service, the Job and the subdomain must have one name: that is how pod train-1 works out that
+# The Service and the subdomain must have one name. Pod train-1 works out from its own full name that
 # node 0 is train-0.train.
 apiVersion: v1
 kind: Service

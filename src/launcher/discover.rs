@@ -334,6 +334,35 @@ mod tests {
     }
 
     #[test]
+    fn a_pods_full_name_gives_the_subdomain() {
+        let hosts =
+            "10.0.0.5\tjs-w-0-10.other.ns\n10.0.0.4\tjs-w-0-1.js.ns.svc.cluster.local\tjs-w-0-1\n";
+        assert_eq!(first_pod("js-w-0-1", 1, hosts).unwrap(), "js-w-0-0.js");
+        assert_eq!(first_pod("js-w-0-1.js.ns.svc.cluster.local", 1, "").unwrap(), "js-w-0-0.js");
+        assert_eq!(first_pod("laptop", 1, hosts), None);
+    }
+
+    #[test]
+    fn each_back_end_has_timeouts_of_its_own_and_our_flags_win() {
+        let seconds = |backend: &str, options: &str, flag: Option<u64>| {
+            let (backend, options) = (Some(backend.to_owned()), options.parse().unwrap());
+            let choices = Choices {
+                rendezvous: Rendezvous { backend, options, local_addr: None },
+                endpoint: Some("head".to_owned()),
+                join_timeout: flag.map(Duration::from_secs),
+                ..nodes("2")
+            };
+            let cluster = choices.cluster(2, false, &Variables::default()).unwrap();
+            (cluster.join_timeout.as_secs(), cluster.node_timeout.as_secs())
+        };
+        let all = "timeout=7, join_timeout=9,keep_alive_interval=30";
+        assert_eq!(seconds("static", all, None), (7, 20));
+        assert_eq!(seconds("c10d", all, None), (9, 90));
+        assert_eq!(seconds("c10d", all, Some(1)), (1, 90));
+        assert_eq!(seconds("c10d", "read_timeout=900,keep_alive_max_attempt=8", None), (900, 40));
+    }
+
+    #[test]
     fn flags_win() {
         assert_eq!(resolved(nodes("1"), SRUN), "alone");
         assert_eq!(resolved(Choices { standalone: true, ..Choices::default() }, SRUN), "alone");

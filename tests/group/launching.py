@@ -20,7 +20,16 @@ ACTOR = str(BUILD / "bin/actor")
 PATIENCE = 60
 
 # The tests may themselves run in a Slurm step or a pod.
-ENGINES = ("SLURM_", "PET_", "PCOORD_", "JOB_COMPLETION_", "MASTER_", "OMP_NUM", "NO_COLOR")
+ENGINES = (
+    "SLURM_",
+    "PET_",
+    "TORCH",
+    "PCOORD_",
+    "JOB_COMPLETION_",
+    "MASTER_",
+    "OMP_NUM",
+    "NO_COLOR",
+)
 ENVIRONMENT = {k: v for k, v in os.environ.items() if not k.startswith(ENGINES)}
 
 

@@ -39,9 +39,14 @@ class Flags(LaunchTest):
         taken = socket.create_server(("127.0.0.1", 0))
         self.addCleanup(taken.close)
         for words, code, part in [
-            ("--max-restart 1 true", 2, "--max-restarts"),
-            ("--tee 3 true", 2, "--log-dir also keeps it"),
-            ("--local_addr=host true", 2, "torchrun's that pcoord lacks"),
+            ("--max-retsarts 1 true", 2, "--max-restarts"),
+            ("--master 1 true", 2, "--master-addr, --master-port"),
+            ("--tee 0:4 true", 2, "0:1,1:3"),
+            ("--local-ranks-filter 0-3 true", 2, "with commas"),
+            ("--rdzv-conf timeout true", 2, "KEY=VALUE"),
+            ("--rdzv-conf join_timeout=0 true", 2, "above 0"),
+            ("--signals-to-handle SIGKILL true", 2, "SIGUSR1"),
+            ("--local_addr=a/b true", 1, "--local-addr"),
             ("-n 2", 2, "PROGRAM"),
             ("-n 0 true", 2, "above 0"),
             ("-n 5000 true", 1, "the limit is 4096"),
@@ -71,6 +76,8 @@ class Flags(LaunchTest):
     def test_ranks_can_be_counted_in_gpus_or_cpus(self):
         gpus = self.launch("-n", "gpu", "echo", "up", env={"CUDA_VISIBLE_DEVICES": "0,2,5"})
         self.assertEqual(len(gpus.ends_with(0).lines), 3)
+        few = self.pcoord("run", "-n2", "--virtual", "true", env={"CUDA_VISIBLE_DEVICES": "4"})
+        self.assertIn("a GPU for each of 2 ranks", few.stderr)
         none = self.pcoord("run", "-n", "gpu", "true", env={"CUDA_VISIBLE_DEVICES": ""})
         self.assertIn("no GPU is visible", none.stderr)
         one_cpu = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]

@@ -93,5 +93,7 @@ mod tests {
         let mut kept = filter.pass(b"step 1\r\nlo", false);
         kept.extend(filter.pass(b"ss 2\r\n1%\rloss 3", true));
         assert_eq!(kept, b">loss 2\n>loss 3\n");
+        assert!(filter.pass(&vec![b'x'; LONGEST_LINE], false).is_empty());
+        assert_eq!(filter.pass(b"loss", false).len(), LONGEST_LINE + ">loss\n".len());
     }
 }

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from commands import COMMANDS
-from launching import LaunchTest
+from launching import LaunchTest, actor
 from torch.distributed.argparse_util import check_env, env
 from torch.distributed.run import get_args_parser
 
@@ -49,6 +49,16 @@ class Flags(LaunchTest):
                         words = [f"{prefix}=x"]
                     expected = "--tee" if len(words) == 2 else name_of(flag)
                     self.assertRegex(self.pcoord("run", *words).stderr, f"for '{expected}[ ']")
+
+    def test_a_torchrun_inside_one_of_our_ranks_is_told_from_us(self):
+        inner = [
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--no-python",
+            *actor("join info")[1:],
+        ]
+        job = self.launch("--rdzv-id=none", "-m", *inner, env={"TMPDIR": self.folder}).ends_with(0)
+        self.assertEqual(sorted(job.find(r"torchrun rank (\d/2)")), ["0/2", "1/2"], job.text)
 
     def test_the_defaults_are_accepted_when_written_out(self):
         defaults = [it for it in FLAGS if it.nargs != 0 and it.default not in (None, [])]

@@ -6,59 +6,14 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from launching import BUILD, ENVIRONMENT, PCOORD, LaunchTest
+from hosts import Host, run
+from launching import BUILD, PCOORD, LaunchTest
 
 ROOT = Path(__file__).resolve().parents[3]
-PATH = {"PATH": ENVIRONMENT["PATH"] + ":/usr/sbin:/sbin"}
 ENDLESS = ["./train", "--epochs", "1000000"]
 
 
-def run(*command):
-    words = [str(word) for word in command]
-    return subprocess.run(words, env=PATH, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-class Host:
-    """Namespaces on a bridge. All their processes die with the one that holds them."""
-
-    count = 0
-
-    def __init__(self, name, address, hosts_file, folder):
-        Host.count += 1
-        self.cable = f"cable{Host.count}"
-        script = f"hostname {name} && mount --bind {hosts_file} /etc/hosts && echo && exec cat"
-        unshare = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.holder = subprocess.Popen([*unshare, "sh", "-c", script], **pipes)
-        assert self.holder.stdout.readline() == b"\n"
-        spaces = {"net": "net", "uts": "uts", "mount": "mnt", "pid": "pid_for_children"}
-        flags = [f"--{flag}=/proc/{self.holder.pid}/ns/{file}" for flag, file in spaces.items()]
-        self.enter = ["nsenter", *flags, "env", f"--chdir={folder}"]
-        for command in (
-            f"ip link add {self.cable} type veth peer name eth0 netns {self.holder.pid}",
-            f"ip link set {self.cable} master switch up",
-        ):
-            run(*command.split())
-        set_up = f"ip addr add {address}/24 dev eth0 && ip link set eth0 up && ip link set lo up"
-        run(*self.enter, "sh", "-c", set_up)
-
-    def unplug(self):
-        """Packets vanish, and neither side is told."""
-        run("ip", "link", "set", self.cable, "nomaster")
-
-    def plug_in(self):
-        run("ip", "link", "set", self.cable, "master", "switch")
-
-    def kill(self):
-        with self.holder:
-            self.holder.kill()
-
-
 class Namespaces(LaunchTest):
-    @classmethod
-    def setUpClass(cls):
-        run("ip", "link", "add", "switch", "up", "type", "bridge")
-
     def make_hosts(self, names=("alpha", "beta"), known_to=("", "")):
         (self.folder / "train").symlink_to(BUILD / "bin/train")
         hosts = []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -29,3 +30,22 @@ class Slurm(LaunchTest):
         done = self.slurm("srun", "--nodes=2", "--ntasks=4", "pcoord", "run", "true")
         self.assertNotEqual(done.returncode, 0)
         self.assertIn("--ntasks-per-node=1", done.stdout)
+
+    def masters(self, settings, *flags):
+        """What each host's rank is told, by host."""
+        show = ["sh", "-c", "echo $(hostname) is $GROUP_RANK at $MASTER_ADDR:$MASTER_PORT"]
+        done = self.slurm("env", *settings.split(), "srun", "-N2", "pcoord", "run", *flags, *show)
+        self.assertEqual(done.returncode, 0, done.stdout)
+        return [told for _, told in sorted(re.findall(r"(node\d+) is (.*)", done.stdout))]
+
+    def test_master_addr_and_master_port_are_used_whichever_node_they_name(self):
+        for host, numbers in ("1", "01"), ("2", "10"):
+            told = self.masters(f"MASTER_ADDR=node0{host} MASTER_PORT=1234")
+            self.assertEqual(told, [f"{number} at 10.77.0.{host}:1234" for number in numbers])
+
+    def test_a_loopback_master_addr_is_not_meant_for_several_nodes(self):
+        self.assertRegex(self.masters("MASTER_ADDR=localhost")[1], "1 at 10.77.0.1:")
+
+    def test_c10d_does_not_mind_a_node_rank_that_the_batch_script_expanded(self):
+        told = self.masters("", "--rdzv_backend=c10d", "--rdzv_endpoint=node01", "--node_rank=0")
+        self.assertEqual(told, [f"{number} at 10.77.0.1:29400" for number in range(2)])

@@ -1,0 +1,50 @@
+"""Hosts made of namespaces, on one bridge."""
+
+import subprocess
+
+from launching import ENVIRONMENT
+
+PATH = {"PATH": ENVIRONMENT["PATH"] + ":/usr/sbin:/sbin"}
+
+
+def run(*command):
+    words = [str(word) for word in command]
+    return subprocess.run(words, env=PATH, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+class Host:
+    """Namespaces on a bridge. All their processes die with the one that holds them."""
+
+    count = 0
+
+    def __init__(self, name, address, hosts_file, folder):
+        if Host.count == 0:
+            run("ip", "link", "add", "switch", "up", "type", "bridge")
+        Host.count += 1
+        self.cable = f"cable{Host.count}"
+        script = f"hostname {name} && mount --bind {hosts_file} /etc/hosts && echo && exec cat"
+        unshare = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.holder = subprocess.Popen([*unshare, "sh", "-c", script], **pipes)
+        assert self.holder.stdout.readline() == b"\n"
+        spaces = {"net": "net", "uts": "uts", "mount": "mnt", "pid": "pid_for_children"}
+        flags = [f"--{flag}=/proc/{self.holder.pid}/ns/{file}" for flag, file in spaces.items()]
+        self.enter = ["nsenter", *flags, "env", f"--chdir={folder}"]
+        for command in (
+            f"ip link add {self.cable} type veth peer name eth0 netns {self.holder.pid}",
+            f"ip link set {self.cable} master switch up",
+        ):
+            run(*command.split())
+        set_up = f"ip addr add {address}/24 dev eth0 && ip link set eth0 up && ip link set lo up"
+        run(*self.enter, "sh", "-c", set_up)
+
+    def unplug(self):
+        """Packets vanish, and neither side is told."""
+        run("ip", "link", "set", self.cable, "nomaster")
+
+    def plug_in(self):
+        run("ip", "link", "set", self.cable, "master", "switch")
+
+    def kill(self):
+        with self.holder:
+            self.holder.kill()
