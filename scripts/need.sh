@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
 # Installs what a make target needs into .tools/, once. Only "apt:" names need root.
-#   scripts/need.sh cmake lint torch valkey cupy mlagents cuda rust_src cargo_fuzz apt:PACKAGE...
+#   scripts/need.sh NAME... apt:PACKAGE...
+# where each NAME has a function install_NAME below.
 set -euo pipefail
 
-mkdir -p "$(dirname "$0")/../.tools"
-tools=$(cd "$(dirname "$0")/../.tools" && pwd -P)
+repository=$(dirname "$0")/..
+mkdir -p "$repository/.tools"
+tools=$(cd "$repository/.tools" && pwd -P)
 mkdir -p "$tools/bin" "$tools/done"
 
 die() {
@@ -47,8 +49,35 @@ install_torch() {
   conda_into torch python=3.11 'pytorch=2.13.*=cpu_generic*' numpy pillow
 }
 
+install_redis6() {
+  conda_into redis6 redis-server=6.2.6
+}
+
+install_redis7() {
+  conda_into redis7 redis-server=7.4.7
+}
+
+install_redis8() {
+  conda_into redis8 redis-server=8.8.0
+}
+
 install_valkey() {
   conda_into valkey valkey-server=9.1.0
+}
+
+# The library of the first release, from this repository's history. Under another name it can
+# share target/, where most of its dependencies are built already.
+install_released() {
+  local source=$tools/released/source
+  rm -rf "$tools/released"
+  mkdir -p "$source"
+  git -C "$repository" archive 069cad0afa670d339313dd78afa42de66e23e23c | tar -x -C "$source" ||
+    die "the first release is not in this clone: run git fetch --unshallow"
+  sed -i 's/^\[lib\]$/&\nname = "released"/' "$source/Cargo.toml"
+  CARGO_INCREMENTAL=0 cargo rustc --quiet --locked --lib --crate-type cdylib \
+    --manifest-path "$source/Cargo.toml" --target-dir "$repository/target" -- -Cdebuginfo=0
+  install -D "$repository/target/debug/libreleased.so" "$tools/released/lib/libpcoord.so"
+  rm -rf "$source"
 }
 
 # CuPy's store is plain Python, so its dependencies and a GPU are not needed.

@@ -1,24 +1,40 @@
 """A real Redis or Valkey, and a relay in front of it that can cut connections."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import tempfile
 import threading
+import unittest
 from pathlib import Path
 
+import libpcoord
 from peers import PATIENCE, eventually, free_port, in_background, is_listening, start
 
-VALKEY = Path(__file__).resolve().parents[3] / ".tools/valkey/bin/valkey-server"
+ROOT = Path(__file__).resolve().parents[3]
+PROGRAM = os.environ.get("REDIS_SERVER", "redis-server")
+
+
+def key(part, job=""):
+    return f"pcoord:1:{{{job}}}:{part}"
+
+
+class Case(unittest.TestCase):
+    def connect(self, address, library=libpcoord, **options):
+        return self.enterContext(library.Store(address, **options))
+
+    def await_blocked_calls(self, redis, count, job=""):
+        eventually(lambda: redis.cli("HLEN", key("parked", job)) == str(count))
 
 
 class Redis:
-    def __init__(self, case, *settings, program="redis-server"):
+    def __init__(self, case, *settings):
         self.case, self.port = case, free_port()
         self.address = f"redis://127.0.0.1:{self.port}"
-        folder = case.enterContext(tempfile.TemporaryDirectory())
-        self.command_line = [program, "--bind", "127.0.0.1", "--port", self.port, "--dir", folder]
-        self.command_line += ["--save", "", *settings]
+        self.folder = Path(case.enterContext(tempfile.TemporaryDirectory()))
+        self.command_line = [PROGRAM, "--bind", "127.0.0.1", "--port", self.port]
+        self.command_line += ["--dir", self.folder, "--save", "", *settings]
         self.start()
 
     def start(self):
@@ -34,6 +50,9 @@ class Redis:
         done = subprocess.run(command, capture_output=True, check=True, timeout=PATIENCE)
         return done.stdout.decode().strip()
 
+    def configure(self, name, value):
+        self.case.assertEqual(self.cli("CONFIG", "SET", name, value), "OK")
+
     def info(self, field):
         lines = self.cli("INFO", "everything").splitlines()
         return next(line.partition(":")[2] for line in lines if line.startswith(f"{field}:"))
@@ -45,19 +64,21 @@ class Relay:
     "drop request": cut the connection before the server sees it;
     "drop reply": cut the connection once the server has answered;
     "swallow": lose it, and leave the connection open.
+
+    New connections go to `port`, which can be changed.
     """
 
     def __init__(self, case, port, fate=lambda data: None):
-        self.fate, self.cuts = fate, 0
+        self.port, self.fate, self.cuts = port, fate, 0
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"redis://127.0.0.1:{self.listener.getsockname()[1]}"
         case.addCleanup(self.listener.close)
         case.addCleanup(hang_up, self.listener)
-        in_background(self.accept, port)
+        in_background(self.accept)
 
-    def accept(self, port):
+    def accept(self):
         while True:
-            in_background(self.serve, self.listener.accept()[0], port)
+            in_background(self.serve, self.listener.accept()[0], self.port)
 
     def serve(self, client, port):
         doomed = threading.Event()

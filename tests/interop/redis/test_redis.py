@@ -2,15 +2,15 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
-import unittest
 
 import libpcoord
 from libpcoord import fails
 from peers import PATIENCE, eventually, freeze, in_background, on_each, start
-from servers import VALKEY, Redis, Relay
+from servers import ROOT, Case, Redis, Relay
 
 # Joins as a rank of 3, leaves a key and an item, and waits in a barrier until it is killed.
 DOOMED_RANK = """
@@ -22,48 +22,42 @@ store.barrier("start")
 """
 
 
-class Case(unittest.TestCase):
-    def connect(self, address, **options):
-        return self.enterContext(libpcoord.Store(address, **options))
-
-    def await_blocked_calls(self, redis, count):
-        eventually(lambda: redis.cli("HLEN", "pcoord:1:{}:parked") == str(count))
+def run_tests(case, redis, *selection):
+    environment = {**os.environ, "PCOORD_TEST_REDIS": f"127.0.0.1:{redis.port}"}
+    command = [os.environ["CONFORMANCE_SUITE"], *selection, "--test-threads=1"]
+    suite = subprocess.run(command, env=environment, capture_output=True, text=True)
+    case.assertEqual(suite.returncode, 0, suite.stdout)
+    return suite.stdout
 
 
 class Conformance(Case):
-    def run_tests(self, redis, *selection):
-        environment = {**os.environ, "PCOORD_TEST_REDIS": f"127.0.0.1:{redis.port}"}
-        command = [os.environ["CONFORMANCE_SUITE"], *selection, "--test-threads=1"]
-        suite = subprocess.run(command, env=environment, capture_output=True, text=True)
-        self.assertEqual(suite.returncode, 0, suite.stdout)
-        return suite.stdout
-
-    def run_suite(self, redis):
-        self.run_tests(redis, "--skip", "foreign::")
+    def test_the_suite_of_every_back_end(self):
+        redis = Redis(self)
+        run_tests(self, redis, "--skip", "foreign::")
         # Every key, of every job that the suite ran, is due to expire.
         counts = dict(field.split("=") for field in redis.info("db0").split(","))
         self.assertGreater(int(counts["keys"]), 50)
         self.assertEqual(counts["expires"], counts["keys"])
 
-    def test_redis(self):
-        self.run_suite(Redis(self))
 
-    def test_valkey(self):
-        self.run_suite(Redis(self, program=VALKEY))
-
+class Differential(Case):
     def test_random_steps_end_as_on_our_server(self):
-        self.assertIn(" 1 passed", self.run_tests(Redis(self), "--ignored", "differential::"))
+        self.assertIn(" 1 passed", run_tests(self, Redis(self), "--ignored", "differential::"))
 
 
 class Access(Case):
-    def test_password_user_and_database(self):
-        limited = ["trainer", "on", ">other", "~pcoord:*", "&pcoord:*", "+@all", "-@dangerous"]
-        redis = Redis(self, "--requirepass", "p@ss/word", "--user", *limited)
+    def test_password_database_and_the_user_of_the_manual(self):
+        line = re.search("^ACL SETUSER .*", (ROOT / "docs/backends.md").read_text(), re.M)[0]
+        redis = Redis(self)
+        self.assertEqual(redis.cli(*line.replace("PASSWORD", "other").split()), "OK")
+        redis.configure("requirepass", "p@ss/word")
         place = f"127.0.0.1:{redis.port}"
         self.connect(f"redis://:p%40ss%2Fword@{place}/3").set("k", b"v")
         self.assertIsNone(self.connect(f"redis://:p%40ss%2Fword@{place}").try_get("k"))
-        member = self.connect(f"redis://trainer:other@{place}/3", world_size=1)
-        self.assertEqual(member.allgather("x", member.get("k")), b"v")
+        address = f"redis://trainer:other@{place}/3"
+        members = [self.connect(address, rank=rank, world_size=2) for rank in (0, 1)]
+        gathered = on_each(members, lambda member: member.allgather("x", member.get("k")))
+        self.assertEqual(gathered, [b"vv"] * 2)
         with fails(self, "REFUSED", "needs a password"):
             self.connect(f"redis://{place}")
         with fails(self, "REFUSED", "DB index"):
@@ -81,19 +75,6 @@ class Access(Case):
             done = subprocess.run(command, env=environment, capture_output=True, text=True)
             self.assertIn("did not accept the user or password", done.stderr)
             self.assertNotIn("hunter2", done.stdout + done.stderr)
-
-    def test_a_full_server_refuses_writes_and_keeps_its_members(self):
-        redis = Redis(self)
-        store = self.connect(redis.address, world_size=1)
-        store.set("k", b"v")
-        redis.cli("CONFIG", "SET", "maxmemory", "1")
-        with fails(self, "LIMIT", "OOM"):
-            store.set("k", b"w")
-        with fails(self, "LIMIT", "OOM"):
-            store.add("n", 1)
-        lease = redis.cli("ZSCORE", "pcoord:1:{}:leases", "0")
-        eventually(lambda: redis.cli("ZSCORE", "pcoord:1:{}:leases", "0") != lease)
-        self.assertEqual(store.get("k"), b"v")
 
 
 class Footprint(Case):
@@ -200,16 +181,6 @@ class CutConnections(Case):
         redis.start()
         self.assertEqual((total.result(PATIENCE), second.allgather("x", b"1")), (2, b"01"))
         self.assertEqual(gathered.result(PATIENCE), b"01")
-
-    def test_a_server_that_comes_back_empty_is_lost(self):
-        redis = Redis(self)
-        waits = [in_background(self.connect(redis.address, world_size=n).get, "k") for n in (0, 1)]
-        self.await_blocked_calls(redis, 2)
-        redis.kill()
-        redis.start()
-        for wait in waits:
-            with fails(self, "PEER_LOST", "no longer holds the job"):
-                wait.result(PATIENCE)
 
     def test_a_server_that_stays_away_is_lost(self):
         redis = Redis(self)

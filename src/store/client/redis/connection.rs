@@ -64,23 +64,40 @@ pub struct Connection {
     parser: Parser,
 }
 
-/// `Unreachable` stands for a state that passes, such as loading or a fail-over.
+const ANSWERED: &str = "it answered: ";
+
+/// `Unreachable` stands for a state that passes, such as loading or a fail-over. In these, and when
+/// it is full, Redis stops a script at its first write, so none of the request has been applied.
 pub fn refusal(error: &ServerError) -> Error {
-    let text = printable(format!("{} {}", error.code(), error.details().unwrap_or_default()));
+    let whole = printable(format!("{} {}", error.code(), error.details().unwrap_or_default()));
+    // Before version 7, the error of a script's command comes inside one of the script's own.
+    let inner = whole.strip_prefix("ERR Error running script").and_then(|it| it.split_once(": -"));
+    let text = inner.map_or(&*whole, |(_, inner)| inner);
     let has = |part| text.contains(part);
-    let kind = match error.code() {
-        "LOADING" | "BUSY" | "TRYAGAIN" | "MASTERDOWN" => Kind::Unreachable,
-        _ if has("READONLY") || has("max number of clients") => Kind::Unreachable,
+    let kind = match text.split(' ').next().unwrap_or_default() {
+        "LOADING" | "BUSY" | "TRYAGAIN" | "MASTERDOWN" | "READONLY" | "NOREPLICAS" | "MISCONF"
+        | "NOSCRIPT" => Kind::Unreachable,
+        _ if has("max number of clients") => Kind::Unreachable,
         _ if has("NOAUTH") || has("unauthenticated") => {
             return Kind::Refused.error("it needs a password: write redis://:PASSWORD@HOST");
         }
         "MOVED" | "ASK" | "CLUSTERDOWN" => {
             return Kind::Unsupported.error("it is a Redis Cluster; pcoord needs a single server");
         }
-        _ if has("OOM ") => Kind::Limit,
+        "OOM" => Kind::Limit,
         _ => Kind::Refused,
     };
-    kind.error(format!("it answered: {text}"))
+    kind.error(format!("{ANSWERED}{text}"))
+}
+
+/// Whether the error quotes a [`refusal`], so that Redis was within reach.
+pub fn is_refusal(error: &Error) -> bool {
+    error.message.contains(ANSWERED)
+}
+
+/// Whether it is Redis that is out of memory, and not this process.
+pub fn is_full(error: &Error) -> bool {
+    error.kind == Kind::Limit && is_refusal(error)
 }
 
 impl Connection {

@@ -6,9 +6,10 @@ use std::time::Duration;
 use redis::Value;
 
 use super::connection::{Connection, Terms};
-use super::script::{CallId, Operation};
+use super::script::{Answer, CallId, Operation};
 use super::session::RedisSession;
 use crate::store::client::interrupt::Caller;
+use crate::store::request::Reply;
 use crate::sys::clock::Instant;
 use crate::units::show_duration;
 use crate::{Deadline, Kind, Result};
@@ -39,7 +40,8 @@ impl Progress {
         self.pause_ms.store(ms.unwrap_or(ENDLESS), Ordering::Release);
     }
 
-    pub fn report(&self, session: &RedisSession, terms: Terms<'_>) -> Result<()> {
+    /// Returns whether the Redis that took the heartbeat has this client's subscription.
+    pub fn report(&self, session: &RedisSession, terms: Terms<'_>) -> Result<bool> {
         let advanced = self.advanced.swap(false, Ordering::Acquire);
         let step = advanced.then(|| self.step.load(Ordering::Relaxed).to_string());
         let pause = match self.pause_ms.swap(NO_PAUSE, Ordering::Acquire) {
@@ -48,7 +50,10 @@ impl Progress {
             ms => ms.to_string(),
         };
         let beat = Operation::new("beat").with(step.unwrap_or_default()).with(pause);
-        session.invoke(&beat, CallId::default(), terms).map(drop)
+        match session.invoke(&beat, CallId::default(), terms)? {
+            Answer::Done(mut items) => Ok(items.number::<u8>()? != 0),
+            _ => Err(Reply::unexpected()),
+        }
     }
 }
 
@@ -69,15 +74,24 @@ impl RedisSession {
     fn serve(&self, mut news: Connection, progress: &Progress, caller: &Caller<'_>) -> Result<()> {
         let within_lease = || self.terms(caller, Deadline::after(self.lease));
         let mut heard = Instant::now();
+        let mut is_subscribed = true;
         loop {
-            if let Err(error) = self.listen(&mut news, &mut heard, within_lease()) {
+            // After a fail-over, the old primary keeps the subscription and answers its pings.
+            let listened = match is_subscribed {
+                true => self.listen(&mut news, &mut heard, within_lease()),
+                false => {
+                    Err(Kind::Unreachable.error("it does not have this client's subscription"))
+                }
+            };
+            if let Err(error) = listened {
                 caller.check_open()?;
                 log::debug!("{}", self.name_server(error));
                 news = self.subscribe_again(within_lease())?;
                 heard = Instant::now();
                 self.slots.ask_all_again();
             }
-            progress.report(self, within_lease())?;
+            // Not twice in a row, so that this cannot spin.
+            is_subscribed = progress.report(self, within_lease())? || !is_subscribed;
         }
     }
 

@@ -18,7 +18,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::connection::{Connection, Terms};
+use self::connection::{Connection, Terms, is_full, is_refusal};
 use self::listener::Progress;
 use self::script::{Answer, CallId, Operation};
 use self::session::RedisSession;
@@ -77,7 +77,12 @@ fn join(session: &RedisSession, options: &StoreOptions, deadline: Deadline) -> R
     let terms = session.terms(caller, deadline);
     let subscription = caller.reach(&session.url.address, "Redis", deadline, |socket| {
         session.subscribe(Connection::log_in(socket, &session.url, terms)?, terms)
-    })?;
+    });
+    let subscription = match subscription {
+        // Redis 8 takes no subscription while it is full.
+        Err(error) if is_full(&error) => session.subscribe_again(terms)?,
+        outcome => outcome?,
+    };
     let (claim, mut backoff) = (claim(session, options), Backoff::default());
     loop {
         match session.invoke(&claim, CallId::default(), terms)? {
@@ -139,8 +144,14 @@ impl Redis {
             self.progress.report(session, terms)?;
         }
         let operation = translate::operation(request);
+        let outcome = |answer| {
+            if matches!(answer, Answer::Done(_)) && translate::is_write(request) {
+                session.keep_receipt(slot.call_id(false));
+            }
+            translate::outcome(request, answer)
+        };
         let cause = match self.converse(&operation, &slot, terms) {
-            Ok(answer) => return translate::outcome(request, answer),
+            Ok(answer) => return outcome(answer),
             Err(cause) => unanswered(cause, request),
         };
         let cut_short = matches!(cause.kind, Kind::Timeout | Kind::Closed);
@@ -150,8 +161,13 @@ impl Redis {
         // The wait is withdrawn. If it had just succeeded, that is its result.
         match self.undisturbed(&operation, slot.call_id(false), GRACE) {
             Ok(Answer::TimedOut(_)) if cause.kind == Kind::Closed => Err(cause),
-            Ok(answer) => translate::outcome(request, answer),
-            Err(_) => session.abandon(operation, slot, request, call).and(Err(cause)),
+            Ok(answer) => outcome(answer),
+            Err(_) => match session.abandon(operation, slot, request, call) {
+                Err(error) if is_refusal(&cause) => {
+                    Err(error.kind.error(format!("{error}. {cause}")))
+                }
+                abandoned => abandoned.and(Err(cause)),
+            },
         }
     }
 
@@ -171,9 +187,13 @@ impl Redis {
         }
     }
 
+    /// A Redis that is there, but takes no writes for now, gets as long as a reconnection would.
     fn tell(&self, operation: &Operation) {
-        if let Err(error) = self.undisturbed(operation, CallId::default(), LEAVE_TIMEOUT) {
-            log::info!("the store may not know of a shutdown: {error}");
+        let give_up = Deadline::after(self.session.url.reconnect_time.min(self.session.lease));
+        while let Err(error) = self.undisturbed(operation, CallId::default(), LEAVE_TIMEOUT) {
+            if error.kind != Kind::Timeout || !is_refusal(&error) || give_up.expired() {
+                return log::info!("the store may not know of a shutdown: {error}");
+            }
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use once_cell::sync::OnceCell;
 use redis::Value;
 
-use super::connection::{Connection, Terms, refusal};
+use super::connection::{Connection, Terms, is_full, is_refusal, refusal};
 use super::items::Items;
 use super::script::{self, Answer, CallId, Operation};
 use super::slots::CallSlots;
@@ -41,6 +41,8 @@ pub struct RedisSession {
     rank: Option<u32>,
     keys: Vec<String>,
     script_hash: OnceCell<String>,
+    /// The latest write that Redis confirmed. Each request checks that Redis still has it.
+    receipt: Mutex<CallId>,
     idle: Mutex<Vec<Connection>>,
     failure: Mutex<Option<Error>>,
 }
@@ -62,6 +64,7 @@ impl RedisSession {
             rank: (options.world_size > 0).then_some(options.rank),
             keys: script::keys_of(&options.job),
             script_hash: OnceCell::new(),
+            receipt: Mutex::default(),
             idle: Mutex::default(),
             failure: Mutex::default(),
         })
@@ -100,6 +103,10 @@ impl RedisSession {
         first
     }
 
+    pub fn keep_receipt(&self, write: CallId) {
+        *self.receipt.lock() = write;
+    }
+
     pub fn close_idle_connections(&self) {
         self.idle.lock().clear();
     }
@@ -122,23 +129,31 @@ impl RedisSession {
     }
 
     /// Repeats an attempt while Redis is out of reach. `Timeout` once the deadline has passed.
+    /// A full Redis renews leases, and so may stay full for ever: it gets one lease, and then `Limit`.
     fn persist<T>(&self, terms: Terms<'_>, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let mut backoff = Backoff::default();
         let give_up = terms.deadline.at_least(GRACE);
+        let give_up_if_full = give_up.min(Deadline::after(self.lease));
+        let mut refused = None;
         loop {
             let error = match attempt() {
                 Err(error) if error.kind != Kind::Closed => self.name_server(error),
                 outcome => return outcome,
             };
-            if !matches!(error.kind, Kind::Unreachable | Kind::PeerLost | Kind::Timeout) {
-                return Err(error);
-            }
+            // A Redis that is loading is slow too, and its words say more than its silence.
+            let error = refused.filter(|_| error.kind == Kind::Timeout).unwrap_or(error);
+            let (give_up, kind) = match error.kind {
+                Kind::Unreachable | Kind::PeerLost | Kind::Timeout => (give_up, Kind::Timeout),
+                _ if is_full(&error) => (give_up_if_full, Kind::Limit),
+                _ => return Err(error),
+            };
             log::debug!("{error}");
             // Whatever broke one connection has probably broken the others.
             self.close_idle_connections();
             if !terms.caller.pause(&mut backoff, give_up)? || give_up.expired() {
-                return Err(Kind::Timeout.error(error.to_string()));
+                return Err(kind.error(error.to_string()));
             }
+            refused = Some(error).filter(|it| it.kind == Kind::Unreachable && is_refusal(it));
         }
     }
 
@@ -157,7 +172,8 @@ impl RedisSession {
         command.arg(self.rank.map(|rank| rank.to_string()).unwrap_or_default());
         command.arg(self.job_id.get().map_or("", String::as_str));
         command.arg(call_id.slot).arg(call_id.serial).arg(call_id.may_wait);
-        command.arg(&operation.arguments);
+        let receipt = *self.receipt.lock();
+        command.arg(receipt.slot).arg(receipt.serial).arg(&operation.arguments);
 
         connection.send(&command, terms)?;
         let value = match connection.receive(terms.caller, || terms.limit())? {

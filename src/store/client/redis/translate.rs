@@ -66,6 +66,25 @@ pub fn operation(request: &Request<'_>) -> Operation {
     }
 }
 
+/// Whether the script has it in `once`, so that a success leaves a record in its slot.
+pub fn is_write(request: &Request<'_>) -> bool {
+    matches!(
+        request,
+        Request::Set { .. }
+            | Request::MultiSet { .. }
+            | Request::Add { .. }
+            | Request::Append { .. }
+            | Request::CompareSet { .. }
+            | Request::Delete { .. }
+            | Request::DeletePrefix { .. }
+            | Request::QueuePush { .. }
+            | Request::QueuePop { .. }
+            | Request::Arrive { .. }
+            | Request::Settle { .. }
+            | Request::Abort { .. }
+    )
+}
+
 fn reply(request: &Request<'_>, mut items: Items) -> Result<Reply> {
     Ok(match request {
         Request::Set { .. }

@@ -2,7 +2,7 @@
 -- A reply is a list: a word for the outcome, and then its items. Constants that are not defined
 -- here, and the sentences of `store/wording.rs`, are filled in by `source` in `mod.rs`.
 
-local JOB = KEYS[1]       -- string: the record of the job
+local JOB = KEYS[1]       -- string: the record of the job, and its inventory (see `damage.lua`)
 local VALUES = KEYS[2]    -- hash: key -> value
 local INDEX = KEYS[3]     -- sorted set: the keys, for listing by prefix
 local QUEUES = KEYS[4]    -- hash: the ends of each queue, and its items
@@ -18,7 +18,7 @@ local LEASES = KEYS[13]   -- sorted set: the connected ranks, by the end of thei
 local EVENTS = KEYS[14]   -- list: departures, losses and the abort
 
 -- A client is known by the channel on which it listens. Each of its calls that run at one time has
--- a slot, and a serial number that grows along that slot.
+-- a slot, and a serial number that grows along that slot. The receipt names its latest write.
 local request = {
   operation = ARGV[1],
   client = ARGV[2],
@@ -27,8 +27,10 @@ local request = {
   slot = ARGV[2] .. ' ' .. ARGV[5],
   serial = tonumber(ARGV[6]),
   may_wait = ARGV[7] == '1',
+  receipt_slot = ARGV[2] .. ' ' .. ARGV[8],
+  receipt_serial = tonumber(ARGV[9]),
 }
-local FIRST_ARGUMENT = 8
+local FIRST_ARGUMENT = 10
 
 local function arguments()
   return unpack(ARGV, FIRST_ARGUMENT)
@@ -56,13 +58,17 @@ local function now_ms()
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
-local packed_job = read('GET', JOB)
-local job = packed_job and cmsgpack.unpack(packed_job) or nil
+local job, inventory = cmsgpack.unpack(read('GET', JOB) or '')
 local job_changed = false
 
 local function note(field, value)
   job[field] = value
   job_changed = true
+end
+
+-- A Redis that is full lets a script add data only after another kind of write.
+local function allow_when_full()
+  read('PEXPIRE', JOB, job.expiry_ms)
 end
 
 local function next_number()

@@ -72,6 +72,13 @@ local function release(slot, call)
   end
 end
 
+-- Ends a call with no word to its client. The slot's record stays, since a receipt may name it.
+local function vacate(slot, call, serial)
+  allow_when_full()
+  release(slot, call)
+  save(CALLS, slot, { serial = serial, rank = call.rank, reply = { 'ok' } })
+end
+
 local function forget(slot)
   local call = load(CALLS, slot)
   if call then

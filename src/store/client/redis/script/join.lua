@@ -91,12 +91,46 @@ local function claim_rank(claim, now)
   end
 end
 
+-- The keys of a job that is over expire up to a heartbeat apart. True too if there are none.
+local function is_expiring(expiry_ms)
+  for _, key in ipairs(KEYS) do
+    if read('PTTL', key) > math.min(expiry_ms / 4, 5000) then
+      return false
+    end
+  end
+  return true
+end
+
+-- Whether what is left of a damaged job shows a run that is over, and that the claim cannot belong
+-- to. The claim would have started a new run anyway, so it misses nothing.
+local function starts_anew(claim)
+  for _, packed in ipairs(read('HVALS', MEMBERS)) do
+    local member = cmsgpack.unpack(packed)
+    if member.state == 'connected' and is_listening(member.client) then
+      return false
+    end
+  end
+  return read('HEXISTS', MEMBERS, request.rank) == 1 or read('EXISTS', LEASES) == 1
+    or job and (job.joined >= claim.world_size or job.lost or job.abort)
+end
+
 local function join()
   local expiry_ms, token, record = arguments()
-  if not job then
-    -- The other keys can outlive the record by a moment, or by longer if it was evicted.
+  local claim = cjson.decode(record)
+  if not job or job.damage or missing_key() then
+    local is_member = request.rank and not claim.transient
+    if not (is_expiring(job and job.expiry_ms or expiry_ms) or is_member and starts_anew(claim)) then
+      local advice = '. To start it afresh before it expires, delete ' .. JOB:sub(1, -4) .. '*'
+      return { 'peer_lost', damaged(find_damage()) .. advice }
+    end
     read('UNLINK', unpack(KEYS))
     new_record(request.client, 0, 0)
+    inventory = 0
+  end
+  -- Even if the claim is refused, so that the keys expire together.
+  job_changed = true
+  for _, key in ipairs(KEYS) do
+    written[key] = true
   end
   local now = now_ms()
   local is_repeat = request.rank and (load(MEMBERS, request.rank) or {}).client == request.client
@@ -106,7 +140,6 @@ local function join()
       return WRONG_TOKEN
     end
   elseif not is_repeat then
-    local claim = cjson.decode(record)
     claim.token = token
     local reply = make_room(claim)
     if reply then
@@ -115,8 +148,5 @@ local function join()
     claim_rank(claim, now)
   end
   note('expiry_ms', math.max(job.expiry_ms, tonumber(expiry_ms)))
-  for _, key in ipairs(KEYS) do
-    written[key] = true
-  end
   return { 'ok', job.id }
 end

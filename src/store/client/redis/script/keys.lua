@@ -150,7 +150,8 @@ function once.queue_push()
   local slot = waiting_for('item', name, 1)[1]
   while slot and not is_listening((client_of(slot))) do
     -- It may be dead. If it is not, it asks again when it has reconnected.
-    forget(slot)
+    local call = load(CALLS, slot)
+    vacate(slot, call, call.serial - 1)
     slot = waiting_for('item', name, 1)[1]
   end
   if slot then

@@ -126,7 +126,7 @@ end
 
 function repeatable.beat()
   local step, pause_ms = arguments()
-  -- First, because a Redis that is full lets a script add data only after another kind of write.
+  -- First, so that it also does what `allow_when_full` does.
   for _, key in ipairs(KEYS) do
     read('PEXPIRE', key, job.expiry_ms)
   end
@@ -146,7 +146,7 @@ function repeatable.beat()
     write('ZADD', LEASES, now + member.lease_ms, request.rank)
   end
   check_leases(now)
-  return { 'ok' }
+  return { 'ok', is_listening(request.client) and 1 or 0 }
 end
 
 function repeatable.leave()
@@ -161,6 +161,7 @@ end
 
 function repeatable.release_group()
   local id, member = tonumber((arguments())), load(MEMBERS, request.rank)
+  allow_when_full()
   for index = #member.groups, 1, -1 do
     if member.groups[index] == id then
       table.remove(member.groups, index)
@@ -205,6 +206,7 @@ function once.abort()
   if not job.abort then
     local rank = request.rank
     local why = say(ABORTED, rank and title(rank, load(MEMBERS, rank)) or LAUNCHER, printable)
+    allow_when_full()
     note('abort', { rank = rank, why = why, code = code, message = message })
     fail_rounds(job.abort)
     fail_waits(job.abort)

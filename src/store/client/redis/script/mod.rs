@@ -18,6 +18,7 @@ pub const PREFIX: &str = "pcoord:1:";
 const SOURCE: &str = concat!(
     include_str!("base.lua"),
     include_str!("calls.lua"),
+    include_str!("damage.lua"),
     include_str!("keys.lua"),
     include_str!("rounds.lua"),
     include_str!("members.lua"),

@@ -2,6 +2,7 @@
 
 local function give_up(call)
   local reply
+  allow_when_full()
   if call.round then
     reply = round_timed_out(call.round, call.place)
   elseif call.kind == 'members' then
@@ -28,11 +29,13 @@ local function serve()
   if request.operation == 'join' then
     return join()
   end
-  if not job or job.id ~= request.job_id then
-    return { 'gone', 'it no longer holds the job: it was restarted or flushed, or keys expired' }
-  end
-  if request.rank then
-    local member = load(MEMBERS, request.rank)
+  local member = request.rank and load(MEMBERS, request.rank)
+  -- Serial 0 is for requests that take no slot.
+  local call = request.serial > 0 and load(CALLS, request.slot)
+  local damage = find_damage(member, call) or job.id ~= request.job_id and JOB_GONE
+  if damage then
+    return { 'gone', damaged(damage) }
+  elseif request.rank then
     if not member or member.client ~= request.client then
       return { 'gone', 'this rank was given up as lost, and the job has gone on without it' }
     elseif member.state ~= 'connected' then
@@ -40,15 +43,15 @@ local function serve()
     end
   end
 
-  -- Serial 0 is for requests that take no slot.
-  local call = request.serial > 0 and load(CALLS, request.slot)
-  if call and call.serial == request.serial then
+  damage = find_lost_write(call)
+  if damage then
+    return { 'gone', damaged(damage) }
+  elseif call and call.serial == request.serial then
     return outcome(call)
   elseif call and call.serial > request.serial then
     return { 'invalid', 'this copy of a request came late, on a connection that was given up' }
   elseif call and (call.kind or call.result) then
-    release(request.slot, call)
-    save(CALLS, request.slot, { serial = call.serial, rank = call.rank, reply = { 'ok' } })
+    vacate(request.slot, call, call.serial)
   end
 
   local reply = (once[request.operation] or repeatable[request.operation])()
@@ -61,10 +64,5 @@ local function serve()
 end
 
 local reply = serve()
-if job_changed then
-  write('SET', JOB, cmsgpack.pack(job))
-end
-for key in pairs(written) do
-  read('PEXPIRE', key, job.expiry_ms)
-end
+commit()
 return reply
