@@ -11,7 +11,7 @@ static int share_id(pcoord_job_t *job) {
   const pcoord_job_info_t *me = pcoord_job_info(job);
   pcoord_store_t *store = pcoord_job_store(job);
 
-  // In a CUDA program: cudaSetDevice(me->local_rank), and ncclGetUniqueId on rank 0.
+  // In a CUDA program: cudaSetDevice(me->local_rank % visible_gpus), and ncclGetUniqueId on rank 0.
   unsigned char id[ID_BYTES] = {0};
   if (me->rank == 0 && getrandom(id, sizeof id, 0) != sizeof id) return pcoord_fail("no id");
   if (pcoord_store_broadcast(store, "id", 0, id, sizeof id, TIMEOUT_MS))

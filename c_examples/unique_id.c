@@ -27,7 +27,7 @@ static int share_id(pcoord_store_t *ranks, bool is_root, const char *whose) {
 }
 
 static int share_ids(pcoord_job_t *job) {
-  // Known before any CUDA call, so this is the place for cudaSetDevice(me->local_rank).
+  // The join made no CUDA call, so here is the place for cudaSetDevice(me->local_rank % gpu_count).
   const pcoord_job_info_t *me = pcoord_job_info(job);
   if (share_id(pcoord_job_store(job), me->rank == 0, "all ranks")) return 1;
 

@@ -454,7 +454,8 @@ typedef struct pcoord_job_options_t {
 typedef struct pcoord_job_info_t {
   uint32_t rank;
   uint32_t world_size;
-  // Among the ranks on this node: the usual choice of GPU.
+  // Distinct among the ranks on this node. The rank's GPU is this modulo cudaGetDeviceCount,
+  // since a launcher may show each rank only its own.
   uint32_t local_rank;
   uint32_t local_size;
   uint32_t node_rank;

@@ -36,7 +36,8 @@ unsafe impl Options for pcoord_job_options_t {
 pub struct pcoord_job_info_t {
     pub rank: u32,
     pub world_size: u32,
-    /// Among the ranks on this node: the usual choice of GPU.
+    /// Distinct among the ranks on this node. The rank's GPU is this modulo cudaGetDeviceCount,
+    /// since a launcher may show each rank only its own.
     pub local_rank: u32,
     pub local_size: u32,
     pub node_rank: u32,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{accepted, scripted_peer};
+use crate::Deadline;
 use crate::job::detect::{Placement, Variables, detect_among};
 use crate::job::join::pmi::Pmi;
 use crate::job::join::published::PublishedAddress;
@@ -13,8 +14,12 @@ pub fn run(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     if text.starts_with("cmd") {
         let (socket, _peer) = scripted_peer(input);
+        let pmi = Pmi(socket.into());
+        if text.starts_with("cmd=initack") {
+            assert!(accepted(pmi.introduce(1, Deadline::Never)).is_none_or(|size| size > 1));
+        }
         let offer = input.len().is_multiple_of(2).then_some("offer");
-        if let Some(value) = accepted(Pmi(socket).share("key", offer)) {
+        if let Some(value) = accepted(pmi.share("key", offer)) {
             assert!(text.contains(&format!("value={value}")) && !value.contains([' ', '\n']));
         }
     }

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use nix::net::if_::InterfaceFlags;
+use nix::net::if_::{InterfaceFlags, if_nametoindex};
 use nix::sys::socket::SockaddrStorage;
 
 use crate::error::Doing;
@@ -21,6 +21,28 @@ pub struct Interface {
     pub name: String,
     pub ip: IpAddr,
     prefix_len: u32,
+}
+
+impl Interface {
+    fn is_host_only(&self) -> bool {
+        HOST_ONLY_PREFIXES.iter().any(|prefix| self.name.starts_with(prefix))
+            || matches!(self.ip, IpAddr::V4(ip) if ip.is_link_local())
+    }
+
+    /// Nearly every interface has such an address, which reaches no further than its own link.
+    fn is_link_local(&self) -> bool {
+        matches!(self.ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+    }
+
+    /// Whether it has this address, with or without a zone, or is in this subnet.
+    fn is_within(&self, choice: &str) -> bool {
+        let (choice, zone) = choice.split_once('%').map_or((choice, None), |(a, b)| (a, Some(b)));
+        let is_zone = |zone: &str| {
+            zone == self.name || if_nametoindex(&*self.name).is_ok_and(|n| zone.parse() == Ok(n))
+        };
+        parse_subnet(choice).is_some_and(|(network, len)| in_subnet(self.ip, network, len))
+            && zone.is_none_or(is_zone)
+    }
 }
 
 /// The addresses of this host's interfaces that are up, the most promising first.
@@ -43,19 +65,25 @@ impl Interfaces {
         let has_default_route = |name: &str| {
             routes.lines().any(|route| route.split_whitespace().take(2).eq([name, "00000000"]))
         };
-        // Such an address means nothing without the number of an interface on the peer.
-        interfaces.retain(|each| !matches!(each.ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
-        interfaces.sort_by_key(|Interface { name, ip, .. }| {
-            let host_only = HOST_ONLY_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-                || matches!(ip, IpAddr::V4(ip) if ip.is_link_local());
-            (ip.is_loopback(), host_only, ip.is_ipv6(), !has_default_route(name))
+        interfaces.sort_by_key(|each @ Interface { name, ip, .. }| {
+            let reach = (ip.is_loopback(), each.is_host_only(), each.is_link_local());
+            (reach, ip.is_ipv6(), !has_default_route(name))
         });
         Self(interfaces)
     }
 
-    /// Those that another host might reach.
+    /// Those that another host might reach; a link-local one only for want of better.
     pub fn outward(&self) -> impl Iterator<Item = &Interface> {
-        self.0.iter().filter(|each| !each.ip.is_loopback())
+        let all = || self.0.iter().filter(|each| !each.ip.is_loopback());
+        let has_better = move |than: &Interface| {
+            all().any(|it| !it.is_link_local() && (it.name == than.name || !it.is_host_only()))
+        };
+        all().filter(move |each| !each.is_link_local() || !has_better(each))
+    }
+
+    /// Whether it is link-local and on several links, as with VLANs. A socket can bind only one.
+    pub fn is_ambiguous(&self, ip: IpAddr) -> bool {
+        self.0.iter().filter(|each| each.ip == ip && each.is_link_local()).count() > 1
     }
 
     pub fn has(&self, ip: IpAddr) -> bool {
@@ -67,10 +95,11 @@ impl Interfaces {
         found.unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
-    /// The address to bind in order to listen on all of them.
-    pub fn wildcard(&self) -> IpAddr {
+    /// The address to bind in order to listen on all that are outward.
+    pub fn wildcard(&self, needs_ipv6: bool) -> IpAddr {
         let any = |ipv6| self.outward().any(|each| each.ip.is_ipv6() == ipv6);
-        if any(true) && (!any(false) || tcp::is_dual_stack()) {
+        let needs_ipv6 = needs_ipv6 && self.0.iter().any(Interface::is_link_local);
+        if (needs_ipv6 || any(true)) && (!any(false) || tcp::is_dual_stack()) {
             Ipv6Addr::UNSPECIFIED.into()
         } else {
             Ipv4Addr::UNSPECIFIED.into()
@@ -86,13 +115,14 @@ impl Interfaces {
 
     /// The first match of a comma-separated list of interface names, addresses and subnets.
     pub fn select(&self, choices: &str) -> Result<IpAddr> {
-        let found = choices.split(',').map(str::trim).find_map(|choice| {
-            let subnet = parse_subnet(choice);
-            self.0.iter().find(|each| match subnet {
-                Some((network, prefix_len)) => in_subnet(each.ip, network, prefix_len),
-                None => each.name == choice,
-            })
-        });
+        let find = |matches: fn(&Interface, &str) -> bool| {
+            let mut choices = choices.split(',').map(str::trim);
+            choices.find_map(|choice| self.0.iter().find(|each| matches(each, choice)))
+        };
+        // An interface with only a link-local address is often one that nobody has set up.
+        let found =
+            find(|it, choice| it.is_within(choice) || it.name == choice && !it.is_link_local())
+                .or_else(|| find(|it, choice| it.name == choice));
         found.map(|each| each.ip).ok_or_else(|| {
             let all: Vec<_> =
                 self.0.iter().map(|each| format!("{} {}", each.name, each.ip)).collect();
@@ -136,14 +166,18 @@ mod tests {
     }
 
     fn gpu_node() -> Interfaces {
-        let interfaces = [
+        host_with([
             ("lo", "127.0.0.1", 8),
             ("docker0", "172.17.0.1", 16),
             ("ib0", "fe80::1", 64),
             ("ib0", "fd00::5", 64),
             ("ib0", "10.1.0.5", 16),
+            ("ib1", "fe80::2", 64),
             ("eth0", "192.168.0.5", 24),
-        ];
+        ])
+    }
+
+    fn host_with<const N: usize>(interfaces: [(&str, &str, u32); N]) -> Interfaces {
         let interfaces = interfaces.map(|(name, text, prefix_len)| Interface {
             name: name.into(),
             ip: ip(text),
@@ -156,6 +190,17 @@ mod tests {
     fn the_default_route_comes_first_and_container_bridges_last() {
         let offered: Vec<_> = gpu_node().outward().map(|each| each.ip.to_string()).collect();
         assert_eq!(offered, ["192.168.0.5", "10.1.0.5", "fd00::5", "172.17.0.1"]);
+    }
+
+    #[test]
+    fn a_link_local_address_is_offered_by_a_host_that_has_only_bridges_besides() {
+        let host = host_with([
+            ("docker0", "172.17.0.1", 16),
+            ("docker0", "fe80::d", 64),
+            ("eth0", "fe80::1", 64),
+        ]);
+        let offered: Vec<_> = host.outward().map(|each| each.ip).collect();
+        assert_eq!(offered, ["fe80::1", "172.17.0.1"].map(ip));
     }
 
     #[test]
@@ -173,6 +218,10 @@ mod tests {
             ("fd00::5", "fd00::5"),
             ("10.0.0.0/8", "10.1.0.5"),
             ("lo", "127.0.0.1"),
+            ("ib1", "fe80::2"),
+            ("ib1,eth0", "192.168.0.5"),
+            ("fe80::/10,eth0", "fe80::1"),
+            ("fe80::2%ib0,fe80::1%ib0", "fe80::1"),
         ] {
             assert_eq!(gpu_node().select(choices).unwrap(), ip(expected));
         }

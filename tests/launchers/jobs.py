@@ -23,6 +23,11 @@ LAUNCHER_VARIABLES = re.compile(
 )
 
 
+IS_ROOT = os.geteuid() == 0
+UNSHARE = ("unshare",) if IS_ROOT else ("unshare", "--map-root-user")
+NSENTER = ("nsenter",) if IS_ROOT else ("nsenter", "--user", "--preserve-credentials")
+
+
 class Command:
     """A running command. It and its process group are killed when the test ends."""
 
@@ -84,6 +89,12 @@ def reports_of(commands):
     return reports_in("".join(command.succeeds() for command in commands))
 
 
+def addresses_of(*commands):
+    """Those that the ranks of finished commands chose for their peers, under PCOORD_LOG=info."""
+    output = "".join(command.output for command in commands)
+    return sorted(re.findall(r"its address for peers is (\S+)", output))
+
+
 def column(reports, name):
     return [report[name] for report in reports]
 
@@ -108,6 +119,32 @@ class JobCase(unittest.TestCase):
 
     def start(self, *words, pass_fds=(), **variables):
         return Command(self, words, variables, pass_fds=pass_fds, cwd=self.folder)
+
+    def linked_hosts(self):
+        """Two hosts with only link-local IPv6: fe80::a on `near`, and fe80::b on `far`. Each also
+        has an earlier link that leads nowhere. Returns the words that run a command on each."""
+        script = """set -e; PATH=$PATH:/usr/sbin:/sbin
+            on() { nsenter --net=/proc/$host/ns/net "$@"; }
+            link() {
+                on ip link set $1 addrgenmode none
+                on ip addr add $2/64 dev $1 nodad
+                on ip link set $1 up
+            }
+            mkfifo ready
+            unshare --net sh -c 'echo >ready; exec sleep infinity' &
+            read -r _ <ready
+            for host in $$ $!; do
+                on ip link set lo up
+                on ip link add dead type veth peer name end
+                on ip link set end addrgenmode none up
+                link dead fe80::dead
+            done
+            ip link add near index 20 type veth peer name far index 30 netns $!
+            host=$$; link near fe80::a
+            host=$!; link far fe80::b
+            echo hosts $$ $!; wait"""
+        pids = self.start(*UNSHARE, "--net", "sh", "-c", script).await_text("hosts").split()[1:]
+        return [(*NSENTER, "--net", "--target", pid) for pid in pids]
 
     def setUp(self):
         folder = tempfile.TemporaryDirectory()

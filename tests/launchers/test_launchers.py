@@ -252,6 +252,12 @@ class Others(PlainCase):
             silent.fails("TIMEOUT", "not every rank has called")
         self.start(RANK, "join", **hydra).fails("INVALID", r"PMI_FD=\d+ is not an open socket")
 
+    def test_a_closed_or_silent_pmi_port_is_named(self):
+        hydra = {"PMI_ID": 0, "MPI_LOCALNRANKS": 1, "PMI_PORT": f"127.0.0.1:{self.port}"}
+        self.start(RANK, "join", **hydra).fails("UNREACHABLE", "PMI_PORT.*nothing is listening")
+        with socket.create_server(("127.0.0.1", self.port)):
+            self.start(RANK, "join=0", **hydra).fails("TIMEOUT", "PMI_PORT.*did not answer")
+
     def test_pcoord_fail_writes_torchrun_s_error_file_whole(self):
         path, message = self.folder / "error.json", 'no "data"\n\\ here'
         self.start(RANK, f"fail={message}", TORCHELASTIC_ERROR_FILE=path).fails()

@@ -1,15 +1,21 @@
 //! Hydra, the `mpiexec` of MPICH and its relatives.
 
 use super::placement::position;
-use super::{Launch, Launcher, Placement, PmiServer, Variables, plain, pmi_carrier, slurm};
+use super::{
+    Carrier, Launch, Launcher, Placement, PmiServer, Variables, plain, pmi_carrier, slurm,
+};
 use crate::Result;
+use crate::net::Address;
 
 const WORLD: [&str; 2] = ["PMI_RANK", "PMI_SIZE"];
 const LOCAL: [&str; 2] = ["MPI_LOCALRANKID", "MPI_LOCALNRANKS"];
+/// With `-pmi-port`, in place of `WORLD` and `PMI_FD`.
+const PORT: &str = "PMI_PORT";
+const ID: &str = "PMI_ID";
 
 pub(super) static LAUNCHER: Launcher = Launcher {
     name: "hydra",
-    variables: &[WORLD[0], WORLD[1], LOCAL[0], LOCAL[1], "PMI_FD"],
+    variables: &[WORLD[0], WORLD[1], LOCAL[0], LOCAL[1], "PMI_FD", PORT, ID],
     world: WORLD,
     sign,
     read,
@@ -22,6 +28,10 @@ fn sign(variables: &Variables) -> Option<&'static str> {
 }
 
 fn read(variables: &Variables) -> Result<Launch> {
+    // With a PMI_JOBID, the other variables are those that srun gave to Hydra's own daemons.
+    if variables.has(PORT) && (!variables.has(WORLD[0]) || variables.has("PMI_JOBID")) {
+        return read_port(variables);
+    }
     let placement =
         Placement::checked(variables, WORLD, position(variables, LOCAL)?, (None, None))?;
     let carrier = pmi_carrier(variables, PmiServer::Hydra)?;
@@ -30,4 +40,16 @@ fn read(variables: &Variables) -> Result<Launch> {
         known_address = known_address.map_err(|error| error.context("PMI_FD is not set"));
     }
     Ok(Launch { placement, identity: "hydra".into(), carrier, known_address })
+}
+
+fn read_port(variables: &Variables) -> Result<Launch> {
+    variables.require(&[PORT, ID])?;
+    let address = Address::parse(variables.text(PORT)?).map_err(|error| error.context(PORT))?;
+    let placement = Placement::of_unknown_size(variables.number(ID)?, position(variables, LOCAL)?)?;
+    Ok(Launch {
+        placement,
+        identity: "hydra".into(),
+        carrier: Some(Carrier::PmiPort(address)),
+        known_address: plain::known_address(variables, &placement),
+    })
 }

@@ -68,6 +68,8 @@ pub enum Carrier {
         descriptor: i32,
         server: PmiServer,
     },
+    /// Hydra listens here, and tells the world size only to a rank that calls.
+    PmiPort(Address),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,14 +1,18 @@
 //! A rank's place in its job, as far as a launcher's variables give it.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use super::variables::{Number, Variables};
 use crate::{Result, bail};
+
+/// Stands for a world size that the launcher has yet to be asked for.
+const UNKNOWN_SIZE: u32 = u32::MAX;
 
 /// What is `None` is worked out when the ranks meet, which gives a `Placement<u32>`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Placement<Count = Option<u32>> {
     pub rank: u32,
+    #[serde(serialize_with = "null_if_unknown")]
     pub world_size: u32,
     pub local_rank: Count,
     pub local_size: Count,
@@ -18,6 +22,10 @@ pub struct Placement<Count = Option<u32>> {
     pub attempt: u32,
     /// Restarts of this rank alone.
     pub restarts: u32,
+}
+
+fn null_if_unknown<S: Serializer>(size: &u32, out: S) -> Result<S::Ok, S::Error> {
+    Some(size).filter(|&&size| size != UNKNOWN_SIZE).serialize(out)
 }
 
 /// An index and the count that it must be below.
@@ -47,7 +55,20 @@ impl Placement {
         node: Position,
     ) -> Result<Self> {
         variables.require(&world)?;
-        let (rank, world_size) = (variables.number(world[0])?, variables.number(world[1])?);
+        Self::of_numbers(variables.number(world[0])?, variables.number(world[1])?, local, node)
+    }
+
+    pub(super) fn of_unknown_size(rank: Number, local: Position) -> Result<Self> {
+        let size = Number { name: "the largest world size", value: UNKNOWN_SIZE };
+        Self::of_numbers(rank, size, local, (None, None))
+    }
+
+    fn of_numbers(
+        rank: Number,
+        world_size: Number,
+        local: Position,
+        node: Position,
+    ) -> Result<Self> {
         let all = Some(world_size);
         for position in [(Some(rank), all), local, node, (local.0, all), (node.0, all)] {
             if let (Some(index), Some(count)) = position
@@ -77,6 +98,10 @@ impl Placement {
             node_count: value(node.1),
             ..Self::default()
         })
+    }
+
+    pub fn known_size(&self) -> Option<u32> {
+        Some(self.world_size).filter(|&size| size != UNKNOWN_SIZE)
     }
 
     pub fn is_stated_in_full(&self) -> bool {

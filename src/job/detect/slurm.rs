@@ -1,9 +1,12 @@
 //! Slurm's `srun`. Only a step's variables count: the others describe the whole allocation.
 
+use std::collections::HashMap;
+
 use super::variables::Number;
 use super::{
     Carrier, KnownAddress, Launch, Launcher, Placement, PmiServer, Variables, pmi_carrier,
 };
+use crate::net::Address;
 use crate::slurm_lists;
 use crate::text::quoted;
 use crate::{Result, bail};
@@ -17,6 +20,7 @@ const TASKS_PER_NODE: &str = "SLURM_STEP_TASKS_PER_NODE";
 const NODE: &str = "SLURM_NODEID";
 const NODES: &str = "SLURM_STEP_NUM_NODES";
 const HOSTS: &str = "SLURM_STEP_NODELIST";
+const NODE_NAME: &str = "SLURMD_NODENAME";
 const REQUEUES: &str = "SLURM_RESTART_COUNT";
 
 /// Numbers from here up stand for the batch script, salloc's shell and the like.
@@ -24,7 +28,19 @@ const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
 pub(super) static LAUNCHER: Launcher = Launcher {
     name: "slurm",
-    variables: &[JOB, STEP, RANK, TASKS, LOCAL_RANK, TASKS_PER_NODE, NODE, NODES, HOSTS, REQUEUES],
+    variables: &[
+        JOB,
+        STEP,
+        RANK,
+        TASKS,
+        LOCAL_RANK,
+        TASKS_PER_NODE,
+        NODE,
+        NODES,
+        HOSTS,
+        NODE_NAME,
+        REQUEUES,
+    ],
     world: [RANK, TASKS],
     sign,
     read,
@@ -45,6 +61,7 @@ pub struct Step<'a> {
     variables: &'a Variables,
     pub job: u32,
     pub number: u32,
+    /// This node's place in `hosts`.
     pub node: Option<Number>,
     pub nodes: Number,
     pub tasks: Number,
@@ -57,33 +74,95 @@ impl<'a> Step<'a> {
             return Ok(None);
         }
         let nodes = variables.number(NODES)?;
-        Ok(Some(Self {
+        let mut step = Self {
             variables,
             job: variables.number_or_zero(JOB)?,
             number: variables.number_or_zero(STEP)?,
             node: variables.optional_number(NODE)?,
             nodes,
             tasks: variables.optional_number(TASKS)?.unwrap_or(nodes),
-        }))
+        };
+        step.node = step.own_place(&step.hosts().unwrap_or_default()).or(step.node);
+        Ok(Some(step))
     }
 
     pub fn name(&self) -> String {
         format!("{}.{}", self.job, self.number)
     }
 
+    /// Node 0 first. Slurm numbers a heterogeneous step's nodes by component, yet lists them sorted.
+    /// Only a heterogeneous job names its components: without them, the list's order must do.
     pub fn hosts(&self) -> Result<Vec<String>> {
+        let mut components = HashMap::new();
+        for number in 0.. {
+            let list = |word| self.variables.get(&format!("SLURM_JOB_NODELIST_{word}_{number}"));
+            let Some(list) = list("HET_GROUP").or(list("PACK_GROUP")) else { break };
+            for host in slurm_lists::expand(list).unwrap_or_default() {
+                components.entry(host).or_insert(number);
+            }
+        }
+        let mut hosts = self.listed_hosts()?;
+        hosts.sort_by_key(|host| components.get(host));
+        Ok(hosts)
+    }
+
+    /// In the order of `TASKS_PER_NODE`.
+    fn listed_hosts(&self) -> Result<Vec<String>> {
         let hosts = self.variables.get(HOSTS).map_or(Ok(Vec::new()), slurm_lists::expand);
         hosts.map_err(|error| error.context(HOSTS))
     }
+
+    fn own_place(&self, hosts: &[String]) -> Option<Number> {
+        let name = self.variables.get(NODE_NAME)?;
+        let index = hosts.iter().position(|host| host == name)?;
+        let place = Number { name: "the place of SLURMD_NODENAME", value: index as u32 };
+        (hosts.len() == self.nodes.value as usize).then_some(place)
+    }
+}
+
+/// `MASTER_ADDR` and `MASTER_PORT`. A step can meet without them, and they may be left over or meant
+/// for another library, so they are tried first and never relied on.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Master {
+    pub host: Option<String>,
+    pub port: Option<u16>,
+}
+
+impl Master {
+    /// Adds to `reasons` why a value is of no use.
+    pub fn read(variables: &Variables, reasons: &mut Vec<String>) -> Self {
+        let mut ignore = |error| reasons.push(format!("{error}, so it is not used"));
+        let host = master_host(variables).and_then(|host| {
+            let checked = Address::new(host, 0).map_err(|error| error.context("MASTER_ADDR"));
+            checked.map(|address| address.host()).map_err(&mut ignore).ok()
+        });
+        let port = variables.has("MASTER_PORT").then(|| variables.port("MASTER_PORT"));
+        Self { host, port: port.and_then(|port| port.map_err(ignore).ok()) }
+    }
+}
+
+/// Without a zone, since srun gives every node the same text.
+fn master_host(variables: &Variables) -> Option<&str> {
+    variables.get("MASTER_ADDR")?.trim().trim_start_matches('[').split(['%', ']']).next()
+}
+
+/// The node that `MASTER_ADDR` names, with or without a domain; or else node 0.
+fn serving_node(variables: &Variables, hosts: &[String]) -> usize {
+    let master = master_host(variables).unwrap_or_default();
+    let is_named = |host: &String| {
+        master.strip_prefix(host).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    };
+    hosts.iter().position(is_named).unwrap_or(0)
 }
 
 fn read(variables: &Variables) -> Result<Launch> {
     variables.require(&[JOB, STEP, RANK, TASKS, LOCAL_RANK, TASKS_PER_NODE, NODE, NODES, HOSTS])?;
-    let Some(step @ Step { node: Some(node), nodes, .. }) = Step::read(variables)? else {
+    let Some(step @ Step { node: Some(place), nodes, .. }) = Step::read(variables)? else {
         bail!(Invalid, "{STEP}={} is not a step that srun starts", quoted(variables.text(STEP)?));
     };
-    let local_rank = variables.number(LOCAL_RANK)?;
-    let local = (Some(local_rank), local_size(variables, node, nodes)?);
+    let (local_rank, node) = (variables.number(LOCAL_RANK)?, variables.number(NODE)?);
+    let listed = step.own_place(&step.listed_hosts().unwrap_or_default()).unwrap_or(node);
+    let local = (Some(local_rank), local_size(variables, listed, nodes)?);
     let placement = Placement {
         attempt: variables.number_or_zero(REQUEUES)?,
         ..Placement::checked(variables, LAUNCHER.world, local, (Some(node), Some(nodes)))?
@@ -92,20 +171,23 @@ fn read(variables: &Variables) -> Result<Launch> {
     // A requeued job keeps its job and step numbers.
     let identity = format!("slurm/{cluster}/{}/{}", step.name(), placement.attempt);
 
-    let mut hosts = Vec::new();
+    let (mut hosts, mut server) = (Vec::new(), 0);
     if nodes.value > 1 {
         hosts = step.hosts()?;
         if hosts.len() < nodes.value as usize {
             bail!(Invalid, "{HOSTS}={} contradicts {nodes}", quoted(variables.text(HOSTS)?));
         }
-        hosts.truncate(1);
-        // For clusters whose node names are not host names. The identity rejects a wrong guess.
-        hosts.extend(variables.get("MASTER_ADDR").filter(|name| *name != hosts[0]).map(Into::into));
+        server = serving_node(variables, &hosts[..nodes.value as usize]);
+        hosts = vec![hosts.swap_remove(server)];
     }
-    // Rank 0 need not be on the first host.
-    let hosted_here = node.value == 0 && local_rank.value == 0;
+    // Rank 0 need not be on that node.
+    let hosted_here = place.value as usize == server && local_rank.value == 0;
     let known_address = Ok(KnownAddress { hosts, port: None, hosted_here });
-    Ok(Launch { placement, identity, carrier: carrier(variables, &step.name())?, known_address })
+    // Slurm's PMIx daemons confuse the two orders too, and then kill the step.
+    let is_reordered = step.hosts().ok() != step.listed_hosts().ok();
+    let carrier =
+        carrier(variables, &step.name())?.filter(|it| *it != Carrier::Pmix || !is_reordered);
+    Ok(Launch { placement, identity, carrier, known_address })
 }
 
 fn local_size(variables: &Variables, node: Number, nodes: Number) -> Result<Option<Number>> {

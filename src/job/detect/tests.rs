@@ -129,6 +129,51 @@ fn the_first_task_of_the_first_host_hosts_whatever_its_rank() {
     assert_eq!((cyclic.local_rank, cyclic.local_size), (Some(2), Some(3)));
 }
 
+/// Task 0 of `srun -n3 -w n03 A : -n2 -w n[01-02] B`.
+const HETEROGENEOUS: &str = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=5 \
+    SLURM_LOCALID=0 SLURM_NODEID=0 SLURMD_NODENAME=n03 SLURM_STEP_NUM_NODES=3 \
+    SLURM_STEP_TASKS_PER_NODE=1(x2),3 SLURM_STEP_NODELIST=n[01-03]";
+
+#[test]
+fn a_heterogeneous_step_s_node_0_is_the_first_of_its_hosts() {
+    for (components, first, place) in [
+        ("SLURM_JOB_NODELIST_HET_GROUP_0=n03 SLURM_JOB_NODELIST_HET_GROUP_1=n[01-02]", "n03", 0),
+        (
+            "SLURM_JOB_NODELIST_PACK_GROUP_0=n[03-04] SLURM_JOB_NODELIST_PACK_GROUP_1=n[01-02]",
+            "n03",
+            0,
+        ),
+        ("", "n01", 2),
+    ] {
+        let variables = variables(&[HETEROGENEOUS, components]);
+        let step = slurm::Step::read(&variables).unwrap().unwrap();
+        assert_eq!((&*step.hosts().unwrap()[0], step.node.unwrap().value), (first, place));
+        let Launch { placement, known_address, .. } = found(&[HETEROGENEOUS, components]).launch;
+        assert_eq!((placement.local_size, placement.node_rank), (Some(3), Some(0)));
+        assert_eq!(known_address.unwrap().hosted_here, place == 0);
+    }
+}
+
+#[test]
+fn the_node_that_master_addr_names_serves_a_step() {
+    for (master, host) in [("n02", "n02"), ("n02.site", "n02"), ("n021", "n01"), ("old", "n01")] {
+        let known = known_address(&[SRUN, &format!("MASTER_ADDR={master}")]);
+        assert_eq!((&*known.hosts[0], known.hosted_here), (host, host == "n02"));
+    }
+}
+
+#[test]
+fn hydra_s_port_gives_a_rank_and_no_size() {
+    let port = "PMI_PORT=n01:5 PMI_ID=2 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1";
+    for outer in ["", "PMI_RANK=1 PMI_SIZE=2 PMI_FD=9 PMI_JOBID=7.0"] {
+        let Launch { placement, carrier, .. } = found(&[outer, port]).launch;
+        assert_eq!((placement.rank, placement.known_size()), (2, None));
+        assert_eq!(carrier, Some(Carrier::PmiPort(Address::parse("n01:5").unwrap())));
+    }
+    assert_refused(&[port, "PMI_ID="], &["PMI_PORT is set, but PMI_ID is not"]);
+    assert_refused(&[port, "PMI_PORT=n01"], &["PMI_PORT", "no port"]);
+}
+
 #[test]
 fn neither_the_allocation_nor_the_launcher_s_host_is_where_ranks_meet() {
     let others =

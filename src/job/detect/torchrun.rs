@@ -25,7 +25,13 @@ fn sign(variables: &Variables) -> Option<&'static str> {
 fn read(variables: &Variables) -> Result<Launch> {
     variables.require(&["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"])?;
     let attempt = variables.number_or_zero(RESTART_COUNT)?;
-    let placement = Placement { attempt, ..plain::placement(variables)? };
+    let mut placement = Placement { attempt, ..plain::placement(variables)? };
+    if may_be_virtual(variables, &placement) {
+        // Each agent's ranks are consecutive, and the first agent's start at 0.
+        let is_first =
+            placement.node_rank == Some(0) && Some(placement.rank) < placement.local_size;
+        placement.local_rank = is_first.then_some(placement.rank);
+    }
     let master = plain::master(variables)?;
     // Neither the restart count nor the master's name: nodes may disagree on both.
     let run = variables.get(RUN_ID).unwrap_or_default();
@@ -36,4 +42,11 @@ fn read(variables: &Variables) -> Result<Launch> {
     let carrier =
         (variables.get(USE_AGENT_STORE) == Some("True")).then_some(Carrier::Agent(master));
     Ok(Launch { placement, identity, carrier, known_address: Ok(known_address) })
+}
+
+/// `--virtual-local-rank` shows each rank one GPU, and gives them all a `LOCAL_RANK` of 0.
+fn may_be_virtual(variables: &Variables, placement: &Placement) -> bool {
+    placement.local_rank == Some(0)
+        && placement.local_size > Some(1)
+        && variables.get("CUDA_VISIBLE_DEVICES").is_some_and(|gpus| !gpus.contains(','))
 }

@@ -1,6 +1,6 @@
 //! Following the plan as far as this rank's own connection to the job's store.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::host::{Host, Site};
 use super::plan::{Plan, Route};
@@ -36,15 +36,16 @@ impl JobConnection {
         Ok(Self::new(Store::connect(address, &member, deadline)?, member.token))
     }
 
-    fn hosting(plan: &Plan, site: Site, ip: IpAddr) -> Result<Self> {
+    fn hosting(plan: &Plan, site: Site, at: SocketAddr) -> Result<Self> {
         let token = site.member.token.clone();
-        let host = Host::start(plan, site, ip)?;
+        let host = Host::start(plan, site, at)?;
         let connection = Self::new(host.store.clone(), token);
         Ok(Self { host: Some(host), ..connection })
     }
 
-    fn found(site: Site, hosts: &[String], deadline: Deadline) -> Result<Self> {
-        let (store, address) = site.search(hosts, deadline)?;
+    fn found(plan: &Plan, site: Site, hosts: &[String], deadline: Deadline) -> Result<Self> {
+        let all = with_master_host(plan, hosts);
+        let (store, address) = site.search(&all, all != hosts, deadline)?;
         Ok(Self { dialled: Some(address.ip()), ..Self::new(store, site.member.token) })
     }
 }
@@ -61,6 +62,19 @@ pub fn to_job(plan: &Plan, route: Route, deadline: Deadline) -> Result<JobConnec
         Route::KnownAddress(known) => at_known_address(plan, &known, deadline),
         Route::Unguided => bail!(Internal, "there is no route to the job, and no outside store"),
     }
+}
+
+/// `MASTER_ADDR` comes first, since it may name a faster network. The identity rejects a wrong one.
+pub fn with_master_host(plan: &Plan, hosts: &[String]) -> Vec<String> {
+    let master = plan.master.host.as_ref().filter(|_| !plan.placement.is_on_one_node());
+    master.into_iter().chain(hosts.iter().filter(|&host| Some(host) != master)).cloned().collect()
+}
+
+/// Every interface, in a family that suits each address that the other ranks may have been given.
+fn wildcard(plan: &Plan, hosts: &[String], interfaces: &Interfaces) -> SocketAddr {
+    let needs_ipv6 = plan.chosen_ip.is_some_and(|ip| ip.is_ipv6())
+        || with_master_host(plan, hosts).iter().any(|host| host.contains(':'));
+    (interfaces.wildcard(needs_ipv6), 0).into()
 }
 
 /// The addresses that a serving rank offers.
@@ -90,8 +104,11 @@ fn serve(
             addresses: offered_addresses(plan, &interfaces),
         },
     };
-    let ip = if let [only] = published.addresses[..] { only } else { interfaces.wildcard() };
-    let connection = JobConnection::hosting(plan, Site::published(plan, &published), ip)?;
+    let at = match published.addresses[..] {
+        [only] if !interfaces.is_ambiguous(only) => (only, 0).into(),
+        _ => wildcard(plan, &[], &interfaces),
+    };
+    let connection = JobConnection::hosting(plan, Site::published(plan, &published), at)?;
     published.port = connection.host.as_ref().map_or(0, |host| host.server.local_addr().port());
     Ok((connection, published))
 }
@@ -107,7 +124,7 @@ fn find_published(
     Interfaces::of_this_host()?.sort_by_nearness(&mut published.addresses);
     let hosts: Vec<_> = published.addresses.iter().map(IpAddr::to_string).collect();
     let limit = deadline.min(Deadline::within(is_fresh.then_some(TIME_TO_REACH_A_LIVE_STORE)));
-    let found = JobConnection::found(Site::published(plan, &published), &hosts, limit);
+    let found = JobConnection::found(plan, Site::published(plan, &published), &hosts, limit);
     found.map_err(|error| match error.kind {
         Kind::Unreachable => error.context(format_args!(
             "rank 0 has gone, or none of its addresses can be reached ({} chooses one)",
@@ -148,17 +165,24 @@ fn through_agent(plan: &Plan, agent: &Address, deadline: Deadline) -> Result<Job
 }
 
 /// A name may be an alias, or resolve to loopback on its own host alone, so it gets every interface.
-pub fn known_ip(known: &KnownAddress, interfaces: &Interfaces) -> IpAddr {
-    match &known.hosts[..] {
-        [] => interfaces.loopback(),
-        [only] if only == "localhost" => interfaces.loopback(),
-        [only] => {
-            let own =
-                only.parse().ok().filter(|ip: &IpAddr| ip.is_loopback() || interfaces.has(*ip));
-            own.unwrap_or_else(|| interfaces.wildcard())
-        }
-        _ => interfaces.wildcard(),
-    }
+/// It is never looked up, so it may also resolve late. The port is left 0.
+pub fn listening_address(plan: &Plan, known: &KnownAddress, interfaces: &Interfaces) -> SocketAddr {
+    let can_bind = |address: SocketAddr| {
+        let (ip, has_zone) =
+            (address.ip(), matches!(address, SocketAddr::V6(it) if it.scope_id() != 0));
+        ip.is_loopback() || interfaces.has(ip) && (has_zone || !interfaces.is_ambiguous(ip))
+    };
+    let loopback = SocketAddr::new(interfaces.loopback(), 0);
+    let exact = match &with_master_host(plan, &known.hosts)[..] {
+        [] => Some(loopback),
+        [only] if only == "localhost" => Some(loopback),
+        [only] => match Address::new(only, 0) {
+            Ok(Address::Numeric(address)) if can_bind(address) => Some(address),
+            _ => None,
+        },
+        _ => None,
+    };
+    exact.unwrap_or_else(|| wildcard(plan, &known.hosts, interfaces))
 }
 
 fn at_known_address(
@@ -168,14 +192,16 @@ fn at_known_address(
 ) -> Result<JobConnection> {
     let (interfaces, site) = (Interfaces::of_this_host()?, Site::known(plan, known));
     if known.hosted_here {
-        return JobConnection::hosting(plan, site, known_ip(known, &interfaces));
+        return JobConnection::hosting(plan, site, listening_address(plan, known, &interfaces));
     }
     let hosts = match &known.hosts[..] {
         [] => vec![interfaces.loopback().to_string()],
         hosts => hosts.to_vec(),
     };
-    JobConnection::found(site, &hosts, deadline).map_err(|error| match plan.launcher {
-        "slurm" => error.context("joining the store of the first task on the step's first node"),
+    JobConnection::found(plan, site, &hosts, deadline).map_err(|error| match plan.launcher {
+        "slurm" => {
+            error.context(format_args!("joining the store of the first task on {}", hosts[0]))
+        }
         _ => error.context("joining the store of rank 0"),
     })
 }
@@ -217,10 +243,11 @@ fn outside(plan: &Plan, route: Route, address: &str, deadline: Deadline) -> Resu
 
 /// Whatever would have kept two jobs apart without an outside store keeps their exchanges apart.
 fn exchange_name(plan: &Plan, known: &KnownAddress) -> String {
-    let is_local = |host: &&String| {
-        *host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-    };
-    let host = known.hosts.first().filter(|host| !is_local(host)).cloned();
+    let is_local =
+        |host: &&str| *host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    // Each host has its own number for a zone.
+    let host = known.hosts.first().and_then(|host| host.split('%').next());
+    let host = host.filter(|host| !is_local(host)).map(str::to_owned);
     let host = host.unwrap_or_else(|| format!("{:016x}", rank_nodes::node_id()));
     format!("{}/{host}/{}", plan.identity, known.port.unwrap_or_default())
 }

@@ -44,7 +44,7 @@ struct Findings {
 impl Explanation {
     pub fn of_this_process() -> Self {
         let variables = Variables::of_this_process();
-        let findings = Plan::new(&variables, None).and_then(|(plan, route)| {
+        let findings = Plan::new(&variables, None, None).and_then(|(plan, route)| {
             let interfaces = Interfaces::of_this_host()?;
             let addresses = connect::offered_addresses(&plan, &interfaces);
             Ok(Findings {
@@ -115,9 +115,10 @@ fn describe_known_address(plan: &Plan, known: &KnownAddress, interfaces: &Interf
         [only] => format!("port {only}"),
         several => format!("the first free port of {}", several.join(", ")),
     };
-    match (known.hosted_here, &known.hosts[..]) {
+    match (known.hosted_here, &connect::with_master_host(plan, &known.hosts)[..]) {
         (true, _) => {
-            format!("served by this rank on {}, at {ports}", connect::known_ip(known, interfaces))
+            let ip = connect::listening_address(plan, known, interfaces).ip();
+            format!("served by this rank on {ip}, at {ports}")
         }
         (false, []) => format!("served by another rank on this node, at {ports}"),
         (false, hosts) => format!("served by another rank on {}, at {ports}", hosts.join(" or ")),
@@ -140,7 +141,14 @@ fn notes(plan: &Plan) -> Vec<String> {
     let is_pinned = plan.launcher == "openmpi" && cpus <= 2;
     let pinned =
         format!("this rank may use {cpus} CPUs: mpirun pins ranks unless given --bind-to none");
-    is_pinned.then_some(pinned).into_iter().collect()
+    let uses_master_port = plan.outside.is_none() && plan.chosen_port.is_none();
+    let master = plan.master.port.filter(|_| uses_master_port).map(|port| {
+        format!(
+            "the store takes MASTER_PORT={port} if that is free and the program has not loaded \
+             PyTorch; {PORT} moves it"
+        )
+    });
+    is_pinned.then_some(pinned).into_iter().chain(master).collect()
 }
 
 impl fmt::Display for Explanation {
@@ -157,7 +165,7 @@ impl fmt::Display for Explanation {
             let given = &found.placement;
             row("launcher", found.launcher)?;
             found.reasons.iter().try_for_each(|reason| row("why", reason))?;
-            row("rank", &position(Some(given.rank), Some(given.world_size)))?;
+            row("rank", &position(Some(given.rank), given.known_size()))?;
             row("local rank", &position(given.local_rank, given.local_size))?;
             row("node", &position(given.node_rank, given.node_count))?;
             row("attempt", &given.attempt.to_string())?;

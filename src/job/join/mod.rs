@@ -6,6 +6,7 @@ mod host;
 mod plan;
 pub(crate) mod pmi;
 mod pmi_exchange;
+mod pmi_port;
 pub(crate) mod published;
 mod rank_nodes;
 mod search;
@@ -17,7 +18,7 @@ use std::time::Duration;
 use connect::JobConnection;
 pub use explain::Explanation;
 use plan::Plan;
-use rank_nodes::RankNodes;
+use rank_nodes::{RankNodes, Unnumbered};
 
 use super::Job;
 use super::detect::{Placement, Variables, error_file};
@@ -34,7 +35,7 @@ impl Job {
     /// Returns once every rank has joined. `store` overrides `PCOORD_STORE` and the launcher's.
     pub fn join(store: Option<&str>, deadline: Deadline) -> Result<Self> {
         error_file::forward_failures();
-        let (plan, route) = Plan::new(&Variables::of_this_process(), store)?;
+        let (plan, route) = Plan::new(&Variables::of_this_process(), store, Some(deadline))?;
         let (launcher, Placement { rank, world_size, .. }) = (plan.launcher, plan.placement);
         log::info!("the launcher is {launcher}: {}", plan.reasons.join("; "));
         let of_this_rank =
@@ -95,7 +96,13 @@ fn form(
         let info = RankNodes::default().complete(given);
         return Ok((info, host_ip(plan, store, info.node_count == 1, None)?));
     }
+    let unnumbered = match plan.launcher {
+        "torchrun" => Unnumbered::enter(store, given, deadline)?,
+        _ => None,
+    };
     let nodes = RankNodes::gather(store, given.attempt, host.is_some(), deadline)?;
+    let counted = unnumbered.map(|ranks| ranks.local_rank(store, deadline)).transpose()?;
+    let given = &Placement { local_rank: given.local_rank.or(counted), ..*given };
     let proven = nodes.proven_address(store, *dialled, deadline)?;
     Ok((nodes.complete(given), host_ip(plan, store, nodes.is_one_node(), proven)?))
 }

@@ -1,15 +1,19 @@
-//! How this rank will find its job, decided from the environment before anything is opened.
+//! How this rank will find its job, decided from what the launcher says.
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 use super::pmi_exchange::PmiChannel;
-use crate::job::detect::{self, Carrier, Detection, KnownAddress, Placement, Variables, pcoord};
+use super::pmi_port;
+use crate::job::detect::slurm::Master;
+use crate::job::detect::{
+    self, Carrier, Detection, KnownAddress, Placement, PmiServer, Variables, pcoord,
+};
 use crate::job::interface::{self, Interfaces};
 use crate::net::{Address, Token};
 use crate::store::StoreOptions;
 use crate::units::parse_duration;
-use crate::{Kind, Result, bail};
+use crate::{Deadline, Kind, Result, bail};
 
 /// Fixes the port of a store that a rank hosts.
 pub const PORT: &str = "PCOORD_PORT";
@@ -41,12 +45,19 @@ pub struct Plan {
     pub token: Option<Token>,
     pub chosen_ip: Option<IpAddr>,
     pub chosen_port: Option<u16>,
+    /// Under Slurm alone.
+    pub master: Master,
     pub heartbeat_timeout: Option<Duration>,
 }
 
 impl Plan {
-    pub fn new(variables: &Variables, store: Option<&str>) -> Result<(Self, Route)> {
-        let Detection { launcher, mut reasons, launch } =
+    /// Without a `deadline` it contacts nothing, and the plan is only fit to be explained.
+    pub fn new(
+        variables: &Variables,
+        store: Option<&str>,
+        deadline: Option<Deadline>,
+    ) -> Result<(Self, Route)> {
+        let Detection { launcher, mut reasons, mut launch } =
             detect::detect_among(variables, Variables::of_ancestors)?;
         let supervisor = match &launch.carrier {
             Some(Carrier::Supervisor(address)) => Some(address.as_str()),
@@ -74,6 +85,10 @@ impl Plan {
 
         let carried = match launch.carrier {
             Some(Carrier::Supervisor(address)) => Some(Ok(Route::Supervisor(address))),
+            Some(Carrier::PmiPort(address)) => Some(match deadline {
+                Some(deadline) => call_hydra(&address, &mut launch.placement, deadline)?,
+                None => Ok(Route::Pmi(PmiChannel::Uncalled)),
+            }),
             _ if launch.placement.world_size == 1 => Some(Ok(Route::Alone)),
             Some(Carrier::Agent(address)) => Some(Ok(Route::Agent(address))),
             Some(Carrier::Pmix) => Some(PmiChannel::pmix(variables).map(Route::Pmi)),
@@ -95,6 +110,10 @@ impl Plan {
             }
         };
         let choices = variables.get(interface::VARIABLE);
+        let master = match launcher.name {
+            "slurm" if launch.placement.world_size > 1 => Master::read(variables, &mut reasons),
+            _ => Master::default(),
+        };
         let plan = Self {
             launcher: launcher.name,
             reasons,
@@ -104,6 +123,7 @@ impl Plan {
             token: token.and_then(Token::new),
             chosen_ip: choices.map(|it| Interfaces::of_this_host()?.select(it)).transpose()?,
             chosen_port: variables.has(PORT).then(|| variables.port(PORT)).transpose()?,
+            master,
             heartbeat_timeout: heartbeat_timeout(variables)?,
         };
         Ok((plan, route))
@@ -115,6 +135,22 @@ impl Plan {
         let defaults = StoreOptions::default();
         StoreOptions { rank, world_size, token, heartbeat_timeout, among_ranks: true, ..defaults }
     }
+}
+
+/// Fills in the world size. The inner error leaves the ranks to meet in another way.
+fn call_hydra(
+    address: &Address,
+    placement: &mut Placement,
+    deadline: Deadline,
+) -> Result<Result<Route>> {
+    let call = pmi_port::call(address, placement.rank, deadline)
+        .map_err(|error| error.context(format_args!("asking Hydra at PMI_PORT={address}")))?;
+    placement.world_size = call.world_size;
+    Ok(match call.descriptor {
+        Some(descriptor) => PmiChannel::pmi(descriptor, PmiServer::Hydra).map(Route::Pmi),
+        None if call.world_size == 1 => Ok(Route::Alone),
+        None => Err(Kind::Closed.error("MPI_Finalize or an earlier program has used up PMI_PORT")),
+    })
 }
 
 fn heartbeat_timeout(variables: &Variables) -> Result<Option<Duration>> {

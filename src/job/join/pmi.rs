@@ -1,18 +1,16 @@
-//! A client of PMI-1: lines of `name=value` words on a socket that the launcher left open.
+//! A client of PMI-1: lines of `name=value` words on a socket to the launcher.
 
-use std::net::Shutdown;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsFd, OwnedFd};
 
 use nix::poll::{PollFd, PollFlags};
 
-use crate::net::stream::Blocking;
+use crate::net::stream::{self, Blocking};
 use crate::text::quoted;
 use crate::{Deadline, Kind, Result, bail, sys};
 
 const LONGEST_LINE: usize = 4096;
 
-pub struct Pmi(pub UnixStream);
+pub struct Pmi(pub OwnedFd);
 
 struct Reply(String);
 
@@ -36,6 +34,11 @@ impl Pmi {
     fn ask(&self, request: &str, expected: &str, deadline: Deadline) -> Result<Reply> {
         let link = Blocking { socket: self.0.as_fd(), deadline, cancel: None };
         link.send_all(format!("cmd={request}\n").as_bytes())?;
+        self.receive(expected, deadline)
+    }
+
+    fn receive(&self, expected: &str, deadline: Deadline) -> Result<Reply> {
+        let link = Blocking { socket: self.0.as_fd(), deadline, cancel: None };
         // The socket blocks, and MPI may read it after us: so poll first, and take no byte too many.
         let mut line = Vec::new();
         while line.last() != Some(&b'\n') {
@@ -57,12 +60,42 @@ impl Pmi {
         Ok(reply)
     }
 
+    /// Says which rank has called the launcher's port, and returns the world size.
+    pub fn introduce(&self, rank: u32, deadline: Deadline) -> Result<u32> {
+        self.ask(&format!("initack pmiid={rank}"), "initack", deadline)?;
+        let setting = |name| {
+            let number = self.receive("set", deadline)?.required(name)?.parse::<u32>();
+            number.or_else(|_| bail!(Protocol, "PMI's {name} is not a number"))
+        };
+        let (size, own, _) = (setting("size")?, setting("rank")?, setting("debug")?);
+        if own != rank || rank >= size {
+            bail!(Protocol, "PMI calls this process rank {own} of {size}, but PMI_ID is {rank}");
+        }
+        Ok(size)
+    }
+
+    /// Opens a session, and returns the words that name `key` in the job's table.
+    fn entry(&self, key: &str, deadline: Deadline) -> Result<String> {
+        self.ask("init pmi_version=1 pmi_subversion=1", "response_to_init", deadline)?;
+        let space = self.ask("get_my_kvsname", "my_kvsname", deadline)?;
+        Ok(format!("kvsname={} key={key}", space.required("kvsname")?))
+    }
+
+    /// Sets `key`, unless an earlier program has: then it returns false.
+    pub fn claim(&self, key: &str, deadline: Deadline) -> Result<bool> {
+        let entry = self.entry(key, deadline)?;
+        match self.ask(&format!("get {entry}"), "get_result", deadline) {
+            Err(error) if error.kind == Kind::Protocol => {
+                self.ask(&format!("put {entry} value=1"), "put_result", deadline).map(|_| true)
+            }
+            found => found.map(|_| false),
+        }
+    }
+
     /// Gives every rank what one of them offers. Blocks until all have called it.
     pub fn share(&self, key: &str, offer: Option<&str>) -> Result<String> {
         let ask = |request: &str, expected| self.ask(request, expected, Deadline::Never);
-        ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
-        let space = ask("get_my_kvsname", "my_kvsname")?;
-        let entry = format!("kvsname={} key={key}", space.required("kvsname")?);
+        let entry = self.entry(key, Deadline::Never)?;
         if let Some(offer) = offer {
             ask(&format!("put {entry} value={offer}"), "put_result")?;
         }
@@ -76,13 +109,15 @@ impl Pmi {
             log::debug!("leaving PMI: {error}");
         }
         // A later program that inherits the socket must see that it is spent.
-        let _ = self.0.shutdown(Shutdown::Both);
+        stream::hang_up(&self.0);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::io::Write;
+    use std::net::Shutdown;
+    use std::os::unix::net::UnixStream;
 
     use super::*;
 
@@ -91,7 +126,7 @@ mod tests {
         let (client, mut server) = UnixStream::pair().unwrap();
         server.write_all(replies.as_bytes()).unwrap();
         server.shutdown(Shutdown::Write).unwrap();
-        (Pmi(client), server)
+        (Pmi(client.into()), server)
     }
 
     const OPENING: &str = "cmd=response_to_init rc=0\ncmd=my_kvsname rc=0 kvsname=7.0\n";
@@ -126,9 +161,20 @@ mod tests {
     }
 
     #[test]
+    fn a_port_must_give_a_size_that_has_room_for_this_rank() {
+        let size = |size: &str, rank: u32| {
+            let settings = format!("cmd=set size={size}\ncmd=set rank={rank}\ncmd=set debug=0\n");
+            let (client, _server) = scripted(&format!("cmd=initack\n{settings}"));
+            client.introduce(2, Deadline::Never).map_err(|error| error.kind)
+        };
+        assert_eq!(size("3", 2), Ok(3));
+        assert_eq!([size("2", 2), size("3", 1), size("-1", 2)], [Err(Kind::Protocol); 3]);
+    }
+
+    #[test]
     fn a_connection_that_the_server_has_closed_is_not_open() {
         let (client, server) = UnixStream::pair().unwrap();
-        let client = Pmi(client);
+        let client = Pmi(client.into());
         assert!(client.is_open());
         server.shutdown(Shutdown::Both).unwrap();
         assert!(!client.is_open());

@@ -45,6 +45,8 @@ pub enum PmiChannel {
     Pmi(Pmi),
     /// An earlier join has used it.
     Used,
+    /// `PMI_PORT`, in a plan that is only to be explained.
+    Uncalled,
 }
 
 impl PmiChannel {
@@ -75,7 +77,8 @@ impl PmiChannel {
                 bail!(Unsupported, "Slurm serves PMI_FD once, so it is left to this program's MPI")
             }
         }
-        inherited_socket(descriptor).map(Pmi).filter(Pmi::is_open).map(Self::Pmi).ok_or_else(|| {
+        let pmi = inherited_socket(descriptor).map(|socket| Pmi(socket.into()));
+        pmi.filter(Pmi::is_open).map(Self::Pmi).ok_or_else(|| {
             let why = "a wrapper has closed it, or an earlier program has used it";
             Kind::Closed.error(format!("PMI_FD={descriptor} is not an open socket: {why}"))
         })
@@ -86,6 +89,7 @@ impl PmiChannel {
             Self::Pmix(_) => "PMIx",
             Self::Pmi(_) => "PMI",
             Self::Used => "the launcher",
+            Self::Uncalled => "PMI, at PMI_PORT",
         }
     }
 
@@ -139,7 +143,7 @@ impl PmiChannel {
                 }));
                 Ok(shared)
             }
-            Self::Used => bail!(Internal, "a channel was used twice"),
+            Self::Used | Self::Uncalled => bail!(Internal, "a channel is not open"),
         }
     }
 }

@@ -13,6 +13,28 @@ use crate::{Deadline, Result};
 const NODES_CALL: &str = "pcoord/census/1";
 const ADDRESS_CALL: &str = "pcoord/address/1";
 
+/// The ranks of one of the launcher's nodes that were given no local rank. The launcher may have
+/// several such nodes on one host, so `node_id` cannot tell them apart.
+pub struct Unnumbered(String);
+
+impl Unnumbered {
+    /// Comes before the gathering, if this rank is one of them.
+    pub fn enter(store: &Store, given: &Placement, deadline: Deadline) -> Result<Option<Self>> {
+        let (None, Some(node)) = (given.local_rank, given.node_rank) else { return Ok(None) };
+        // The zero byte hides it from the job's listings.
+        let key = format!("\0pcoord/unnumbered/{node}");
+        store.append(&key, &given.rank.to_le_bytes(), deadline)?;
+        Ok(Some(Self(key)))
+    }
+
+    /// Comes after the gathering, by when all have entered.
+    pub fn local_rank(&self, store: &Store, deadline: Deadline) -> Result<u32> {
+        let ranks = store.get(&self.0, deadline)?;
+        let is_lower = |rank: &&[u8; 4]| u32::from_le_bytes(**rank) < store.rank();
+        Ok(ranks.as_chunks().0.iter().filter(is_lower).count() as u32)
+    }
+}
+
 /// The same for the processes that share a host name, a kernel and a loopback interface.
 pub fn node_id() -> u64 {
     let mut digest = Sha256::new();

@@ -19,8 +19,10 @@ const TIME_FOR_A_LOOKUP: Duration = Duration::from_secs(15);
 type Findings = BTreeMap<(String, Option<u16>), Error>;
 
 /// The last try is often cut short, and must not hide what a store said before.
-fn note(findings: &mut Findings, address: SocketAddr, error: Error) {
-    let key = (address.ip().to_string(), Some(address.port()));
+fn note(findings: &mut Findings, host: &str, address: SocketAddr, error: Error) {
+    let key = (Address::from(address).host(), Some(address.port()));
+    let is_name = matches!(Address::new(host, 0), Ok(Address::Named { .. }));
+    let error = if is_name { error.context(host) } else { error };
     if error.kind != Kind::Timeout || findings.get(&key).is_none_or(|it| it.kind != Kind::Refused) {
         findings.insert(key, error);
     }
@@ -33,32 +35,44 @@ enum Probe {
 
 impl Site {
     /// Returns this rank's membership, and the address by which it reached the store.
-    /// `hosts` are names or addresses, the likeliest first.
-    pub fn search(&self, hosts: &[String], deadline: Deadline) -> Result<(Store, SocketAddr)> {
-        let (mut findings, mut resolved) = (Findings::new(), BTreeMap::new());
+    /// `hosts` are names or addresses, the likeliest first. With `favours_first`, that one gets
+    /// another try once the store is seen elsewhere, since it may have opened in between.
+    pub fn search(
+        &self,
+        hosts: &[String],
+        mut favours_first: bool,
+        deadline: Deadline,
+    ) -> Result<(Store, SocketAddr)> {
+        let mut findings = Findings::new();
         let (mut patience, mut backoff) = (FIRST_PATIENCE, Backoff::default());
         let is_only_address = hosts.len() == 1 && self.ports.len() == 1;
-        loop {
+        'rounds: loop {
             let mut met_silence = false;
             for host in hosts {
-                if !resolved.contains_key(host) {
-                    let limit = deadline.min(Deadline::after(TIME_FOR_A_LOOKUP));
-                    match Address::new(host, 0).and_then(|address| address.resolve(limit)) {
-                        Ok(addresses) => drop(resolved.insert(host, addresses)),
-                        Err(error) => drop(findings.insert((host.clone(), None), error)),
-                    }
-                }
-                for mut address in resolved.get(host).into_iter().flatten().copied() {
+                // In every round, since a name may appear or move. Only the last holds up no other.
+                let time = if Some(host) == hosts.last() { TIME_FOR_A_LOOKUP } else { patience };
+                let limit = deadline.min(Deadline::after(time));
+                let addresses = Address::new(host, 0).and_then(|address| address.resolve(limit));
+                met_silence |= limit.expired();
+                match &addresses {
+                    Ok(_) => findings.remove(&(host.clone(), None)),
+                    Err(error) => findings.insert((host.clone(), None), error.clone()),
+                };
+                for mut address in addresses.unwrap_or_default() {
                     for &port in &self.ports {
                         address.set_port(port);
                         let limit = deadline.min(Deadline::after(patience));
                         let error = match self.probe(address, is_only_address, limit)? {
+                            Probe::Ours(_) if favours_first && *host != hosts[0] => {
+                                favours_first = false;
+                                continue 'rounds;
+                            }
                             Probe::Ours(record) => return self.enter(address, record, deadline),
                             Probe::NotOurs(error) => error,
                         };
                         met_silence |= limit.expired();
                         let is_unrouted = error.kind == Kind::Unreachable && limit.expired();
-                        note(&mut findings, address, error);
+                        note(&mut findings, host, address, error);
                         if is_unrouted {
                             break;
                         }
@@ -134,7 +148,10 @@ impl Site {
         record: HostRecord,
         deadline: Deadline,
     ) -> Result<(Store, SocketAddr)> {
-        address.set_ip(record.preferred.unwrap_or(address.ip()));
+        if let Some(preferred) = record.preferred.filter(|&ip| ip != address.ip()) {
+            // Without the zone, since it may be on another link.
+            address = SocketAddr::new(preferred, address.port());
+        }
         let hosted_by = Some(printable(record.hosted_by));
         let member = StoreOptions { hosted_by, ..self.member.clone() };
         // The store was there a moment ago, so it is not worth waiting for without end.

@@ -114,6 +114,7 @@ class OpenMpi(EitherLauncher, JobCase):
 
 class Hydra(EitherLauncher, JobCase):
     name, command, compiler = "hydra", HYDRA, "mpicc.mpich"
+    way = "PMI_FD"
 
     def test_a_killed_rank_ends_the_job(self):
         # Hydra kills the node's other ranks at once, and names one of them all by its pid.
@@ -131,4 +132,26 @@ class Hydra(EitherLauncher, JobCase):
 
     def test_a_join_after_mpi_finalize_says_why_it_cannot_work(self):
         job = self.launch(2, self.mpi_rank, "mpi-init", "mpi-finalize", "join")
-        job.fails("MPI_Finalize has closed PMI_FD", "MASTER_ADDR")
+        job.fails(f"MPI_Finalize .* {self.way}", "MASTER_ADDR")
+
+    def test_a_rank_s_second_program_needs_a_master(self):
+        twice = "sh", "-c", '"$@" && "$@"', "-", self.rank, "join", "report"
+        self.launch(2, *twice).fails(f"{self.way}.*MASTER_ADDR", "earlier program")
+        job = self.launch(2, *twice, MASTER_ADDR="127.0.0.1", MASTER_PORT=29500)
+        self.joined_twice(job, "hydra", 2)
+
+
+class HydraOnAPort(Hydra):
+    command, way = (*HYDRA, "-pmi-port"), "PMI_PORT"
+
+    def test_one_rank_is_a_job(self):
+        self.joined(self.launch(1, self.rank, "join", "report"), "hydra", 1)
+
+    def test_env_explains_the_port_and_leaves_it_for_the_program(self):
+        script = f"{PCOORD} env && {PCOORD} env --json >$PMI_ID && {self.rank} join report"
+        job = self.launch(2, "sh", "-c", script)
+        self.joined(job, "hydra", 2)
+        self.assertRegex(job.output, "rank +1, of a number found when the ranks meet")
+        [report] = reports_in((self.folder / "1").read_text())
+        self.assertEqual((report["rank"], report["world_size"]), (1, None))
+        self.assertIn("PMI_PORT", report["store"])

@@ -45,7 +45,8 @@ SelectTypeParameters=CR_CPU
 MpiDefault=none
 MailProg=/bin/true
 ReturnToService=2
-SchedulerParameters=batch_sched_delay=0
+# Only the backfill scheduler starts heterogeneous jobs.
+SchedulerParameters=batch_sched_delay=0,bf_interval=1
 MessageTimeout=60
 # Believe CPUs= below even when the machine has fewer.
 SlurmdParameters=config_overrides

@@ -3,9 +3,11 @@
 import os
 import re
 import subprocess
+from pathlib import Path
 
 from jobs import (
     ACCEPTED,
+    BUILD,
     HYDRA,
     MPI_AFTER,
     MPI_BEFORE,
@@ -15,6 +17,7 @@ from jobs import (
     TORCHRUN,
     TRAIN,
     JobCase,
+    addresses_of,
     column,
     reports_in,
     reports_of,
@@ -83,6 +86,64 @@ class Srun(SlurmCase):
     def test_a_heterogeneous_step_is_one_job(self):
         job = self.srun("-n2", "-wnode01", *self.report, ":", "-n1", "-wnode02", *self.report)
         self.assert_layout(self.joined(job, "slurm", 3), ["node01", "node01", "node02"])
+
+    def test_a_heterogeneous_step_need_not_start_on_its_first_host(self):
+        step = "-n3", "-wnode03", *self.report, ":", "-N2", "-n2", "-wnode[01-02]", *self.report
+        hosts = ["node03"] * 3 + ["node01", "node02"]
+        for mode in MODES:
+            with self.subTest(mode):
+                self.assert_layout(self.joined(self.srun(mode, *step), "slurm", 5), hosts)
+        # Inside an ordinary job, no variable says that the step has components.
+        inside = self.salloc("-N3", "--ntasks-per-node=3", "srun", "-N1", *step)
+        self.assert_layout(self.joined(inside, "slurm", 5), hosts)
+
+    def test_launchers_meet_in_a_heterogeneous_step(self):
+        def run(size):
+            return PCOORD, "run", "-n", size, "--", *self.report
+
+        step = "-N1", "-n1", "-wnode03", *run(2), ":", "-N2", "-n2", "-wnode[01-02]", *run(1)
+        reports = self.joined(self.srun(*step), "pcoord", 4)
+        self.assert_layout(reports, ["node03", "node03", "node01", "node02"])
+        reports = self.joined(self.salloc("-N3", "srun", *step), "pcoord", 4)
+        self.assert_layout(reports, ["node01", "node02", "node03", "node03"])
+        named = self.salloc("-N3", "srun", *step, MASTER_ADDR="node03")
+        self.assertEqual(self.joined(named, "pcoord", 4)[0]["host"], "node03")
+
+    def test_the_store_is_at_master_addr_and_master_port(self):
+        for mode in MODES:
+            with self.subTest(mode):
+                master = {"MASTER_ADDR": "node02", "MASTER_PORT": 29611}
+                job = self.srun(mode, *TWO_NODES, *self.report, **master)
+                server = self.server(self.joined(job, "slurm", 2))
+                # Where srun can carry an address, rank 0 serves.
+                host = "node02" if mode == "--mpi=none" else "node01"
+                self.assertEqual((server["host"], server["port"]), (host, 29611))
+        job = self.srun(*TWO_NODES, *self.report, MASTER_PORT=29611, PCOORD_PORT=29612)
+        self.assertEqual(self.server(self.joined(job, "slurm", 2))["port"], 29612)
+
+    def test_launchers_meet_at_master_addr_and_master_port(self):
+        # Only a listener on the meeting port can make this connection.
+        script = f"exec 3<>/dev/tcp/node02/29611 && exec {self.rank} join report"
+        run = PCOORD, "run", "--", "bash", "-c", script
+        job = self.srun(*TWO_NODES, *run, MASTER_ADDR="node02", MASTER_PORT=29611)
+        self.assert_layout(self.joined(job, "pcoord", 2), ["node02", "node01"])
+
+    def test_a_master_that_is_of_no_use_does_no_harm(self):
+        for host, port in ("gone", 0), ("10.77.0.200", 29611), ("localhost", 29611), ("a b", "x"):
+            with self.subTest(host):
+                job = self.srun(*TWO_NODES, *self.report, MASTER_ADDR=host, MASTER_PORT=port)
+                self.joined(job, "slurm", 2)
+        explained = self.srun(*TWO_NODES, PCOORD, "env", MASTER_PORT="x").succeeds()
+        self.assertRegex(explained, 'MASTER_PORT="x".*not used')
+        holder = "nsenter", "--net=/run/netns/node01", PCOORD, "serve", "10.77.0.1:29611"
+        self.start(*holder).await_text("29611")
+        job = self.srun(*TWO_NODES, *self.report, MASTER_ADDR="node01", MASTER_PORT=29611)
+        self.assertNotEqual(self.server(self.joined(job, "slurm", 2))["port"], 29611)
+
+    def test_pytorch_keeps_master_port_whether_it_starts_before_or_after_the_join(self):
+        program = TORCHRUN[0], Path(__file__).with_name("beside_pytorch.py"), BUILD / "lib"
+        job = self.srun(*TWO_NODES, *program, MASTER_ADDR="node01", MASTER_PORT=29611)
+        self.assertEqual(job.succeeds().count("both have met"), 2, job.output)
 
     def test_one_task_for_each_gpu_or_one_launcher_for_each_node(self):
         hosts = ["node01"] * 2 + ["node02"] * 2
@@ -166,9 +227,16 @@ class InsideSlurm(SlurmCase):
     def test_mpirun_and_hydra_are_believed_over_their_daemons_step(self):
         hosts = ["node02"] * 2 + ["node03"]
         allocation = "-N2", "--nodelist=node[02-03]", "--ntasks-per-node=2"
-        for name, launcher in ("openmpi", MPIRUN), ("hydra", HYDRA):
-            with self.subTest(name):
-                job = self.salloc(*allocation, *launcher, "-n", 3, *self.report)
+        port = *HYDRA, "-pmi-port"
+        for name, launcher, plugin in (
+            ("openmpi", MPIRUN, "none"),
+            ("hydra", HYDRA, "none"),
+            ("hydra", port, "none"),
+            ("hydra", port, "pmi2"),
+        ):
+            with self.subTest(launcher=launcher, plugin=plugin):
+                words = *allocation, *launcher, "-n", 3, *self.report
+                job = self.salloc(*words, SLURM_MPI_TYPE=plugin)
                 reports = self.joined(job, name, 3)
                 self.assert_layout(reports, hosts)
                 self.assertEqual(self.server(reports)["stranger"], REFUSED)
@@ -228,15 +296,12 @@ class SeveralInterfaces(SlurmCase):
                 self.ip(node, f"link set {name} up")
         self.ip("node01", "route add default dev wan0")
 
-    def addresses(self, job):
-        return sorted(re.findall(r"its address for peers is (\S+)", job.output))
-
     def test_the_address_that_works_is_found(self):
         explained = reports_of(self.srun(*TWO_NODES, PCOORD, "env", "--json"))
         self.assertEqual(explained[0]["addresses"][0], "10.99.0.1")
         job = self.srun("--mpi=pmi2", *TWO_NODES, "-n3", *self.report, "bus", PCOORD_LOG="info")
         self.joined(job, "slurm", 3)
-        self.assertEqual(self.addresses(job), ["10.77.0.1", "10.77.0.1", "10.77.0.2"])
+        self.assertEqual(addresses_of(job), ["10.77.0.1", "10.77.0.1", "10.77.0.2"])
 
     def test_the_variable_overrides_the_choice(self):
         for mode, choice in ("--mpi=none", "ib0"), ("--mpi=pmix", "10.88.0.0/16"):
@@ -244,8 +309,30 @@ class SeveralInterfaces(SlurmCase):
                 mode, *TWO_NODES, *self.report, PCOORD_INTERFACE=choice, PCOORD_LOG="info"
             )
             reports = self.joined(job, "slurm", 2)
-            self.assertEqual(self.addresses(job), ["10.88.0.1", "10.88.0.2"])
+            self.assertEqual(addresses_of(job), ["10.88.0.1", "10.88.0.2"])
         self.assertEqual(self.server(reports)["bound"], "10.88.0.1")
+
+    def test_master_addr_chooses_the_network(self):
+        for mode in MODES:
+            with self.subTest(mode):
+                variables = {"MASTER_ADDR": "10.88.0.1", "PCOORD_LOG": "info"}
+                job = self.srun(mode, *TWO_NODES, *self.report, **variables)
+                self.joined(job, "slurm", 2)
+                self.assertEqual(addresses_of(job), ["10.88.0.1", "10.88.0.2"])
+
+    def test_link_local_addresses_serve_on_links_that_each_node_names_otherwise(self):
+        self.ip("node01", "link add near type veth peer name far netns node02")
+        self.addCleanup(self.ip, "node01", "link del near")
+        for number, node, name in (1, "node01", "near"), (2, "node02", "far"):
+            self.ip(node, f"link set {name} addrgenmode none")
+            self.ip(node, f"addr add fe80::{number}/64 dev {name} nodad")
+            self.ip(node, f"link set {name} up")
+        cases = [(mode, {"PCOORD_INTERFACE": "near,far"}) for mode in MODES]
+        for mode, variables in *cases, ("--mpi=none", {"MASTER_ADDR": "fe80::1%near"}):
+            with self.subTest(mode=mode, **variables):
+                job = self.srun(mode, *TWO_NODES, *self.report, PCOORD_LOG="info", **variables)
+                self.joined(job, "slurm", 2)
+                self.assertEqual(addresses_of(job), ["fe80::1", "fe80::2"])
 
     def test_an_unreachable_choice_is_named(self):
         job = self.srun("--mpi=pmi2", *TWO_NODES, self.rank, "join=3000", PCOORD_INTERFACE="wan0")
@@ -267,4 +354,4 @@ class SeveralInterfaces(SlurmCase):
                 mode, *TWO_NODES, *self.report, PCOORD_INTERFACE="fd77::/64", PCOORD_LOG="info"
             )
             self.joined(job, "slurm", 2)
-            self.assertEqual(self.addresses(job), ["fd77::1", "fd77::2"])
+            self.assertEqual(addresses_of(job), ["fd77::1", "fd77::2"])

@@ -1,6 +1,6 @@
-"""`torchrun --no-python` on one node. tests/interop/slurm has it on two."""
+"""`torchrun --no-python` on its own. tests/interop/slurm has it inside srun."""
 
-from jobs import PCOORD, REFUSED, TORCHRUN, TRAIN, JobCase, column, reports_of
+from jobs import PCOORD, REFUSED, TORCHRUN, TRAIN, JobCase, addresses_of, column, reports_of
 
 STATIC = "--master-addr", "127.0.0.1", "--master-port"
 
@@ -44,6 +44,29 @@ class Torchrun(JobCase):
     def test_ranks_meet_without_the_agent_s_store(self):
         steps = "--standalone", self.rank, "join", "report"
         self.joined(self.torchrun(2, *steps, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1), "torchrun", 2)
+
+    def test_virtual_local_ranks_are_distinct_and_each_has_its_own_gpu(self):
+        # Both agents are on one host, so only torchrun's own grouping can tell their ranks apart.
+        words = "--virtual-local-rank", "--nnodes", 2, *STATIC, 29500, self.rank, "join", "report"
+        agents = [
+            self.torchrun(2, "--node-rank", 0, *words),
+            self.torchrun(3, "--node-rank", 1, *words, CUDA_VISIBLE_DEVICES="7,5,6"),
+        ]
+        reports = self.joined(agents, "torchrun", 5)
+        self.assertEqual(column(reports, "local"), [[0, 2], [1, 2], [0, 3], [1, 3], [2, 3]])
+        self.assertEqual(column(reports, "gpus"), ["0", "1", "7", "5", "6"])
+
+    def test_the_agent_s_store_carries_a_link_local_address(self):
+        agents = []
+        variables = {"PCOORD_INTERFACE": "fe80::a%near,fe80::b%far", "PCOORD_LOG": "info"}
+        for node, (host, link) in enumerate(zip(self.linked_hosts(), ("near", "far"), strict=True)):
+            # torchrun refuses a zone, so its agents need other addresses.
+            self.start(*host, "ip", "addr", "add", f"10.0.0.{node + 1}/24", "dev", link).succeeds()
+            words = "--nnodes", 2, "--node-rank", node, "--master-addr", "10.0.0.1"
+            steps = self.rank, "join", "report"
+            agents.append(self.start(*host, *TORCHRUN, *words, *steps, **variables))
+        self.joined(agents, "torchrun", 2)
+        self.assertEqual(addresses_of(*agents), ["fe80::a", "fe80::b"])
 
     def test_pcoord_run_may_be_inside_or_outside(self):
         steps = self.rank, "join", "report"
