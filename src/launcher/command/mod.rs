@@ -52,17 +52,19 @@ pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
     config.env.insert(0, format!("{}={}", job_clock::VARIABLE, clock.address).into());
     let (from_parent, to_supervisor) = pipe2(OFlag::O_CLOEXEC).doing("creating a pipe")?;
     let (parent, inherited) = (getpid(), orphans::existing());
-    become_subreaper()?;
+    orphans::adopt();
     if let Some(supervisor) = sys::this_process::fork_alone()? {
         drop(from_parent);
         let to_supervisor = to_supervisor.into();
         return Parent { supervisor, to_supervisor, inherited, clock }.run(&signals);
     }
-    drop(to_supervisor);
+    drop((to_supervisor, signals));
+    // Under gVisor, an inherited signalfd goes on reading the signals of the process that made it.
+    let signals = signals::listen(&config.stop_signals)?;
     // A parent that is killed while the job is suspended must still take the job with it.
     nix::sys::prctl::set_pdeathsig(Signal::SIGCONT).doing("watching the launcher")?;
     setpgid(Pid::from_raw(0), Pid::from_raw(0)).doing("leaving the process group")?;
-    become_subreaper()?;
+    orphans::adopt();
     grow_descriptor_table(&signals, make_room_for(config.ranks, config.ranks));
     let (report, mut is_incomplete) = supervise(config, parent, &signals, from_parent.into())?;
     if let Some((cause, path)) = report.cause.as_ref().zip(error_file::path()) {
@@ -94,10 +96,6 @@ fn create_report(path: &Path) -> Result<File> {
         None => File::create(path),
     }
     .doing(format_args!("creating the report {}", quoted_path(path)))
-}
-
-fn become_subreaper() -> Result<()> {
-    nix::sys::prctl::set_child_subreaper(true).doing("becoming a subreaper")
 }
 
 /// Once a process has threads, each doubling of the table stalls it for an RCU grace period.

@@ -62,6 +62,7 @@ pub struct Ranks<'a> {
     due: Vec<(u32, u32)>,
     starting: Option<Starting>,
     running: BTreeMap<u32, Rank>,
+    is_subreaper: bool,
     leftovers: Leftovers,
     /// When the ranks of this attempt were first told to stop.
     stopped_at: Option<Instant>,
@@ -73,6 +74,7 @@ pub struct Ranks<'a> {
 impl<'a> Ranks<'a> {
     pub fn new(starter: &'a Arc<Starter>) -> Self {
         let (shared, config) = (&*starter.shared, &starter.shared.config);
+        let is_subreaper = config.owns_process && orphans::are_adopted();
         Self {
             starter,
             shared,
@@ -82,7 +84,8 @@ impl<'a> Ranks<'a> {
             due: Vec::new(),
             starting: None,
             running: BTreeMap::new(),
-            leftovers: Leftovers::new(config.owns_process),
+            is_subreaper,
+            leftovers: Leftovers::new(is_subreaper),
             stopped_at: None,
             stacks: HashMap::new(),
             grace: config.rules.grace,
@@ -272,14 +275,14 @@ impl<'a> Ranks<'a> {
     /// Reports the rank's end, if there is no more to wait for.
     pub fn look_at(&mut self, number: u32) {
         let Some(rank) = self.running.get_mut(&number) else { return };
-        let signal = rank.follow_programs(self.config.owns_process, &Table::default());
+        let signal = rank.follow_programs(self.is_subreaper, &Table::default());
         if let Some(signal) = signal.filter(|signal| is_warning(*signal)) {
             let signal = signal_name(signal);
             self.shared.announce(&format!(
                 "{signal} killed the wrapper of rank {number}; its program goes on"
             ));
         }
-        if rank.is_over(self.config.owns_process)
+        if rank.is_over(self.is_subreaper)
             && let Some(rank) = self.running.remove(&number)
         {
             self.report_end(number, rank);

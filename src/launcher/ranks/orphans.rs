@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
@@ -12,6 +13,18 @@ use crate::sys::procfs::{self, Process};
 
 /// A process in uninterruptible sleep dies when it wakes; nothing is gained by waiting for ever.
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Makes this process the subreaper of its descendants, unless the kernel has none, as older gVisor.
+pub fn adopt() {
+    if let Err(errno) = prctl::set_child_subreaper(true) {
+        log::info!("processes that leave a rank's group will not be ended: no subreaper ({errno})");
+    }
+}
+
+/// Whether `adopt` has worked in this process.
+pub fn are_adopted() -> bool {
+    prctl::get_child_subreaper() == Ok(true)
+}
 
 /// Kills and reaps our children. Each death hands us the next generation, until there is none.
 pub fn kill_all_but(spared: &[Pid]) {
