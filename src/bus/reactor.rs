@@ -18,6 +18,7 @@ use super::options::Options;
 use crate::error::Doing;
 use crate::net::{self, Acceptor, Arrival, Caller, Listener, Terms};
 use crate::sys::fd::making_above_stdio;
+use crate::sys::hang_ups;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::{self, Thread};
 use crate::text::numbered;
@@ -107,6 +108,7 @@ struct Reactor {
     /// Links whose turn ended before their input did.
     unfinished: Vec<Token>,
     scratch: Vec<u8>,
+    hears_of_hang_ups: bool,
     next_tick: Deadline,
     leave_by: Option<Deadline>,
 }
@@ -135,6 +137,7 @@ impl Reactor {
             links: HashMap::new(),
             unfinished: Vec::new(),
             scratch: vec![0; SCRATCH_LEN],
+            hears_of_hang_ups: hang_ups::are_reported(),
             next_tick: Deadline::Never,
             leave_by: None,
         };
@@ -273,7 +276,7 @@ impl Reactor {
 
     fn serve(&mut self, token: Token, is_healthy: bool) {
         let Some(link) = self.links.get_mut(&token) else { return };
-        let before = link.head;
+        let (before, is_healthy) = (link.head, is_healthy && self.hears_of_hang_ups);
         let mut pause = link.receive(&self.node, &mut self.scratch, is_healthy);
         link.wire.resume();
         if link.head != before {

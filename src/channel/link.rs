@@ -2,10 +2,8 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use nix::poll::{PollFd, PollFlags};
 
 use crate::net::framing::ALIGNMENT;
 use crate::{Deadline, Error, Kind, Result, sys};
@@ -104,8 +102,7 @@ pub trait Presence: Send + Sync {
 
 impl Presence for OwnedFd {
     fn is_gone(&self) -> bool {
-        let mut fds = [PollFd::new(self.as_fd(), PollFlags::from_bits_retain(libc::POLLRDHUP))];
-        sys::fd::poll(&mut fds, Deadline::after(Duration::ZERO)).unwrap_or(false)
+        sys::hang_ups::wait(self.as_fd(), Deadline::EXPIRED)
     }
 }
 

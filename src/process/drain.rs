@@ -113,7 +113,12 @@ pub(super) fn write_to_stderr(bytes: &[u8]) -> usize {
     }
     match write_without_waiting(stderr, bytes) {
         Ok(written) => written,
-        Err(Errno::EAGAIN | Errno::EINTR) => 0,
+        Err(Errno::EINTR) => 0,
+        Err(Errno::EAGAIN) => {
+            // gVisor calls a pipe writable while any byte would fit, so polling again would spin.
+            std::thread::sleep(Duration::from_millis(1));
+            0
+        }
         Err(_) => bytes.len(),
     }
 }

@@ -2,10 +2,12 @@
 //! it lets go of our sockets.
 
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use nix::errno::Errno;
+use nix::sys::stat::fstat;
 use once_cell::race::OnceBox;
 
 use super::sync::Mutex;
@@ -102,8 +104,13 @@ fn cookie(fd: RawFd) -> u64 {
     let (mut cookie, mut len) = (0u64, size_of::<u64>() as libc::socklen_t);
     let place = (&raw mut cookie).cast();
     // SAFETY: the place has `len` bytes, and asking changes nothing about any descriptor.
-    unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_COOKIE, place, &mut len) };
-    cookie
+    let asked = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_COOKIE, place, &mut len) };
+    if Errno::result(asked) != Err(Errno::ENOPROTOOPT) {
+        return cookie;
+    }
+    // gVisor has no cookies, but never gives two sockets the same inode.
+    // SAFETY: the descriptor has just answered as a socket, and is only looked at.
+    fstat(unsafe { BorrowedFd::borrow_raw(fd) }).map_or(0, |status| status.st_ino)
 }
 
 extern "C" fn in_new_fork() {

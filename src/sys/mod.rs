@@ -10,6 +10,7 @@ pub mod event;
 pub mod fd;
 pub mod fork;
 pub mod global;
+pub mod hang_ups;
 pub mod job_clock;
 pub mod library;
 mod load;

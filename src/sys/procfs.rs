@@ -86,7 +86,8 @@ fn has(signals: u64, signal: i32) -> bool {
 /// reaped it and not yet said so.
 pub fn is_exiting(pid: i32) -> bool {
     match Process::read(pid) {
-        Some(process) => process.flags & EXITING != 0,
+        // gVisor shows no flags.
+        Some(process) => process.flags & EXITING != 0 || !process.is_alive(),
         None => kill(Pid::from_raw(pid), None) == Err(nix::Error::ESRCH),
     }
 }

@@ -90,6 +90,34 @@ TEST(a_killed_peer_is_lost_and_what_it_missed_is_counted_until_it_returns) {
   pcoord_bus_destroy(bus);
 }
 
+static void expect_last_words(pcoord_bus_t *bus) {
+  raise(SIGSTOP);
+  expect_message(bus, 0, "last words");
+  expect_news(bus, PCOORD_EVENT_LOST, 0, "node 0 was lost");
+  _exit(0);
+}
+
+TEST(a_death_that_arrives_with_the_last_event_is_seen) {
+  child_t receiver = fork_node(1, expect_last_words);
+  int go[2], status;
+  CHECK_EQ(pipe(go), 0);
+  pid_t sender = fork();
+  if (sender == 0) {
+    close(go[1]);
+    pcoord_bus_t *bus = open_node(node_options(0));
+    link_child(receiver, bus);
+    CHECK_OK(pcoord_bus_wait_for_peers(bus, 1, PATIENCE_MS));
+    CHECK_EQ(read(go[0], &status, 1), 0);
+    emit(bus, "last words");
+    raise(SIGKILL);
+  }
+  CHECK(waitpid(receiver.pid, &status, WUNTRACED) == receiver.pid && WIFSTOPPED(status));
+  close(go[1]);
+  CHECK(waitpid(sender, &status, 0) == sender && WIFSIGNALED(status));
+  CHECK_EQ(kill(receiver.pid, SIGCONT), 0);
+  CHECK(waitpid(receiver.pid, &status, 0) == receiver.pid && status == 0);
+}
+
 static void emit_for_ever(pcoord_bus_t *bus) {
   for (uint64_t i = 0;; i++) CHECK_OK(emit_numbered(bus, i, i % 7 * 900, PCOORD_FOREVER));
 }

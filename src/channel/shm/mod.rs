@@ -12,10 +12,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use self::mailbox::Mailbox;
 use self::region::{CPU, MAGIC, VERSION};
-use super::link::{ChannelLink, Incoming, Message, Role, Session};
+use super::link::{ChannelLink, Incoming, Message, Presence, Role, Session};
 use crate::net::stream;
 use crate::sys::allocate::commit;
 use crate::sys::cpu::current_cpu;
+use crate::sys::hang_ups;
 use crate::sys::memory::{self, Mapping};
 use crate::{Deadline, Result, bail};
 
@@ -46,7 +47,18 @@ pub(crate) fn session(
     }
     let (socket, mailbox) = (Arc::new(socket), Mailbox::new(role, limit));
     let link = ShmLink { socket: socket.clone(), memory, mailbox, committed: 0 };
-    Ok(Session::new(link, socket, limit, peer))
+    Ok(Session::new(link, Arc::new(Doorbell(socket)), limit, peer))
+}
+
+struct Doorbell(Arc<OwnedFd>);
+
+impl Presence for Doorbell {
+    fn is_gone(&self) -> bool {
+        // An unread wake-up can hide a hang-up. Sending one shows it, and harms no peer that is there.
+        let is_broken = |cause: io::Error| cause.kind() == io::ErrorKind::BrokenPipe;
+        self.0.is_gone()
+            || !hang_ups::are_reported() && stream::send(&self.0, &[0]).is_err_and(is_broken)
+    }
 }
 
 struct ShmLink {

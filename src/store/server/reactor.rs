@@ -23,6 +23,7 @@ use crate::store::wire::native::{NO_ID, SERVICE};
 use crate::store::wire::{self, Context, Flow};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event;
+use crate::sys::hang_ups;
 use crate::sys::spin::Spinner;
 use crate::{Deadline, Error, Kind, Result};
 
@@ -60,6 +61,7 @@ pub(super) struct Reactor {
     /// The total of the connections' unserved input.
     buffered: usize,
     scratch: Vec<u8>,
+    hears_of_hang_ups: bool,
     /// Connections to flush.
     dirty: VecDeque<ClientId>,
     /// These are flushed last. A reply may make this process exit, and take the server with it.
@@ -122,6 +124,7 @@ impl Reactor {
             connection_count: 0,
             buffered: 0,
             scratch: Vec::new(),
+            hears_of_hang_ups: hang_ups::are_reported(),
             dirty: VecDeque::new(),
             dirty_in_this_process: VecDeque::new(),
             unfinished: Vec::new(),
@@ -288,6 +291,7 @@ impl Reactor {
         if self.connection(client).is_some_and(|connection| connection.stalled) {
             self.digest(client, &[]);
         }
+        let must_ask = !self.hears_of_hang_ups;
         for _ in 0..READS_IN_A_TURN {
             let Some(connection) = self.connection(client) else { return true };
             if !connection.readable || !connection.takes_requests() {
@@ -296,6 +300,8 @@ impl Reactor {
             match stream::recv(&connection.socket, scratch) {
                 Ok(0) => return false,
                 Ok(len) => {
+                    connection.hung_up |=
+                        must_ask && hang_ups::wait(connection.socket.as_fd(), Deadline::EXPIRED);
                     connection.readable = len == scratch.len() || connection.hung_up;
                     self.state.heard(client);
                     self.digest(client, &scratch[..len]);

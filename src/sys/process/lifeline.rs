@@ -2,7 +2,7 @@
 //!
 //! We hold both ends, and each is set to send SIGKILL to the group on any event. Whichever end
 //! closes first is such an event for the other. The parent-death signal is no substitute: it
-//! fires when the spawning thread ends, and reaches no grandchild.
+//! fires when the spawning thread ends, and reaches no grandchild. gVisor signals the leader alone.
 
 use std::ffi::{c_int, c_long};
 use std::io;
@@ -48,8 +48,9 @@ impl Lifeline {
 
     /// Called by the child before it execs, so there is no instant at which it is unguarded.
     pub(super) fn arm(&self, group: i32) -> nix::Result<()> {
+        // The owner comes last, since gVisor takes O_ASYNC on a writable pipe for an event.
         let settings =
-            [(libc::F_SETOWN, -group), (F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC)];
+            [(F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC), (libc::F_SETOWN, -group)];
         for end in self.0.here().ok_or(Errno::EBADF)?.ends {
             for (command, value) in settings {
                 let [end, command, value] = [end, command, value].map(c_long::from);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use nix::poll::{PollFd, PollFlags};
+use nix::poll::PollFlags;
 use once_cell::sync::OnceCell;
 
 use crate::net::Output;
@@ -399,14 +399,15 @@ impl Connection {
             return;
         }
         shared.output.raw(&Message::Leave.encode(NO_ID));
-        let closed = PollFlags::from_bits_retain(libc::POLLRDHUP);
         loop {
             self.flush(&mut shared);
-            let sent = shared.output.is_empty();
-            let events = if sent { closed } else { PollFlags::POLLOUT };
-            let fds = &mut [PollFd::new(self.socket.as_fd(), events)];
-            let ready = MutexGuard::unlocked(&mut shared, || sys::fd::poll(fds, limit));
-            if sent || !ready.unwrap_or(false) {
+            if shared.output.is_empty() {
+                let await_close = || sys::hang_ups::wait(self.socket.as_fd(), limit);
+                MutexGuard::unlocked(&mut shared, await_close);
+                break;
+            }
+            let has_room = || wait_ready(&self.socket, PollFlags::POLLOUT, limit, None).is_ok();
+            if !MutexGuard::unlocked(&mut shared, has_room) {
                 break;
             }
         }
