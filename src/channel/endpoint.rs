@@ -76,6 +76,15 @@ impl Endpoint {
         })
     }
 
+    /// What to try when nobody connects to it.
+    pub fn advice(&self) -> Option<String> {
+        match self {
+            #[cfg(feature = "unity")]
+            Self::Unity(_) => Some(super::unity::proxy::advice()),
+            _ => None,
+        }
+    }
+
     /// Returns the address that was bound, and what keeps it open.
     pub fn listen(
         &self,

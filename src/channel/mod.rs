@@ -33,7 +33,7 @@ use crate::process::ExitWatch;
 use crate::sys::clock::Instant;
 use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
-use crate::{Deadline, Result, bail};
+use crate::{Deadline, Error, Kind, Result, bail};
 
 /// Where Unity's editor looks for a trainer.
 const EDITOR_PORT: u16 = 5004;
@@ -68,6 +68,8 @@ impl Options {
 /// One end of a channel. Where a call returns `None`, the peer has said goodbye.
 pub struct Channel {
     address: String,
+    /// What to try when no simulator connects.
+    advice: Option<String>,
     /// A fork shares the memory, so whatever it did would upset its parent's session.
     end: ProcessLocal<End>,
 }
@@ -86,8 +88,10 @@ impl Channel {
     pub fn listen(address: &str, options: Options) -> Result<Self> {
         options.check()?;
         let admission = Arc::new(Admission::new()?);
-        let (address, listener) = Endpoint::parse(address)?.listen(&options, &admission)?;
-        Ok(Self::new(address, State::new(Role::Trainer, admission), Some(listener), options))
+        let endpoint = Endpoint::parse(address)?;
+        let (address, listener) = endpoint.listen(&options, &admission)?;
+        let state = State::new(Role::Trainer, admission);
+        Ok(Self { advice: endpoint.advice(), ..Self::new(address, state, Some(listener), options) })
     }
 
     pub fn connect(address: &str, options: Options, deadline: Deadline) -> Result<Self> {
@@ -109,7 +113,7 @@ impl Channel {
             poll: given.poll,
             in_call: false.into(),
         };
-        Self { address, end: ProcessLocal::new(end) }
+        Self { address, advice: None, end: ProcessLocal::new(end) }
     }
 
     /// False in a fork of the process that made it.
@@ -122,7 +126,7 @@ impl Channel {
     }
 
     pub fn watch(&self, process: ExitWatch) -> Result<()> {
-        let named = |error: crate::Error| error.context(&self.address);
+        let named = |error: Error| error.context(&self.address);
         let end = self.end.get().map_err(named)?;
         end.state.lock().watch(process.clone()).map_err(named)?;
         let admission = Arc::downgrade(&end.admission);
@@ -159,7 +163,16 @@ impl Channel {
 
     #[inline]
     fn call<T>(&self, body: impl FnOnce(&Call<'_>) -> Result<T>) -> Result<T> {
-        self.enter().and_then(|call| body(&call)).map_err(|error| error.context(&self.address))
+        self.enter().and_then(|call| body(&call)).map_err(|error| self.explain(error))
+    }
+
+    #[cold]
+    fn explain(&self, error: Error) -> Error {
+        match self.advice.as_ref().filter(|_| error.kind == Kind::Unreachable) {
+            Some(advice) => error.kind.error(format!("{error}; {advice}")),
+            None => error,
+        }
+        .context(&self.address)
     }
 
     #[inline]

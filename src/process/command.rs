@@ -92,6 +92,14 @@ impl Command {
         self
     }
 
+    /// The value that the child would get.
+    pub fn variable(&self, key: &str) -> Option<OsString> {
+        self.env.get(OsStr::new(key)).cloned().unwrap_or_else(|| match &self.surroundings {
+            Some(surroundings) => surroundings.variable(key).map(OsStr::to_owned),
+            None => std::env::var_os(key),
+        })
+    }
+
     /// "K=V" sets a variable, and "K" unsets it.
     pub fn env_entries(&mut self, entries: &[OsString]) -> Result<()> {
         for entry in entries.iter().map(|entry| entry.as_bytes()) {
@@ -166,12 +174,7 @@ impl Command {
         if self.program.as_bytes().contains(&b'/') {
             return vec![self.program.clone().into()];
         }
-        let edited = self.env.get(OsStr::new("PATH")).cloned();
-        let inherited = || match &self.surroundings {
-            Some(surroundings) => surroundings.variable("PATH").map(OsStr::to_owned),
-            None => std::env::var_os("PATH"),
-        };
-        let path = edited.unwrap_or_else(inherited).unwrap_or(DEFAULT_PATH.into());
+        let path = self.variable("PATH").unwrap_or(DEFAULT_PATH.into());
         std::env::split_paths(&path).map(|directory| directory.join(&self.program)).collect()
     }
 

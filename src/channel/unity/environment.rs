@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::super::{Channel, EDITOR_PORT, Options};
 use super::launch::Build;
 use super::proto::InitializationInput;
+use super::proxy;
 use super::trainer::{Move, Trainer};
 use crate::process::Child;
 use crate::sys::fork::ProcessLocal;
@@ -59,7 +60,14 @@ impl Environment {
                 bail!(Invalid, "worker_id must be 0 for the editor, which dials port {EDITOR_PORT}")
             }
         };
-        let channel = Arc::new(Channel::listen(&format!("unity://{address}"), options)?);
+        let mut channel = Channel::listen(&format!("unity://{address}"), options)?;
+        channel.advice = Some(match build {
+            Some(_) => "the build needs an agent whose Behavior Type is Default, and a display \
+                        unless it is headless"
+                .to_owned(),
+            None => format!("in the editor, press Play; {}", proxy::advice()),
+        });
+        let channel = Arc::new(channel);
         let port = channel.address().rsplit(':').next().unwrap_or_default();
         let build = build.map(|build| build.spawn(port, worker_id)).transpose()?;
         if let Some(build) = &build {
@@ -140,22 +148,11 @@ impl Environment {
                         session.can_restart = false;
                         Some(error)
                     }
-                    (Kind::Unreachable, _) => return Err(self.advise(error)),
                     _ => return Err(error),
                 },
             });
         }
         session.ended.clone().flatten().map_or(Ok(None), Err)
-    }
-
-    fn advise(&self, error: Error) -> Error {
-        let advice = match self.build {
-            Some(_) => {
-                "the build needs an agent whose Behavior Type is Default, and a display unless it is headless"
-            }
-            None => "in the editor, press Play",
-        };
-        error.kind.error(format!("{error}; {advice}"))
     }
 
     /// Says goodbye, and kills a build that has not quit by the deadline.

@@ -40,6 +40,7 @@ impl Build {
             command.stdio = [Stdio::Null, Stdio::Null, Stdio::Null];
         }
         command.env_entries(&self.env)?;
+        super::proxy::exempt_localhost(&mut command);
         command.spawn()
     }
 

@@ -7,6 +7,7 @@ pub mod grpc;
 pub mod image;
 mod launch;
 pub mod proto;
+pub(super) mod proxy;
 mod server;
 pub mod side;
 pub mod trainer;

@@ -143,9 +143,7 @@ def side_messages(records):
 def main():
     note(sys.argv[1:])
     port = sys.argv[sys.argv.index("--mlagents-port") + 1]
-    stub = UnityToExternalProtoStub(
-        grpc.insecure_channel(f"localhost:{port}", [("grpc.enable_http_proxy", 0)])
-    )
+    stub = UnityToExternalProtoStub(grpc.insecure_channel(f"localhost:{port}"))
 
     def exchange(message):
         try:
