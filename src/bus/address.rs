@@ -1,12 +1,13 @@
 //! Where a node listens or calls: `shm://NAME` or `HOST:PORT`.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::options::Transport;
 use crate::error::Doing;
-use crate::net::{Address, Listener, local, random_hex, tcp};
+use crate::net::{Address, Listener, local, names, random_hex, tcp, without_zone};
 use crate::text::quoted;
-use crate::{Result, bail};
+use crate::{Deadline, Result, bail};
 
 const LOCAL_SCHEME: &str = "shm://";
 const LONGEST_LOCAL_NAME: usize = 80;
@@ -62,7 +63,7 @@ pub struct Listeners {
 
 impl Listeners {
     /// A TCP listener has a local one beside it, to which the handshake leads callers on this host.
-    pub fn open(listen: &BusAddress, transport: Transport) -> Result<Self> {
+    pub fn open(listen: &BusAddress, transport: Transport, deadline: Deadline) -> Result<Self> {
         let mut this = Self::default();
         if transport.allows(Transport::Local) {
             this.local_name = match listen {
@@ -73,9 +74,17 @@ impl Listeners {
             this.address = format!("{LOCAL_SCHEME}{}", this.local_name);
         }
         if let BusAddress::Tcp(address) = listen {
-            let listener = tcp::listen(address)?;
-            this.address = listener.local_addr().doing("reading the bound address")?.to_string();
+            let listener = names::listen(address, deadline, |text| log::warn!("{text}"))?;
+            let bound = without_zone(listener.local_addr().doing("reading the bound address")?);
+            this.address = bound.to_string();
             this.sockets.push(listener.into());
+            if matches!(address, Address::Numeric(SocketAddr::V6(it)) if it.ip().is_unicast_link_local() && it.scope_id() == 0)
+            {
+                // VLANs share a link-local address, and a job does not know which one its ranks are on.
+                let links = Address::from(bound).resolve(deadline)?;
+                let others = links.into_iter().filter_map(|link| tcp::listen(&link.into()).ok());
+                this.sockets.extend(others.map(Listener::from));
+            }
         }
         Ok(this)
     }

@@ -15,7 +15,7 @@ use super::reactor::RunningNode;
 use crate::error::Doing;
 use crate::net::handshake::Client;
 use crate::net::stream::Blocking;
-use crate::net::{Backoff, local, tcp};
+use crate::net::{Backoff, local, names, tcp};
 use crate::text::quoted;
 use crate::{Deadline, Kind, Result, bail};
 
@@ -25,6 +25,9 @@ pub const ROUND_TRIP: Duration = Duration::from_millis(250);
 /// Retries until the deadline, since a node may start before the one that it attaches to.
 pub fn attach(running: &RunningNode, target: &BusAddress, deadline: Deadline) -> Result<()> {
     let (node, mut backoff) = (&running.node, Backoff::default());
+    if let BusAddress::Tcp(address) = target {
+        names::rule_out_typo(address, deadline, Some(node.closed.as_fd()))?;
+    }
     loop {
         let why = match call(running, target, deadline.at_least(ROUND_TRIP)) {
             Err(why) if matches!(why.kind, Kind::Unreachable | Kind::PeerLost) => why,

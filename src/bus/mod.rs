@@ -112,7 +112,8 @@ impl Bus {
         for address in &own.attach {
             BusAddress::parse_peer(address, transport).map_err(|why| why.context("attach"))?;
         }
-        let listeners = listen.map(|address| Listeners::open(&address, transport)).transpose()?;
+        let listeners =
+            listen.map(|address| Listeners::open(&address, transport, deadline)).transpose()?;
         let me = greeting(options, own.id, own.attach.len())?;
         let bus = Self::start(options, me, own.token.clone(), listeners.unwrap_or_default())?;
         own.attach.iter().try_for_each(|address| bus.attach(address, deadline))?;

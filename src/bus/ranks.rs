@@ -76,7 +76,8 @@ fn open_nth(options: &Options, job: &Job, nth: u64, deadline: Deadline) -> Resul
         Transport::Local => BusAddress::Local(String::new()),
         _ => BusAddress::Tcp(Address::Numeric((job.host_ip, 0).into())),
     };
-    let bus = Bus::start(options, me, token.clone(), Listeners::open(&listen, options.transport)?)?;
+    let listeners = Listeners::open(&listen, options.transport, deadline)?;
+    let bus = Bus::start(options, me, token.clone(), listeners)?;
     bus.node.outbox.lock().known.extend(&missing);
     let key = [format!("{ROSTERS}{nth}/").as_bytes(), &options.name].concat();
     let membership = Membership::new(&bus.node, store, key.clone())?;

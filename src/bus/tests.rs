@@ -191,7 +191,8 @@ fn a_peer_on_another_host_is_linked_by_tcp_unless_that_is_ruled_out() {
 fn a_rank_whose_patience_ran_out_during_a_suspension_keeps_the_link() {
     let options = Options::default();
     let [callee, caller] = [0, 1].map(|rank| {
-        let listeners = Listeners::open(&BusAddress::Local(String::new()), Transport::Local);
+        let listeners =
+            Listeners::open(&BusAddress::Local(String::new()), Transport::Local, Deadline::Never);
         let generation = Some(Default::default());
         let me = Greeting { generation, ..greeting(&options, rank, 1).unwrap() };
         Bus::start(&options, me, None, listeners.unwrap()).unwrap()

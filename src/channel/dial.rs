@@ -43,6 +43,9 @@ fn keep_trying(
     deadline: Deadline,
     cancel: Option<BorrowedFd<'_>>,
 ) -> Result<Session> {
+    if let Endpoint::Tcp(address) = endpoint {
+        net::names::rule_out_typo(address, deadline, cancel)?;
+    }
     let (mut backoff, mut patience) = (Backoff::default(), None);
     loop {
         let error = match attempt(endpoint, options, deadline, cancel) {

@@ -10,7 +10,7 @@ use super::{DEFAULT_MAX_MESSAGE, EDITOR_PORT, Options};
 use crate::error::Doing;
 use crate::net::{self, Address};
 use crate::text::quoted;
-use crate::{Kind, Result, bail};
+use crate::{Deadline, Kind, Result, bail};
 
 const LONGEST_NAME: usize = 64;
 
@@ -131,7 +131,8 @@ impl Endpoint {
 }
 
 fn bind(address: &Address, worker_id: u32) -> Result<(TcpListener, SocketAddr)> {
-    let listener = net::tcp::listen(address).map_err(|error| match error.kind {
+    let listener = net::names::listen(address, Deadline::Never, |text| log::warn!("{text}"));
+    let listener = listener.map_err(|error| match error.kind {
         Kind::AddressInUse => error.kind.error(format!(
             "{error} (base port {} + worker id {worker_id}); end the other run, or choose another \
              base port or worker id",
@@ -140,7 +141,7 @@ fn bind(address: &Address, worker_id: u32) -> Result<(TcpListener, SocketAddr)> 
         _ => error,
     })?;
     let bound = listener.local_addr().doing("reading a listener's address")?;
-    Ok((listener, bound))
+    Ok((listener, net::without_zone(bound)))
 }
 
 /// The abstract socket behind `shm://NAME`.

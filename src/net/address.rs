@@ -121,6 +121,11 @@ impl Address {
     }
 }
 
+/// The form in which an address may be given to another host.
+pub fn without_zone(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip(), address.port())
+}
+
 /// Replaces each link-local address that has no zone by one for each of this host's links.
 fn with_zones(addresses: Vec<SocketAddr>) -> Result<Vec<SocketAddr>> {
     let mut complete = Vec::new();

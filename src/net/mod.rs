@@ -10,6 +10,7 @@ pub mod framing;
 pub mod handshake;
 mod listener;
 pub mod local;
+pub mod names;
 mod output;
 mod retry;
 pub mod stream;
@@ -17,7 +18,7 @@ pub mod tcp;
 mod token;
 
 pub use acceptor::{Acceptor, Arrival, Caller, Terms};
-pub use address::Address;
+pub use address::{Address, without_zone};
 pub use listener::{Listener, Origin, Spare};
 pub use output::Output;
 pub use retry::Backoff;

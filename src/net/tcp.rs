@@ -1,23 +1,23 @@
 //! Listening and connecting over TCP.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::os::fd::BorrowedFd;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use nix::poll::PollFlags;
+use nix::poll::{PollFd, PollFlags};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::{Address, stream};
-use crate::error::describe;
+use crate::error::{Doing, describe};
 use crate::sys::fd::own_socket;
-use crate::{Deadline, Error, Kind, Result};
+use crate::{Deadline, Error, Kind, Result, bail, sys};
 
 const LONGEST_LOOKUP_FOR_LISTENING: Duration = Duration::from_secs(30);
-/// How long one of a name's addresses may stay silent before the next is tried.
-const TIME_FOR_EACH_ADDRESS: Duration = Duration::from_secs(2);
-/// Lets a call that does not wait still make one attempt.
-const LEAST_ATTEMPT_TIME: Duration = Duration::from_millis(100);
+/// How long silence may last before another of a host's addresses, or a new one, is worth a retry.
+const PATIENCE_WITH_SILENCE: Duration = Duration::from_secs(2);
+/// What each address gets before the next is tried beside it, even in a call that does not wait.
+const HEAD_START: Duration = Duration::from_millis(100);
 
 fn new_socket(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
@@ -29,7 +29,8 @@ fn new_socket(address: SocketAddr) -> io::Result<Socket> {
 /// Accepted sockets inherit `TCP_NODELAY`.
 pub fn listen(address: &Address) -> Result<TcpListener> {
     let mut cause = io::Error::from(io::ErrorKind::AddrNotAvailable);
-    for candidate in address.resolve(Deadline::after(LONGEST_LOOKUP_FOR_LISTENING))? {
+    let candidates = address.resolve(Deadline::after(LONGEST_LOOKUP_FOR_LISTENING))?;
+    for &candidate in &candidates {
         match bind(candidate) {
             Ok(listener) => return Ok(listener),
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
@@ -40,7 +41,11 @@ pub fn listen(address: &Address) -> Result<TcpListener> {
         }
     }
     if cause.kind() == io::ErrorKind::AddrNotAvailable {
-        return Err(Kind::Invalid.error(format!("address {address} is not one of this host's")));
+        let meaning = match address {
+            Address::Named { .. } => format!(": the name leads to {}", candidates[0].ip()),
+            Address::Numeric(_) => String::new(),
+        };
+        bail!(Invalid, "address {address} is not one of this host's{meaning}");
     }
     Err(Error::system(format_args!("listening on {address}"), cause))
 }
@@ -67,51 +72,116 @@ pub fn connect_once(
     deadline: Deadline,
     cancel: Option<BorrowedFd<'_>>,
 ) -> Result<TcpStream> {
-    let candidates = address.resolve(deadline)?;
-    let mut reasons = Vec::new();
-    for candidate in &candidates {
-        let limit = match candidates.len() {
-            1 => deadline,
-            _ => deadline.min(Deadline::after(TIME_FOR_EACH_ADDRESS)),
-        };
-        let cause = match attempt(*candidate, limit.at_least(LEAST_ATTEMPT_TIME), cancel) {
-            Ok(stream) => return Ok(stream),
-            Err(cause) => cause,
-        };
-        reasons.push(match cause.raw_os_error() {
-            Some(libc::ECANCELED) => return Err(stream::cancelled()),
-            Some(libc::EMFILE) => {
-                return Err(Error::system(format_args!("connecting to {address}"), cause));
-            }
-            Some(libc::ECONNREFUSED) => format!("nothing is listening on {candidate}"),
-            Some(libc::ETIMEDOUT) => format!("{candidate} did not answer"),
-            _ => format!("{candidate}: {}", describe(&cause)),
-        });
-    }
-    Err(Kind::Unreachable.error(format!("no connection to {address}: {}", reasons.join("; "))))
+    connect_among(address, address.resolve(deadline)?, deadline, cancel)
 }
 
-fn attempt(
-    address: SocketAddr,
+/// As `connect_once`, for a caller that has just resolved the address.
+pub fn connect_among(
+    address: &Address,
+    candidates: Vec<SocketAddr>,
     deadline: Deadline,
     cancel: Option<BorrowedFd<'_>>,
-) -> io::Result<TcpStream> {
+) -> Result<TcpStream> {
+    let mut calls = Calls { address, cancel, ringing: Vec::new(), reasons: Vec::new() };
+    for &candidate in &candidates {
+        calls.start(candidate)?;
+        if let Some(stream) = calls.wait(Deadline::after(HEAD_START))? {
+            return Ok(stream);
+        }
+    }
+    // A lone address may be silent for as long as the name leads to it and no other.
+    let soon = || deadline.min(Deadline::after(PATIENCE_WITH_SILENCE));
+    let has_moved = || address.resolve(soon()).is_ok_and(|now| now != candidates);
+    loop {
+        if let Some(stream) = calls.wait(soon())? {
+            return Ok(stream);
+        }
+        if calls.ringing.is_empty() || deadline.expired() || candidates.len() > 1 || has_moved() {
+            return Err(calls.give_up());
+        }
+    }
+}
+
+/// Connections under way to one host's addresses.
+struct Calls<'a> {
+    address: &'a Address,
+    cancel: Option<BorrowedFd<'a>>,
+    ringing: Vec<(SocketAddr, Socket)>,
+    reasons: Vec<String>,
+}
+
+impl Calls<'_> {
+    fn start(&mut self, candidate: SocketAddr) -> Result<()> {
+        match begin_connecting(candidate) {
+            Ok(socket) => self.ringing.push((candidate, socket)),
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
+                return Err(Error::system(format_args!("connecting to {}", self.address), cause));
+            }
+            Err(cause) => self.reasons.push(reason(candidate, &cause)),
+        }
+        Ok(())
+    }
+
+    /// The first to be answered. `None` at the deadline, or once all have failed.
+    fn wait(&mut self, deadline: Deadline) -> Result<Option<TcpStream>> {
+        while !self.ringing.is_empty() {
+            let cancel = self.cancel.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let sockets = self.ringing.iter().map(|(_, socket)| socket.as_fd());
+            let sockets = sockets.map(|fd| PollFd::new(fd, PollFlags::POLLOUT));
+            let mut fds: Vec<_> = cancel.into_iter().chain(sockets).collect();
+            sys::fd::poll(&mut fds, deadline).doing("waiting for a connection")?;
+            let Some(ready) = fds.iter().position(|fd| fd.any() == Some(true)) else { break };
+            let index =
+                ready.checked_sub(self.cancel.iter().len()).ok_or_else(stream::cancelled)?;
+            let (candidate, socket) = self.ringing.remove(index);
+            match finish_connecting(socket) {
+                Ok(stream) => return Ok(Some(stream)),
+                Err(cause) => self.reasons.push(reason(candidate, &cause)),
+            }
+        }
+        Ok(None)
+    }
+
+    fn give_up(mut self) -> Error {
+        let silence = io::Error::from_raw_os_error(libc::ETIMEDOUT);
+        self.reasons.extend(self.ringing.iter().map(|(candidate, _)| reason(*candidate, &silence)));
+        let reasons = self.reasons.join("; ");
+        Kind::Unreachable.error(format!("no connection to {}: {reasons}", self.address))
+    }
+}
+
+fn reason(candidate: SocketAddr, cause: &io::Error) -> String {
+    match cause.raw_os_error() {
+        Some(libc::ECONNREFUSED) => format!("nothing is listening on {candidate}"),
+        Some(libc::ETIMEDOUT) => format!("{candidate} did not answer"),
+        _ => format!("{candidate}: {}", describe(cause)),
+    }
+}
+
+fn begin_connecting(address: SocketAddr) -> io::Result<Socket> {
     let socket = new_socket(address)?;
     // Or, should it meet itself as below, it would keep the server from binding.
     socket.set_reuse_address(true)?;
-    if let Err(error) = socket.connect(&address.into()) {
-        if error.raw_os_error() != Some(libc::EINPROGRESS) {
-            return Err(error);
-        }
-        stream::wait_ready(&socket, PollFlags::POLLOUT, deadline, cancel)?;
-        socket.take_error()?.map_or(Ok(()), Err)?;
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
     }
+}
+
+fn finish_connecting(socket: Socket) -> io::Result<TcpStream> {
+    socket.take_error()?.map_or(Ok(()), Err)?;
     // A client that retries a free local port can be given that port, and connect to itself.
     if socket.local_addr()? == socket.peer_addr()? {
         socket.set_linger(Some(Duration::ZERO))?;
         return Err(io::Error::from_raw_os_error(libc::ECONNREFUSED));
     }
     Ok(socket.into())
+}
+
+/// This host's address on a connection, and the peer's.
+pub fn ends(stream: &TcpStream) -> Result<(IpAddr, SocketAddr)> {
+    let ends = stream.local_addr().and_then(|ours| Ok((ours.ip(), stream.peer_addr()?)));
+    ends.doing("reading a socket's address")
 }
 
 /// Makes the kernel end an idle connection whose peer's host has been silent for about `patience`.

@@ -146,8 +146,6 @@ impl Serve {
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         }
-        let stop_signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
-        stop_signals.thread_block().doing("blocking signals")?;
         let warn = |notice: &Notice| {
             if let Notice::Warning(warning) = notice {
                 crate::complain(warning);
@@ -163,6 +161,9 @@ impl Serve {
             ..ServerOptions::default()
         };
         let server = Server::start(&self.address, options)?;
+        // Only now, so that they can end a wait for the address's name.
+        let stop_signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
+        stop_signals.thread_block().doing("blocking signals")?;
         print(format!("{}\n", server.address()).as_bytes())?;
         stop_signals.wait().doing("waiting for a signal").map(drop)
     }

@@ -1,6 +1,6 @@
 //! The back end for CuPy's `TCPStore`, which has set, a get that does not wait, and one barrier.
 
-use std::net::{IpAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,8 +8,7 @@ use once_cell::sync::OnceCell;
 
 use super::backend::{Backend, Call, GRACE, StoreOptions, unanswered};
 use super::interrupt::{Caller, Interrupts};
-use crate::error::Doing;
-use crate::net::{Address, Backoff};
+use crate::net::{Address, Backoff, tcp};
 use crate::store::describe::keys_text;
 use crate::store::limits::{Limits, within};
 use crate::store::request::{Collective, Reply, Request};
@@ -23,6 +22,7 @@ const MAX_PAIR: usize = MAX_PAYLOAD - 2;
 
 pub(super) struct Cupy {
     address: Address,
+    server: SocketAddr,
     patience: Duration,
     local_ip: IpAddr,
     interrupts: Interrupts,
@@ -60,12 +60,14 @@ impl Cupy {
     pub fn connect(address: Address, options: &StoreOptions, deadline: Deadline) -> Result<Self> {
         let interrupts = Interrupts::default();
         let caller = &interrupts.begin(None)?;
-        let local_ip = caller.reach(&address, "a CuPy store", deadline, |socket| {
+        let (local_ip, server) = caller.reach(&address, "a CuPy store", deadline, |socket| {
+            let ends = tcp::ends(&socket);
             exchange(caller, &socket, &Frame::new(cupy::GET, b"pcoord/probe"), deadline)?;
-            Ok(socket.local_addr().doing("reading a socket's address")?.ip())
+            ends
         })?;
         Ok(Self {
             address,
+            server,
             patience: options.heartbeat_timeout.unwrap_or(Limits::default().heartbeat_timeout),
             local_ip,
             interrupts,
@@ -75,7 +77,7 @@ impl Cupy {
 
     fn ask(&self, caller: &Caller<'_>, request: &Frame, deadline: Deadline) -> Result<Frame> {
         caller
-            .connect_again(&self.address, deadline, self.patience)
+            .connect_again(self.server, deadline, self.patience)
             .and_then(|socket| exchange(caller, &socket, request, deadline))
             .map_err(|error| match error.kind {
                 Kind::Closed => error,

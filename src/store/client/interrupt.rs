@@ -1,6 +1,6 @@
 //! Socket waits that a shutdown ends, for back ends that give each call a connection of its own.
 
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,7 +11,7 @@ use nix::poll::PollFlags;
 use super::backend::GRACE;
 use crate::error::Doing;
 use crate::net::stream::{self, Blocking};
-use crate::net::{Address, Backoff, tcp};
+use crate::net::{Address, Backoff, names, tcp};
 use crate::sys::event::Event;
 use crate::sys::sync::Mutex;
 use crate::{Deadline, Kind, Result, bail};
@@ -107,20 +107,22 @@ impl Caller<'_> {
     }
 
     /// A further connection to a server that holds its keys in memory, and is lost if it is not there.
+    /// It takes no name, which may have moved to a server that lacks those keys.
     pub fn connect_again(
         &self,
-        address: &Address,
+        server: SocketAddr,
         deadline: Deadline,
         patience: Duration,
     ) -> Result<TcpStream> {
         let limit = deadline.at_least(GRACE).min(Deadline::after(patience));
-        let socket = self.connect_once(address, limit).map_err(|error| match error.kind {
-            Kind::Unreachable if deadline.expired() && limit.expired() => {
-                Kind::Timeout.error(error.to_string())
-            }
-            Kind::Unreachable => Kind::PeerLost.error(error.to_string()),
-            _ => error,
-        })?;
+        let socket =
+            self.connect_once(&server.into(), limit).map_err(|error| match error.kind {
+                Kind::Unreachable if deadline.expired() && limit.expired() => {
+                    Kind::Timeout.error(error.to_string())
+                }
+                Kind::Unreachable => Kind::PeerLost.error(error.to_string()),
+                _ => error,
+            })?;
         tcp::detect_dead_host(&socket, patience).doing("setting up a socket")?;
         Ok(socket)
     }
@@ -136,6 +138,7 @@ impl Caller<'_> {
         if address.port() == 0 {
             bail!(Invalid, "address {address} has port 0: give the port that the server bound");
         }
+        self.interruptibly(deadline, |by, cancel| names::rule_out_typo(address, by, cancel))?;
         let mut backoff = Backoff::default();
         loop {
             let error = match self.connect_once(address, deadline).and_then(&mut greet) {

@@ -16,7 +16,7 @@ use super::state::{ClientId, Settings, State};
 use super::status::{Event, JobStatus, Verdict};
 use super::wire::native::local_name;
 use crate::error::Doing;
-use crate::net::{Address, Listener, Token, local, tcp};
+use crate::net::{Address, Listener, Token, local, names, without_zone};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event as Waker;
 use crate::sys::fork::ProcessLocal;
@@ -31,7 +31,7 @@ pub enum Notice {
     Warning(String),
 }
 
-/// Runs on the server's thread, so it must not block or call the server.
+/// Runs on the server's thread once there is one, so it must not block or call the server.
 pub type Observer = Arc<dyn Fn(&Notice) + Send + Sync>;
 
 #[derive(Clone, Default)]
@@ -74,12 +74,15 @@ impl Running {
 }
 
 /// Returns the bound address too.
-fn listen(address: &Address, tcp_only: bool) -> Result<(Vec<Listener>, SocketAddr)> {
-    let tcp = tcp::listen(address)?;
+fn listen(address: &Address, options: &ServerOptions) -> Result<(Vec<Listener>, SocketAddr)> {
+    let tcp = names::listen(address, Deadline::Never, |text| match &options.observer {
+        Some(observer) => observer(&Notice::Warning(text.to_owned())),
+        None => log::warn!("{text}"),
+    })?;
     let address = tcp.local_addr().doing("reading the bound address")?;
     // Inherited by connections, so that one with no heartbeat does not outlive its host for ever.
     socket2::SockRef::from(&tcp).set_keepalive(true).doing("setting SO_KEEPALIVE")?;
-    let local = (!tcp_only).then(|| local::listen(&local_name(address)));
+    let local = (!options.tcp_only).then(|| local::listen(&local_name(address)));
     let local = local.and_then(|listening| {
         listening.inspect_err(|why| log::info!("the store serves TCP only: {why}")).ok()
     });
@@ -87,7 +90,7 @@ fn listen(address: &Address, tcp_only: bool) -> Result<(Vec<Listener>, SocketAdd
 }
 
 impl Server {
-    /// Binds exactly `address`. Port 0 picks a free one.
+    /// Binds exactly `address`. Port 0 picks a free one. A name is waited for.
     pub fn start(address: &str, options: ServerOptions) -> Result<Self> {
         let ServerOptions { world_size, supervised, restart_ranks, attempt, .. } = options;
         if world_size > MAX_WORLD_SIZE {
@@ -95,16 +98,16 @@ impl Server {
         }
         let limits = options.limits.validated()?;
         let state = State::new(Settings { limits, world_size, supervised, restart_ranks, attempt });
-        let (listeners, local_addr) = listen(&Address::parse(address)?, options.tcp_only)?;
+        let (listeners, local_addr) = listen(&Address::parse(address)?, &options)?;
         let waker = Arc::new(Waker::new()?);
         let (commands, received) = mpsc::channel();
         let reactor = Reactor::new(state, listeners, options, received, Arc::clone(&waker))?;
         let thread = Mutex::new(Some(sys::thread::spawn("pcoord-store", move || reactor.run())?));
         let running = ProcessLocal::new(Running { commands, waker, thread });
-        Ok(Self { address: local_addr.to_string(), local_addr, running })
+        Ok(Self { address: without_zone(local_addr).to_string(), local_addr, running })
     }
 
-    /// The bound `HOST:PORT`.
+    /// The bound `HOST:PORT`, for clients on any host.
     pub fn address(&self) -> &str {
         &self.address
     }

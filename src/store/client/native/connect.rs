@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use crate::error::Doing;
 use crate::net::stream::Blocking;
-use crate::net::{Address, Backoff, handshake, local, tcp};
+use crate::net::{Address, Backoff, handshake, local, names, tcp};
 use crate::store::client::backend::{GRACE, StoreOptions};
 use crate::store::request::Welcome;
 use crate::store::wire::native::{SERVICE, local_name};
@@ -25,6 +25,7 @@ pub(super) fn join(
     if address.port() == 0 {
         bail!(Invalid, "address {address} has port 0: give the port that the server bound");
     }
+    names::rule_out_typo(address, deadline, None)?;
     let greeting = options.claim().encode();
     let shake_hands = |route: &Route| {
         let (socket, deadline) = (route.socket.as_fd(), deadline.at_least(GRACE));
@@ -75,12 +76,7 @@ fn reach(address: &Address, tcp_only: bool, deadline: Deadline) -> Result<Route>
     if !tcp_only && let Some(route) = candidates.iter().copied().find_map(reach_locally) {
         return Ok(route);
     }
-    let stream = match (address, &candidates[..]) {
-        (Address::Named { .. }, &[only]) => {
-            tcp::connect_once(&only.into(), deadline, None).map_err(|error| error.context(address))
-        }
-        _ => tcp::connect_once(address, deadline, None),
-    }?;
+    let stream = tcp::connect_among(address, candidates, deadline, None)?;
     let local_ip = stream.local_addr().doing("reading a socket's address")?.ip();
     Ok(Route { socket: stream.into(), local_ip })
 }

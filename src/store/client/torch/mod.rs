@@ -7,7 +7,7 @@ pub(crate) mod exchange;
 mod keys;
 pub(crate) mod round;
 
-use std::net::{IpAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,6 +39,7 @@ fn slashed(key: &[u8]) -> Vec<u8> {
 
 pub(super) struct Torch {
     address: Address,
+    server: SocketAddr,
     rank: u32,
     world_size: u32,
     patience: Duration,
@@ -64,12 +65,14 @@ impl Torch {
                 .map_err(|error| error.context(format_args!("PyTorch's store at {address}")))?;
         }
         tcp::detect_dead_host(&socket, patience).doing("setting up a socket")?;
+        let (local_ip, server) = tcp::ends(&socket)?;
         Ok(Self {
             address,
+            server,
             rank: options.rank,
             world_size: options.world_size,
             patience,
-            local_ip: socket.local_addr().doing("reading a socket's address")?.ip(),
+            local_ip,
             idle: Mutex::new(vec![socket]),
             interrupts,
             out_of_step: OnceCell::new(),
@@ -77,8 +80,7 @@ impl Torch {
     }
 
     fn open(&self, caller: &Caller<'_>, deadline: Deadline, grace: Duration) -> Result<TcpStream> {
-        let socket =
-            caller.connect_again(&self.address, deadline.at_least(grace), self.patience)?;
+        let socket = caller.connect_again(self.server, deadline.at_least(grace), self.patience)?;
         Exchange { socket: &socket, caller, deadline, grace }.greet().map(|()| socket)
     }
 
