@@ -80,7 +80,8 @@ class Host:
         for name, text in files.items():
             (folder / name).write_text(text)
         mounts = "".join(f"mount --bind {folder / name} /etc/{name}; " for name in files)
-        script = f"{mounts} ip link set lo up; echo ready; exec cat"
+        # faketime names files in /dev/shm by pid, and leaves them there if it is killed.
+        script = f"{mounts} mount -t tmpfs shm /dev/shm; ip link set lo up; echo ready; exec cat"
         holder = start(case, ["unshare", "--net", "--mount", "sh", "-ec", script])
         assert next_line(holder) == "ready"
         self.pid = holder.pid
@@ -91,6 +92,12 @@ class Host:
 
     def start(self, *command, **options):
         return start(self.case, [*self.enter, *command], **options)
+
+    def serve_redis(self):
+        settings = "--bind * ::* --protected-mode no --save".split()
+        server = self.start("redis-server", *settings, "")
+        while "Ready to accept connections" not in (line := next_line(server)):
+            assert line or server.poll() is None
 
     def listen(self, part, address, timeout_ms=PATIENCE * 1000, prefix=()):
         return self.start(*prefix, "address_party", part, "listen", address, timeout_ms)

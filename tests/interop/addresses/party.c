@@ -1,5 +1,6 @@
 // address_party store|bus|channel listen|call ADDRESS TIMEOUT_MS
 // A listener prints its address, and then the word that a caller brings. It stays until stdin ends.
+// address_party job: a rank, which prints the word that the other sends over the job's bus.
 #include <pcoord.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,16 +34,20 @@ static void store_call(void) {
   must(pcoord_store_set(store, "key", "word", 4, PATIENCE_MS));
 }
 
+static void print_message(pcoord_bus_t *bus) {
+  const pcoord_event_t *event;
+  do must(pcoord_bus_recv(bus, PATIENCE_MS, &event));
+  while (event->kind == PCOORD_EVENT_JOINED);
+  puts(event->data);
+}
+
 static void bus_listen(void) {
   pcoord_bus_options_t options = PCOORD_OPTIONS(pcoord_bus_options_t);
   options.listen = address;
   pcoord_bus_t *bus;
-  const pcoord_event_t *event;
   must(pcoord_bus_open(&options, timeout_ms, &bus));
   puts(pcoord_bus_address(bus));
-  do must(pcoord_bus_recv(bus, PATIENCE_MS, &event));
-  while (event->kind == PCOORD_EVENT_JOINED);
-  puts(event->data);
+  print_message(bus);
 }
 
 static void bus_call(void) {
@@ -72,7 +77,21 @@ static void channel_call(void) {
   pcoord_channel_destroy(channel);
 }
 
+static int be_a_rank(void) {
+  pcoord_bus_options_t options = PCOORD_OPTIONS(pcoord_bus_options_t);
+  pcoord_bus_t *bus;
+  must(pcoord_job_join(NULL, PATIENCE_MS, &options.job));
+  must(pcoord_bus_open(&options, PATIENCE_MS, &bus));
+  must(
+      pcoord_bus_send(bus, 1 - pcoord_job_info(options.job)->rank, "news", "word", 4, PATIENCE_MS));
+  print_message(bus);
+  pcoord_bus_destroy(bus);
+  pcoord_job_destroy(options.job);
+  return 0;
+}
+
 int main(int argc, char **argv) {
+  if (argc == 2 && strcmp(argv[1], "job") == 0) return be_a_rank();
   if (argc != 5) return 2;
   setlinebuf(stdout);
   const bool listens = strcmp(argv[2], "listen") == 0;

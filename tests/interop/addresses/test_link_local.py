@@ -46,6 +46,13 @@ class LinkLocal(ClusterTest):
         listener = self.near.listen("bus", "[fe80::a]:0")
         self.check_met(listener, self.far.call("bus", next_line(listener)))
 
+    def test_a_jobs_bus_links_its_ranks(self):
+        nodes = []
+        for rank, (host, link) in enumerate([(self.near, "near0"), (self.far, "far0")]):
+            flags = ["--nnodes", 2, "--node-rank", rank, "--master-addr", f"fe80::a%{link}"]
+            nodes.append(host.start("pcoord", "run", *flags, "--no-labels", "address_party", "job"))
+        self.assertEqual([self.check_ends(node) for node in nodes], ["word\n"] * 2)
+
     def test_the_commands(self):
         address = next_line(self.near.start("pcoord", "serve", "[fe80::a%near0]:0"))
         self.assertRegex(address, r"^\[fe80::a\]:\d+$")

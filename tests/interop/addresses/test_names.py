@@ -65,6 +65,14 @@ class Names(ClusterTest):
     def test_callers_follow_a_name_from_an_address_that_is_silent(self):
         self.check_callers_follow(SILENT[0])
 
+    def test_a_client_of_redis_follows_its_name(self):
+        self.server.serve_redis()
+        for first_ips in ((), SILENT[:1]):
+            name = self.new_name(*first_ips)
+            caller = self.client.call("store", f"redis://{name}")
+            self.names.change_after(1, name, SERVER)
+            self.check_ends(caller)
+
     def test_silent_addresses_of_a_name_do_not_use_up_the_timeout(self):
         name, (listener, port) = self.new_name(*SILENT, SERVER), self.listen("channel")
         began = time.monotonic()
