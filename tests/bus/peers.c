@@ -92,6 +92,10 @@ TEST(a_killed_peer_is_lost_and_what_it_missed_is_counted_until_it_returns) {
 
 static void expect_last_words(pcoord_bus_t *bus) {
   raise(SIGSTOP);
+  // Before the event is taken, since the answer to that would find the broken connection too.
+  int64_t end = monotonic_ms() + PATIENCE_MS;
+  while (pcoord_bus_wait_for_peers(bus, 1, 0) == PCOORD_OK)
+    CHECK(!usleep(1000) && monotonic_ms() < end);
   expect_message(bus, 0, "last words");
   expect_news(bus, PCOORD_EVENT_LOST, 0, "node 0 was lost");
   _exit(0);

@@ -8,8 +8,9 @@ import time
 from cluster import CALLS, FOREVER, PARTS, ClusterTest, Host, NameServer, next_line, shell
 from peers import PATIENCE
 
-SERVER, CLIENT, NAME_SERVER = "10.79.0.1", "10.79.0.2", "10.79.0.254"
-# Packets to these vanish, as those to a deleted pod do.
+SERVER, CLIENT, NAME_SERVER = "10.79.0.1", "10.79.0.96", "10.79.0.254"
+# Packets to these vanish, as those to a deleted pod do. The resolver puts them before SERVER, since
+# they share a longer prefix with CLIENT.
 SILENT = [f"10.79.0.{number}" for number in range(100, 108)]
 # Minutes pass in seconds.
 HURRIED = ["faketime", "-f", "+0 x100"]
