@@ -48,7 +48,7 @@ class Names(AddressCase):
 
 
 class LinkLocal(AddressCase):
-    STEPS = "join", "report"
+    STEPS = "join", "report", "bus"
 
     def setUp(self):
         super().setUp()

@@ -330,7 +330,8 @@ class SeveralInterfaces(SlurmCase):
         cases = [(mode, {"PCOORD_INTERFACE": "near,far"}) for mode in MODES]
         for mode, variables in *cases, ("--mpi=none", {"MASTER_ADDR": "fe80::1%near"}):
             with self.subTest(mode=mode, **variables):
-                job = self.srun(mode, *TWO_NODES, *self.report, PCOORD_LOG="info", **variables)
+                steps = *self.report, "bus"
+                job = self.srun(mode, *TWO_NODES, *steps, PCOORD_LOG="info", **variables)
                 self.joined(job, "slurm", 2)
                 self.assertEqual(addresses_of(job), ["fe80::1", "fe80::2"])
 
