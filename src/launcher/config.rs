@@ -49,6 +49,7 @@ impl Target {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let has_python3 = std::env::split_paths(&path).any(|dir| dir.join("python3").is_file());
         let python = std::env::var_os("PYTHON_EXEC")
+            .filter(|name| !name.is_empty())
             .unwrap_or_else(|| if has_python3 { "python3" } else { "python" }.into());
         Self::Script([python].into_iter().chain(flags.iter().map(Into::into)).chain(argv).collect())
     }

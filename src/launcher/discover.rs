@@ -75,16 +75,18 @@ impl Choices {
                 u64::from(rank) + 1
             );
         }
-        for (flag, host) in
-            [("--master-addr", &self.master_addr), ("--local-addr", &self.rendezvous.local_addr)]
-        {
-            let checked = host.as_ref().map(|host| Address::new(host, 0));
-            checked.transpose().map_err(|error| error.context(flag))?;
-        }
+        self.check_hosts()?;
         // Slurm's numbers need not begin at a host that the user has named.
         let may_be_another = is_in_slurm && (is_host_named || users_master(env).is_some());
         let is_rank_binding = is_rank_binding || !(self.rendezvous.is_c10d() || may_be_another);
         config.warnings.extend(self.rendezvous.warning());
+        if is_engines
+            && self.nodes.is_none()
+            && read(env, "PET_NODE_RANK").is_ok_and(|it| it > Some(0))
+        {
+            let why = "PET_NODE_RANK has no effect: without PET_NNODES or --nnodes this node is a job of its own";
+            config.warnings.push(why.to_owned());
+        }
         match nodes {
             1 => self.choose_lone_master(&mut config.warnings)?,
             _ => config.cluster = Some(self.cluster(nodes, is_rank_binding, env)?),
@@ -96,6 +98,20 @@ impl Choices {
             master_port: self.master_port,
             ..config
         })
+    }
+
+    fn check_hosts(&self) -> Result<()> {
+        let hosts =
+            [("--master-addr", &self.master_addr), ("--local-addr", &self.rendezvous.local_addr)];
+        for (flag, host) in
+            hosts.into_iter().filter_map(|(flag, host)| Some((flag, host.as_ref()?)))
+        {
+            if Address::parse(host).is_ok() {
+                bail!(Invalid, "{flag} {} has a port: write that in --master-port", quoted(host));
+            }
+            Address::new(host, 0).map_err(|error| error.context(flag))?;
+        }
+        Ok(())
     }
 
     fn cluster(&self, nodes: u32, is_rank_binding: bool, env: &Variables) -> Result<Cluster> {
@@ -122,10 +138,10 @@ impl Choices {
     /// On one node, torchrun takes `MASTER_ADDR` from a static endpoint, or else from `--local-addr`.
     fn choose_lone_master(&mut self, warnings: &mut Vec<String>) -> Result<()> {
         let is_static = !self.standalone && !self.rendezvous.is_c10d();
-        if is_static && self.master_port.is_none() && self.endpoint.is_some() {
+        if is_static && self.endpoint.is_some() {
             let endpoint = self.endpoint()?;
             let here = SocketAddr::from((Ipv4Addr::LOCALHOST, endpoint.port()));
-            self.master_addr.get_or_insert(endpoint.host());
+            (self.master_addr, self.master_port) = (Some(endpoint.host()), None);
             // Several jobs on one host may carry the same endpoint.
             match tcp::listen(&here.into()) {
                 Ok(_) => self.master_port = Some(endpoint.port()),
@@ -180,6 +196,10 @@ impl Choices {
     /// True if the job's nodes are those of a step.
     fn read_slurm(&mut self, env: &Variables) -> Result<bool> {
         let Some(step) = Step::read(env)? else { return Ok(false) };
+        // Nodes cannot meet on a free port, so this is torchrun's way to say "one node".
+        if self.nodes.is_none() && self.endpoint().is_ok_and(|address| address.port() == 0) {
+            return Ok(false);
+        }
         let (nodes, tasks) = (step.nodes.value, step.tasks.value);
         if self.nodes.is_none() && nodes > 1 && tasks != nodes {
             bail!(
@@ -254,10 +274,12 @@ impl Choices {
     }
 }
 
+pub(super) fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}
+
 /// A loopback `MASTER_ADDR`, as many a shell's profile has, cannot be meant for several nodes.
 fn users_master(env: &Variables) -> Option<&str> {
-    let is_loopback =
-        |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     env.get("MASTER_ADDR").map(str::trim).filter(|host| !is_loopback(host))
 }
 
@@ -369,6 +391,7 @@ mod tests {
         let endpoint = |text: &str| Choices { endpoint: Some(text.to_owned()), ..nodes("3") };
         assert_eq!(resolved(endpoint("[::1]:9"), SRUN), "3 Some(1) [::1]:9");
         assert_eq!(resolved(endpoint("head"), ""), "3 None head:29400");
+        assert_eq!(resolved(Choices { nodes: None, ..endpoint("localhost:0") }, SRUN), "alone");
     }
 
     #[test]
@@ -378,6 +401,7 @@ mod tests {
             (Choices::default(), "PET_NNODES=2 PET_NODE_RANK=x", "PET_NODE_RANK"),
             (Choices::default(), "PET_NNODES=2 PET_NODE_RANK=2", "at least 3"),
             (nodes("1:4"), "", "fixed size"),
+            (nodes("2"), "PET_MASTER_ADDR=m:1", "--master-port"),
             (nodes("0"), "", "from 1 to"),
             (nodes("2"), "", "--master-addr"),
             (nodes("2"), "MASTER_ADDR=m MASTER_PORT=0", "must all know the port"),

@@ -81,7 +81,7 @@ impl Rendezvous {
         const ADVICE: &str = "--rdzv-backend c10d, with one of the job's nodes in --rdzv-endpoint";
         let backend = self.backend.as_deref().filter(|name| !["static", "c10d"].contains(name));
         let backend = backend.map(|name| {
-            format!("--rdzv-backend {} needs an outside service: write {ADVICE}", quoted(name))
+            format!("--rdzv-backend {} is neither static nor c10d: write {ADVICE}", quoted(name))
         });
         let store = self.options.store_type.as_deref().filter(|name| *name != "tcp");
         let store = store.map(|name| {

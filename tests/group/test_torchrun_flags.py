@@ -48,6 +48,10 @@ class Spelling(LaunchTest):
         job = self.launch(*flags, "true", env={"TORCHELASTIC_ENABLE_FILE_TIMER": "1"}).ends_with(0)
         for part in 'no key "timout"', "MASTER_PORT is a free port", "FILE_TIMER has no effect":
             self.assertIn(part, job.text)
+        flags = ["--master-addr=192.0.2.1", "--local-ranks-filter=1"]
+        job = self.launch(*flags, "true", env={"PET_NODE_RANK": "1"}).ends_with(0)
+        for part in "MASTER_ADDR is loopback", "no output is shown", "PET_NODE_RANK has no effect":
+            self.assertIn(part, job.text)
 
 
 class Failures(LaunchTest):
@@ -76,6 +80,11 @@ class Failures(LaunchTest):
             rank = script('cp error "$TORCHELASTIC_ERROR_FILE"; exit 1')
             job = self.launch(*rank, cwd=self.folder).ends_with(1)
             self.assertEqual(job.cause["message"], message)
+
+    def test_a_rank_gets_no_error_file_that_it_could_not_write(self):
+        rank = script("echo ${TORCHELASTIC_ERROR_FILE-unset}")
+        job = self.launch(*rank, env={"TMPDIR": self.folder / "absent"})
+        self.assertEqual(job.ends_with(0).lines, ["[0] unset"])
 
     def test_an_earlier_attempts_error_file_is_not_taken_for_this_ones(self):
         write = """echo '{"message": "first"}' > $TORCHELASTIC_ERROR_FILE"""

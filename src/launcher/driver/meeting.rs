@@ -10,10 +10,12 @@ use nix::poll::PollFlags;
 use super::connection::SERVICE;
 use super::network::Network;
 use crate::error::Doing;
+use crate::launcher::Shared;
 use crate::launcher::config::{Cluster, Config, Hosting};
-use crate::launcher::machines::agent;
+use crate::launcher::discover::is_loopback;
 use crate::launcher::machines::message::{Greeting, Plan, Welcome};
 use crate::launcher::machines::settings::Settings;
+use crate::launcher::machines::{self, agent, coordinator};
 use crate::launcher::mailbox::{Input, Mailbox};
 use crate::net::stream::{Blocking, wait_ready};
 use crate::net::{self, Address, Backoff, Token, handshake, tcp};
@@ -48,6 +50,8 @@ pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Settings, Network)> 
             let listener =
                 listen(cluster).map_err(|it| it.context("listening for the other nodes"));
             network.listen(listener?, config)?;
+            let cluster = cluster.clone();
+            mailbox.spawn("pcoord-call", move |mailbox| voice_doubts(&cluster, mailbox))?;
         }
         Some(cluster) => network.cancel = Some(call(cluster.clone(), &greeting, mailbox)?),
         None => {}
@@ -70,6 +74,18 @@ fn is_ours(address: &Address) -> bool {
     Address::new(&address.host(), 0).and_then(|any_port| tcp::listen(&any_port)).is_ok()
 }
 
+/// For node 0. This looks up a name.
+fn voice_doubts(Cluster { meeting_point: address, local_addr, .. }: &Cluster, mailbox: &Mailbox) {
+    let why = if is_loopback(&address.host()) && local_addr.is_none() {
+        "other hosts cannot reach a loopback address, so write this host's name or 0.0.0.0"
+    } else if !is_ours(address) {
+        "the meeting point is not an address of this host, which was told to be node 0"
+    } else {
+        return;
+    };
+    mailbox.post(Input::Event(machines::Event::Coordinator(coordinator::Event::Doubt(why))));
+}
+
 /// Exactly the address, if it is a number of ours or "localhost". Any other name may mean something
 /// else here than on the other nodes, and any other number is being forwarded to us.
 fn listen(Cluster { meeting_point: address, local_addr, .. }: &Cluster) -> Result<TcpListener> {
@@ -86,11 +102,17 @@ fn listen(Cluster { meeting_point: address, local_addr, .. }: &Cluster) -> Resul
 
 /// `MASTER_ADDR` in a job of one node, and where PyTorch's store listens. A name that only other
 /// hosts could use is no reason to fail.
-pub fn lone_master(config: &Config) -> (String, SocketAddr) {
+pub fn lone_master(shared: &Shared) -> (String, SocketAddr) {
+    let config = &shared.config;
     let wished = config.master_addr.as_ref().and_then(|name| {
         let listener = tcp::listen(&Address::new(name, 0).ok()?).ok()?;
         Some((name.trim_matches(['[', ']']).to_owned(), listener.local_addr().ok()?))
     });
+    if let (None, Some(name)) = (&wished, &config.master_addr) {
+        shared.announce(&format!(
+            "MASTER_ADDR is loopback, since {name} is not an address of this host"
+        ));
+    }
     let (name, mut address) = wished.unwrap_or((LOOPBACK.ip().to_string(), LOOPBACK));
     address.set_port(config.master_port.unwrap_or(0));
     (name, address)
@@ -154,7 +176,8 @@ fn call(cluster: Cluster, greeting: &Greeting, mailbox: &Mailbox) -> Result<Arc<
         let (mut backoff, mut candidate) = (Backoff::default(), Candidate::new(&cluster));
         loop {
             if let Some(listener) = candidate.try_hosting() {
-                break mailbox.post(Input::Hosting(listener));
+                mailbox.post(Input::Hosting(listener));
+                break voice_doubts(&cluster, mailbox);
             }
             let error = match call_once(&candidate, &greeting, &theirs) {
                 Ok((stream, welcome)) => break mailbox.post(Input::Connected(stream, welcome)),

@@ -178,7 +178,7 @@ impl<'a> Driver<'a> {
                     let reached = Address::from(coordinator).host();
                     (plan.master_addr.clone().unwrap_or(reached), LOOPBACK)
                 }
-                None => meeting::lone_master(&shared.config),
+                None => meeting::lone_master(&shared),
             };
             match Starter::new(shared, plan, coordinator, master_addr, token).map(Arc::new) {
                 Ok(it) => executor::run(&it, Stores::new(it.clone(), meeting_point, master), tasks),

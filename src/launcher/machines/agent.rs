@@ -181,7 +181,8 @@ impl Agent {
                     let why = format!("no success within {waited}: {last_failure}");
                     self.fail_to_join(&why);
                 } else if wait.reminder.is_due(now) {
-                    self.actions.push_back(Action::Announce(self.awaited()));
+                    let why = last_failure.clone();
+                    self.actions.push_back(Action::Announce(format!("{} ({why})", self.awaited())));
                 }
             }
             Phase::Connected { coordinator, heartbeat: Some((due, interval)) } if *due <= now => {

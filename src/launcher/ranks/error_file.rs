@@ -5,6 +5,8 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
+use nix::unistd::{AccessFlags, access};
+
 use crate::launcher::report::cut;
 use crate::sys::process::page::MESSAGE_BYTES;
 use crate::{Result, net};
@@ -18,17 +20,19 @@ pub struct ErrorFile {
 
 impl ErrorFile {
     /// With no place among the logs it gets a name that nobody can guess. Only the rank creates it.
-    pub fn new(place: Option<PathBuf>) -> Result<Self> {
+    /// `None` if it could not, as in a read-only container: its complaint would hide its own failure.
+    pub fn new(place: Option<PathBuf>) -> Result<Option<Self>> {
         let is_temporary = place.is_none();
         let path = match place {
             Some(path) => {
                 let _ = remove_file(&path);
                 path
             }
+            None if access(&std::env::temp_dir(), AccessFlags::W_OK).is_err() => return Ok(None),
             None => std::env::temp_dir().join(format!("pcoord-{}.json", net::random_hex()?)),
         };
         // The rank may change its working directory.
-        Ok(Self { path: std::path::absolute(&path).unwrap_or(path), is_temporary })
+        Ok(Some(Self { path: std::path::absolute(&path).unwrap_or(path), is_temporary }))
     }
 
     pub fn message(&self) -> Option<String> {

@@ -117,9 +117,10 @@ impl Starter {
             return Ok(Rank::new(self.command(source, attempt, None)?.spawn()?, None, None));
         };
         let routes = self.logs.routes(config, source)?;
-        let is_script = matches!(config.target, Target::Script(_));
-        let error_file =
-            is_script.then(|| ErrorFile::new(self.logs.error_file(source))).transpose()?;
+        let error_file = match config.target {
+            Target::Script(_) => ErrorFile::new(self.logs.error_file(source))?,
+            _ => None,
+        };
         let spawn = |with_terminals| {
             let mut command = self.command(source, attempt, error_file.as_ref())?;
             (command.stdio[1], command.stdio[2]) = output.stdio(with_terminals);

@@ -61,7 +61,10 @@ COMMANDS = {
         ["--shutdown-timeout=2 probe.py wait stubborn"], signal=signal.SIGQUIT, exit_code=131
     ),
     "a_static_endpoint_on_one_node": Command(
-        ["--rdzv-endpoint=localhost:1234 --rdzv-conf=timeout=60 probe.py MASTER_ADDR MASTER_PORT"]
+        [
+            "--rdzv-endpoint=localhost:1234 --master-port=4321 --rdzv-conf=timeout=60 "
+            "probe.py MASTER_ADDR MASTER_PORT"
+        ]
     ),
     "a_local_address": Command(["--standalone --local-addr=127.0.0.2 probe.py MASTER_ADDR"]),
     "roles_and_a_tcp_url_on_two_nodes": Command(

@@ -79,5 +79,6 @@ class Flags(LaunchTest):
             done = self.pcoord("run", *flags, "touch", "ran", env=environment, cwd=self.folder)
             self.assertEqual((done.returncode, os.listdir(self.folder)), (2, []))
             (message,) = done.stderr.splitlines()
+            self.assertEqual([name for name in environment if name not in message], [])
             for name, (_, advice) in REFUSED.items():
                 self.assertRegex(message, f"{name} [^;]*: [^;]*write [^;]*{advice}")

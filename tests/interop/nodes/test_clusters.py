@@ -40,6 +40,13 @@ class Clusters(LaunchTest):
         (node,) = self.start(self.hosts()[:1], *flags, "true")
         self.assertIn("within 1 s: the name head is not known", node.ends_with(1).text)
 
+    def test_a_node_zero_that_nobody_can_reach_says_why(self):
+        hosts = self.hosts()
+        for address, why in ("localhost", "a loopback address"), ("10.78.0.2", "not an address of"):
+            flags = ["--node-rank", 0, "--master-addr", address, "--join-timeout", "2s"]
+            (node,) = self.start(hosts[:1], *flags, "true")
+            self.assertRegex(node.ends_with(1).text, f"node 1 did not join within 2 s; .*{why}")
+
     def test_hosts_with_only_link_local_ipv6_and_different_interfaces_meet(self):
         hosts = self.hosts()
         for host, (link, address) in zip(hosts, [("near", "a"), ("far", "b")], strict=True):

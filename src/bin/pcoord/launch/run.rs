@@ -10,6 +10,7 @@ use pcoord::launcher::{Config, Lines, RankCount, Restart, Rules, command};
 use pcoord::units::parse_duration;
 use pcoord::{Result, bail};
 
+use super::spelling;
 use super::torchrun::{self, PYTORCH};
 
 const FAILURES: &str = "Failures";
@@ -168,6 +169,7 @@ impl Args {
         let mut refusals = self.torchrun.refusals();
         refusals.extend(choices.refusals(&config.variables));
         if !refusals.is_empty() {
+            let refusals: Vec<_> = refusals.into_iter().map(spelling::with_variable).collect();
             crate::complain(&refusals.join("; "));
             return Ok(ExitCode::from(crate::MISUSE));
         }

@@ -92,7 +92,7 @@ fn from_variables(cli: &mut Command, matches: &ArgMatches) -> Result<Vec<OsStrin
     let (mut words, mut faults) = (Vec::new(), Vec::new());
     for flag in WITH_VARIABLES {
         let id = flag.replace('-', "_");
-        let name = format!("PET_{}", id.to_uppercase());
+        let name = variable_of(flag);
         let Some(run) = matches.subcommand_matches("run") else { break };
         let value = std::env::var(&name).unwrap_or_default();
         let value = value.trim_end_matches(['\r', '\n']);
@@ -116,6 +116,19 @@ fn from_variables(cli: &mut Command, matches: &ArgMatches) -> Result<Vec<OsStrin
         }
     }
     if faults.is_empty() { Ok(words) } else { Err(misuse(faults.join("; "))) }
+}
+
+fn variable_of(flag: &str) -> String {
+    format!("PET_{}", flag.replace('-', "_").to_uppercase())
+}
+
+/// Adds, to a complaint that begins with a flag, the variable in which the user may have given it.
+pub fn with_variable(complaint: String) -> String {
+    let name = variable_of(complaint.trim_start_matches('-').split(' ').next().unwrap_or_default());
+    match std::env::var(&name).ok().filter(|value| !value.is_empty()) {
+        Some(value) => format!("{complaint} ({name} is {})", quoted(value)),
+        None => complaint,
+    }
 }
 
 fn misuse(text: String) -> Error {

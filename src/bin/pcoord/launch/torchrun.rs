@@ -135,7 +135,7 @@ impl Args {
 
     pub fn rendezvous(&self) -> Rendezvous {
         Rendezvous {
-            backend: self.rdzv_backend.clone(),
+            backend: self.rdzv_backend.clone().filter(|name| !name.is_empty()),
             options: self.rdzv_conf.clone().unwrap_or_default(),
             local_addr: self.local_addr.clone().filter(|host| !host.is_empty()),
         }
@@ -163,6 +163,10 @@ impl Args {
         if config.log_dir.take_if(|dir| dir == Path::new("/dev/null")).is_some() {
             config.routing =
                 Routing { shown_ranks: config.routing.shown_ranks, ..Routing::default() };
+        }
+        if config.routing.shown_ranks.iter().min().is_some_and(|rank| *rank >= config.ranks) {
+            let why = "--local-ranks-filter names none of this node's ranks, so no output is shown";
+            config.warnings.push(why.to_owned());
         }
         if self.virtual_local_rank {
             config.devices = visible_devices(config.ranks)?;

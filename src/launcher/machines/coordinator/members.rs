@@ -35,8 +35,13 @@ impl Members {
     pub fn check(&self, new: &Greeting) -> Result<()> {
         let first = &self.first;
         if new.run_id != first.run_id {
-            let name = |it: &Greeting| it.run_id.as_ref().map_or("no id".to_owned(), quoted);
-            bail!(Refused, "the job there has {}, and this one has {}", name(first), name(new));
+            let name = |it: &Greeting| it.run_id.as_ref().map_or("none".to_owned(), quoted);
+            bail!(
+                Refused,
+                "--rdzv-id differs: the job there has {}, and this one has {}",
+                name(first),
+                name(new)
+            );
         }
         if new.nodes != first.nodes {
             bail!(

@@ -40,6 +40,8 @@ pub enum Event {
     Greeted(ConnectionId, Greeting),
     Arrived(ConnectionId, Incoming<Note>),
     Store(StoreEvent),
+    /// Why the other nodes may be unable to reach the meeting point.
+    Doubt(&'static str),
     /// This process was asked to end. While the job runs, its agent says so as any other does.
     Interrupt {
         signal: i32,
@@ -73,6 +75,8 @@ pub struct Coordinator {
     settings: Settings,
     members: Members,
     phase: Phase,
+    /// Ends a message about missing nodes.
+    doubt: String,
     next_heartbeat: Option<Moment>,
     actions: VecDeque<Action>,
 }
@@ -85,6 +89,7 @@ impl Coordinator {
             phase: Phase::Meeting(JoinWait::new(settings.join_timeout, now)),
             next_heartbeat: settings.node_timeout.map(|_| now),
             settings,
+            doubt: String::new(),
             actions: VecDeque::new(),
         };
         coordinator.handle(Event::Greeted(LOCAL, own), now);
@@ -114,6 +119,7 @@ impl Coordinator {
             (Event::Greeted(connection, greeting), _) => self.admit(connection, greeting, now),
             (Event::Arrived(connection, incoming), _) => self.receive(connection, incoming, now),
             (Event::Store(event), Phase::Running(job)) => job.hear_stores(event, now),
+            (Event::Doubt(why), _) => self.doubt = format!("; {why}"),
             (Event::Interrupt { signal }, Phase::Meeting(_)) => {
                 self.finish(Report::of_early_signal(signal), now);
                 return self.handle(Event::Interrupt { signal }, now);
@@ -140,7 +146,7 @@ impl Coordinator {
                 if limit.has_expired(now) {
                     let missing = numbered("node", self.members.missing());
                     let waited = show_duration(self.settings.join_timeout);
-                    let text = format!("{missing} did not join within {waited}");
+                    let text = format!("{missing} did not join within {waited}{}", self.doubt());
                     self.finish(Report::of_launcher(text), now);
                 } else if reminder.is_due(now) {
                     self.send_to_all(Order::Announce(self.awaited()));
@@ -163,7 +169,16 @@ impl Coordinator {
     fn awaited(&self) -> String {
         let (missing, all) =
             (numbered("node", self.members.missing()), self.settings.greeting.nodes);
-        format!("waiting for {missing} of {all} to join at {}", self.settings.meeting_point)
+        format!(
+            "waiting for {missing} of {all} to join at {}{}",
+            self.settings.meeting_point,
+            self.doubt()
+        )
+    }
+
+    /// It ends once any other node has come.
+    fn doubt(&self) -> &str {
+        if self.members.connected.len() > 1 { "" } else { &self.doubt }
     }
 
     fn admit(&mut self, connection: ConnectionId, greeting: Greeting, now: Moment) {

@@ -84,6 +84,9 @@ pub fn refusal(error: &ServerError) -> Error {
         "MOVED" | "ASK" | "CLUSTERDOWN" => {
             return Kind::Unsupported.error("it is a Redis Cluster; pcoord needs a single server");
         }
+        "NOPERM" if has("channel") => {
+            return Kind::Refused.error(format!("{ANSWERED}{text}; the user needs &pcoord:*"));
+        }
         "OOM" => Kind::Limit,
         _ => Kind::Refused,
     };
