@@ -155,7 +155,14 @@ fn local_ranks(variable: impl Fn(&str) -> Option<String>) -> usize {
     let plain = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
     let slurm = || {
         let counts = slurm_lists::task_counts(&variable("SLURM_STEP_TASKS_PER_NODE")?).ok()?;
-        counts.get(variable("SLURM_NODEID")?.parse::<usize>().ok()?).map(|&count| count as usize)
+        // A heterogeneous step numbers its nodes in another order than it lists them.
+        let listed = || {
+            let name = variable("SLURMD_NODENAME")?;
+            let hosts = slurm_lists::expand(&variable("SLURM_STEP_NODELIST")?).ok()?;
+            hosts.iter().position(|host| *host == name)
+        };
+        let node = listed().or_else(|| variable("SLURM_NODEID")?.parse().ok())?;
+        counts.get(node).map(|&count| count as usize)
     };
     plain
         .into_iter()
@@ -186,5 +193,12 @@ mod tests {
                 expected
             );
         }
+        let heterogeneous = [
+            ("SLURM_NODEID", "0"),
+            ("SLURMD_NODENAME", "n3"),
+            ("SLURM_STEP_NODELIST", "n[1-3]"),
+            ("SLURM_STEP_TASKS_PER_NODE", "1(x2),3"),
+        ];
+        assert_eq!(ranks(&heterogeneous), 3);
     }
 }

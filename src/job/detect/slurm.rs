@@ -6,7 +6,6 @@ use super::variables::Number;
 use super::{
     Carrier, KnownAddress, Launch, Launcher, Placement, PmiServer, Variables, pmi_carrier,
 };
-use crate::net::Address;
 use crate::slurm_lists;
 use crate::text::quoted;
 use crate::{Result, bail};
@@ -120,39 +119,9 @@ impl<'a> Step<'a> {
     }
 }
 
-/// `MASTER_ADDR` and `MASTER_PORT`. A step can meet without them, and they may be left over or meant
-/// for another library, so they are tried first and never relied on.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Master {
-    pub host: Option<String>,
-    pub port: Option<u16>,
-}
-
-impl Master {
-    /// Adds to `reasons` why a value is of no use.
-    pub fn read(variables: &Variables, reasons: &mut Vec<String>) -> Self {
-        let mut ignore = |error| reasons.push(format!("{error}, so it is not used"));
-        let host = master_host(variables).and_then(|host| {
-            let checked = Address::new(host, 0).map_err(|error| error.context("MASTER_ADDR"));
-            checked.map(|address| address.host()).map_err(&mut ignore).ok()
-        });
-        let port = variables.has("MASTER_PORT").then(|| variables.port("MASTER_PORT"));
-        Self { host, port: port.and_then(|port| port.map_err(ignore).ok()) }
-    }
-}
-
 /// Without a zone, since srun gives every node the same text.
 fn master_host(variables: &Variables) -> Option<&str> {
     variables.get("MASTER_ADDR")?.trim().trim_start_matches('[').split(['%', ']']).next()
-}
-
-/// The node that `MASTER_ADDR` names, with or without a domain; or else node 0.
-fn serving_node(variables: &Variables, hosts: &[String]) -> usize {
-    let master = master_host(variables).unwrap_or_default();
-    let is_named = |host: &String| {
-        master.strip_prefix(host).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-    };
-    hosts.iter().position(is_named).unwrap_or(0)
 }
 
 fn read(variables: &Variables) -> Result<Launch> {
@@ -171,17 +140,18 @@ fn read(variables: &Variables) -> Result<Launch> {
     // A requeued job keeps its job and step numbers.
     let identity = format!("slurm/{cluster}/{}/{}", step.name(), placement.attempt);
 
-    let (mut hosts, mut server) = (Vec::new(), 0);
+    let mut hosts = Vec::new();
     if nodes.value > 1 {
         hosts = step.hosts()?;
         if hosts.len() < nodes.value as usize {
             bail!(Invalid, "{HOSTS}={} contradicts {nodes}", quoted(variables.text(HOSTS)?));
         }
-        server = serving_node(variables, &hosts[..nodes.value as usize]);
-        hosts = vec![hosts.swap_remove(server)];
+        hosts.truncate(1);
+        // For clusters whose node names are not host names. The identity rejects a wrong guess.
+        hosts.extend(master_host(variables).filter(|name| *name != hosts[0]).map(Into::into));
     }
-    // Rank 0 need not be on that node.
-    let hosted_here = place.value as usize == server && local_rank.value == 0;
+    // Rank 0 need not be on the first host.
+    let hosted_here = place.value == 0 && local_rank.value == 0;
     let known_address = Ok(KnownAddress { hosts, port: None, hosted_here });
     // Slurm's PMIx daemons confuse the two orders too, and then kill the step.
     let is_reordered = step.hosts().ok() != step.listed_hosts().ok();

@@ -155,14 +155,6 @@ fn a_heterogeneous_step_s_node_0_is_the_first_of_its_hosts() {
 }
 
 #[test]
-fn the_node_that_master_addr_names_serves_a_step() {
-    for (master, host) in [("n02", "n02"), ("n02.site", "n02"), ("n021", "n01"), ("old", "n01")] {
-        let known = known_address(&[SRUN, &format!("MASTER_ADDR={master}")]);
-        assert_eq!((&*known.hosts[0], known.hosted_here), (host, host == "n02"));
-    }
-}
-
-#[test]
 fn hydra_s_port_gives_a_rank_and_no_size() {
     let port = "PMI_PORT=n01:5 PMI_ID=2 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1";
     for outer in ["", "PMI_RANK=1 PMI_SIZE=2 PMI_FD=9 PMI_JOBID=7.0"] {

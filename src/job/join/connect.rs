@@ -43,9 +43,8 @@ impl JobConnection {
         Ok(Self { host: Some(host), ..connection })
     }
 
-    fn found(plan: &Plan, site: Site, hosts: &[String], deadline: Deadline) -> Result<Self> {
-        let all = with_master_host(plan, hosts);
-        let (store, address) = site.search(&all, all != hosts, deadline)?;
+    fn found(site: Site, hosts: &[String], deadline: Deadline) -> Result<Self> {
+        let (store, address) = site.search(hosts, deadline)?;
         Ok(Self { dialled: Some(address.ip()), ..Self::new(store, site.member.token) })
     }
 }
@@ -64,16 +63,10 @@ pub fn to_job(plan: &Plan, route: Route, deadline: Deadline) -> Result<JobConnec
     }
 }
 
-/// `MASTER_ADDR` comes first, since it may name a faster network. The identity rejects a wrong one.
-pub fn with_master_host(plan: &Plan, hosts: &[String]) -> Vec<String> {
-    let master = plan.master.host.as_ref().filter(|_| !plan.placement.is_on_one_node());
-    master.into_iter().chain(hosts.iter().filter(|&host| Some(host) != master)).cloned().collect()
-}
-
 /// Every interface, in a family that suits each address that the other ranks may have been given.
 fn wildcard(plan: &Plan, hosts: &[String], interfaces: &Interfaces) -> SocketAddr {
     let needs_ipv6 = plan.chosen_ip.is_some_and(|ip| ip.is_ipv6())
-        || with_master_host(plan, hosts).iter().any(|host| host.contains(':'));
+        || hosts.iter().any(|host| host.contains(':'));
     (interfaces.wildcard(needs_ipv6), 0).into()
 }
 
@@ -124,7 +117,7 @@ fn find_published(
     Interfaces::of_this_host()?.sort_by_nearness(&mut published.addresses);
     let hosts: Vec<_> = published.addresses.iter().map(IpAddr::to_string).collect();
     let limit = deadline.min(Deadline::within(is_fresh.then_some(TIME_TO_REACH_A_LIVE_STORE)));
-    let found = JobConnection::found(plan, Site::published(plan, &published), &hosts, limit);
+    let found = JobConnection::found(Site::published(plan, &published), &hosts, limit);
     found.map_err(|error| match error.kind {
         Kind::Unreachable => error.context(format_args!(
             "rank 0 has gone, or none of its addresses can be reached ({} chooses one)",
@@ -173,7 +166,7 @@ pub fn listening_address(plan: &Plan, known: &KnownAddress, interfaces: &Interfa
         ip.is_loopback() || interfaces.has(ip) && (has_zone || !interfaces.is_ambiguous(ip))
     };
     let loopback = SocketAddr::new(interfaces.loopback(), 0);
-    let exact = match &with_master_host(plan, &known.hosts)[..] {
+    let exact = match &known.hosts[..] {
         [] => Some(loopback),
         [only] if only == "localhost" => Some(loopback),
         [only] => match Address::new(only, 0) {
@@ -198,7 +191,7 @@ fn at_known_address(
         [] => vec![interfaces.loopback().to_string()],
         hosts => hosts.to_vec(),
     };
-    JobConnection::found(plan, site, &hosts, deadline).map_err(|error| match plan.launcher {
+    JobConnection::found(site, &hosts, deadline).map_err(|error| match plan.launcher {
         "slurm" => {
             error.context(format_args!("joining the store of the first task on {}", hosts[0]))
         }

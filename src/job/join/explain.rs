@@ -115,7 +115,7 @@ fn describe_known_address(plan: &Plan, known: &KnownAddress, interfaces: &Interf
         [only] => format!("port {only}"),
         several => format!("the first free port of {}", several.join(", ")),
     };
-    match (known.hosted_here, &connect::with_master_host(plan, &known.hosts)[..]) {
+    match (known.hosted_here, &known.hosts[..]) {
         (true, _) => {
             let ip = connect::listening_address(plan, known, interfaces).ip();
             format!("served by this rank on {ip}, at {ports}")
@@ -141,14 +141,7 @@ fn notes(plan: &Plan) -> Vec<String> {
     let is_pinned = plan.launcher == "openmpi" && cpus <= 2;
     let pinned =
         format!("this rank may use {cpus} CPUs: mpirun pins ranks unless given --bind-to none");
-    let uses_master_port = plan.outside.is_none() && plan.chosen_port.is_none();
-    let master = plan.master.port.filter(|_| uses_master_port).map(|port| {
-        format!(
-            "the store takes MASTER_PORT={port} if that is free and the program has not loaded \
-             PyTorch; {PORT} moves it"
-        )
-    });
-    is_pinned.then_some(pinned).into_iter().chain(master).collect()
+    is_pinned.then_some(pinned).into_iter().collect()
 }
 
 impl fmt::Display for Explanation {

@@ -22,7 +22,6 @@ pub const OUT_OF_TIME: &str = "it ran out of time to join";
 /// Below the ephemeral ports, and clear of those of torchrun and of `pcoord run`.
 const DERIVED_PORTS: Range<u16> = 10_300..20_000;
 const DERIVED_PORT_COUNT: usize = 8;
-const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 const TIME_TO_REACH_OURSELVES: Duration = Duration::from_secs(30);
 const TIME_TO_SAY_WHY: Duration = Duration::from_secs(1);
 
@@ -46,16 +45,6 @@ fn derived_ports(identity: &str) -> Vec<u16> {
     ports.take(DERIVED_PORT_COUNT).collect()
 }
 
-/// `MASTER_PORT` comes first, unless this program has PyTorch, whose rank 0 may be about to bind it.
-fn with_master_port(plan: &Plan, mut ports: Vec<u16>) -> Vec<u16> {
-    if let Some(port) = plan.master.port {
-        let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-        let has_pytorch = String::from_utf8_lossy(&maps).contains("/libtorch");
-        ports.insert(if has_pytorch { ports.len() } else { 0 }, port);
-    }
-    ports
-}
-
 /// What the rank that serves the store and those that search for it agree on.
 pub struct Site {
     pub identity: String,
@@ -66,10 +55,7 @@ pub struct Site {
 impl Site {
     pub fn known(plan: &Plan, known: &KnownAddress) -> Self {
         let fixed = plan.chosen_port.or(known.port);
-        let ports = match fixed {
-            Some(port) => vec![port],
-            None => with_master_port(plan, derived_ports(&plan.identity)),
-        };
+        let ports = fixed.map_or_else(|| derived_ports(&plan.identity), |port| vec![port]);
         Self { identity: plan.identity.clone(), ports, member: plan.member(plan.token.clone()) }
     }
 
@@ -77,8 +63,6 @@ impl Site {
         let PublishedAddress { identity, secret, port, .. } = published;
         let ports = match plan.chosen_port {
             Some(chosen) => vec![chosen],
-            // Nothing is published yet, and any port will do.
-            None if *port == 0 => with_master_port(plan, vec![0]),
             // The others are for a later join, by when that port may be taken.
             None => [vec![*port], derived_ports(identity)].concat(),
         };
@@ -129,9 +113,6 @@ impl Host {
                 .filter(|chosen| ip.is_unspecified() && (ip.is_ipv6() || chosen.is_ipv4())),
         };
         log::info!("{} serves the job's store at {}", record.hosted_by, server.address());
-        if plan.master.port == Some(own.port()) {
-            log::info!("that is MASTER_PORT; {PORT} moves the store if the program needs the port");
-        }
         let host = Self { server, store, record };
         host.write_record()?;
         Ok(host)
@@ -170,7 +151,6 @@ fn serve_on_first_free(
         let address = at.to_string();
         match Server::start(&address, options.clone()) {
             Err(error) if error.kind == Kind::AddressInUse => taken.push(address),
-            Err(_) if (1..FIRST_UNPRIVILEGED_PORT).contains(&port) && ports.len() > 1 => {}
             outcome => return outcome,
         }
     }

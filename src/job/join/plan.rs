@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use super::pmi_exchange::PmiChannel;
 use super::pmi_port;
-use crate::job::detect::slurm::Master;
 use crate::job::detect::{
     self, Carrier, Detection, KnownAddress, Placement, PmiServer, Variables, pcoord,
 };
@@ -45,8 +44,6 @@ pub struct Plan {
     pub token: Option<Token>,
     pub chosen_ip: Option<IpAddr>,
     pub chosen_port: Option<u16>,
-    /// Under Slurm alone.
-    pub master: Master,
     pub heartbeat_timeout: Option<Duration>,
 }
 
@@ -110,10 +107,6 @@ impl Plan {
             }
         };
         let choices = variables.get(interface::VARIABLE);
-        let master = match launcher.name {
-            "slurm" if launch.placement.world_size > 1 => Master::read(variables, &mut reasons),
-            _ => Master::default(),
-        };
         let plan = Self {
             launcher: launcher.name,
             reasons,
@@ -123,7 +116,6 @@ impl Plan {
             token: token.and_then(Token::new),
             chosen_ip: choices.map(|it| Interfaces::of_this_host()?.select(it)).transpose()?,
             chosen_port: variables.has(PORT).then(|| variables.port(PORT)).transpose()?,
-            master,
             heartbeat_timeout: heartbeat_timeout(variables)?,
         };
         Ok((plan, route))

@@ -35,18 +35,12 @@ enum Probe {
 
 impl Site {
     /// Returns this rank's membership, and the address by which it reached the store.
-    /// `hosts` are names or addresses, the likeliest first. With `favours_first`, that one gets
-    /// another try once the store is seen elsewhere, since it may have opened in between.
-    pub fn search(
-        &self,
-        hosts: &[String],
-        mut favours_first: bool,
-        deadline: Deadline,
-    ) -> Result<(Store, SocketAddr)> {
+    /// `hosts` are names or addresses, the likeliest first.
+    pub fn search(&self, hosts: &[String], deadline: Deadline) -> Result<(Store, SocketAddr)> {
         let mut findings = Findings::new();
         let (mut patience, mut backoff) = (FIRST_PATIENCE, Backoff::default());
         let is_only_address = hosts.len() == 1 && self.ports.len() == 1;
-        'rounds: loop {
+        loop {
             let mut met_silence = false;
             for host in hosts {
                 // In every round, since a name may appear or move. Only the last holds up no other.
@@ -63,10 +57,6 @@ impl Site {
                         address.set_port(port);
                         let limit = deadline.min(Deadline::after(patience));
                         let error = match self.probe(address, is_only_address, limit)? {
-                            Probe::Ours(_) if favours_first && *host != hosts[0] => {
-                                favours_first = false;
-                                continue 'rounds;
-                            }
                             Probe::Ours(record) => return self.enter(address, record, deadline),
                             Probe::NotOurs(error) => error,
                         };

@@ -3,11 +3,9 @@
 import os
 import re
 import subprocess
-from pathlib import Path
 
 from jobs import (
     ACCEPTED,
-    BUILD,
     HYDRA,
     MPI_AFTER,
     MPI_BEFORE,
@@ -109,17 +107,12 @@ class Srun(SlurmCase):
         named = self.salloc("-N3", "srun", *step, MASTER_ADDR="node03")
         self.assertEqual(self.joined(named, "pcoord", 4)[0]["host"], "node03")
 
-    def test_the_store_is_at_master_addr_and_master_port(self):
+    def test_ranks_leave_master_port_to_the_program(self):
         for mode in MODES:
             with self.subTest(mode):
-                master = {"MASTER_ADDR": "node02", "MASTER_PORT": 29611}
+                master = {"MASTER_ADDR": "node01", "MASTER_PORT": 29611}
                 job = self.srun(mode, *TWO_NODES, *self.report, **master)
-                server = self.server(self.joined(job, "slurm", 2))
-                # Where srun can carry an address, rank 0 serves.
-                host = "node02" if mode == "--mpi=none" else "node01"
-                self.assertEqual((server["host"], server["port"]), (host, 29611))
-        job = self.srun(*TWO_NODES, *self.report, MASTER_PORT=29611, PCOORD_PORT=29612)
-        self.assertEqual(self.server(self.joined(job, "slurm", 2))["port"], 29612)
+                self.assertNotEqual(self.server(self.joined(job, "slurm", 2))["port"], 29611)
 
     def test_launchers_meet_at_master_addr_and_master_port(self):
         # Only a listener on the meeting port can make this connection.
@@ -133,17 +126,6 @@ class Srun(SlurmCase):
             with self.subTest(host):
                 job = self.srun(*TWO_NODES, *self.report, MASTER_ADDR=host, MASTER_PORT=port)
                 self.joined(job, "slurm", 2)
-        explained = self.srun(*TWO_NODES, PCOORD, "env", MASTER_PORT="x").succeeds()
-        self.assertRegex(explained, 'MASTER_PORT="x".*not used')
-        holder = "nsenter", "--net=/run/netns/node01", PCOORD, "serve", "10.77.0.1:29611"
-        self.start(*holder).await_text("29611")
-        job = self.srun(*TWO_NODES, *self.report, MASTER_ADDR="node01", MASTER_PORT=29611)
-        self.assertNotEqual(self.server(self.joined(job, "slurm", 2))["port"], 29611)
-
-    def test_pytorch_keeps_master_port_whether_it_starts_before_or_after_the_join(self):
-        program = TORCHRUN[0], Path(__file__).with_name("beside_pytorch.py"), BUILD / "lib"
-        job = self.srun(*TWO_NODES, *program, MASTER_ADDR="node01", MASTER_PORT=29611)
-        self.assertEqual(job.succeeds().count("both have met"), 2, job.output)
 
     def test_one_task_for_each_gpu_or_one_launcher_for_each_node(self):
         hosts = ["node01"] * 2 + ["node02"] * 2
@@ -312,14 +294,6 @@ class SeveralInterfaces(SlurmCase):
             self.assertEqual(addresses_of(job), ["10.88.0.1", "10.88.0.2"])
         self.assertEqual(self.server(reports)["bound"], "10.88.0.1")
 
-    def test_master_addr_chooses_the_network(self):
-        for mode in MODES:
-            with self.subTest(mode):
-                variables = {"MASTER_ADDR": "10.88.0.1", "PCOORD_LOG": "info"}
-                job = self.srun(mode, *TWO_NODES, *self.report, **variables)
-                self.joined(job, "slurm", 2)
-                self.assertEqual(addresses_of(job), ["10.88.0.1", "10.88.0.2"])
-
     def test_link_local_addresses_serve_on_links_that_each_node_names_otherwise(self):
         self.ip("node01", "link add near type veth peer name far netns node02")
         self.addCleanup(self.ip, "node01", "link del near")
@@ -327,11 +301,10 @@ class SeveralInterfaces(SlurmCase):
             self.ip(node, f"link set {name} addrgenmode none")
             self.ip(node, f"addr add fe80::{number}/64 dev {name} nodad")
             self.ip(node, f"link set {name} up")
-        cases = [(mode, {"PCOORD_INTERFACE": "near,far"}) for mode in MODES]
-        for mode, variables in *cases, ("--mpi=none", {"MASTER_ADDR": "fe80::1%near"}):
-            with self.subTest(mode=mode, **variables):
-                steps = *self.report, "bus"
-                job = self.srun(mode, *TWO_NODES, *steps, PCOORD_LOG="info", **variables)
+        for mode in MODES:
+            with self.subTest(mode):
+                variables = {"PCOORD_INTERFACE": "near,far", "PCOORD_LOG": "info"}
+                job = self.srun(mode, *TWO_NODES, *self.report, "bus", **variables)
                 self.joined(job, "slurm", 2)
                 self.assertEqual(addresses_of(job), ["fe80::1", "fe80::2"])
 
