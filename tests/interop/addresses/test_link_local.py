@@ -53,6 +53,11 @@ class LinkLocal(ClusterTest):
             nodes.append(host.start("pcoord", "run", *flags, "--no-labels", "address_party", "job"))
         self.assertEqual([self.check_ends(node) for node in nodes], ["word\n"] * 2)
 
+    def test_redis(self):
+        self.near.serve_redis()
+        for zone in ("%far0", "%25far0", "%5", ""):
+            self.check_ends(self.far.call("store", f"redis://[fe80::a{zone}]:6379/1"))
+
     def test_the_commands(self):
         address = next_line(self.near.start("pcoord", "serve", "[fe80::a%near0]:0"))
         self.assertRegex(address, r"^\[fe80::a\]:\d+$")

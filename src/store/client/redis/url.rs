@@ -43,11 +43,15 @@ impl Url {
                  host; it is not shown, since it may hold a password",
             )
         };
+        let (place, zone) = take_zone(place);
         let info = format!("redis://{place}").into_connection_info().map_err(|_| not_a_url())?;
         let ConnectionAddr::Tcp(host, port) = info.addr() else { return Err(not_a_url()) };
         let login = info.redis_settings();
         let mut url = Self {
-            address: Address::new(host, *port).map_err(|_| not_a_url())?,
+            address: match zone {
+                Some(zone) => Address::new(&format!("{host}%{zone}"), *port)?,
+                None => Address::new(host, *port).map_err(|_| not_a_url())?,
+            },
             user: login.username().map(str::to_owned),
             password: login.password().map(str::to_owned),
             database: login.db(),
@@ -74,6 +78,19 @@ impl Url {
     }
 }
 
+/// Takes the zone out of an IPv6 host, since the URL parser knows of none.
+fn take_zone(place: &str) -> (String, Option<&str>) {
+    let (login, host) = place.split_at(place.rfind('@').map_or(0, |at| at + 1));
+    let parts = host.strip_prefix('[').and_then(|host| host.split_once(']'));
+    let Some(((ip, zone), rest)) = parts.and_then(|(ip, rest)| Some((ip.split_once('%')?, rest)))
+    else {
+        return (place.to_owned(), None);
+    };
+    // Before a name, a URL may have the % written as %25.
+    let name = zone.strip_prefix("25").filter(|name| name.starts_with(char::is_alphabetic));
+    (format!("{login}[{ip}]{rest}"), name.or(Some(zone)))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -88,11 +105,21 @@ mod tests {
     }
 
     #[test]
+    fn a_zone_is_read_and_a_password_is_not_taken_for_one() {
+        for (zone, number) in [("lo", 1), ("25lo", 1), ("251", 251)] {
+            let url = Url::parse(&format!("redis://:%5Ba%25b%5D@[fe80::a%{zone}]:7/2")).unwrap();
+            assert_eq!(url.address.to_string(), format!("[fe80::a%{number}]:7"));
+            assert_eq!((url.password.as_deref(), url.database), (Some("[a%b]"), 2));
+        }
+    }
+
+    #[test]
     fn no_error_shows_the_password() {
         for text in [
             "redis://:secret@",
             "redis://:secret@host:port",
             "redis://:secret@host/zero",
+            "redis://:secret@[fe80::a%absent0]",
             "redis://:secret/1@host",
             "redis://user:1/secret@host",
             "redis://:secret#@host",
