@@ -165,7 +165,8 @@ typedef struct pcoord_server_options_t {
 } pcoord_server_options_t;
 
 // Starts a server on exactly `address`, which is HOST:PORT; port 0 picks a free one. Options may
-// be NULL. The caller destroys `*out`. A taken port is PCOORD_ERR_ADDRESS_IN_USE.
+// be NULL. The caller destroys `*out`. A taken port is PCOORD_ERR_ADDRESS_IN_USE. A name that
+// does not resolve is awaited for up to 60 s.
 pcoord_status_t pcoord_server_start(const char *address,
                                     const pcoord_server_options_t *options,
                                     pcoord_server_t **out);
@@ -1435,7 +1436,8 @@ typedef struct pcoord_channel_options_t {
 // Opens the trainer's end. address is shm://NAME (this host and this user), HOST:PORT or, for
 // ML-Agents, unity://HOST:PORT, where the host may be left out for loopback. An empty NAME or port
 // 0 picks a free one. Does not wait for the simulator; accepts a replacement once it is gone.
-// PCOORD_ERR_ADDRESS_IN_USE names the base port and the worker id.
+// PCOORD_ERR_ADDRESS_IN_USE names the base port and the worker id. A name that does not resolve is
+// awaited for up to 60 s.
 pcoord_status_t pcoord_channel_listen(const char *address,
                                       const pcoord_channel_options_t *options,
                                       pcoord_channel_t **out);

@@ -26,7 +26,7 @@ pub const ROUND_TRIP: Duration = Duration::from_millis(250);
 pub fn attach(running: &RunningNode, target: &BusAddress, deadline: Deadline) -> Result<()> {
     let (node, mut backoff) = (&running.node, Backoff::default());
     if let BusAddress::Tcp(address) = target {
-        names::rule_out_typo(address, deadline, Some(node.closed.as_fd()))?;
+        names::await_name(address, deadline, Some(node.closed.as_fd()))?;
     }
     loop {
         let why = match call(running, target, deadline.at_least(ROUND_TRIP)) {

@@ -44,7 +44,7 @@ fn keep_trying(
     cancel: Option<BorrowedFd<'_>>,
 ) -> Result<Session> {
     if let Endpoint::Tcp(address) = endpoint {
-        net::names::rule_out_typo(address, deadline, cancel)?;
+        net::names::await_name(address, deadline, cancel)?;
     }
     let (mut backoff, mut patience) = (Backoff::default(), None);
     loop {

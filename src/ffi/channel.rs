@@ -108,7 +108,8 @@ fn deliver(message: Option<Message>, data: Out<*const c_void>, len: Out<usize>) 
 /// Opens the trainer's end. address is shm://NAME (this host and this user), HOST:PORT or, for
 /// ML-Agents, unity://HOST:PORT, where the host may be left out for loopback. An empty NAME or port
 /// 0 picks a free one. Does not wait for the simulator; accepts a replacement once it is gone.
-/// PCOORD_ERR_ADDRESS_IN_USE names the base port and the worker id.
+/// PCOORD_ERR_ADDRESS_IN_USE names the base port and the worker id. A name that does not resolve is
+/// awaited for up to 60 s.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_channel_listen(
     address: *const c_char,

@@ -73,7 +73,8 @@ impl pcoord_server_options_t {
 }
 
 /// Starts a server on exactly `address`, which is HOST:PORT; port 0 picks a free one. Options may
-/// be NULL. The caller destroys `*out`. A taken port is PCOORD_ERR_ADDRESS_IN_USE.
+/// be NULL. The caller destroys `*out`. A taken port is PCOORD_ERR_ADDRESS_IN_USE. A name that
+/// does not resolve is awaited for up to 60 s.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_server_start(
     address: *const c_char,

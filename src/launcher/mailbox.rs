@@ -78,6 +78,11 @@ impl Mailbox {
         std::mem::take(&mut inputs.lock())
     }
 
+    /// Whether any other copy exists, as in a thread from `spawn` that has not ended.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     /// Starts a thread that works for the driver, which hears if it fails.
     pub fn spawn(&self, name: &str, body: impl FnOnce(&Self) + Send + 'static) -> Result<Thread> {
         let mailbox = self.clone();

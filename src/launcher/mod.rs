@@ -39,6 +39,9 @@ use mailbox::{Input, Mailbox, Task};
 use output::Output;
 use report::Report;
 
+/// How long a host that drops a group waits for its last threads.
+const THREADS_END: Duration = Duration::from_secs(1);
+
 /// This node's part of a job.
 pub struct Group {
     shared: Arc<Shared>,
@@ -124,5 +127,10 @@ impl Drop for Group {
     fn drop(&mut self) {
         self.shared.mailbox.post(Input::Abandon);
         self.driver.take().into_iter().for_each(Thread::join);
+        // The other threads hold descriptors, but cannot be joined: one may be stuck in an exec.
+        let (Shared { config, mailbox, .. }, limit) = (&*self.shared, Deadline::after(THREADS_END));
+        while !config.owns_process && mailbox.is_shared() && !limit.expired() {
+            std::thread::sleep(Duration::from_micros(100));
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Waiting for a name that is unknown or out of date, as a new pod's is for a while.
+//! Waiting for a name that is not known yet, as a new pod's is not for a while.
 
 use std::net::TcpListener;
 use std::os::fd::BorrowedFd;
@@ -8,28 +8,32 @@ use super::{Address, Backoff, stream, tcp};
 use crate::units::show_duration;
 use crate::{Deadline, Kind, Result};
 
-/// For calls with no timeout, which a mistyped name must not hang. A host's own name comes as soon
-/// as caches expire, but a peer's may have to wait for the peer to be scheduled.
+/// For a listener with no timeout. A host's own name comes as soon as caches expire.
 const PATIENCE_WITH_OUR_NAME: Duration = Duration::from_secs(60);
-const PATIENCE_WITH_A_PEERS_NAME: Duration = Duration::from_secs(300);
 /// A wait that takes longer than this is explained.
 const SLOW: Duration = Duration::from_secs(3);
 
-/// As `tcp::listen`, but waits for a name to lead to this host. `explain` hears of a long wait.
+/// As `tcp::listen`, but waits for a name to resolve. `explain` hears of a long wait. Another host's
+/// name fails at once, since programs learn by that that they are not the server.
 pub fn listen(
     address: &Address,
     deadline: Deadline,
     explain: impl Fn(&str),
 ) -> Result<TcpListener> {
-    if let Address::Numeric(_) = address {
-        return tcp::listen(address);
-    }
     let patience = deadline.remaining().unwrap_or(PATIENCE_WITH_OUR_NAME);
-    keep_trying(patience, None, explain, || tcp::listen(address))
+    keep_trying(Deadline::after(patience), None, explain, || tcp::listen(address)).map_err(
+        |error| match error.kind {
+            Kind::Unreachable => {
+                error.kind.error(format!("{error}, after waiting for {}", show_duration(patience)))
+            }
+            _ => error,
+        },
+    )
 }
 
-/// Call before dialling until `deadline`. If there is none, fails on a name that never resolves.
-pub fn rule_out_typo(
+/// Call before dialling. With no deadline no error would ever name a mistyped name, so this waits
+/// for it with a warning.
+pub fn await_name(
     address: &Address,
     deadline: Deadline,
     cancel: Option<BorrowedFd<'_>>,
@@ -37,29 +41,28 @@ pub fn rule_out_typo(
     if deadline != Deadline::Never || matches!(address, Address::Numeric(_)) {
         return Ok(());
     }
-    let look_up = || address.resolve(Deadline::after(PATIENCE_WITH_A_PEERS_NAME)).map(drop);
-    keep_trying(PATIENCE_WITH_A_PEERS_NAME, cancel, |text| log::warn!("{text}"), look_up)
+    keep_trying(
+        deadline,
+        cancel,
+        |text| log::warn!("{text}"),
+        || address.resolve(deadline).map(drop),
+    )
 }
 
 fn keep_trying<T>(
-    patience: Duration,
+    deadline: Deadline,
     cancel: Option<BorrowedFd<'_>>,
     explain: impl Fn(&str),
     attempt: impl Fn() -> Result<T>,
 ) -> Result<T> {
-    let (deadline, mut explain_at) = (Deadline::after(patience), Deadline::after(SLOW));
-    let (mut backoff, patience) = (Backoff::default(), show_duration(patience));
+    let (mut backoff, mut explain_at) = (Backoff::default(), Deadline::after(SLOW));
     loop {
         let error = match attempt() {
-            // Invalid is a name that leads to another host.
-            Err(error) if matches!(error.kind, Kind::Unreachable | Kind::Invalid) => error,
+            Err(error) if error.kind == Kind::Unreachable && !deadline.expired() => error,
             outcome => return outcome,
         };
-        if deadline.expired() {
-            return Err(error.kind.error(format!("{error}, after waiting for {patience}")));
-        }
         if explain_at.expired() {
-            explain(&format!("{error}; trying again for up to {patience}"));
+            explain(&format!("{error}; trying again"));
             explain_at = Deadline::Never;
         }
         if !backoff.pause(deadline, cancel) && !deadline.expired() {

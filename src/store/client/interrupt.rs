@@ -138,7 +138,7 @@ impl Caller<'_> {
         if address.port() == 0 {
             bail!(Invalid, "address {address} has port 0: give the port that the server bound");
         }
-        self.interruptibly(deadline, |by, cancel| names::rule_out_typo(address, by, cancel))?;
+        self.interruptibly(deadline, |by, cancel| names::await_name(address, by, cancel))?;
         let mut backoff = Backoff::default();
         loop {
             let error = match self.connect_once(address, deadline).and_then(&mut greet) {

@@ -87,10 +87,10 @@ class Names(ClusterTest):
         self.assertIn(f"{SILENT[0]}:1 did not answer", said)
         self.assertIn(f"nothing is listening on {SERVER}:1", said)
 
-    def test_listeners_wait_for_their_name_to_lead_to_their_host(self):
-        for part, first_ips in itertools.product(PARTS, [(), (CLIENT,)]):
-            with self.subTest(part=part, first_ips=first_ips):
-                name = self.new_name(*first_ips)
+    def test_listeners_wait_for_their_name(self):
+        for part in PARTS:
+            with self.subTest(part):
+                name = self.new_name()
                 listener = self.server.listen(part, f"{name}:0")
                 self.names.change_after(2, name, SERVER)
                 address = next_line(listener)
@@ -112,20 +112,29 @@ class Names(ClusterTest):
         served.terminate()
         self.check_ends(served)
 
-    def test_a_typo_ends_a_call_that_has_no_timeout(self):
+    def test_a_typo_or_another_hosts_name_ends_a_listener(self):
         typo, theirs = self.new_name(), self.new_name(CLIENT)
         unknown = f"UNREACHABLE: .*the name {typo} is not known"
         expected = {}
-        for part, scheme in CALLS:
-            caller = self.client.call(part, f"{scheme}{typo}:1", FOREVER, HURRIED)
-            expected[caller] = f"{unknown}.*after waiting for 300 s"
         for part in PARTS:
             expected[self.server.listen(part, f"{typo}:0", FOREVER, HURRIED)] = unknown
-        misplaced = self.server.listen("store", f"{theirs}:0", FOREVER, HURRIED)
+        misplaced = self.server.listen("store", f"{theirs}:0", FOREVER)
         expected[misplaced] = f"INVALID: .*{theirs}:0 is not one of this host's.* leads to {CLIENT}"
         expected[self.server.listen("bus", f"{typo}:0", 50)] = unknown
         for process, pattern in expected.items():
             self.assertRegex(self.check_ends(process, 1), pattern)
+
+    def test_a_caller_with_no_timeout_warns_of_a_name_and_waits_on(self):
+        waiting = []
+        for part, scheme in CALLS:
+            name, (listener, port) = self.new_name(), self.listen(part)
+            logging = ["env", "PCOORD_LOG=warn", "sh", "-c", 'exec "$@" 2>&1', "-"]
+            caller = self.client.call(part, f"{scheme}{name}:{port}", FOREVER, logging)
+            waiting.append((name, listener, caller))
+        for name, listener, caller in waiting:
+            self.assertRegex(next_line(caller), f"{name} is not known.*trying again")
+            self.names.change_after(0, name, SERVER)
+            self.check_met(listener, caller)
 
     def test_a_client_keeps_to_the_server_that_has_its_keys(self):
         """CuPy's client connects for each request, so a name that moves could lose them."""

@@ -25,7 +25,7 @@ pub(super) fn join(
     if address.port() == 0 {
         bail!(Invalid, "address {address} has port 0: give the port that the server bound");
     }
-    names::rule_out_typo(address, deadline, None)?;
+    names::await_name(address, deadline, None)?;
     let greeting = options.claim().encode();
     let shake_hands = |route: &Route| {
         let (socket, deadline) = (route.socket.as_fd(), deadline.at_least(GRACE));
