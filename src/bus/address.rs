@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::options::Transport;
 use crate::error::Doing;
-use crate::net::{Address, Listener, local, names, random_hex, tcp, without_zone};
+use crate::net::{Address, Listener, local, names, random_hex, tcp};
 use crate::text::quoted;
 use crate::{Deadline, Result, bail};
 
@@ -75,7 +75,8 @@ impl Listeners {
         }
         if let BusAddress::Tcp(address) = listen {
             let listener = names::listen(address, deadline, |text| log::warn!("{text}"))?;
-            let bound = without_zone(listener.local_addr().doing("reading the bound address")?);
+            let bound =
+                address.as_reported(listener.local_addr().doing("reading the bound address")?);
             this.address = bound.to_string();
             this.sockets.push(listener.into());
             if matches!(address, Address::Numeric(SocketAddr::V6(it)) if it.ip().is_unicast_link_local() && it.scope_id() == 0)

@@ -141,7 +141,7 @@ fn bind(address: &Address, worker_id: u32) -> Result<(TcpListener, SocketAddr)> 
         _ => error,
     })?;
     let bound = listener.local_addr().doing("reading a listener's address")?;
-    Ok((listener, net::without_zone(bound)))
+    Ok((listener, address.as_reported(bound)))
 }
 
 /// The abstract socket behind `shm://NAME`.

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::layout::MOST_RANKS_ON_A_NODE;
-use super::machines::settings::Rules;
+use super::machines::settings::{Restart, Rules};
 use super::routing::Routing;
 use crate::job::detect::Variables;
 use crate::net::{Address, Token};
@@ -18,9 +18,9 @@ use crate::{Result, bail};
 #[derive(Clone, Debug)]
 pub enum Target {
     Program(Vec<OsString>),
-    /// A program that was given in torchrun's form. It gets an error file, and its local rank in
-    /// place of `${local_rank}`.
-    Script(Vec<OsString>),
+    /// These two were given in torchrun's form, so `${local_rank}` is replaced in them.
+    Python(Vec<OsString>),
+    NoPython(Vec<OsString>),
     Worker {
         name: String,
         input: Vec<u8>,
@@ -51,13 +51,13 @@ impl Target {
         let python = std::env::var_os("PYTHON_EXEC")
             .filter(|name| !name.is_empty())
             .unwrap_or_else(|| if has_python3 { "python3" } else { "python" }.into());
-        Self::Script([python].into_iter().chain(flags.iter().map(Into::into)).chain(argv).collect())
+        Self::Python([python].into_iter().chain(flags.iter().map(Into::into)).chain(argv).collect())
     }
 
     /// Empty for a worker.
     pub(super) fn argv(&self) -> &[OsString] {
         match self {
-            Self::Program(argv) | Self::Script(argv) => argv,
+            Self::Program(argv) | Self::Python(argv) | Self::NoPython(argv) => argv,
             Self::Worker { .. } => &[],
         }
     }
@@ -120,6 +120,8 @@ pub struct Config {
     /// On one node: where PyTorch's store listens. By default a free loopback port.
     pub master_addr: Option<String>,
     pub master_port: Option<u16>,
+    /// If that port is taken, a free one will do.
+    pub may_move_master_port: bool,
     pub run_id: Option<String>,
     /// `None` for a job of one node.
     pub cluster: Option<Cluster>,
@@ -155,6 +157,7 @@ impl Config {
             torch_store: false,
             master_addr: None,
             master_port: None,
+            may_move_master_port: false,
             run_id: None,
             cluster: None,
             owns_process: false,
@@ -166,9 +169,20 @@ impl Config {
         }
     }
 
+    /// A program with library 0.1.0 linked in takes an error file for a sign of torchrun, and then
+    /// meets without our store. So a command that 0.1.0 could run gets one only for Python, which
+    /// needs it for `@record`, and only if no rule relies on our store.
+    pub(super) fn gives_error_files(&self) -> bool {
+        let Rules { restart, progress_timeout, heartbeat_timeout, .. } = self.rules;
+        let is_watched =
+            restart != Restart::All || progress_timeout.or(heartbeat_timeout).is_some();
+        self.routing.has_torchruns_layout()
+            || matches!(self.target, Target::Python(_)) && !is_watched
+    }
+
     pub(super) fn check(&self) -> Result<()> {
-        if let Target::Program(argv) | Target::Script(argv) = &self.target {
-            Command::program(argv)?.env_entries(&self.env)?;
+        if !matches!(self.target, Target::Worker { .. }) {
+            Command::program(self.target.argv())?.env_entries(&self.env)?;
         }
         if let Some(code) = self.rules.no_retry_codes.iter().find(|it| !(1..=255).contains(*it)) {
             bail!(Invalid, "options.no_retry_codes holds {code}; each must be from 1 to 255");

@@ -1,6 +1,5 @@
 //! Works out a launcher's place among the nodes, from its flags and then from the engine's variables.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -9,7 +8,7 @@ use super::hardware::RankCount;
 use super::rendezvous::Rendezvous;
 use crate::job::detect::slurm::Step;
 use crate::job::detect::{Variables, pcoord};
-use crate::net::{Address, Token, tcp};
+use crate::net::{Address, Token, is_loopback};
 use crate::text::quoted;
 use crate::{Kind, Result, bail};
 
@@ -88,7 +87,7 @@ impl Choices {
             config.warnings.push(why.to_owned());
         }
         match nodes {
-            1 => self.choose_lone_master(&mut config.warnings)?,
+            1 => config.may_move_master_port = self.choose_lone_master()?,
             _ => config.cluster = Some(self.cluster(nodes, is_rank_binding, env)?),
         }
         Ok(Config {
@@ -136,21 +135,17 @@ impl Choices {
     }
 
     /// On one node, torchrun takes `MASTER_ADDR` from a static endpoint, or else from `--local-addr`.
-    fn choose_lone_master(&mut self, warnings: &mut Vec<String>) -> Result<()> {
+    /// True if the port is an endpoint's, which several jobs on one host may share.
+    fn choose_lone_master(&mut self) -> Result<bool> {
         let is_static = !self.standalone && !self.rendezvous.is_c10d();
         if is_static && self.endpoint.is_some() {
             let endpoint = self.endpoint()?;
-            let here = SocketAddr::from((Ipv4Addr::LOCALHOST, endpoint.port()));
-            (self.master_addr, self.master_port) = (Some(endpoint.host()), None);
-            // Several jobs on one host may carry the same endpoint.
-            match tcp::listen(&here.into()) {
-                Ok(_) => self.master_port = Some(endpoint.port()),
-                Err(error) => warnings.push(format!("MASTER_PORT is a free port, since {error}")),
-            }
+            (self.master_addr, self.master_port) = (Some(endpoint.host()), Some(endpoint.port()));
+            return Ok(true);
         } else if !is_static || self.master_port.is_none() {
             self.master_addr = self.rendezvous.local_addr.take().or(self.master_addr.take());
         }
-        Ok(())
+        Ok(false)
     }
 
     fn node_count(&self) -> Result<u32> {
@@ -272,10 +267,6 @@ impl Choices {
         }
         Ok(address)
     }
-}
-
-pub(super) fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 /// A loopback `MASTER_ADDR`, as many a shell's profile has, cannot be meant for several nodes.

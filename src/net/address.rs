@@ -96,6 +96,14 @@ impl Address {
         }
     }
 
+    /// What a listener on this address reports. It has a zone only if the user gave one.
+    pub fn as_reported(&self, bound: SocketAddr) -> SocketAddr {
+        match self {
+            Self::Numeric(SocketAddr::V6(given)) if given.scope_id() != 0 => bound,
+            _ => SocketAddr::new(bound.ip(), bound.port()),
+        }
+    }
+
     /// Every address of the host; at least one. A failure is `Unreachable`.
     pub fn resolve(&self, deadline: Deadline) -> Result<Vec<SocketAddr>> {
         let (host, port) = match self {
@@ -121,9 +129,8 @@ impl Address {
     }
 }
 
-/// The form in which an address may be given to another host.
-pub fn without_zone(address: SocketAddr) -> SocketAddr {
-    SocketAddr::new(address.ip(), address.port())
+pub fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 /// Replaces each link-local address that has no zone by one for each of this host's links.

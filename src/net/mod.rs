@@ -18,7 +18,7 @@ pub mod tcp;
 mod token;
 
 pub use acceptor::{Acceptor, Arrival, Caller, Terms};
-pub use address::{Address, without_zone};
+pub use address::{Address, is_loopback};
 pub use listener::{Listener, Origin, Spare};
 pub use output::Output;
 pub use retry::Backoff;

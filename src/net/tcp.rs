@@ -82,10 +82,10 @@ pub fn connect_among(
     deadline: Deadline,
     cancel: Option<BorrowedFd<'_>>,
 ) -> Result<TcpStream> {
-    let mut calls = Calls { address, cancel, ringing: Vec::new(), reasons: Vec::new() };
+    let mut attempts = Attempts { address, cancel, pending: Vec::new(), reasons: Vec::new() };
     for &candidate in &candidates {
-        calls.start(candidate)?;
-        if let Some(stream) = calls.wait(Deadline::after(HEAD_START))? {
+        attempts.start(candidate)?;
+        if let Some(stream) = attempts.wait(Deadline::after(HEAD_START))? {
             return Ok(stream);
         }
     }
@@ -93,27 +93,28 @@ pub fn connect_among(
     let soon = || deadline.min(Deadline::after(PATIENCE_WITH_SILENCE));
     let has_moved = || address.resolve(soon()).is_ok_and(|now| now != candidates);
     loop {
-        if let Some(stream) = calls.wait(soon())? {
+        if let Some(stream) = attempts.wait(soon())? {
             return Ok(stream);
         }
-        if calls.ringing.is_empty() || deadline.expired() || candidates.len() > 1 || has_moved() {
-            return Err(calls.give_up());
+        if attempts.pending.is_empty() || deadline.expired() || candidates.len() > 1 || has_moved()
+        {
+            return Err(attempts.give_up());
         }
     }
 }
 
 /// Connections under way to one host's addresses.
-struct Calls<'a> {
+struct Attempts<'a> {
     address: &'a Address,
     cancel: Option<BorrowedFd<'a>>,
-    ringing: Vec<(SocketAddr, Socket)>,
+    pending: Vec<(SocketAddr, Socket)>,
     reasons: Vec<String>,
 }
 
-impl Calls<'_> {
+impl Attempts<'_> {
     fn start(&mut self, candidate: SocketAddr) -> Result<()> {
         match begin_connecting(candidate) {
-            Ok(socket) => self.ringing.push((candidate, socket)),
+            Ok(socket) => self.pending.push((candidate, socket)),
             Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
                 return Err(Error::system(format_args!("connecting to {}", self.address), cause));
             }
@@ -124,16 +125,16 @@ impl Calls<'_> {
 
     /// The first to be answered. `None` at the deadline, or once all have failed.
     fn wait(&mut self, deadline: Deadline) -> Result<Option<TcpStream>> {
-        while !self.ringing.is_empty() {
+        while !self.pending.is_empty() {
             let cancel = self.cancel.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let sockets = self.ringing.iter().map(|(_, socket)| socket.as_fd());
+            let sockets = self.pending.iter().map(|(_, socket)| socket.as_fd());
             let sockets = sockets.map(|fd| PollFd::new(fd, PollFlags::POLLOUT));
             let mut fds: Vec<_> = cancel.into_iter().chain(sockets).collect();
             sys::fd::poll(&mut fds, deadline).doing("waiting for a connection")?;
             let Some(ready) = fds.iter().position(|fd| fd.any() == Some(true)) else { break };
             let index =
                 ready.checked_sub(self.cancel.iter().len()).ok_or_else(stream::cancelled)?;
-            let (candidate, socket) = self.ringing.remove(index);
+            let (candidate, socket) = self.pending.remove(index);
             match finish_connecting(socket) {
                 Ok(stream) => return Ok(Some(stream)),
                 Err(cause) => self.reasons.push(reason(candidate, &cause)),
@@ -144,7 +145,7 @@ impl Calls<'_> {
 
     fn give_up(mut self) -> Error {
         let silence = io::Error::from_raw_os_error(libc::ETIMEDOUT);
-        self.reasons.extend(self.ringing.iter().map(|(candidate, _)| reason(*candidate, &silence)));
+        self.reasons.extend(self.pending.iter().map(|(candidate, _)| reason(*candidate, &silence)));
         let reasons = self.reasons.join("; ");
         Kind::Unreachable.error(format!("no connection to {}: {reasons}", self.address))
     }

@@ -1,17 +1,19 @@
 """torchrun's flags and variables, where tests/interop/drop_in has nothing to compare them with."""
 
 import json
+import os
 import signal
 import socket
 import sys
 import unittest
+from pathlib import Path
 
-from launching import LaunchTest, actor, shell
+from launching import ACTOR, LaunchTest, actor, shell
 
 
 def script(text):
-    """In torchrun's form."""
-    return ["--no-python", *shell(text)]
+    """A Python rank, which turns into a shell."""
+    return [Path(__file__).with_name("execute.py"), *shell(text)[1:]]
 
 
 class Spelling(LaunchTest):
@@ -52,6 +54,27 @@ class Spelling(LaunchTest):
         job = self.launch(*flags, "true", env={"PET_NODE_RANK": "1"}).ends_with(0)
         for part in "MASTER_ADDR is loopback", "no output is shown", "PET_NODE_RANK has no effect":
             self.assertIn(part, job.text)
+
+
+class Endpoints(LaunchTest):
+    def test_jobs_of_one_node_may_share_a_static_endpoint(self):
+        port = self.reserve_port()
+        rank = shell("echo port $MASTER_PORT; exec sleep 1000")
+        jobs = [self.launch(f"--rdzv-endpoint=127.0.0.2:{port}", *rank) for _ in range(4)]
+        ports = {int(*job.expect(r"\] port (\d+)")) for job in jobs}
+        self.assertEqual((len(ports), port in ports), (4, True))
+
+    def test_under_c10d_nodes_may_claim_one_number(self):
+        flags = [
+            "--nnodes=3",
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint=localhost:{self.reserve_port()}",
+        ]
+        nodes = [
+            self.launch(*flags, "--node-rank", n, *shell("echo node $GROUP_RANK")) for n in "011"
+        ]
+        numbers = [n for node in nodes for n in node.ends_with(0).find(r"\] node (\d)")]
+        self.assertEqual(sorted(numbers), ["0", "1", "2"])
 
 
 class Failures(LaunchTest):
@@ -102,13 +125,27 @@ class Failures(LaunchTest):
         self.assertRegex(error["message"], "rank 1 .* SIGSEGV")
         self.assertIn("read_bad_pointer", error["extraInfo"]["py_callstack"])
 
+    def test_the_launchers_error_file_may_be_a_link_or_a_pipe_that_nobody_reads(self):
+        link, pipe = self.folder / "link", self.folder / "pipe"
+        link.symlink_to("target")
+        os.mkfifo(pipe)
+        for code in 3, 4:
+            self.launch(*shell(f"exit {code}"), env={"TORCHELASTIC_ERROR_FILE": link}).ends_with(
+                code
+            )
+            error = json.loads((self.folder / "target").read_text())
+            self.assertEqual(error["message"]["errorCode"], code)
+        job = self.launch("false", env={"TORCHELASTIC_ERROR_FILE": pipe}).ends_with(1)
+        self.assertIn("writing TORCHELASTIC_ERROR_FILE", job.text)
+
     def test_a_rank_with_an_error_file_still_joins_our_store(self):
-        job = self.launch("--no-python", *actor("join info")).ends_with(0)
-        self.assertIn("pcoord rank 0/1", job.text)
-        # Library 0.1.0 needs this to come to the same conclusion.
-        self.assertEqual(
-            self.launch(*script("echo $PCOORD_LAUNCHER")).ends_with(0).lines, ["[0] pcoord"]
-        )
+        job = self.launch(*script(f'test "$TORCHELASTIC_ERROR_FILE" && exec {ACTOR} join info'))
+        self.assertIn("pcoord rank 0/1", job.ends_with(0).text)
+
+    def test_no_error_file_misleads_the_first_releases_library_where_that_would_matter(self):
+        show = "echo ${TORCHELASTIC_ERROR_FILE-unset} ${PCOORD_LAUNCHER-unset}"
+        for words in ["--no-python", *shell(show)], ["--restart=failed", *script(show)]:
+            self.assertEqual(self.launch(*words).ends_with(0).lines, ["[0] unset unset"])
 
     def test_a_signal_to_handle_reaches_the_program_behind_a_wrapper_and_ends_the_job(self):
         saver = self.folder / "saver.py"

@@ -47,12 +47,12 @@ pub(crate) fn session(
     }
     let (socket, mailbox) = (Arc::new(socket), Mailbox::new(role, limit));
     let link = ShmLink { socket: socket.clone(), memory, mailbox, committed: 0 };
-    Ok(Session::new(link, Arc::new(Doorbell(socket)), limit, peer))
+    Ok(Session::new(link, Arc::new(ShmPresence(socket)), limit, peer))
 }
 
-struct Doorbell(Arc<OwnedFd>);
+struct ShmPresence(Arc<OwnedFd>);
 
-impl Presence for Doorbell {
+impl Presence for ShmPresence {
     fn is_gone(&self) -> bool {
         // An unread wake-up can hide a hang-up. Sending one shows it, and harms no peer that is there.
         let is_broken = |cause: io::Error| cause.kind() == io::ErrorKind::BrokenPipe;

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -40,9 +41,12 @@ pub fn write(path: &Path, message: &str, stack: &str, code: Option<i32>) -> Resu
     let mut draft = path.as_os_str().to_owned();
     draft.push(format!(".{}", nix::unistd::gettid()));
     let outcome = match path.symlink_metadata() {
-        // Such as /dev/null or /dev/stderr.
+        // A link, a device or a pipe must stay what it is. /dev/stderr may lead to a log.
         Ok(existing) if !existing.is_file() => {
-            File::options().append(true).open(path).and_then(|mut it| it.write_all(text.as_bytes()))
+            let end = if path.starts_with("/dev") { libc::O_APPEND } else { libc::O_TRUNC };
+            let flags = end | libc::O_CREAT | libc::O_NONBLOCK;
+            let file = File::options().write(true).custom_flags(flags).open(path);
+            file.and_then(|mut file| file.write_all(text.as_bytes()))
         }
         _ => std::fs::write(&draft, text).and_then(|()| std::fs::rename(&draft, path)),
     };

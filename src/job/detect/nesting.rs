@@ -2,7 +2,7 @@
 
 use once_cell::unsync::Lazy;
 
-use super::{LAUNCHERS, Launcher, OVERRIDE, Variables, none, pcoord, plain, torchrun};
+use super::{LAUNCHERS, Launcher, OVERRIDE, Variables, none, plain, torchrun};
 use crate::text::quoted;
 use crate::{Result, bail};
 
@@ -11,7 +11,7 @@ pub(super) fn innermost(
     variables: &Variables,
     ancestors: impl Fn() -> Vec<Variables>,
 ) -> Result<(&'static Launcher, Vec<String>)> {
-    if let Some(name) = pcoord::users_override(variables) {
+    if let Some(name) = variables.get(OVERRIDE) {
         let Some(launcher) = LAUNCHERS.iter().find(|launcher| launcher.name == name) else {
             let names = LAUNCHERS.map(|launcher| launcher.name).join(", ");
             bail!(Invalid, "{OVERRIDE}={} is not one of {names}", quoted(name));

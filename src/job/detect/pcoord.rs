@@ -92,18 +92,11 @@ pub fn pass_on(command: &mut Command, inherited: &Variables, error_file: Option<
     if let Some(token) = users_token(inherited) {
         command.env(OUTSIDE_TOKEN, token);
     }
+    command.env_remove(OVERRIDE);
     match error_file {
-        // A program with library 0.1.0 linked in would take the error file for a sign of torchrun.
-        Some(path) => {
-            command.env(ERROR_FILE, path).env(OWN_ERROR_FILE, path).env(OVERRIDE, LAUNCHER.name)
-        }
-        None => command.env_remove(ERROR_FILE).env_remove(OWN_ERROR_FILE).env_remove(OVERRIDE),
+        Some(path) => command.env(ERROR_FILE, path).env(OWN_ERROR_FILE, path),
+        None => command.env_remove(ERROR_FILE).env_remove(OWN_ERROR_FILE),
     };
-}
-
-/// The launcher that the user has named, as opposed to a launcher of ours.
-pub(super) fn users_override(variables: &Variables) -> Option<&str> {
-    variables.get(OVERRIDE).filter(|name| *name != LAUNCHER.name || !variables.has(OWN_ERROR_FILE))
 }
 
 /// Whether torchrun's variables come from a launcher of ours, and not from a torchrun inside it.

@@ -10,7 +10,7 @@ use super::store_exchange::{Answering, StoreExchange};
 use super::{TIME_TO_REACH_A_LIVE_STORE, rank_nodes};
 use crate::job::detect::KnownAddress;
 use crate::job::interface::{self, Interfaces};
-use crate::net::{Address, Token, random_hex};
+use crate::net::{Address, Token, is_loopback, random_hex};
 use crate::store::{Store, StoreOptions};
 use crate::{Deadline, Kind, Result, bail};
 
@@ -236,11 +236,9 @@ fn outside(plan: &Plan, route: Route, address: &str, deadline: Deadline) -> Resu
 
 /// Whatever would have kept two jobs apart without an outside store keeps their exchanges apart.
 fn exchange_name(plan: &Plan, known: &KnownAddress) -> String {
-    let is_local =
-        |host: &&str| *host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     // Each host has its own number for a zone.
     let host = known.hosts.first().and_then(|host| host.split('%').next());
-    let host = host.filter(|host| !is_local(host)).map(str::to_owned);
+    let host = host.filter(|host| !is_loopback(host)).map(str::to_owned);
     let host = host.unwrap_or_else(|| format!("{:016x}", rank_nodes::node_id()));
     format!("{}/{host}/{}", plan.identity, known.port.unwrap_or_default())
 }

@@ -80,6 +80,12 @@ impl Plan {
             _ => pcoord::users_token(variables),
         };
 
+        // Before Hydra is called, since it ends the job if a caller hangs up.
+        let choices = variables.get(interface::VARIABLE);
+        let chosen_ip = choices.map(|it| Interfaces::of_this_host()?.select(it)).transpose()?;
+        let chosen_port = variables.has(PORT).then(|| variables.port(PORT)).transpose()?;
+        let heartbeat_timeout = heartbeat_timeout(variables)?;
+
         let carried = match launch.carrier {
             Some(Carrier::Supervisor(address)) => Some(Ok(Route::Supervisor(address))),
             Some(Carrier::PmiPort(address)) => Some(match deadline {
@@ -106,7 +112,6 @@ impl Plan {
                 known.map_or(Route::Unguided, Route::KnownAddress)
             }
         };
-        let choices = variables.get(interface::VARIABLE);
         let plan = Self {
             launcher: launcher.name,
             reasons,
@@ -114,9 +119,9 @@ impl Plan {
             identity: launch.identity,
             outside: outside.map(str::to_owned),
             token: token.and_then(Token::new),
-            chosen_ip: choices.map(|it| Interfaces::of_this_host()?.select(it)).transpose()?,
-            chosen_port: variables.has(PORT).then(|| variables.port(PORT)).transpose()?,
-            heartbeat_timeout: heartbeat_timeout(variables)?,
+            chosen_ip,
+            chosen_port,
+            heartbeat_timeout,
         };
         Ok((plan, route))
     }

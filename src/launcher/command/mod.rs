@@ -8,6 +8,7 @@ mod parent;
 mod signals;
 pub mod status;
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -113,10 +114,8 @@ fn supervise(
     mut pipe: File,
 ) -> Result<(Report, bool)> {
     let command = match &config.target {
-        Target::Program(argv) | Target::Script(argv) => {
-            argv.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
-        }
         Target::Worker { name, .. } => name.clone(),
+        target => target.argv().join(OsStr::new(" ")).to_string_lossy().into_owned(),
     };
     let group = Group::start(config)?;
     let status = StatusListener::open(parent.as_raw(), command)?;

@@ -12,13 +12,12 @@ use super::network::Network;
 use crate::error::Doing;
 use crate::launcher::Shared;
 use crate::launcher::config::{Cluster, Config, Hosting};
-use crate::launcher::discover::is_loopback;
 use crate::launcher::machines::message::{Greeting, Plan, Welcome};
 use crate::launcher::machines::settings::Settings;
 use crate::launcher::machines::{self, agent, coordinator};
 use crate::launcher::mailbox::{Input, Mailbox};
-use crate::net::stream::{Blocking, wait_ready};
-use crate::net::{self, Address, Backoff, Token, handshake, tcp};
+use crate::net::stream::{self, Blocking, wait_ready};
+use crate::net::{self, Address, Backoff, Token, handshake, is_loopback, tcp};
 use crate::sys::event::Event;
 use crate::text::{malformed, printable};
 use crate::{Deadline, Kind, Result, bail};
@@ -27,6 +26,8 @@ pub const LOOPBACK: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST)
 /// For one call, so that a host that was still booting is soon tried again.
 const CALL_TIME: Duration = Duration::from_secs(5);
 
+/// A probe of the port may say nothing.
+const FIRST_BYTES_TIME: Duration = Duration::from_millis(200);
 /// How long a launcher that was given another number leaves the meeting point to one that was given 0.
 const YIELD_TIME: Duration = Duration::from_secs(5);
 
@@ -37,6 +38,7 @@ pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Settings, Network)> 
     let greeting = Greeting {
         // Node 0 is whoever hosts.
         node: cluster.and_then(|cluster| cluster.node_rank).filter(|rank| *rank > 0),
+        may_be_renumbered: cluster.is_some_and(|it| it.hosting == Hosting::IfAtMeetingPoint),
         nodes: cluster.map_or(1, |cluster| cluster.nodes),
         ranks: config.ranks,
         host: printable(host.as_encoded_bytes()),
@@ -51,7 +53,7 @@ pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Settings, Network)> 
                 listen(cluster).map_err(|it| it.context("listening for the other nodes"));
             network.listen(listener?, config)?;
             let cluster = cluster.clone();
-            mailbox.spawn("pcoord-call", move |mailbox| voice_doubts(&cluster, mailbox))?;
+            mailbox.spawn("pcoord-call", move |mailbox| explain_reach(&cluster, mailbox))?;
         }
         Some(cluster) => network.cancel = Some(call(cluster.clone(), &greeting, mailbox)?),
         None => {}
@@ -75,7 +77,7 @@ fn is_ours(address: &Address) -> bool {
 }
 
 /// For node 0. This looks up a name.
-fn voice_doubts(Cluster { meeting_point: address, local_addr, .. }: &Cluster, mailbox: &Mailbox) {
+fn explain_reach(Cluster { meeting_point: address, local_addr, .. }: &Cluster, mailbox: &Mailbox) {
     let why = if is_loopback(&address.host()) && local_addr.is_none() {
         "other hosts cannot reach a loopback address, so write this host's name or 0.0.0.0"
     } else if !is_ours(address) {
@@ -83,7 +85,7 @@ fn voice_doubts(Cluster { meeting_point: address, local_addr, .. }: &Cluster, ma
     } else {
         return;
     };
-    mailbox.post(Input::Event(machines::Event::Coordinator(coordinator::Event::Doubt(why))));
+    mailbox.post(Input::Event(machines::Event::Coordinator(coordinator::Event::Hint(why))));
 }
 
 /// Exactly the address, if it is a number of ours or "localhost". Any other name may mean something
@@ -130,8 +132,8 @@ pub fn ranks_token(config: &Config, Plan { seed, .. }: &Plan) -> Result<Token> {
 struct Candidate<'a> {
     cluster: &'a Cluster,
     not_before: Deadline,
-    /// One that was given the number 0 listens even at an address that is not its own. If a call
-    /// arrives, the address is an alias or is forwarded here.
+    /// One that was given the number 0 listens even at an address that is not its own. If a launcher's
+    /// call arrives, the address is an alias or is forwarded here.
     trial: Option<TcpListener>,
 }
 
@@ -145,20 +147,28 @@ impl<'a> Candidate<'a> {
         Self { cluster, not_before, trial: None }
     }
 
-    fn is_called(&self) -> bool {
-        let now = Deadline::after(Duration::ZERO);
-        self.trial.as_ref().is_some_and(|it| wait_ready(it, PollFlags::POLLIN, now, None).is_ok())
+    fn has_caller(&self) -> bool {
+        let is_ready = |it| wait_ready(it, PollFlags::POLLIN, Deadline::EXPIRED, None).is_ok();
+        self.trial.as_ref().is_some_and(is_ready)
+    }
+
+    /// Hangs up on all that wait, since our own call may be among them. Launchers call again.
+    fn was_called_by_launcher(&self) -> bool {
+        let Some(trial) = &self.trial else { return false };
+        let (limit, mut start) = (Deadline::after(FIRST_BYTES_TIME), [0; 4]);
+        let mut is_launcher = |caller: &TcpStream| {
+            wait_ready(caller, PollFlags::POLLIN, limit, None).is_ok()
+                && caller.peek(&mut start).is_ok_and(|len| start[..len] == SERVICE.magic)
+        };
+        trial.incoming().map_while(|it| it.ok()).filter(|caller| is_launcher(caller)).count() > 0
     }
 
     fn try_hosting(&mut self) -> Option<TcpListener> {
         if !self.not_before.expired() {
             return None;
         }
-        if self.is_called() || is_ours(&self.cluster.meeting_point) {
-            let Some(trial) = self.trial.take() else { return listen(self.cluster).ok() };
-            // Our own call may be among these. The others call again.
-            while trial.accept().is_ok() {}
-            return Some(trial);
+        if self.was_called_by_launcher() || is_ours(&self.cluster.meeting_point) {
+            return self.trial.take().or_else(|| listen(self.cluster).ok());
         }
         if self.cluster.node_rank == Some(0) && self.trial.is_none() {
             self.trial = listen(self.cluster).ok();
@@ -177,7 +187,7 @@ fn call(cluster: Cluster, greeting: &Greeting, mailbox: &Mailbox) -> Result<Arc<
         loop {
             if let Some(listener) = candidate.try_hosting() {
                 mailbox.post(Input::Hosting(listener));
-                break voice_doubts(&cluster, mailbox);
+                break explain_reach(&cluster, mailbox);
             }
             let error = match call_once(&candidate, &greeting, &theirs) {
                 Ok((stream, welcome)) => break mailbox.post(Input::Connected(stream, welcome)),
@@ -201,8 +211,10 @@ fn call_once(
 ) -> Result<(TcpStream, Welcome)> {
     let (cluster, cancel) = (candidate.cluster, Some(cancel.as_fd()));
     let stream = tcp::connect_once(&cluster.meeting_point, Deadline::after(CALL_TIME), cancel)?;
-    if candidate.is_called() {
-        bail!(Unreachable, "the call came back to this launcher");
+    if candidate.has_caller() {
+        // That may be this very call, which nobody would answer.
+        let _ = stream::send(&stream, &SERVICE.magic);
+        bail!(Unreachable, "no call has been answered");
     }
     let client = handshake::Client::new(&SERVICE, cluster.token.clone(), greeting)?;
     let deadline = Deadline::after(CALL_TIME);

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use super::meeting::LOOPBACK;
-use crate::Result;
 use crate::error::Doing;
 use crate::launcher::clock::{moment_of, now};
 use crate::launcher::machines::coordinator::{self, StoreCommand, StoreEvent};
@@ -26,6 +25,7 @@ use crate::store::{
     EventKind, JobStatus, MemberState, MemberStatus, Notice, Server, ServerOptions, Verdict,
 };
 use crate::sys::sync::Mutex;
+use crate::{Kind, Result};
 
 /// The ranks are in the unnamed job.
 const JOB: &str = "";
@@ -70,21 +70,35 @@ impl Stores {
         if let Some(timeout) = config.rules.heartbeat_timeout {
             options.limits.heartbeat_timeout = timeout;
         }
-        let torch =
-            config.torch_store.then(|| Server::start(&self.torch_address.to_string(), common()));
-        let torch = torch.transpose().map_err(|error| error.context("serving PyTorch's store"))?;
         let mut any_port = self.meeting_point.unwrap_or(LOOPBACK);
         any_port.set_port(0);
         let native = Server::start(&any_port.to_string(), options)?;
+        let serve_torch = |address: SocketAddr| match config.torch_store {
+            true => Server::start(&address.to_string(), common())
+                .map(|server| (server.local_addr().port(), Some(server)))
+                .map_err(|error| error.context("serving PyTorch's store")),
+            false => port_for_rank_zero(address, config.may_move_master_port).map(|it| (it, None)),
+        };
+        let is_rank_zeros = self.meeting_point.is_some() && !config.torch_store;
+        let (port, torch) =
+            match serve_torch(if is_rank_zeros { any_port } else { self.torch_address }) {
+                Err(error) if error.kind == Kind::AddressInUse && config.may_move_master_port => {
+                    shared.announce(&format!(
+                        "MASTER_PORT is a free port, since {} is in use",
+                        self.torch_address
+                    ));
+                    self.torch_address.set_port(0);
+                    serve_torch(self.torch_address)?
+                }
+                outcome => outcome?,
+            };
         let attempt = Attempt {
             number,
             store_port: native.local_addr().port(),
-            master_port: match (&torch, self.meeting_point) {
-                (Some(_), Some(meeting_point)) => meeting_point.port(),
-                (Some(server), None) => server.local_addr().port(),
-                (None, Some(_)) => port_for_rank_zero(any_port)?,
-                (None, None) => port_for_rank_zero(self.torch_address)?,
-            },
+            master_port: self
+                .meeting_point
+                .filter(|_| torch.is_some())
+                .map_or(port, |it| it.port()),
             torch_store: torch.is_some(),
             max_restarts: config.rules.max_restarts,
         };
@@ -199,8 +213,8 @@ fn observer(tasks: Sender<Task>) -> impl Fn(&Notice) + Send + Sync {
     }
 }
 
-fn port_for_rank_zero(address: SocketAddr) -> Result<u16> {
-    if address.port() != 0 {
+fn port_for_rank_zero(address: SocketAddr, must_be_free: bool) -> Result<u16> {
+    if address.port() != 0 && !must_be_free {
         return Ok(address.port());
     }
     Ok(tcp::listen(&Address::from(address))?.local_addr().doing("finding a free port")?.port())

@@ -16,6 +16,8 @@ use crate::launcher::status::Snapshot;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Greeting {
     pub node: Option<u32>,
+    /// If another has that number already.
+    pub may_be_renumbered: bool,
     pub nodes: u32,
     pub ranks: u32,
     pub host: String,

@@ -117,9 +117,9 @@ impl Starter {
             return Ok(Rank::new(self.command(source, attempt, None)?.spawn()?, None, None));
         };
         let routes = self.logs.routes(config, source)?;
-        let error_file = match config.target {
-            Target::Script(_) => ErrorFile::new(self.logs.error_file(source))?,
-            _ => None,
+        let error_file = match config.gives_error_files() {
+            true => ErrorFile::new(self.logs.error_file(source))?,
+            false => None,
         };
         let spawn = |with_terminals| {
             let mut command = self.command(source, attempt, error_file.as_ref())?;
@@ -147,7 +147,9 @@ impl Starter {
         };
         let mut command = match &config.target {
             Target::Program(argv) => Command::program(argv)?,
-            Target::Script(argv) => Command::program(argv.iter().map(with_local_rank))?,
+            Target::Python(argv) | Target::NoPython(argv) => {
+                Command::program(argv.iter().map(with_local_rank))?
+            }
             Target::Worker { name, input } => Command::worker(name, input, 0)?,
         };
         command.name = format!("rank {rank}");

@@ -16,7 +16,7 @@ use super::state::{ClientId, Settings, State};
 use super::status::{Event, JobStatus, Verdict};
 use super::wire::native::local_name;
 use crate::error::Doing;
-use crate::net::{Address, Listener, Token, local, names, without_zone};
+use crate::net::{Address, Listener, Token, local, names};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event as Waker;
 use crate::sys::fork::ProcessLocal;
@@ -98,16 +98,17 @@ impl Server {
         }
         let limits = options.limits.validated()?;
         let state = State::new(Settings { limits, world_size, supervised, restart_ranks, attempt });
-        let (listeners, local_addr) = listen(&Address::parse(address)?, &options)?;
+        let address = Address::parse(address)?;
+        let (listeners, local_addr) = listen(&address, &options)?;
         let waker = Arc::new(Waker::new()?);
         let (commands, received) = mpsc::channel();
         let reactor = Reactor::new(state, listeners, options, received, Arc::clone(&waker))?;
         let thread = Mutex::new(Some(sys::thread::spawn("pcoord-store", move || reactor.run())?));
         let running = ProcessLocal::new(Running { commands, waker, thread });
-        Ok(Self { address: without_zone(local_addr).to_string(), local_addr, running })
+        Ok(Self { address: address.as_reported(local_addr).to_string(), local_addr, running })
     }
 
-    /// The bound `HOST:PORT`, for clients on any host.
+    /// The bound `HOST:PORT`.
     pub fn address(&self) -> &str {
         &self.address
     }
@@ -119,6 +120,7 @@ impl Server {
     /// Serves a non-blocking socket that was accepted elsewhere, and from which `start` was read.
     pub fn take_over(&self, socket: OwnedFd, start: Vec<u8>) {
         let Ok(running) = self.running.get() else { return };
+        let _ = socket2::SockRef::from(&socket).set_keepalive(true);
         running.send(move |reactor| reactor.take_over(socket, &start));
     }
 

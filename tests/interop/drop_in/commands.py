@@ -21,7 +21,7 @@ C10D = "--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:29400 --rdzv-id
 COMMANDS = {
     "a_module": Command(["--standalone --nproc-per-node=2 --module probe --tee -r"]),
     "a_program_with_the_local_rank_macro": Command(
-        ["--nproc-per-node=2 --no-python python probe.py gpu=${local_rank}"]
+        ["--nproc-per-node=2 --no-python --tee=2 python probe.py gpu=${local_rank}"]
     ),
     "run_path": Command(["--run-path --start-method=fork --nproc-per-node=2 probe.py a"]),
     "tee_for_one_rank": Command(

@@ -155,3 +155,7 @@ class HydraOnAPort(Hydra):
         [report] = reports_in((self.folder / "1").read_text())
         self.assertEqual((report["rank"], report["world_size"]), (1, None))
         self.assertIn("PMI_PORT", report["store"])
+
+    def test_a_bad_setting_fails_the_program_and_not_the_launcher(self):
+        script = f"PCOORD_HEARTBEAT_TIMEOUT=x {self.rank} join || exec {self.rank} join report"
+        self.joined(self.launch(2, "sh", "-c", script), "hydra", 2)

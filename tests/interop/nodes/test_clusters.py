@@ -85,6 +85,16 @@ class Clusters(LaunchTest):
                 nodes += self.start([host], *flags, "--node-rank", rank, *JOIN)
             self.assertEqual(self.numbers(nodes), [1, 0])
 
+    def test_under_c10d_a_probe_of_its_port_does_not_make_a_node_the_host(self):
+        hosts = self.hosts()
+        flags = ["--rdzv-backend=c10d", "--rdzv-endpoint=10.78.0.2", "--node-rank=0", *JOIN]
+        (early,) = self.start(hosts[:1], *flags)
+        early.expect("waiting for node 0")
+        # It ends when the launcher hangs up.
+        probe = "exec 3<>/dev/tcp/10.78.0.1/29400; echo GET / >&3; cat <&3 2>&1; true"
+        run(*hosts[1].enter, "bash", "-c", probe)
+        self.assertEqual(self.numbers([early, *self.start(hosts[1:], *flags)]), [1, 0])
+
     def test_under_c10d_node_zero_still_hosts_behind_an_alias_or_a_forwarded_address(self):
         hosts = self.hosts()
         (self.folder / "hosts-beta").write_text("10.78.0.1 alias\n")

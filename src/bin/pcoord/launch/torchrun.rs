@@ -128,7 +128,7 @@ impl Args {
     pub fn target(&self, argv: Vec<OsString>) -> Target {
         match self {
             Self { run_path: true, .. } => Target::run_path(argv, &self.start_method),
-            Self { no_python: true, .. } => Target::Script(argv),
+            Self { no_python: true, .. } => Target::NoPython(argv),
             _ => Target::as_torchrun_would(argv, self.module),
         }
     }

@@ -41,7 +41,7 @@ pub enum Event {
     Arrived(ConnectionId, Incoming<Note>),
     Store(StoreEvent),
     /// Why the other nodes may be unable to reach the meeting point.
-    Doubt(&'static str),
+    Hint(&'static str),
     /// This process was asked to end. While the job runs, its agent says so as any other does.
     Interrupt {
         signal: i32,
@@ -76,7 +76,7 @@ pub struct Coordinator {
     members: Members,
     phase: Phase,
     /// Ends a message about missing nodes.
-    doubt: String,
+    hint: String,
     next_heartbeat: Option<Moment>,
     actions: VecDeque<Action>,
 }
@@ -89,7 +89,7 @@ impl Coordinator {
             phase: Phase::Meeting(JoinWait::new(settings.join_timeout, now)),
             next_heartbeat: settings.node_timeout.map(|_| now),
             settings,
-            doubt: String::new(),
+            hint: String::new(),
             actions: VecDeque::new(),
         };
         coordinator.handle(Event::Greeted(LOCAL, own), now);
@@ -119,7 +119,7 @@ impl Coordinator {
             (Event::Greeted(connection, greeting), _) => self.admit(connection, greeting, now),
             (Event::Arrived(connection, incoming), _) => self.receive(connection, incoming, now),
             (Event::Store(event), Phase::Running(job)) => job.hear_stores(event, now),
-            (Event::Doubt(why), _) => self.doubt = format!("; {why}"),
+            (Event::Hint(why), _) => self.hint = format!("; {why}"),
             (Event::Interrupt { signal }, Phase::Meeting(_)) => {
                 self.finish(Report::of_early_signal(signal), now);
                 return self.handle(Event::Interrupt { signal }, now);
@@ -146,7 +146,7 @@ impl Coordinator {
                 if limit.has_expired(now) {
                     let missing = numbered("node", self.members.missing());
                     let waited = show_duration(self.settings.join_timeout);
-                    let text = format!("{missing} did not join within {waited}{}", self.doubt());
+                    let text = format!("{missing} did not join within {waited}{}", self.hint());
                     self.finish(Report::of_launcher(text), now);
                 } else if reminder.is_due(now) {
                     self.send_to_all(Order::Announce(self.awaited()));
@@ -172,16 +172,18 @@ impl Coordinator {
         format!(
             "waiting for {missing} of {all} to join at {}{}",
             self.settings.meeting_point,
-            self.doubt()
+            self.hint()
         )
     }
 
     /// It ends once any other node has come.
-    fn doubt(&self) -> &str {
-        if self.members.connected.len() > 1 { "" } else { &self.doubt }
+    fn hint(&self) -> &str {
+        if self.members.connected.len() > 1 { "" } else { &self.hint }
     }
 
-    fn admit(&mut self, connection: ConnectionId, greeting: Greeting, now: Moment) {
+    fn admit(&mut self, connection: ConnectionId, mut greeting: Greeting, now: Moment) {
+        let is_taken = |node: &mut u32| self.members.connection_of(*node).is_some();
+        greeting.node.take_if(|node| greeting.may_be_renumbered && is_taken(node));
         // Worth retrying: the engine will start a new node 0 too.
         let ending = |how| Err(Kind::Unreachable.error(format!("an earlier job there {how}")));
         let verdict = match self.phase {
