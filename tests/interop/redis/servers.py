@@ -45,6 +45,11 @@ class Redis:
         self.process.kill()
         self.process.wait()
 
+    def go_back(self):
+        """To the data of the last SAVE."""
+        self.kill()
+        self.start()
+
     def cli(self, *words):
         command = ["redis-cli", "-p", str(self.port), *words]
         done = subprocess.run(command, capture_output=True, check=True, timeout=PATIENCE)
@@ -65,11 +70,11 @@ class Relay:
     "drop reply": cut the connection once the server has answered;
     "swallow": lose it, and leave the connection open.
 
-    New connections go to `port`, which can be changed.
+    New connections go to `port`, which can be changed. A reply waits for `on_reply(bytes)`.
     """
 
-    def __init__(self, case, port, fate=lambda data: None):
-        self.port, self.fate, self.cuts = port, fate, 0
+    def __init__(self, case, port, fate=lambda data: None, on_reply=lambda data: None):
+        self.port, self.fate, self.on_reply, self.cuts = port, fate, on_reply, 0
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"redis://127.0.0.1:{self.listener.getsockname()[1]}"
         case.addCleanup(self.listener.close)
@@ -105,6 +110,7 @@ class Relay:
     def pass_replies(self, server, client, doomed):
         try:
             while (data := server.recv(1 << 20)) and not doomed.is_set():
+                self.on_reply(data)
                 client.sendall(data)
         finally:
             hang_up(client, server)

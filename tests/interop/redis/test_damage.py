@@ -1,6 +1,8 @@
 """State that Redis has lost gives an error, and never a wrong value."""
 
+import socket
 import subprocess
+import threading
 from ctypes import c_void_p
 
 import libpcoord
@@ -14,6 +16,7 @@ PARTS += ["arrivals", "members", "leases", "events"]
 POLICIES = [f"{keys}-{by}" for keys in ("volatile", "allkeys") for by in ("lru", "lfu", "random")]
 POLICIES += ["volatile-ttl"]
 GONE = "it no longer holds the job"
+WENT_BACK = "it went back to older data"
 
 CALLS = [
     lambda store: store.add("n", 1),
@@ -25,6 +28,10 @@ CALLS = [
     lambda store: store.queue_pop("q"),
     lambda store: store.queue_push("q", b"item"),
 ]
+
+
+def lose_heartbeats(data):
+    return "swallow" if b"\r\nbeat\r\n" in data else None
 
 
 def busy_job(case, redis, job, library=libpcoord):
@@ -151,6 +158,143 @@ class Damage(Case):
         with fails(self, "PEER_LOST", f"{key('values')} was evicted"):
             self.connect(redis.address, rank=1, world_size=2)
 
+    def test_a_newcomer_does_not_replace_a_damaged_job_that_is_in_use(self):
+        redis = Redis(self)
+        # So that the rank does not find the damage and go.
+        relay = Relay(self, redis.port, lose_heartbeats)
+        for part, status in (("members", "REFUSED"), ("job", "PEER_LOST")):
+            with self.subTest(part):
+                self.connect(relay.address, job=part, rank=0, world_size=2).add("n", 35)
+                redis.cli("DEL", key(part, part))
+                with fails(self, status, GONE):
+                    self.connect(redis.address, job=part, rank=1, world_size=2, timeout_ms=300)
+                # As with a short `expire`.
+                for other in redis.cli("KEYS", key("*", part)).split():
+                    redis.cli("PEXPIRE", other, "5000")
+                with fails(self, status, GONE):
+                    self.connect(redis.address, job=part, timeout_ms=300)
+
+    def test_a_rank_that_would_start_a_new_run_does_so_in_a_damaged_job(self):
+        redis = Redis(self)
+        claims = {"size": {"world_size": 4}, "token": {"token": "another" * 4}, "timeout": {}}
+        for job, claim in claims.items():
+            with self.subTest(job):
+                with libpcoord.Store(redis.address, job=job, rank=0, world_size=2) as store:
+                    store.set("k", b"v")
+                    if job == "timeout":
+                        with fails(self, "TIMEOUT", ""):
+                            store.barrier("b", timeout_ms=0)
+                redis.cli("DEL", key("values", job))
+                claim = {"job": job, "rank": 1, "world_size": 2, **claim}
+                self.assertEqual(self.connect(redis.address, **claim).list(""), [])
+
+    def test_the_keys_of_a_job_expire_together(self):
+        def lives():
+            measure = "local t = {} for i, k in ipairs(redis.call('KEYS', '*')) do "
+            measure += "t[i] = redis.call('PTTL', k) end return t"
+            return [int(life) for life in redis.cli("EVAL", measure, "0").split()]
+
+        def age():
+            for name in redis.cli("KEYS", "*").split():
+                redis.cli("PEXPIRE", name, "600000")
+
+        redis = Redis(self)
+        relay = Relay(self, redis.port, lose_heartbeats)
+        with libpcoord.Store(relay.address, world_size=1) as store:
+            store.set("k", b"v")
+            age()
+            store.queue_push("q", b"item")
+            self.assertLessEqual(max(lives()), 600_000)
+        self.assertGreater(min(lives()), 3_000_000)
+        # Nor does a client that finds damage keep the job's name from expiring.
+        age()
+        redis.cli("DEL", key("values"))
+        with fails(self, "PEER_LOST", GONE):
+            self.connect(redis.address)
+        self.assertLessEqual(max(lives()), 600_000)
+
+    def test_a_snapshot_from_before_a_rank_joined(self):
+        redis = Redis(self)
+        address = f"{redis.address}?reconnect=60s"
+        other = self.connect(address, rank=0, world_size=2)
+        redis.cli("SAVE")
+        writer = self.connect(address, rank=1, world_size=2)
+        writer.add("n", 35)
+        redis.go_back()
+        for store in (writer, other):
+            with fails(self, "PEER_LOST", WENT_BACK):
+                store.try_get("n")
+
+    def test_a_snapshot_in_which_the_writer_s_lease_has_run_out(self):
+        redis, cut_off = Redis(self), threading.Event()
+        relay = Relay(self, redis.port, lambda _: "drop request" if cut_off.is_set() else None)
+        writer = self.connect(relay.address, rank=0, world_size=2)
+        other = self.connect(f"{redis.address}?reconnect=60s", rank=1, world_size=2)
+        writer.add("n", 1)
+        redis.cli("SAVE")
+        writer.add("n", 34)
+        cut_off.set()
+        redis.go_back()
+        redis.cli("ZADD", key("leases"), "1", "0")
+        with fails(self, "PEER_LOST", "its lease ran out"):
+            other.barrier("b")
+        cut_off.clear()
+        for store in (writer, other):
+            with fails(self, "PEER_LOST", WENT_BACK):
+                store.get("n")
+
+    def test_a_late_reply_does_not_hide_the_loss_of_a_later_write(self):
+        held, go_on = threading.Event(), threading.Event()
+
+        def hold(reply):
+            if b"\r\n777\r\n" in reply and not held.is_set():
+                held.set()
+                go_on.wait(PATIENCE)
+
+        redis = Redis(self)
+        relay = Relay(self, redis.port, on_reply=hold)
+        store = self.connect(f"{relay.address}?reconnect=60s", world_size=1)
+        earlier = in_background(store.add, "a", 777)
+        self.assertTrue(held.wait(PATIENCE))
+        redis.cli("SAVE")
+        store.add("n", 35)
+        go_on.set()
+        earlier.result(PATIENCE)
+        redis.go_back()
+        with fails(self, "PEER_LOST", WENT_BACK):
+            store.add("n", 1)
+
+    def test_a_snapshot_in_which_a_finished_pop_still_waits(self):
+        redis = Redis(self)
+        store = self.connect(f"{redis.address}?reconnect=60s", world_size=1)
+        popped = in_background(store.queue_pop, "q")
+        self.await_blocked_calls(redis, 1)
+        redis.cli("SAVE")
+        with libpcoord.Store(redis.address) as pusher:
+            pusher.queue_push("q", b"item")
+        popped.result(PATIENCE)
+        redis.go_back()
+        with fails(self, "PEER_LOST", WENT_BACK):
+            store.list("")
+
+    def test_a_late_request_of_a_rank_that_has_gone_is_no_damage(self):
+        redis, sent = Redis(self), []
+        relay = Relay(self, redis.port, sent.append)
+
+        def send_late_copy():
+            with socket.create_connection(("127.0.0.1", redis.port), PATIENCE) as connection:
+                connection.sendall(next(data for data in sent if b"\r\nlist\r\n" in data))
+                self.assertIn(b"gone", connection.recv(1000))
+
+        with libpcoord.Store(relay.address, world_size=1) as store:
+            store.add("n", 35)
+            store.list("")
+        send_late_copy()
+        self.assertEqual(self.connect(redis.address).get("n"), b"35")
+        next_run = self.connect(redis.address, world_size=1)
+        send_late_copy()
+        self.assertEqual(next_run.add("n", 1), 1)
+
     def test_a_restart_from_an_older_snapshot(self):
         for writes_before in (0, 1):
             redis = Redis(self)
@@ -160,10 +304,9 @@ class Damage(Case):
                 writer.add("n", 1)
             redis.cli("SAVE")
             writer.add("n", 34)
-            redis.kill()
-            redis.start()
+            redis.go_back()
             # The writer makes no call: its heartbeat finds the loss.
-            with fails(self, "PEER_LOST", "it went back to older data"):
+            with fails(self, "PEER_LOST", WENT_BACK):
                 other.get("never")
 
     def test_a_fail_over_to_a_replica_that_lags(self):
@@ -177,5 +320,5 @@ class Damage(Case):
         self.assertEqual(store.add("n", 34), 35)
         relay.port = replica.port
         primary.kill()
-        with fails(self, "PEER_LOST", "it went back to older data"):
+        with fails(self, "PEER_LOST", WENT_BACK):
             store.add("n", 1)

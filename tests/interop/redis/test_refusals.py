@@ -1,6 +1,7 @@
 """A Redis that turns requests away for a while costs no rank, and no request is applied twice."""
 
 import contextlib
+import threading
 
 from libpcoord import fails
 from peers import PATIENCE, eventually, free_port, in_background
@@ -170,6 +171,51 @@ class Refusals(Case):
             eventually(lambda: len(tries) > 20 or left.done())
         with fails(self, "PEER_LOST", "has left"):
             other.barrier("b")
+
+    def test_a_replica_is_not_read(self):
+        redis = Redis(self)
+        store = self.connect(redis.address)
+        store.set("k", b"v")
+        with demoted(redis), fails(self, "TIMEOUT", "it answered: READONLY"):
+            store.get("k", timeout_ms=0)
+        # A primary's data is current, even while it takes no writes.
+        with no_replicas(redis):
+            self.assertEqual(store.get("k"), b"v")
+
+    def test_a_replica_that_is_still_empty_does_not_end_the_job(self):
+        redis, empty = Redis(self), Redis(self, "--replicaof", "127.0.0.1", free_port())
+        relay = Relay(self, redis.port)
+        store = self.connect(f"{relay.address}?reconnect=60s", world_size=1)
+        store.add("n", 35)
+        relay.port = empty.port
+        redis.cli("CLIENT", "KILL", "TYPE", "normal")
+        with fails(self, "TIMEOUT", "it answered: READONLY"):
+            store.set("k", b"v", timeout_ms=300)
+        relay.port = redis.port
+        self.assertEqual(store.add("n", 1), 36)
+
+    def test_a_pop_that_was_turned_away_takes_no_item_later(self):
+        redis = Redis(self)
+        store = self.connect(redis.address)
+        store.queue_push("q", b"item")
+        with demoted(redis), fails(self, "TIMEOUT", "READONLY"):
+            store.queue_pop("q", timeout_ms=0)
+        # The record of the call, once it has been withdrawn.
+        eventually(lambda: "timeout" in redis.cli("--no-raw", "HVALS", key("calls")))
+        self.assertEqual(store.queue_pop("q"), b"item")
+
+    def test_an_item_that_was_popped_too_late_goes_back_into_a_full_server(self):
+        redis, go_on = Redis(self), threading.Event()
+        relay = Relay(self, redis.port, on_reply=lambda it: b"first" in it and go_on.wait(PATIENCE))
+        store = self.connect(relay.address)
+        store.queue_push("q", b"first")
+        with full(redis):
+            with fails(self, "TIMEOUT", "queue"):
+                store.queue_pop("q", timeout_ms=0)
+            self.assertEqual(redis.cli("EXISTS", key("queues")), "0")
+            go_on.set()
+            eventually(lambda: redis.cli("EXISTS", key("queues")) == "1")
+        self.assertEqual(store.queue_pop("q"), b"first")
 
     def test_a_wait_follows_a_planned_fail_over(self):
         primary = Redis(self, "--repl-diskless-sync-delay", "0")

@@ -87,7 +87,7 @@ fn join(session: &RedisSession, options: &StoreOptions, deadline: Deadline) -> R
     loop {
         match session.invoke(&claim, CallId::default(), terms)? {
             Answer::Done(mut items) => {
-                session.job_id.get_or_try_init(|| items.text())?;
+                session.ticket.get_or_try_init(|| items.text())?;
                 return Ok(subscription);
             }
             Answer::NotYet(_) if caller.pause(&mut backoff, deadline)? => {}
@@ -146,7 +146,7 @@ impl Redis {
         let operation = translate::operation(request);
         let outcome = |answer| {
             if matches!(answer, Answer::Done(_)) && translate::is_write(request) {
-                session.keep_receipt(slot.call_id(false));
+                slot.keep_receipt();
             }
             translate::outcome(request, answer)
         };

@@ -34,15 +34,13 @@ pub struct RedisSession {
     pub interval: Duration,
     pub interrupts: Interrupts,
     pub slots: Arc<CallSlots>,
-    /// Changes when Redis loses the job's keys.
-    pub job_id: OnceCell<String>,
+    /// Names the job and the run that this client joined, to show when Redis has lost them.
+    pub ticket: OnceCell<String>,
     /// Where this client listens, which is also its name.
     channel: String,
     rank: Option<u32>,
     keys: Vec<String>,
     script_hash: OnceCell<String>,
-    /// The latest write that Redis confirmed. Each request checks that Redis still has it.
-    receipt: Mutex<CallId>,
     idle: Mutex<Vec<Connection>>,
     failure: Mutex<Option<Error>>,
 }
@@ -59,12 +57,11 @@ impl RedisSession {
             interval: (usual * stretch).min(lease / BEATS_IN_A_LEASE),
             interrupts: Interrupts::default(),
             slots: Arc::default(),
-            job_id: OnceCell::new(),
+            ticket: OnceCell::new(),
             channel: format!("{}{}", script::PREFIX, random_hex()?),
             rank: (options.world_size > 0).then_some(options.rank),
             keys: script::keys_of(&options.job),
             script_hash: OnceCell::new(),
-            receipt: Mutex::default(),
             idle: Mutex::default(),
             failure: Mutex::default(),
         })
@@ -101,10 +98,6 @@ impl RedisSession {
         let first = self.interrupts.shut_down();
         self.slots.wake();
         first
-    }
-
-    pub fn keep_receipt(&self, write: CallId) {
-        *self.receipt.lock() = write;
     }
 
     pub fn close_idle_connections(&self) {
@@ -170,10 +163,9 @@ impl RedisSession {
         command.arg(hash).arg(self.keys.len()).arg(&self.keys);
         command.arg(operation.name).arg(&self.channel);
         command.arg(self.rank.map(|rank| rank.to_string()).unwrap_or_default());
-        command.arg(self.job_id.get().map_or("", String::as_str));
+        command.arg(self.ticket.get().map_or("", String::as_str));
         command.arg(call_id.slot).arg(call_id.serial).arg(call_id.may_wait);
-        let receipt = *self.receipt.lock();
-        command.arg(receipt.slot).arg(receipt.serial).arg(&operation.arguments);
+        command.arg(self.slots.receipts()).arg(&operation.arguments);
 
         connection.send(&command, terms)?;
         let value = match connection.receive(terms.caller, || terms.limit())? {

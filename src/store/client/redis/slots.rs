@@ -16,8 +16,17 @@ struct Entry {
     news: Option<Answer>,
 }
 
+/// A write that Redis confirmed. Each request checks that Redis still has it.
+struct Receipt {
+    slot: usize,
+    serial: u64,
+    /// The last call that had begun by then. Redis applies any later one after this write.
+    last_begun: u64,
+}
+
 #[derive(Default)]
 struct Table {
+    receipts: Vec<Receipt>,
     busy: Slab<Entry>,
     last_serial: u64,
     ever_used: usize,
@@ -56,6 +65,11 @@ impl CallSlots {
         Some(())
     }
 
+    /// In the form that `damage.lua` reads.
+    pub fn receipts(&self) -> String {
+        self.table.lock().receipts.iter().map(|it| format!("{}:{} ", it.slot, it.serial)).collect()
+    }
+
     /// For when messages may have been missed.
     pub fn ask_all_again(&self) {
         for (_, entry) in &mut self.table.lock().busy {
@@ -86,6 +100,14 @@ pub struct CallSlot {
 impl CallSlot {
     pub fn call_id(&self, may_wait: bool) -> CallId {
         CallId { slot: self.number, serial: self.serial, may_wait }
+    }
+
+    /// Of writes that overlap, any may have been the last, so each keeps its receipt.
+    pub fn keep_receipt(&self) {
+        let mut table = self.slots.table.lock();
+        let last_begun = table.last_serial;
+        table.receipts.retain(|earlier| earlier.last_begun >= self.serial);
+        table.receipts.push(Receipt { slot: self.number, serial: self.serial, last_begun });
     }
 
     /// `Parked` when it is time to ask Redis again.

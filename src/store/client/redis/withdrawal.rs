@@ -27,7 +27,8 @@ impl RedisSession {
             Request::QueuePop { name } => {
                 let name = name.to_vec();
                 self.in_background(move || {
-                    let answer = session.insist(&operation, &slot)?;
+                    let withdraw = Operation::new("withdraw_pop").with(&name);
+                    let answer = session.insist(&withdraw, &slot)?;
                     let popped = translate::outcome(&Request::QueuePop { name: &name }, answer)?;
                     let value = &popped.into_value()?;
                     let push = Request::QueuePush { name: &name, value, front: true };

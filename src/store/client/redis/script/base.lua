@@ -18,19 +18,21 @@ local LEASES = KEYS[13]   -- sorted set: the connected ranks, by the end of thei
 local EVENTS = KEYS[14]   -- list: departures, losses and the abort
 
 -- A client is known by the channel on which it listens. Each of its calls that run at one time has
--- a slot, and a serial number that grows along that slot. The receipt names its latest write.
+-- a slot, and a serial number that grows along that slot. The receipts name its latest writes, and
+-- the ticket is what `join` gave it.
+local run, job_id = ARGV[4]:match('^(%d*) (.*)$')
 local request = {
   operation = ARGV[1],
   client = ARGV[2],
   rank = tonumber(ARGV[3]),
-  job_id = ARGV[4],
+  job_id = job_id,
+  run = tonumber(run or ''),
   slot = ARGV[2] .. ' ' .. ARGV[5],
   serial = tonumber(ARGV[6]),
   may_wait = ARGV[7] == '1',
-  receipt_slot = ARGV[2] .. ' ' .. ARGV[8],
-  receipt_serial = tonumber(ARGV[9]),
+  receipts = ARGV[8],
 }
-local FIRST_ARGUMENT = 10
+local FIRST_ARGUMENT = 9
 
 local function arguments()
   return unpack(ARGV, FIRST_ARGUMENT)
@@ -66,9 +68,16 @@ local function note(field, value)
   job_changed = true
 end
 
--- A Redis that is full lets a script add data only after another kind of write.
+-- A Redis that is full lets a script add data only after another kind of write. No slot has this name.
 local function allow_when_full()
-  read('PEXPIRE', JOB, job.expiry_ms)
+  read('HDEL', CALLS, '')
+end
+
+-- Only this lengthens the life of a key, so that all of them expire together.
+local function renew_keys()
+  for _, key in ipairs(KEYS) do
+    read('PEXPIRE', key, job.expiry_ms)
+  end
 end
 
 local function next_number()

@@ -75,35 +75,60 @@ local function find_damage(member, call)
   return key and condemn(KEY_GONE:format(key))
 end
 
--- Whether the slot of the client's latest write has gone back to before it.
+-- Whether the slot of one of the client's latest writes has gone back to before it.
 local function find_lost_write(call)
-  if request.receipt_serial == 0 then
-    return
+  local damage
+  for number, serial in request.receipts:gmatch('(%d+):(%d+)') do
+    local slot, confirmed = request.client .. ' ' .. number, tonumber(serial)
+    local latest = slot == request.slot and call or load(CALLS, slot)
+    if latest and (latest.serial < confirmed or latest.serial == confirmed and latest.kind) then
+      return condemn(WRITES_GONE)
+    elseif not latest and inventory then
+      -- A client of the first release may have removed the record. So has a client that has left,
+      -- whose late requests must not end the job; only of a rank is it known that it has not.
+      damage = request.rank and condemn(WRITES_GONE) or WRITES_GONE
+    end
   end
-  local latest = request.receipt_slot == request.slot and call or load(CALLS, request.receipt_slot)
-  if latest then
-    return latest.serial < request.receipt_serial and condemn(WRITES_GONE)
-  end
-  -- A client of the first release may have removed the record. So has a client that has left, whose
-  -- late requests must not end the job; only of a rank is it known that it has not.
-  return inventory and (request.rank and condemn(WRITES_GONE) or WRITES_GONE)
+  return damage
+end
+
+-- For a rank whose record is not there. Only a new run removes it, after the event of its departure,
+-- so `first_event` tells the runs apart. A transient rank's goes sooner, and its ticket names no run.
+local function find_lost_join()
+  return request.run and job.first_event <= request.run and condemn(WRITES_GONE)
 end
 
 local function damaged(damage)
   return 'it no longer holds the job: ' .. damage
 end
 
--- Gives the keys that were written a new life, and stores the record and the inventory.
+-- Makes the keys that were written expire with the record, and stores that and the inventory.
 local function commit()
-  local before = inventory
+  if not (job_changed or next(written)) then
+    return
+  end
+  local before, life_ms = inventory, read('PTTL', JOB)
+  life_ms = life_ms < 0 and job.expiry_ms or math.max(life_ms, 1)
   for index = 2, #KEYS do
     if written[KEYS[index]] then
-      local exists = read('PEXPIRE', KEYS[index], job.expiry_ms)
+      local exists = read('PEXPIRE', KEYS[index], life_ms)
       inventory = inventory and bit.band(inventory, bit.bnot(2 ^ index)) + exists * 2 ^ index
     end
   end
   if job_changed or inventory ~= before then
     local trailer = inventory and cmsgpack.pack(inventory) or ''
-    read('SET', JOB, cmsgpack.pack(job) .. trailer, 'PX', job.expiry_ms)
+    read('SET', JOB, cmsgpack.pack(job) .. trailer, 'PX', life_ms)
+  end
+end
+
+-- A replica answers from data that is old, or not there yet, but turns away even a write of nothing.
+-- A primary that takes no writes for now may still be read.
+local function refuse_on_replica()
+  -- Redis 6.2 would log an empty transaction.
+  redis.set_repl(redis.REPL_NONE)
+  local probe = redis.pcall('HDEL', CALLS, '')
+  if type(probe) == 'table' and probe.err:find('READONLY') then
+    -- Again, to fail in Redis's own words.
+    read('HDEL', CALLS, '')
   end
 end

@@ -23,7 +23,9 @@ local function clear_run()
     end
   end
   new_record(job.id, job.counter, job.first_event + read('LLEN', EVENTS))
-  read('UNLINK', VALUES, INDEX, QUEUES, ROUNDS, ARRIVALS, GROUPS, MEMBERS, LEASES, EVENTS)
+  for _, key in ipairs({ VALUES, INDEX, QUEUES, ROUNDS, ARRIVALS, GROUPS, MEMBERS, LEASES, EVENTS }) do
+    write('UNLINK', key)
+  end
 end
 
 local function lowest_connected()
@@ -91,7 +93,7 @@ local function claim_rank(claim, now)
   end
 end
 
--- The keys of a job that is over expire up to a heartbeat apart. True too if there are none.
+-- The first release lets a job's keys expire up to a heartbeat apart. True too if there are none.
 local function is_expiring(expiry_ms)
   for _, key in ipairs(KEYS) do
     if read('PTTL', key) > math.min(expiry_ms / 4, 5000) then
@@ -101,38 +103,49 @@ local function is_expiring(expiry_ms)
   return true
 end
 
--- Whether what is left of a damaged job shows a run that is over, and that the claim cannot belong
--- to. The claim would have started a new run anyway, so it misses nothing.
-local function starts_anew(claim)
+-- As `any_member_listens`, for a job that may have lost its leases.
+local function is_in_use()
   for _, packed in ipairs(read('HVALS', MEMBERS)) do
     local member = cmsgpack.unpack(packed)
     if member.state == 'connected' and is_listening(member.client) then
-      return false
+      return true
     end
   end
+  return false
+end
+
+-- Without the members, only a lease shows that a run may go on. A rank that holds one is no newcomer.
+local function may_be_awaited(now)
+  return read('EXISTS', MEMBERS) == 0 and read('ZCOUNT', LEASES, now, '+inf') > 0
+    and not (request.rank and read('ZSCORE', LEASES, request.rank))
+end
+
+-- Whether what is left of a damaged job shows a run that the claim cannot belong to, as in
+-- `make_room`. The claim would have started a new run anyway, so it misses nothing.
+local function starts_anew(claim)
+  local differs = job and (claim.world_size ~= job.world_size or claim.token ~= job.token)
   return read('HEXISTS', MEMBERS, request.rank) == 1 or read('EXISTS', LEASES) == 1
     or job and (job.joined >= claim.world_size or job.lost or job.abort)
+    or job and job.joined > 0 and (differs or job.gave_up)
 end
 
 local function join()
   local expiry_ms, token, record = arguments()
-  local claim = cjson.decode(record)
+  local claim, now = cjson.decode(record), now_ms()
+  local is_member = request.rank and not claim.transient
+  claim.token = token
   if not job or job.damage or missing_key() then
-    local is_member = request.rank and not claim.transient
-    if not (is_expiring(job and job.expiry_ms or expiry_ms) or is_member and starts_anew(claim)) then
+    local is_over = is_expiring(job and job.expiry_ms or expiry_ms) or is_member and starts_anew(claim)
+    if not is_over or is_in_use() then
       local advice = '. To start it afresh before it expires, delete ' .. JOB:sub(1, -4) .. '*'
       return { 'peer_lost', damaged(find_damage()) .. advice }
+    elseif may_be_awaited(now) then
+      return not_yet(damaged(find_damage()))
     end
     read('UNLINK', unpack(KEYS))
     new_record(request.client, 0, 0)
     inventory = 0
   end
-  -- Even if the claim is refused, so that the keys expire together.
-  job_changed = true
-  for _, key in ipairs(KEYS) do
-    written[key] = true
-  end
-  local now = now_ms()
   local is_repeat = request.rank and (load(MEMBERS, request.rank) or {}).client == request.client
   check_leases(now)
   if not request.rank then
@@ -140,7 +153,6 @@ local function join()
       return WRONG_TOKEN
     end
   elseif not is_repeat then
-    claim.token = token
     local reply = make_room(claim)
     if reply then
       return reply
@@ -148,5 +160,6 @@ local function join()
     claim_rank(claim, now)
   end
   note('expiry_ms', math.max(job.expiry_ms, tonumber(expiry_ms)))
-  return { 'ok', job.id }
+  renew_keys()
+  return { 'ok', (is_member and job.first_event or '') .. ' ' .. job.id }
 end

@@ -147,6 +147,10 @@ end
 
 function once.queue_push()
   local name, item, front = arguments()
+  if front == '1' then
+    -- The item comes back from a pop that took it too late, and must not be lost.
+    allow_when_full()
+  end
   local slot = waiting_for('item', name, 1)[1]
   while slot and not is_listening((client_of(slot))) do
     -- It may be dead. If it is not, it asks again when it has reconnected.
@@ -181,6 +185,12 @@ function once.queue_pop()
     save(QUEUES, 'ends ' .. name, queue)
   end
   return { 'ok', item }
+end
+
+-- Stands in for a pop that has timed out and has not reached Redis, so that it never takes an item.
+function once.withdraw_pop()
+  allow_when_full()
+  park({ kind = 'item' }, { (arguments()) })
 end
 
 function repeatable.queue_len()

@@ -127,9 +127,7 @@ end
 function repeatable.beat()
   local step, pause_ms = arguments()
   -- First, so that it also does what `allow_when_full` does.
-  for _, key in ipairs(KEYS) do
-    read('PEXPIRE', key, job.expiry_ms)
-  end
+  renew_keys()
   local now = now_ms()
   local member = request.rank and load(MEMBERS, request.rank)
   if member then
@@ -150,11 +148,14 @@ function repeatable.beat()
 end
 
 function repeatable.leave()
+  renew_keys()
   for number = 0, arguments() - 1 do
     forget(request.client .. ' ' .. number)
   end
   if request.rank then
-    depart(request.rank, load(MEMBERS, request.rank))
+    local member = load(MEMBERS, request.rank)
+    member.calls_forgotten = true
+    depart(request.rank, member)
   end
   return { 'ok' }
 end

@@ -33,19 +33,20 @@ local function serve()
   -- Serial 0 is for requests that take no slot.
   local call = request.serial > 0 and load(CALLS, request.slot)
   local damage = find_damage(member, call) or job.id ~= request.job_id and JOB_GONE
-  if damage then
-    return { 'gone', damaged(damage) }
-  elseif request.rank then
-    if not member or member.client ~= request.client then
-      return { 'gone', 'this rank was given up as lost, and the job has gone on without it' }
-    elseif member.state ~= 'connected' then
-      return dropped(request.rank, member.why)
-    end
+  local is_stranger = request.rank and not (member and member.client == request.client)
+  if is_stranger then
+    damage = damage or find_lost_join()
+  elseif not (member and member.calls_forgotten) then
+    -- Also for a rank that was dropped: in older data, its lease may have run out.
+    damage = damage or find_lost_write(call)
   end
 
-  damage = find_lost_write(call)
   if damage then
     return { 'gone', damaged(damage) }
+  elseif is_stranger then
+    return { 'gone', 'this rank was given up as lost, and the job has gone on without it' }
+  elseif member and member.state ~= 'connected' then
+    return dropped(request.rank, member.why)
   elseif call and call.serial == request.serial then
     return outcome(call)
   elseif call and call.serial > request.serial then
@@ -65,4 +66,7 @@ end
 
 local reply = serve()
 commit()
+if not next(written) then
+  refuse_on_replica()
+end
 return reply
