@@ -151,6 +151,9 @@ fn a_heterogeneous_step_s_node_0_is_the_first_of_its_hosts() {
         let Launch { placement, known_address, .. } = found(&[HETEROGENEOUS, components]).launch;
         assert_eq!((placement.local_size, placement.node_rank), (Some(3), Some(0)));
         assert_eq!(known_address.unwrap().hosted_here, place == 0);
+        let pmix = "PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0";
+        let carrier = found(&[HETEROGENEOUS, components, pmix]).launch.carrier;
+        assert_eq!(carrier, components.is_empty().then_some(Carrier::Pmix));
     }
 }
 

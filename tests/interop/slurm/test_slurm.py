@@ -88,7 +88,8 @@ class Srun(SlurmCase):
     def test_a_heterogeneous_step_need_not_start_on_its_first_host(self):
         step = "-n3", "-wnode03", *self.report, ":", "-N2", "-n2", "-wnode[01-02]", *self.report
         hosts = ["node03"] * 3 + ["node01", "node02"]
-        for mode in MODES:
+        # With pmix, Slurm 22.05's srun sometimes hangs after all tasks of such a step have ended.
+        for mode in "--mpi=none", "--mpi=pmi2":
             with self.subTest(mode):
                 self.assert_layout(self.joined(self.srun(mode, *step), "slurm", 5), hosts)
         # Inside an ordinary job, no variable says that the step has components.
