@@ -1,6 +1,5 @@
 //! Where a node listens or calls: `shm://NAME` or `HOST:PORT`.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::options::Transport;
@@ -79,8 +78,7 @@ impl Listeners {
                 address.as_reported(listener.local_addr().doing("reading the bound address")?);
             this.address = bound.to_string();
             this.sockets.push(listener.into());
-            if matches!(address, Address::Numeric(SocketAddr::V6(it)) if it.ip().is_unicast_link_local() && it.scope_id() == 0)
-            {
+            if address.lacks_zone() {
                 // VLANs share a link-local address, and a job does not know which one its ranks are on.
                 let links = Address::from(bound).resolve(deadline)?;
                 let others = links.into_iter().filter_map(|link| tcp::listen(&link.into()).ok());

@@ -80,13 +80,22 @@ impl Address {
 
     /// Without brackets, and with the zone.
     pub fn host(&self) -> String {
-        match self {
-            Self::Numeric(SocketAddr::V6(address)) if address.scope_id() != 0 => {
-                format!("{}%{}", address.ip(), address.scope_id())
-            }
-            Self::Numeric(address) => address.ip().to_string(),
-            Self::Named { host, .. } => host.clone(),
+        match (self, self.zone()) {
+            (Self::Numeric(address), Some(zone)) => format!("{}%{zone}", address.ip()),
+            (Self::Numeric(address), None) => address.ip().to_string(),
+            (Self::Named { host, .. }, _) => host.clone(),
         }
+    }
+
+    pub fn zone(&self) -> Option<u32> {
+        let Self::Numeric(SocketAddr::V6(address)) = self else { return None };
+        Some(address.scope_id()).filter(|&zone| zone != 0)
+    }
+
+    /// Whether it is link-local and does not say on which link.
+    pub fn lacks_zone(&self) -> bool {
+        matches!(self, Self::Numeric(SocketAddr::V6(it)) if it.ip().is_unicast_link_local())
+            && self.zone().is_none()
     }
 
     pub fn port(&self) -> u16 {
@@ -98,9 +107,9 @@ impl Address {
 
     /// What a listener on this address reports. It has a zone only if the user gave one.
     pub fn as_reported(&self, bound: SocketAddr) -> SocketAddr {
-        match self {
-            Self::Numeric(SocketAddr::V6(given)) if given.scope_id() != 0 => bound,
-            _ => SocketAddr::new(bound.ip(), bound.port()),
+        match self.zone() {
+            Some(_) => bound,
+            None => SocketAddr::new(bound.ip(), bound.port()),
         }
     }
 
@@ -138,7 +147,7 @@ fn with_zones(addresses: Vec<SocketAddr>) -> Result<Vec<SocketAddr>> {
     let mut complete = Vec::new();
     for address in addresses {
         match address {
-            SocketAddr::V6(it) if it.ip().is_unicast_link_local() && it.scope_id() == 0 => {
+            SocketAddr::V6(it) if Address::from(address).lacks_zone() => {
                 let on_link = |zone| SocketAddrV6::new(*it.ip(), it.port(), 0, zone).into();
                 complete.extend(zones()?.into_iter().map::<SocketAddr, _>(on_link));
             }

@@ -130,8 +130,10 @@ fn read(variables: &Variables) -> Result<Launch> {
         bail!(Invalid, "{STEP}={} is not a step that srun starts", quoted(variables.text(STEP)?));
     };
     let (local_rank, node) = (variables.number(LOCAL_RANK)?, variables.number(NODE)?);
-    let listed = step.own_place(&step.listed_hosts().unwrap_or_default()).unwrap_or(node);
-    let local = (Some(local_rank), local_size(variables, listed, nodes)?);
+    let (ordered, listed) = (step.hosts(), step.listed_hosts());
+    let is_reordered = ordered.as_ref().ok() != listed.as_ref().ok();
+    let listed_place = step.own_place(&listed.unwrap_or_default()).unwrap_or(node);
+    let local = (Some(local_rank), local_size(variables, listed_place, nodes)?);
     let placement = Placement {
         attempt: variables.number_or_zero(REQUEUES)?,
         ..Placement::checked(variables, LAUNCHER.world, local, (Some(node), Some(nodes)))?
@@ -142,7 +144,7 @@ fn read(variables: &Variables) -> Result<Launch> {
 
     let mut hosts = Vec::new();
     if nodes.value > 1 {
-        hosts = step.hosts()?;
+        hosts = ordered?;
         if hosts.len() < nodes.value as usize {
             bail!(Invalid, "{HOSTS}={} contradicts {nodes}", quoted(variables.text(HOSTS)?));
         }
@@ -154,7 +156,6 @@ fn read(variables: &Variables) -> Result<Launch> {
     let hosted_here = place.value == 0 && local_rank.value == 0;
     let known_address = Ok(KnownAddress { hosts, port: None, hosted_here });
     // Slurm's PMIx daemons confuse the two orders too, and then kill the step.
-    let is_reordered = step.hosts().ok() != step.listed_hosts().ok();
     let carrier =
         carrier(variables, &step.name())?.filter(|it| *it != Carrier::Pmix || !is_reordered);
     Ok(Launch { placement, identity, carrier, known_address })

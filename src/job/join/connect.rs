@@ -161,8 +161,7 @@ fn through_agent(plan: &Plan, agent: &Address, deadline: Deadline) -> Result<Job
 /// It is never looked up, so it may also resolve late. The port is left 0.
 pub fn listening_address(plan: &Plan, known: &KnownAddress, interfaces: &Interfaces) -> SocketAddr {
     let can_bind = |address: SocketAddr| {
-        let (ip, has_zone) =
-            (address.ip(), matches!(address, SocketAddr::V6(it) if it.scope_id() != 0));
+        let (ip, has_zone) = (address.ip(), Address::from(address).zone().is_some());
         ip.is_loopback() || interfaces.has(ip) && (has_zone || !interfaces.is_ambiguous(ip))
     };
     let loopback = SocketAddr::new(interfaces.loopback(), 0);
