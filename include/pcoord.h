@@ -913,6 +913,11 @@ pcoord_status_t pcoord_loader_next(pcoord_loader_t *loader,
 // Gives a batch's place to another. From any thread, even after the loader is destroyed.
 void pcoord_batch_release(const pcoord_batch_t *batch);
 
+// A descriptor for poll, readable while pcoord_loader_next has a batch or an error to give at once
+// (inline: a sample to make). An epoch's end, or its source's failure, keeps it readable only until
+// pcoord_loader_next has returned that. It is the loader's until destroy: do not read or close it.
+pcoord_status_t pcoord_loader_fd(pcoord_loader_t *loader, int *fd);
+
 // The batches in an epoch, the same on every rank. PCOORD_ERR_UNSUPPORTED with a source.
 pcoord_status_t pcoord_loader_batches(pcoord_loader_t *loader, uint64_t *count);
 

@@ -291,6 +291,22 @@ pub unsafe extern "C" fn pcoord_batch_release(batch: *const pcoord_batch_t) {
     })
 }
 
+/// A descriptor for poll, readable while pcoord_loader_next has a batch or an error to give at once
+/// (inline: a sample to make). An epoch's end, or its source's failure, keeps it readable only until
+/// pcoord_loader_next has returned that. It is the loader's until destroy: do not read or close it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pcoord_loader_fd(
+    loader: *mut pcoord_loader_t,
+    fd: *mut c_int,
+) -> pcoord_status_t {
+    barrier::status("pcoord_loader_fd", || {
+        // SAFETY: the header's contract.
+        let (fd, loader) = unsafe { (Out::fd(fd)?, borrow(loader)?) };
+        fd.set(loader.descriptor()?);
+        Ok(())
+    })
+}
+
 /// The batches in an epoch, the same on every rank. PCOORD_ERR_UNSUPPORTED with a source.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_loader_batches(

@@ -17,7 +17,7 @@ use self::queue::{BatchQueue, Feed, Front};
 use crate::pool::engine::{Engine, Handle, Locked, Step, Waiter};
 use crate::pool::shm::control::Shape;
 use crate::pool::shm::sleep::WORKER_IDLE;
-use crate::pool::{self, Buffer, Stats};
+use crate::pool::{self, Buffer, Stats, readiness};
 use crate::sys::clock::Instant;
 use crate::sys::view::Writable;
 use crate::{Error, Kind, Result, bail};
@@ -120,6 +120,7 @@ impl Loader {
             }
             locked.queue.start(&mut locked.in_flight, epoch, first_batch);
             locked.wake_waiters = true;
+            readiness::update(engine, locked);
             Ok(())
         })
     }
@@ -138,9 +139,13 @@ impl Loader {
             tally.source_wait +=
                 starved_since.take().map_or(Duration::ZERO, |since| since.elapsed());
             queue.collect(in_flight);
-            Ok(match queue.front() {
+            let step = match queue.front() {
                 Front::NotStarted => bail!(Invalid, "no epoch has been started"),
-                Front::Over(end) => Step::Ready(end.map(|()| None)?),
+                Front::Over(end) => {
+                    queue.note_end_delivered();
+                    readiness::update(engine, locked);
+                    return end.map(|()| Step::Ready(None));
+                }
                 Front::Filling(ticket) => Step::Await(ticket),
                 Front::AllHeld if queue.release_elsewhere => Step::Await(WORKER_IDLE),
                 Front::AllHeld => {
@@ -159,7 +164,9 @@ impl Loader {
                     let first_slot = buffer * memory.control.shape.group;
                     deliver(Buffer(buffer), batch, memory.outputs(first_slot, batch.indices.len()))
                 })),
-            })
+            };
+            readiness::update(engine, locked);
+            Ok(step)
         })?;
         batch.ok_or_else(|| timed_out(engine, timeout))
     }
@@ -170,6 +177,7 @@ impl Loader {
             if !locked.closed {
                 locked.wake_waiters = matches!(locked.queue.front(), Front::AllHeld);
                 locked.queue.release(&mut locked.in_flight, buffer);
+                readiness::update(engine, locked);
             }
         });
     }

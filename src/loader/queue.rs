@@ -7,8 +7,9 @@ use super::order::{Order, Shard};
 use super::read_ahead::ReadAhead;
 use crate::pool::Options;
 use crate::pool::in_flight::{Finished, InFlight, NewTask};
+use crate::pool::readiness::Pollable;
 use crate::pool::shm::Memory;
-use crate::pool::shm::sleep::ANY_TASK;
+use crate::pool::shm::sleep::{ANY_TASK, WORKER_IDLE};
 use crate::sys::allocate;
 use crate::{Error, Result};
 
@@ -28,6 +29,7 @@ struct Epoch {
     order: Option<Order>,
     /// Set once the last batch has been launched.
     end: Option<Result<()>>,
+    is_end_delivered: bool,
 }
 
 /// What the consumer would get now.
@@ -120,7 +122,13 @@ impl BatchQueue {
                 None
             }
         };
-        self.epoch = Some(Epoch { number, next_batch: first_batch, order, end: None });
+        self.epoch = Some(Epoch {
+            number,
+            next_batch: first_batch,
+            order,
+            end: None,
+            is_end_delivered: false,
+        });
         self.refill(in_flight);
     }
 
@@ -233,6 +241,11 @@ impl BatchQueue {
         Some((buffer, &self.batches[buffer]))
     }
 
+    /// The consumer has been told what `front` has called over.
+    pub fn note_end_delivered(&mut self) {
+        self.epoch.iter_mut().for_each(|epoch| epoch.is_end_delivered = true);
+    }
+
     pub fn release(&mut self, in_flight: &mut InFlight, buffer: usize) {
         self.held -= 1;
         self.free.push(buffer);
@@ -241,6 +254,24 @@ impl BatchQueue {
 
     pub fn ready_batches(&self) -> usize {
         self.to_deliver.iter().filter(|&&buffer| self.batches[buffer].in_flight == 0).count()
+    }
+}
+
+/// An epoch's end is news only once, so a loop that waits between epochs does not spin.
+impl Pollable for BatchQueue {
+    fn catch_up(&mut self, in_flight: &mut InFlight) -> u64 {
+        self.collect(in_flight);
+        if let Front::Filling(ticket) = self.front() { ticket } else { WORKER_IDLE }
+    }
+
+    fn is_readable(&self, is_urgent: bool) -> bool {
+        match self.front() {
+            Front::NotStarted => false,
+            Front::Ready => true,
+            Front::Over(_) => self.epoch.as_ref().is_some_and(|epoch| !epoch.is_end_delivered),
+            Front::AllHeld => is_urgent || !self.release_elsewhere,
+            Front::Filling(_) | Front::AwaitingSource => is_urgent,
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use super::read_ahead::ReadAhead;
 use crate::Result;
 use crate::pool::engine::Engine;
 use crate::pool::items::Items;
+use crate::pool::readiness;
 use crate::pool::shm::sleep::ANY_TASK;
 
 pub trait Source: Send {
@@ -155,6 +156,7 @@ impl Producer {
                         Front::AllHeld | Front::AwaitingSource | Front::Filling(ANY_TASK)
                     );
                 locked.queue.refill(&mut locked.in_flight);
+                readiness::update(engine, locked);
                 posted
             }
             _ => true,

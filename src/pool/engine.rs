@@ -16,6 +16,7 @@ use super::shm::sleep::WORKER_IDLE;
 use super::stats::{Stats, Tally};
 use super::workers::Workers;
 use crate::sys::clock::Instant;
+use crate::sys::event::Event;
 use crate::sys::fork::ProcessLocal;
 use crate::sys::spin::Spinner;
 use crate::sys::sync::{Mutex, MutexGuard};
@@ -31,6 +32,21 @@ pub struct Locked<Q> {
     pub closed: bool,
     /// Set by a change that other blocked threads must look at.
     pub wake_waiters: bool,
+    /// The descriptor for `poll`, once it is asked for, and whether it is readable.
+    pub readiness: Option<(Event, bool)>,
+}
+
+impl<Q> Locked<Q> {
+    pub fn set_readable(&mut self, readable: bool) {
+        if let Some((event, was_readable)) = &mut self.readiness
+            && std::mem::replace(was_readable, readable) != readable
+        {
+            match readable {
+                true => event.set(),
+                false => _ = event.clear(),
+            }
+        }
+    }
 }
 
 /// One of the arena's buffers, which is the caller's until it is released to where it came from.
@@ -89,8 +105,8 @@ impl<Q> Handle<Q> {
         let workers = Workers::start(options, shape, timeout)?;
         let in_flight = InFlight::new(workers.shared.clone(), options.retries)
             .inspect_err(|_| workers.close())?;
-        let tally = Tally::default();
-        let locked = Locked { queue, in_flight, tally, closed: false, wake_waiters: false };
+        let (tally, closed, wake_waiters, readiness) = Default::default();
+        let locked = Locked { queue, in_flight, tally, closed, wake_waiters, readiness };
         let (locked, spinner) = (Mutex::new(locked), Mutex::default());
         let engine = Arc::new(Engine { workers, locked, spinner, started: Instant::now() });
         Ok(Self { engine: ProcessLocal::new(engine), on_close, close_called: false.into() })
@@ -123,6 +139,7 @@ impl<Q> Handle<Q> {
     fn mark_closed<'a>(&self, engine: &'a Engine<Q>) -> &'a Workers {
         engine.with(|locked| {
             locked.closed = true;
+            locked.set_readable(true);
             (self.on_close)(&locked.queue);
         });
         &engine.workers

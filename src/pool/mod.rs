@@ -7,7 +7,7 @@ pub(crate) mod items;
 mod options;
 mod pace;
 mod queue;
-mod readiness;
+pub(crate) mod readiness;
 mod runner;
 pub(crate) mod seed;
 mod shared;
@@ -17,7 +17,6 @@ mod stats;
 mod supervisor;
 mod workers;
 
-use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
 pub use engine::Buffer;
@@ -27,9 +26,10 @@ pub use queue::Delivery;
 pub use stats::{Bottleneck, Stats};
 
 use self::engine::{Engine, Handle, Locked, Step, Waiter};
+use self::in_flight::InFlight;
 use self::queue::TaskQueue;
-use self::shm::sleep::ANY_TASK;
-use crate::sys::event::Event;
+use self::readiness::Pollable;
+use self::shm::sleep::{ANY_TASK, WORKER_IDLE};
 use crate::{Error, Result, bail};
 
 pub type Pool = Handle<TaskQueue>;
@@ -154,22 +154,19 @@ impl Pool {
             Ok(Stats { queued, ready, held: queue.held, ..stats })
         })
     }
+}
 
-    /// Readable while a `wait` for one result would neither block nor find the pool idle. It is open
-    /// until the pool is dropped.
-    pub fn descriptor(&self) -> Result<RawFd> {
-        let engine = self.engine.get()?;
-        engine.with_open(|locked| {
-            if let Some((event, _)) = &locked.queue.readiness {
-                return Ok(event.as_fd().as_raw_fd());
-            }
-            let (event, watched) = (Event::new()?, engine.clone());
-            engine.workers.spawn("pcoord-poll", move || readiness::keep_current(&watched))?;
-            let fd = event.as_fd().as_raw_fd();
-            locked.queue.readiness = Some((event, false));
-            readiness::update(engine, locked);
-            Ok(fd)
-        })
+/// Readable while a `wait` for one result would neither block nor find the pool idle.
+impl Pollable for TaskQueue {
+    fn catch_up(&mut self, in_flight: &mut InFlight) -> u64 {
+        self.collect(in_flight);
+        if self.ready == 0 { self.next_ticket(in_flight) } else { WORKER_IDLE }
+    }
+
+    fn is_readable(&self, is_urgent: bool) -> bool {
+        is_urgent
+            || self.ready > 0
+            || (self.outstanding > 0 && self.room() == 0 && !self.release_elsewhere)
     }
 }
 

@@ -12,7 +12,6 @@ use super::seed;
 use super::shm::Memory;
 use super::shm::sleep::ANY_TASK;
 use crate::sys::allocate;
-use crate::sys::event::Event;
 use crate::sys::view::Writable;
 use crate::{Result, bail};
 
@@ -51,8 +50,6 @@ pub struct TaskQueue {
     ordered: bool,
     seed: u64,
     pub release_elsewhere: bool,
-    /// The descriptor for `poll`, once it is asked for, and whether it is readable.
-    pub readiness: Option<(Event, bool)>,
 }
 
 impl TaskQueue {

@@ -256,6 +256,9 @@ TEST(loader_arguments) {
   REFUSES(pcoord_loader_next(loader, 0, NULL), INVALID, "out");
   CLEARS(batches, pcoord_loader_batches(NULL, &batches), INVALID, "loader");
   REFUSES(pcoord_loader_batches(loader, NULL), INVALID, "count");
+  int fd;
+  GIVES_NO_FD(fd, pcoord_loader_fd(NULL, &fd), INVALID, "loader");
+  REFUSES(pcoord_loader_fd(loader, NULL), INVALID, "fd");
   FILLING(base, 0, CLEARS(count, pcoord_loader_arena(NULL, &base, &count), INVALID, "loader"));
   CLEARS(count, pcoord_loader_arena(loader, NULL, &count), INVALID, "base");
   CLEARS(base, pcoord_loader_arena(loader, &base, NULL), INVALID, "len");

@@ -1,3 +1,4 @@
+#include <poll.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -203,4 +204,35 @@ TEST(several_handlers_hear_of_a_lost_rank) {
   options.max_restarts = 1;
   pcoord::Group group(2, watching_rank, {}, options);
   CHECK_EQ(group.join()->restarts, 1);
+}
+
+TEST(each_part_has_a_descriptor_that_says_when_not_to_wait) {
+  auto await = [](int fd) {
+    pollfd ready{fd, POLLIN, 0};
+    CHECK_EQ(poll(&ready, 1, PATIENCE_MS), 1);
+  };
+  auto tag = [](pcoord::Task &task) { task.output<uint64_t>() = task.tag(); };
+  pcoord::Pool pool(tag, pcoord::PoolOptions());
+  pool.submit(7, "");
+  await(pool.fd());
+  CHECK_EQ(pool.wait(pcoord::no_wait)->as<uint64_t>(), 7);
+
+  pcoord::LoaderOptions samples;
+  samples.samples = samples.batch_size = 4;
+  samples.sample_size = sizeof(uint64_t);
+  pcoord::Loader loader(tag, samples);
+  loader.start(0);
+  await(loader.fd());
+  CHECK_EQ(loader.next(pcoord::no_wait)->size(), 4);
+
+  pcoord::BusOptions own;
+  own.flags = PCOORD_BUS_HEAR_SELF;
+  pcoord::Bus bus(own);
+  bus.send(0, "note", "");
+  await(bus.fd());
+  CHECK(bus.try_recv());
+
+  pcoord::Process child(std::vector<std::string>{"true"});
+  await(child.fd());
+  CHECK(child.wait(pcoord::no_wait).ok());
 }

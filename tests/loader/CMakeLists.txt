@@ -1,4 +1,4 @@
-pcoord_cases(loader SOURCES ../pool/puppet.c sampler.c ranges.c streams.c
+pcoord_cases(loader SOURCES ../pool/puppet.c sampler.c descriptor.c ranges.c streams.c
              VARIANTS threads processes inline)
 
 pcoord_example(loader.c)

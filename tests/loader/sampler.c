@@ -1,5 +1,7 @@
 #include "sampler.h"
 
+#include <poll.h>
+
 static int init(pcoord_task_t *task) {
   const plot_t *plot = task->state = (void *)task->input;
   join_stage(plot->stage);
@@ -63,6 +65,26 @@ const pcoord_batch_t *next_batch(pcoord_loader_t *loader) {
   const pcoord_batch_t *batch;
   CHECK_OK(pcoord_loader_next(loader, PATIENCE_MS, &batch));
   return batch;
+}
+
+int fd_of(pcoord_loader_t *loader) {
+  int fd;
+  CHECK_OK(pcoord_loader_fd(loader, &fd));
+  return fd;
+}
+
+bool is_readable(int fd, int timeout_ms) {
+  return poll(&(struct pollfd){fd, POLLIN, 0}, 1, timeout_ms) == 1;
+}
+
+pcoord_status_t next_by_poll(pcoord_loader_t *loader, const pcoord_batch_t **batch) {
+  for (;;) {
+    CHECK(is_readable(fd_of(loader), PATIENCE_MS));
+    int runs = stage->runs;
+    pcoord_status_t status = pcoord_loader_next(loader, 0, batch);
+    if (status != PCOORD_ERR_TIMEOUT) return status;
+    CHECK(is_inline() && stage->runs > runs);
+  }
 }
 
 record_t record(pcoord_loader_t *loader, uint64_t epoch, uint64_t first_batch) {

@@ -34,6 +34,10 @@ typedef struct {
 setup_t *new_setup(uint64_t samples);
 pcoord_loader_t *create_loader(const setup_t *setup);
 const pcoord_batch_t *next_batch(pcoord_loader_t *loader);
+int fd_of(pcoord_loader_t *loader);
+bool is_readable(int fd, int timeout_ms);
+// Waits only in poll, and fails if that wakes for nothing.
+pcoord_status_t next_by_poll(pcoord_loader_t *loader, const pcoord_batch_t **batch);
 // Runs an epoch to its end, checking that each batch is what it says.
 record_t record(pcoord_loader_t *loader, uint64_t epoch, uint64_t first_batch);
 // The same, on a loader of its own.

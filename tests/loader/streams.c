@@ -167,3 +167,39 @@ TEST(a_bad_item_is_replaced_from_its_own_batch) {
   for (size_t i = 0; i < 40; i++)
     CHECK(seen.samples[i].index % 3 != 0 && seen.samples[i].index / 8 == i / 8);
 }
+
+TEST(the_descriptor_follows_a_source_that_stalls_ends_and_fails) {
+  counter_t counter = {.len = 20, .stall_at = 12, .failing_epoch = 1};
+  pcoord_loader_t *loader = create_loader(stream_of(&counter));
+  int fd = fd_of(loader);
+  const pcoord_batch_t *batch;
+  CHECK_OK(pcoord_loader_start(loader, 0, 0));
+  for (uint64_t number = 0; number < 3; number++) {
+    CHECK_OK(next_by_poll(loader, &batch));
+    CHECK_EQ(batch->number, number);
+    pcoord_batch_release(batch);
+    if (number > 0) continue;
+    EVENTUALLY(counter.stalled);
+    CHECK(!is_readable(fd, 0));
+    counter.go = 1;
+  }
+  CHECK_STATUS(next_by_poll(loader, &batch), PCOORD_DONE);
+  CHECK(!is_readable(fd, 0));
+
+  CHECK_OK(pcoord_loader_start(loader, 1, 0));
+  CHECK_ERROR(next_by_poll(loader, &batch), PCOORD_ERR_FAILED, "cannot rewind");
+  CHECK(!is_readable(fd, 0));
+
+  for (uint64_t epoch = 2; epoch < 100; epoch++) {
+    counter.len = epoch - 2;
+    CHECK_OK(pcoord_loader_start(loader, epoch, 0));
+    size_t count = 0;
+    pcoord_status_t status;
+    while ((status = next_by_poll(loader, &batch)) == PCOORD_OK) {
+      count += batch->count;
+      pcoord_batch_release(batch);
+    }
+    CHECK(status == PCOORD_DONE && count == counter.len && !is_readable(fd, 0));
+  }
+  pcoord_loader_destroy(loader);
+}

@@ -82,6 +82,7 @@ class Loader : public detail::Owner<pcoord_loader_t, pcoord_loader_destroy> {
   }
 
   uint64_t batches() const { return detail::call<uint64_t>(pcoord_loader_batches, handle()); }
+  int fd() const { return detail::call<int>(pcoord_loader_fd, handle()); }
   Span<std::byte> arena() const { return detail::arena_of(pcoord_loader_arena, handle()); }
   PoolStats stats() const {
     return PoolStats(detail::call<const pcoord_pool_stats_t *>(pcoord_loader_stats, handle()));
