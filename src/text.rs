@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::fmt::Write;
 
 const LONGEST_QUOTE: usize = 200;
+const MOST_RUNS: usize = 32;
 
 fn escape(bytes: &[u8], keep: impl Fn(char) -> bool) -> String {
     let mut shown = String::with_capacity(bytes.len());
@@ -55,18 +56,14 @@ pub fn c_string(text: &str) -> CString {
 
 /// "rank 3" or "ranks 0-2, 5", from ascending numbers and the singular noun.
 pub fn numbered(noun: &str, numbers: impl IntoIterator<Item = u32>) -> String {
-    numbered_ranges(noun, numbers.into_iter().map(|number| (number, number)), usize::MAX)
+    numbered_ranges(noun, numbers.into_iter().map(|number| (number, number)))
 }
 
-/// The same from inclusive ranges, which may touch. What follows `most` runs is only counted.
-pub fn numbered_ranges(
-    noun: &str,
-    ranges: impl IntoIterator<Item = (u32, u32)>,
-    most: usize,
-) -> String {
+/// The same from inclusive ranges, which may touch. What follows 32 runs is only counted.
+pub fn numbered_ranges(noun: &str, ranges: impl IntoIterator<Item = (u32, u32)>) -> String {
     let (mut runs, mut more) = (Vec::<(u32, u32)>::new(), 0);
     for (first, last) in ranges {
-        let full = runs.len() == most;
+        let full = runs.len() == MOST_RUNS;
         match runs.last_mut() {
             Some((_, end)) if end.checked_add(1) == Some(first) => *end = last,
             _ if full => more += u64::from(last - first) + 1,

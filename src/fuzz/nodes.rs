@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::{as_tcp, assert_printable, scripted_peer};
-use crate::launcher::driver::connection::Connection;
+use super::{accepted, as_tcp, assert_printable, scripted_peer};
+use crate::launcher::driver::link::{Link, Received};
 use crate::launcher::machines::agent::{self, RankCommand};
 use crate::launcher::machines::coordinator::{self, StoreCommand, StoreEvent};
 use crate::launcher::machines::ending::Ending;
@@ -17,13 +17,14 @@ use crate::launcher::machines::{Action, Event, Moment, Node};
 use crate::launcher::report::Report;
 use crate::launcher::{Restart, Rules};
 use crate::net::codec::Writer;
+use crate::store::wire::streams::Streams;
 
 const SECOND: Duration = Duration::from_secs(1);
 
 pub fn run(input: &[u8]) {
     let mut framed = Vec::new();
-    for line in input.split(|byte| *byte == b'\n') {
-        framed.u32(line.len() as u32).u64(0).raw(line);
+    for (number, line) in (0..).zip(input.split(|byte| *byte == b'\n')) {
+        framed.u32(line.len() as u32).u8(0).u64(number).u64(0).u64(0).raw(line);
     }
     let stream = if matches!(input, [b'{' | b'"', ..]) { &framed } else { input };
     let restart = if input.len().is_multiple_of(2) { Restart::All } else { Restart::Failed };
@@ -35,7 +36,10 @@ pub fn run(input: &[u8]) {
     let orders = [welcomed].into_iter().chain(read_to_the_end(stream).map(agent::Event::Arrived));
     play(Node::new(settings.clone(), false, SECOND), orders.map(Event::Agent));
 
-    let greeted = coordinator::Event::Greeted(1, settings.greeting.clone());
+    let greeted = coordinator::Event::Greeted(
+        1,
+        Greeting { identity: "1".into(), ..settings.greeting.clone() },
+    );
     let notes = read_to_the_end(stream).map(|note| coordinator::Event::Arrived(1, note));
     play(
         Node::new(settings, true, SECOND),
@@ -45,11 +49,18 @@ pub fn run(input: &[u8]) {
 
 fn read_to_the_end<M: DeserializeOwned>(stream: &[u8]) -> impl Iterator<Item = Incoming<M>> {
     let (socket, _peer) = scripted_peer(stream);
-    let (mut connection, mut incoming) = (Connection::new(as_tcp(socket)), Vec::new());
-    while !matches!(incoming.last(), Some(Incoming::Closed(_))) {
-        incoming.extend(connection.exchange());
+    let (mut link, mut incoming, mut streams) = (Link::default(), Vec::new(), Streams::new(0));
+    link.switch_to(Some(as_tcp(socket)));
+    while !matches!(incoming.last(), Some(Incoming::Closed(_) | Incoming::Broken { .. })) {
+        for received in link.receive() {
+            match received {
+                Received::ForMachine(it) => incoming.push(it),
+                Received::ForStore(packet) => drop(accepted(streams.receive(&packet))),
+            }
+        }
     }
-    incoming.into_iter()
+    // With no timeout here, nothing else would end a broken link.
+    incoming.into_iter().chain([Incoming::Closed(String::new())])
 }
 
 /// Whatever the peer said before it went, a node whose ranks end when told to comes to a report.
@@ -101,7 +112,7 @@ fn answer(node: &mut Node, ranks: &mut std::ops::Range<u32>, now: Moment) {
                 answers.extend(match command {
                     StoreCommand::Settle { .. } => None,
                     StoreCommand::Examine { .. } => {
-                        Some(store(StoreEvent::Told { of: None, during: None }))
+                        Some(store(StoreEvent::Told(Default::default())))
                     }
                     StoreCommand::Status => Some(store(StoreEvent::Status(None))),
                     StoreCommand::Replace { .. } => Some(store(StoreEvent::Replaced)),
@@ -119,6 +130,6 @@ fn answer(node: &mut Node, ranks: &mut std::ops::Range<u32>, now: Moment) {
 
 fn check_report(report: &Report) {
     assert_printable(&report.text());
-    assert_eq!(&serde_json::from_str::<Report>(&report.json()).unwrap(), report);
+    assert_eq!(serde_json::from_str::<Report>(&report.json()).unwrap().json(), report.json());
     assert!(report.as_result().is_err() || report.exit_code == 0);
 }

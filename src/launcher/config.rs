@@ -122,7 +122,11 @@ pub struct Config {
     pub master_port: Option<u16>,
     /// If that port is taken, a free one will do.
     pub may_move_master_port: bool,
+    /// `MASTER_PORT`, if rank 0 serves PyTorch's store itself.
+    pub torch_port: Option<u16>,
     pub run_id: Option<String>,
+    /// This node's report must list every rank.
+    pub writes_report: bool,
     /// `None` for a job of one node.
     pub cluster: Option<Cluster>,
     /// This process exists only to run the group. So the group may print, raise limits, pass on
@@ -158,7 +162,9 @@ impl Config {
             master_addr: None,
             master_port: None,
             may_move_master_port: false,
+            torch_port: None,
             run_id: None,
+            writes_report: false,
             cluster: None,
             owns_process: false,
             stop_signals: Vec::new(),

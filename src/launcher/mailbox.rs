@@ -11,7 +11,8 @@ use super::machines::message::Welcome;
 use super::machines::{self, Moment, agent};
 use super::status::Snapshot;
 use crate::process::Exit;
-use crate::store::Notice;
+use crate::store::wire::streams::Packet;
+use crate::store::{Notice, RelayId, ServerInlet};
 use crate::sys::event::Event;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::{self, Thread};
@@ -21,6 +22,9 @@ use crate::{Error, Result};
 pub enum Input {
     Event(machines::Event),
     Connected(TcpStream, Welcome),
+    /// A new attempt's server, and what a server has for the other nodes' relays.
+    Server(ServerInlet),
+    ForRelays(Vec<(RelayId, Packet)>),
     /// This launcher has turned out to be node 0.
     Hosting(TcpListener),
     Status(Sender<Snapshot>),

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use serde::{Deserialize, Serialize};
 
 use crate::process::signal_name;
-use crate::text::{last_lines, numbered, printable};
+use crate::text::{last_lines, numbered, numbered_ranges, printable};
 use crate::{Kind, Result};
 
 const VERSION: u32 = 1;
@@ -26,6 +26,9 @@ pub struct Report {
     pub restarts: u32,
     /// The failures that were answered with a restart, latest last.
     pub retried: Vec<Cause>,
+    /// What the text says of the other ranks. It passes between nodes, and is not in the JSON file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) consequences: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -114,7 +117,14 @@ impl Report {
     }
 
     pub fn json(&self) -> String {
-        serde_json::to_string_pretty(self).unwrap_or_default()
+        let report = Self { consequences: Vec::new(), ..self.clone() };
+        serde_json::to_string_pretty(&report).unwrap_or_default()
+    }
+
+    /// Enough for the text and the exit code. It does not grow with the job.
+    pub(super) fn summary(&self) -> Self {
+        let (cause, consequences) = (self.cause.clone(), self.consequences.clone());
+        Self { cause, ranks: Vec::new(), retried: Vec::new(), consequences, ..*self }
     }
 
     /// Empty for a success, and when the reader of the output has merely had enough.
@@ -126,8 +136,8 @@ impl Report {
             }
             (None, _) => return String::new(),
         };
-        for line in self.consequences() {
-            let _ = write!(text, "\n  {line}");
+        for line in &self.consequences {
+            let _ = write!(text, "\n  {}", printable(line));
         }
         match self.restarts {
             0 => {}
@@ -137,7 +147,8 @@ impl Report {
         text
     }
 
-    fn consequences(&self) -> Vec<String> {
+    /// A rank that is not in the list is out of reach.
+    pub(super) fn with_consequences(self, world_size: u32) -> Self {
         let overran = |rank: &RankReport| rank.signal == Some(libc::SIGKILL);
         let unstarted = |rank: &RankReport| rank.pid.is_none();
         // Behind a program that cannot be started, the rest go without saying.
@@ -148,6 +159,10 @@ impl Report {
             numbers.peek()?;
             Some(format!("{what}: {}", numbered("rank", numbers)))
         };
+        let known = self.ranks.iter().filter(|it| it.outcome != Outcome::Unknown).map(|it| it.rank);
+        let starts = [0].into_iter().chain(known.clone().map(|rank| rank + 1));
+        let gaps = starts.zip(known.chain([world_size])).filter(|(start, end)| start < end);
+        let mut gaps = gaps.map(|(start, end)| (start, end - 1)).peekable();
         let lines = [
             line("failed after losing a peer", Outcome::LostPeer, &|_| true),
             line("failed later", Outcome::FailedLater, &|_| true),
@@ -158,9 +173,11 @@ impl Report {
                 overran(rank) && !unstarted(rank)
             }),
             line("never started", Outcome::Stopped, &|rank| unstarted(rank) && could_start),
-            line("out of reach", Outcome::Unknown, &|_| true),
+            gaps.peek()
+                .is_some()
+                .then(|| format!("out of reach: {}", numbered_ranges("rank", gaps))),
         ];
-        lines.into_iter().flatten().collect()
+        Self { consequences: lines.into_iter().flatten().collect(), ..self }
     }
 
     pub fn as_result(&self) -> Result<()> {

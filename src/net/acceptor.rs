@@ -8,14 +8,14 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::epoll::EpollFlags;
 use slab::Slab;
 
 use super::handshake::{Server, Service, Step};
+use super::poller::{MOST_EVENTS, Poller};
 use super::{Listener, Origin, Spare, Token, stream};
-use crate::error::Doing;
 use crate::sys::clock::Instant;
-use crate::{Deadline, Error, Result, bail, sys};
+use crate::{Deadline, Error, Result, bail};
 
 /// How one listener treats its callers. One on a Unix socket must also be of our own user.
 #[derive(Clone)]
@@ -41,7 +41,7 @@ pub enum Arrival {
 
 /// Each listener has a tag, which comes back with its arrivals.
 pub struct Acceptor<T = ()> {
-    epoll: Epoll,
+    poller: Poller,
     spare: Spare,
     listeners: Slab<Entry<T>>,
 }
@@ -54,22 +54,19 @@ struct Entry<T> {
     pending: VecDeque<Box<Caller>>,
 }
 
-fn watch(epoll: &Epoll, fd: BorrowedFd<'_>) -> nix::Result<()> {
-    let edges = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
-    epoll.add(fd, EpollEvent::new(edges, fd.as_raw_fd() as u64))
+fn watch(poller: &Poller, fd: BorrowedFd<'_>) -> Result<()> {
+    poller.add(fd, fd.as_raw_fd() as u64, EpollFlags::EPOLLIN | EpollFlags::EPOLLET)
 }
 
 impl<T: Clone> Acceptor<T> {
     pub fn new() -> Result<Self> {
-        let create = || sys::fd::above_stdio(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?.0);
-        let epoll = Epoll(create().doing("creating an epoll")?);
-        Ok(Self { epoll, spare: Spare::new()?, listeners: Slab::new() })
+        Ok(Self { poller: Poller::new()?, spare: Spare::new()?, listeners: Slab::new() })
     }
 
     /// Returns the key for `remove`.
     pub fn add(&mut self, listener: impl Into<Listener>, terms: Terms, tag: T) -> Result<usize> {
         let listener = listener.into();
-        watch(&self.epoll, listener.as_fd()).doing("watching a listener")?;
+        watch(&self.poller, listener.as_fd())?;
         Ok(self.listeners.insert(Entry { listener, terms, tag, pending: VecDeque::new() }))
     }
 
@@ -105,7 +102,7 @@ impl<T: Clone> Acceptor<T> {
                 let may_have_spoken = is_late || ready.contains(&caller.socket.as_raw_fd());
                 match may_have_spoken.then(|| caller.shake_hands(terms).transpose()).flatten() {
                     Some(greeting) => {
-                        let _ = self.epoll.delete(&caller.socket);
+                        self.poller.remove(&caller.socket);
                         report(Arrival::Caller(caller, greeting));
                     }
                     None if is_late => {}
@@ -125,7 +122,7 @@ impl<T: Clone> Acceptor<T> {
                 };
                 if let Some(greeting) = caller.shake_hands(terms).transpose() {
                     report(Arrival::Caller(caller, greeting));
-                } else if watch(&self.epoll, caller.socket.as_fd()).is_ok() {
+                } else if watch(&self.poller, caller.socket.as_fd()).is_ok() {
                     pending.push_back(caller);
                 }
             }
@@ -136,11 +133,11 @@ impl<T: Clone> Acceptor<T> {
 
     /// An event may be for an earlier holder of the number, which costs one attempt in vain.
     fn readable(&self) -> BTreeSet<RawFd> {
-        let (mut ready, mut events) = (BTreeSet::new(), [EpollEvent::empty(); 256]);
+        let mut ready = BTreeSet::new();
         loop {
-            let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
-            ready.extend(events[..count].iter().map(|event| event.data() as RawFd));
-            if count < events.len() {
+            let events = self.poller.wait(Deadline::EXPIRED);
+            ready.extend(events.iter().map(|(fd, _)| *fd as RawFd));
+            if events.len() < MOST_EVENTS {
                 return ready;
             }
         }
@@ -150,7 +147,7 @@ impl<T: Clone> Acceptor<T> {
 /// Readable when there is work for `advance`.
 impl<T> AsFd for Acceptor<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.0.as_fd()
+        self.poller.as_fd()
     }
 }
 

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::stream;
 use crate::error::describe;
 use crate::sys::allocate;
-use crate::{Result, bail};
+use crate::{Kind, Result, bail};
 
 /// Of the body of a frame at the front of an [`Input`].
 pub const ALIGNMENT: usize = 64;
@@ -119,14 +119,24 @@ impl Input {
     /// `PeerLost`, with the text `closed`.
     #[inline]
     pub fn receive(&mut self, socket: impl AsFd, closed: &str) -> Result<usize> {
-        self.fill(|space| match stream::recv(socket, space) {
-            Ok(0) => bail!(PeerLost, "{closed}"),
-            Ok(len) => Ok(len),
+        self.receive_or_end(socket)?.ok_or_else(|| Kind::PeerLost.error(closed))
+    }
+
+    /// The same, with `None` for the end of the stream.
+    #[inline]
+    pub fn receive_or_end(&mut self, socket: impl AsFd) -> Result<Option<usize>> {
+        let mut is_open = true;
+        let len = self.fill(|space| match stream::recv(socket, space) {
+            Ok(len) => {
+                is_open = len > 0;
+                Ok(len)
+            }
             Err(cause) => match cause.kind() {
                 ErrorKind::WouldBlock | ErrorKind::Interrupted => Ok(0),
                 _ => bail!(PeerLost, "{}", describe(&cause)),
             },
-        })
+        })?;
+        Ok(is_open.then_some(len))
     }
 
     /// Lets `read` add bytes, unless whole frames fill the buffer. A whole frame is never moved.

@@ -129,6 +129,29 @@ impl Output {
         Ok(())
     }
 
+    /// Drops what is unsent.
+    pub fn clear(&mut self) {
+        *self = Self { finished: self.finished, ..Self::default() };
+    }
+
+    /// Up to `most` bytes from the front, with no copy.
+    pub fn take_piece(&mut self, most: usize) -> Option<Bytes> {
+        if self.chunks.is_empty() && self.tail.len() <= most {
+            return (!self.tail.is_empty()).then(|| std::mem::take(&mut self.tail).into());
+        }
+        self.seal_tail();
+        let front = self.chunks.front_mut()?;
+        let piece = front.split_to(most.min(front.len()));
+        self.chunks.pop_front_if(|front| front.is_empty());
+        self.chunked_len -= piece.len();
+        Some(piece)
+    }
+
+    pub fn into_parts(mut self) -> Vec<Bytes> {
+        self.seal_tail();
+        self.chunks.into()
+    }
+
     /// Everything unsent, for driving a protocol without a socket.
     pub fn take(&mut self) -> Vec<u8> {
         self.seal_tail();

@@ -3,7 +3,6 @@
 use super::request::GROUP_KEYS;
 use crate::text;
 
-const MAX_RANGES: usize = 32;
 const MAX_LISTED: usize = 8;
 
 /// "rank 3" or "ranks 0-2, 7", from ascending ranks. Stays short however scattered they are.
@@ -13,7 +12,7 @@ pub fn ranks_text(ranks: impl IntoIterator<Item = u32>) -> String {
 
 /// As [`ranks_text`], from ascending inclusive ranges, which may touch.
 pub(super) fn ranges_text(ranges: impl IntoIterator<Item = (u32, u32)>) -> String {
-    text::numbered_ranges("rank", ranges, MAX_RANGES)
+    text::numbered_ranges("rank", ranges)
 }
 
 /// A key or name in quotes: printable, of bounded length, and without a subgroup's hidden prefix.

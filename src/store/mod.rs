@@ -4,6 +4,7 @@ pub mod client;
 pub mod describe;
 pub mod input;
 pub mod limits;
+mod relay;
 pub mod request;
 mod server;
 pub mod state;
@@ -13,6 +14,7 @@ mod wording;
 
 pub use client::{Store, StoreOptions, Watch};
 pub use limits::Limits;
-pub use server::{Notice, Observer, Server, ServerOptions};
+pub use relay::Relay;
+pub use server::{Notice, Observer, RelayId, Server, ServerInlet, ServerOptions};
 pub use status::{AFTERSHOCK, RoundStatus, Verdict};
 pub use status::{Abort, Event, EventKind, Interest, JobStatus, MemberState, MemberStatus};

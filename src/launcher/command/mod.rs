@@ -21,7 +21,7 @@ use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::{Pid, getpgrp, getpid, pipe2, setpgid};
 
-use super::hardware::make_room_for;
+use super::hardware::{check_room_for, make_room_for};
 use super::mailbox::{Input, Task};
 use super::output::{Output, say};
 use super::ranks::orphans;
@@ -43,8 +43,10 @@ use status::StatusListener;
 /// Runs the job and returns the exit code, in both processes. No thread may have been started.
 pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
     config.owns_process = true;
+    config.writes_report = report_path.is_some();
     config.launcher_group = Some(getpgrp());
     config.check()?;
+    check_room_for(config.ranks, 0)?;
     config.warnings.iter().for_each(|warning| say(warning));
     let report_file = report_path.as_deref().map(create_report).transpose()?;
     sys::this_process::keep_exit_statuses();

@@ -15,7 +15,7 @@ use crate::text::quoted;
 use crate::{Kind, Result, bail};
 use engines::{read, users_master};
 
-const MOST_NODES: u32 = 16_384;
+pub(super) const MOST_NODES: u32 = 16_384;
 const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
 const NODE_TIMEOUT: Duration = Duration::from_secs(20);
 /// torchrun's defaults, with `--master-addr` and with `--rdzv-endpoint`.

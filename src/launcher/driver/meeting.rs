@@ -1,19 +1,20 @@
 //! How a launcher finds the others: node 0 listens, and the rest call it until it answers.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::poll::PollFlags;
 
-use super::connection::SERVICE;
+use super::link::{SERVICE, reset_when_closed};
 use super::network::Network;
 use crate::error::Doing;
 use crate::launcher::Shared;
 use crate::launcher::config::{Cluster, Config, Hosting};
 use crate::launcher::machines::message::{Greeting, Plan, Welcome};
 use crate::launcher::machines::settings::Settings;
+use crate::launcher::machines::timers::{handshake_time, interval_for};
 use crate::launcher::machines::{self, agent, coordinator};
 use crate::launcher::mailbox::{Input, Mailbox};
 use crate::net::stream::{self, Blocking, wait_ready};
@@ -36,6 +37,9 @@ pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Settings, Network)> 
     let host = nix::unistd::gethostname().doing("reading the host name")?;
     let cluster = config.cluster.as_ref();
     let greeting = Greeting {
+        identity: net::random_hex()?,
+        is_returning: false,
+        writes_report: config.writes_report,
         // Node 0 is whoever hosts.
         node: cluster.and_then(|cluster| cluster.node_rank).filter(|rank| *rank > 0),
         may_be_renumbered: cluster.is_some_and(|it| it.hosting == Hosting::IfAtMeetingPoint),
@@ -46,7 +50,7 @@ pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Settings, Network)> 
         pid: nix::unistd::getppid().as_raw() as u32,
         run_id: config.run_id.clone(),
     };
-    let mut network = Network::default();
+    let mut network = Network::new(mailbox)?;
     match cluster {
         Some(cluster) if cluster.hosting == Hosting::Yes => {
             let listener =
@@ -193,8 +197,10 @@ fn call(cluster: Cluster, greeting: &Greeting, mailbox: &Mailbox) -> Result<Arc<
                 Ok((stream, welcome)) => break mailbox.post(Input::Connected(stream, welcome)),
                 Err(error) => error,
             };
-            let is_final =
-                !matches!(error.kind, Kind::Unreachable | Kind::PeerLost | Kind::Timeout);
+            let is_final = !matches!(
+                error.kind,
+                Kind::Unreachable | Kind::PeerLost | Kind::Timeout | Kind::Limit
+            );
             mailbox.tell_agent(agent::Event::CallFailed { why: error.to_string(), is_final });
             if is_final || !backoff.pause(Deadline::Never, Some(theirs.as_fd())) {
                 break;
@@ -216,10 +222,54 @@ fn call_once(
         let _ = stream::send(&stream, &SERVICE.magic);
         bail!(Unreachable, "no call has been answered");
     }
-    let client = handshake::Client::new(&SERVICE, cluster.token.clone(), greeting)?;
-    let deadline = Deadline::after(CALL_TIME);
+    shake_hands(stream, cluster.token.clone(), greeting, cluster.node_timeout, cancel)
+}
+
+/// Calls node 0 at the address that answered before, until it answers again or `cancel` is set.
+pub fn redial(
+    address: SocketAddr,
+    token: Option<Token>,
+    greeting: &Greeting,
+    timeout: Duration,
+    cancel: Arc<Event>,
+    mailbox: &Mailbox,
+) -> Result<()> {
+    let greeting = Greeting { is_returning: true, ..greeting.clone() };
+    let greeting = serde_json::to_vec(&greeting).unwrap_or_default();
+    let call = move |mailbox: &Mailbox| {
+        let (mut backoff, cancel) = (Backoff::default(), Some(cancel.as_fd()));
+        loop {
+            // A new call takes the place of the kernel's next try, which comes ever later.
+            let next_call = Deadline::after(interval_for(timeout));
+            let stream = tcp::connect_once(&address.into(), next_call, cancel);
+            match stream
+                .and_then(|stream| shake_hands(stream, token.clone(), &greeting, timeout, cancel))
+            {
+                Ok((stream, welcome)) => break mailbox.post(Input::Connected(stream, welcome)),
+                Err(error) if error.kind == Kind::Closed => break,
+                Err(_) if next_call.expired() => {}
+                Err(_) if backoff.pause(next_call, cancel) || next_call.expired() => {}
+                Err(_) => break,
+            }
+        }
+    };
+    mailbox.spawn("pcoord-call", call).map(drop)
+}
+
+fn shake_hands(
+    stream: TcpStream,
+    token: Option<Token>,
+    greeting: &[u8],
+    timeout: Duration,
+    cancel: Option<BorrowedFd<'_>>,
+) -> Result<(TcpStream, Welcome)> {
+    // Node 0 may have welcomed a call that we give up, and must then wait for the next.
+    reset_when_closed(&stream, true);
+    let client = handshake::Client::new(&SERVICE, token, greeting)?;
+    let deadline = Deadline::after(handshake_time(timeout));
     let answer = client.run(&Blocking { socket: stream.as_fd(), deadline, cancel })?;
     let welcome = serde_json::from_slice(&answer)
         .map_err(|error| Kind::Protocol.error(malformed("welcome", &error)))?;
+    reset_when_closed(&stream, false);
     Ok((stream, welcome))
 }

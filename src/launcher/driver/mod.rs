@@ -3,10 +3,11 @@
 //! This thread sends the heartbeats, so nothing on it may block. Starting a process, reading /proc,
 //! calling a store, looking up a name and writing output each happen on another.
 
-pub mod connection;
 mod executor;
+pub mod link;
 mod meeting;
 mod network;
+mod store_traffic;
 mod stores;
 
 use std::os::fd::AsFd;
@@ -18,7 +19,7 @@ use nix::poll::{PollFd, PollFlags};
 
 use super::Shared;
 use super::clock::now;
-use super::machines::message::Plan;
+use super::machines::message::{Greeting, Plan, RankOrder};
 use super::machines::{Action, Event, Node, agent, coordinator};
 use super::mailbox::{Input, Mailbox, Task};
 use super::output::{Output, say};
@@ -27,9 +28,11 @@ use super::report::Report;
 use super::status::Snapshot;
 use crate::net::Address;
 use crate::sys::thread::Thread;
-use crate::{Deadline, Result, sys};
+use crate::{Deadline, Kind, Result, sys};
+use link::Outgoing;
 use meeting::LOOPBACK;
-use network::{COORDINATOR, Network};
+use network::{COORDINATOR, Network, News};
+use store_traffic::StoreTraffic;
 use stores::Stores;
 
 /// How long output that nobody reads may delay an end that was asked for.
@@ -80,7 +83,9 @@ fn is_an_end(input: &Input) -> bool {
 struct Driver<'a> {
     shared: &'a Arc<Shared>,
     node: Node,
+    greeting: Greeting,
     network: Network,
+    store: StoreTraffic,
     /// Until the executor takes it.
     task_queue: Option<Receiver<Task>>,
     executor: Option<Thread>,
@@ -91,9 +96,17 @@ struct Driver<'a> {
 impl<'a> Driver<'a> {
     fn new(shared: &'a Arc<Shared>, task_queue: Receiver<Task>) -> Result<Self> {
         let (settings, network) = meeting::begin(&shared.config, &shared.mailbox)?;
-        let node = Node::new(settings, network.is_node_zero(), now());
-        let (task_queue, executor, inquirers) = (Some(task_queue), None, Vec::new());
-        Ok(Self { shared, node, network, task_queue, executor, inquirers, was_interrupted: false })
+        Ok(Self {
+            shared,
+            greeting: settings.greeting.clone(),
+            node: Node::new(settings, network.is_node_zero(), now()),
+            network,
+            store: StoreTraffic::default(),
+            task_queue: Some(task_queue),
+            executor: None,
+            inquirers: Vec::new(),
+            was_interrupted: false,
+        })
     }
 
     fn run(&mut self) -> Result<Report> {
@@ -103,35 +116,58 @@ impl<'a> Driver<'a> {
             if let Some(report) = self.node.report() {
                 return Ok(report.clone());
             }
+            self.store.flush(&mut self.network);
             let until = Deadline::within(self.node.next_timer().map(|it| it.saturating_sub(now())));
-            for event in self.network.wait(&self.shared.mailbox, until)? {
-                self.handle(event)?;
+            let (mut has_mail, mut relay_at) = (false, self.store.next_timer());
+            for news in self.network.wait(until.min(relay_at)) {
+                match news {
+                    News::Event(event) => self.handle(event)?,
+                    News::Packet(link, packet) => self.store.receive(link, packet)?,
+                    News::Mail => has_mail = true,
+                    News::Relay => relay_at = Deadline::EXPIRED,
+                }
             }
-            let inputs = self.shared.mailbox.take();
+            let inputs = if has_mail { self.shared.mailbox.take() } else { Default::default() };
+            // A rank's last requests go before the news of its exit.
+            if has_mail || relay_at.expired() {
+                self.store.advance().inspect(|warning| self.shared.announce(warning));
+                self.store.flush(&mut self.network);
+            }
             self.was_interrupted |= inputs.iter().any(is_an_end);
             for input in inputs {
-                let event = match input {
-                    Input::Event(event) => event,
-                    Input::Connected(stream, welcome) => {
-                        self.network.add(COORDINATOR, stream);
-                        Event::Agent(agent::Event::Welcomed(welcome))
-                    }
-                    Input::Hosting(listener) => {
-                        self.network.listen(listener, &self.shared.config)?;
-                        self.node.begin_hosting(now());
-                        self.perform_actions()?;
-                        continue;
-                    }
-                    Input::Status(inquirer) => {
-                        self.inquirers.push(inquirer);
-                        Event::Agent(agent::Event::StatusWanted)
-                    }
-                    Input::Failed(error) => return Err(error),
-                    Input::Abandon => return Ok(Report::of_early_signal(libc::SIGKILL)),
-                };
-                self.handle(event)?;
+                if let Some(report) = self.take(input)? {
+                    return Ok(report);
+                }
             }
         }
+    }
+
+    /// Returns the report if this ends the run at once.
+    fn take(&mut self, input: Input) -> Result<Option<Report>> {
+        match input {
+            Input::Event(event) => self.handle(event)?,
+            Input::Connected(stream, welcome) if !self.network.has_hung_up() => {
+                self.network.connect(COORDINATOR, stream);
+                self.handle(Event::Agent(agent::Event::Welcomed(welcome)))?;
+            }
+            Input::Connected(..) => {}
+            Input::Hosting(listener) => {
+                self.network.listen(listener, &self.shared.config)?;
+                self.node.begin_hosting(now());
+                self.perform_actions()?;
+            }
+            Input::Server(inlet) => self.store.server = Some(inlet),
+            Input::ForRelays(packets) => packets
+                .into_iter()
+                .for_each(|(link, it)| self.network.send(link, Outgoing::store(it))),
+            Input::Status(inquirer) => {
+                self.inquirers.push(inquirer);
+                self.handle(Event::Agent(agent::Event::StatusWanted))?;
+            }
+            Input::Failed(error) => return Err(error),
+            Input::Abandon => return Ok(Some(Report::of_early_signal(libc::SIGKILL))),
+        }
+        Ok(None)
     }
 
     fn handle(&mut self, event: Event) -> Result<()> {
@@ -143,31 +179,64 @@ impl<'a> Driver<'a> {
         use {agent::Action as A, coordinator::Action as C};
         while let Some(action) = self.node.next_action(now()) {
             match action {
-                Action::Agent(A::Send(note)) => self.network.send(&[COORDINATOR], &note),
+                Action::Agent(A::Send(note)) => {
+                    self.network.send(COORDINATOR, Outgoing::message(&note))
+                }
+                Action::Agent(A::Redial(timeout)) => self.redial(timeout)?,
+                Action::Agent(A::LoseStore(why)) => {
+                    self.store.lose_server(&Kind::PeerLost.error(why))
+                }
                 Action::Agent(A::Close) => self.network.close(COORDINATOR),
                 Action::Agent(A::Prepare(plan)) => self.start_executor(plan)?,
-                Action::Agent(A::Ranks(command)) => self.give(Task::Ranks(command)),
+                Action::Agent(A::Ranks(mut command)) => {
+                    if let agent::RankCommand::Order(RankOrder::StartAll(attempt)) = &mut command {
+                        self.store.begin(attempt, &self.network)?;
+                    }
+                    self.give(Task::Ranks(command))
+                }
                 Action::Agent(A::Status(snapshot)) => {
                     self.inquirers.drain(..).for_each(|it| drop(it.send(snapshot.clone())))
                 }
                 Action::Agent(A::Announce(text)) | Action::Coordinator(C::Announce(text)) => {
                     self.shared.announce(&text)
                 }
-                Action::Coordinator(C::Welcome(id, welcome)) => self.network.welcome(id, welcome),
+                Action::Coordinator(C::Welcome { call, link, welcome }) => {
+                    self.network.welcome(call, link, welcome)
+                }
                 Action::Coordinator(C::Refuse(id, why)) => self.network.refuse(id, &why),
-                Action::Coordinator(C::Send(ids, order)) => self.network.send(&ids, &order),
-                Action::Coordinator(C::Close(id)) => self.network.close(id),
-                Action::Coordinator(C::StopListening) => self.network.acceptor = None,
-                Action::Coordinator(C::Store(command)) => self.give(Task::Store(command)),
+                Action::Coordinator(C::Send(ids, order)) => {
+                    let frame = Outgoing::message(&order);
+                    ids.into_iter().for_each(|id| self.network.send(id, frame.clone()))
+                }
+                Action::Coordinator(C::Close(id)) => {
+                    self.network.close(id);
+                    self.store.lose_node(id);
+                }
+                Action::Coordinator(C::Store(command)) => {
+                    // What a node sent before its news must reach the server first.
+                    self.store.flush(&mut self.network);
+                    self.give(Task::Store(command))
+                }
             }
         }
         Ok(())
     }
 
+    fn redial(&self, timeout: Duration) -> Result<()> {
+        let (Network { ends: Some((_, address)), cancel: Some(cancel), .. }, Some(cluster)) =
+            (&self.network, &self.shared.config.cluster)
+        else {
+            return Ok(());
+        };
+        let (token, mailbox) = (cluster.token.clone(), &self.shared.mailbox);
+        meeting::redial(*address, token, &self.greeting, timeout, cancel.clone(), mailbox)
+    }
+
     fn start_executor(&mut self, plan: Plan) -> Result<()> {
         let shared = self.shared.clone();
         let token = meeting::ranks_token(&shared.config, &plan)?;
-        let coordinator = self.network.coordinator().unwrap_or(LOOPBACK);
+        let (own, coordinator) = self.network.ends.unwrap_or((LOOPBACK, LOOPBACK));
+        self.store.prepare(&plan, own);
         let meeting_point = self.network.bound;
         self.network.torch_clients = shared.config.torch_store.then(|| shared.tasks.clone());
         let tasks = self.task_queue.take().expect("a node gets one plan");
@@ -180,7 +249,7 @@ impl<'a> Driver<'a> {
                 }
                 None => meeting::lone_master(&shared),
             };
-            match Starter::new(shared, plan, coordinator, master_addr, token).map(Arc::new) {
+            match Starter::new(shared, plan, own, master_addr, token).map(Arc::new) {
                 Ok(it) => executor::run(&it, Stores::new(it.clone(), meeting_point, master), tasks),
                 Err(error) => mailbox.post(Input::Failed(error)),
             }

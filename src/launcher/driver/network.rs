@@ -1,5 +1,5 @@
-//! One node's sockets: on node 0 the listener and a connection for each other node, and elsewhere
-//! the one connection to node 0.
+//! One node's sockets: on node 0 the listener and a link for each other node, and elsewhere the one
+//! link to node 0.
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -8,46 +8,87 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags};
-use serde::Serialize;
+use bytes::Bytes;
+use nix::sys::epoll::EpollFlags;
+use serde::de::DeserializeOwned;
 
-use super::connection::{Connection, SERVICE, frame};
+use super::link::{Link, Outgoing, Received, SERVICE};
 use crate::error::Doing;
 use crate::launcher::machines::coordinator::{self, ConnectionId};
-use crate::launcher::machines::message::{Greeting, Welcome};
+use crate::launcher::machines::message::{Greeting, Incoming, Welcome};
 use crate::launcher::machines::{Event, agent};
 use crate::launcher::mailbox::{Mailbox, Task};
 use crate::launcher::{Config, hardware};
-use crate::net::{Acceptor, Arrival, Caller, Terms, handshake};
+use crate::net::{Acceptor, Arrival, Caller, Poller, Terms, handshake};
 use crate::text::malformed;
 use crate::{Deadline, Error, Kind, Result, bail, sys};
 
-/// An agent's one connection.
+/// An agent's one link.
 pub const COORDINATOR: ConnectionId = ConnectionId::MAX;
+/// The poller's other keys.
+const MAILBOX: u64 = COORDINATOR - 1;
+const ACCEPTOR: u64 = COORDINATOR - 2;
+const RELAY: u64 = COORDINATOR - 3;
 
-#[derive(Default)]
+pub enum News {
+    Event(Event),
+    Packet(ConnectionId, Bytes),
+    /// The mailbox or the relay is readable.
+    Mail,
+    Relay,
+}
+
 pub struct Network {
     pub bound: Option<SocketAddr>,
     /// Where callers go that are no launchers, once PyTorch's store is served.
     pub torch_clients: Option<Sender<Task>>,
-    pub acceptor: Option<Acceptor>,
+    acceptor: Option<Acceptor>,
+    poller: Poller,
     /// Those that wait for the coordinator's answer.
     callers: HashMap<ConnectionId, Box<Caller>>,
-    connections: HashMap<ConnectionId, Connection>,
+    links: HashMap<ConnectionId, Link>,
+    /// Links that may have something to send.
+    dirty: Vec<ConnectionId>,
     /// It starts as that of the agent in this process.
     last_id: ConnectionId,
+    /// This end and node 0's, of the connection that best shows how the nodes reach each other.
+    pub ends: Option<(SocketAddr, SocketAddr)>,
     /// Ends the calls to node 0.
     pub cancel: Option<Arc<sys::event::Event>>,
+    news: Vec<News>,
 }
 
 impl Network {
+    pub fn new(mailbox: &Mailbox) -> Result<Self> {
+        let poller = Poller::new()?;
+        poller.add(mailbox, MAILBOX, EpollFlags::EPOLLIN)?;
+        Ok(Self {
+            bound: None,
+            torch_clients: None,
+            acceptor: None,
+            poller,
+            callers: HashMap::new(),
+            links: HashMap::new(),
+            dirty: Vec::new(),
+            last_id: 0,
+            ends: None,
+            cancel: None,
+            news: Vec::new(),
+        })
+    }
+
     pub fn is_node_zero(&self) -> bool {
         self.cancel.is_none()
     }
 
+    /// The agent has ended its link, and takes no other.
+    pub fn has_hung_up(&self) -> bool {
+        self.cancel.as_ref().is_some_and(|cancel| cancel.wait(Deadline::EXPIRED))
+    }
+
     pub fn listen(&mut self, listener: TcpListener, config: &Config) -> Result<()> {
         let Some(cluster) = &config.cluster else { return Ok(()) };
-        hardware::make_room_for(config.ranks, cluster.nodes);
+        hardware::check_room_for(config.ranks, cluster.nodes - 1)?;
         self.bound = Some(listener.local_addr().doing("reading the launcher's address")?);
         self.cancel = None;
         let terms = Terms {
@@ -56,32 +97,75 @@ impl Network {
             largest_message: handshake::LARGEST_BODY,
             most_pending: 256,
             handshake_time: Duration::from_secs(10),
-            failure: "node 0 cannot accept another node".to_owned(),
+            failure: "node 0 cannot accept another connection".to_owned(),
         };
-        self.acceptor.insert(Acceptor::new()?).add(listener, terms, ()).map(drop)
+        let acceptor = self.acceptor.insert(Acceptor::new()?);
+        acceptor.add(listener, terms, ())?;
+        self.poller.add(acceptor, ACCEPTOR, EpollFlags::EPOLLIN)
     }
 
-    /// Sleeps until there is mail, a socket is ready, or it is `until`.
-    pub fn wait(&mut self, mailbox: &Mailbox, until: Deadline) -> Result<Vec<Event>> {
-        let until = self.acceptor.as_ref().map_or(until, |it| it.next_timer().min(until));
-        let others = self.acceptor.iter().map(AsFd::as_fd).chain([mailbox.as_fd()]);
-        let mut fds: Vec<_> = self.connections.values().map(Connection::interest).collect();
-        fds.extend(others.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-        sys::fd::poll(&mut fds, until).doing("waiting for the other nodes")?;
-        let ready: Vec<_> = fds.iter().map(|fd| fd.any() != Some(false)).collect();
+    pub fn watch_relay(&self, relay: impl AsFd) -> Result<()> {
+        self.poller.add(relay, RELAY, EpollFlags::EPOLLIN)
+    }
 
-        let mut events = Vec::new();
-        for ((&id, connection), _) in self.connections.iter_mut().zip(ready).filter(|it| it.1) {
-            if id != COORDINATOR {
-                let arrived = |it| Event::Coordinator(coordinator::Event::Arrived(id, it));
-                events.extend(connection.exchange().into_iter().map(arrived));
-            } else {
-                let arrived = |it| Event::Agent(agent::Event::Arrived(it));
-                events.extend(connection.exchange().into_iter().map(arrived));
+    /// Sends what has gathered, and sleeps until something is ready or it is `until`.
+    pub fn wait(&mut self, until: Deadline) -> Vec<News> {
+        std::mem::take(&mut self.dirty).into_iter().for_each(|id| self.flush(id));
+        let mut accept_at = self.acceptor.as_ref().map_or(Deadline::Never, Acceptor::next_timer);
+        let until = if self.news.is_empty() { until.min(accept_at) } else { Deadline::EXPIRED };
+        for (key, events) in self.poller.wait(until) {
+            match key {
+                MAILBOX => self.news.push(News::Mail),
+                RELAY => self.news.push(News::Relay),
+                ACCEPTOR => accept_at = Deadline::EXPIRED,
+                id => {
+                    self.dirty.extend(events.contains(EpollFlags::EPOLLOUT).then_some(id));
+                    self.receive(id);
+                }
             }
         }
+        if accept_at.expired() {
+            self.accept();
+        }
+        std::mem::take(&mut self.news)
+    }
+
+    /// False if nothing had come.
+    fn receive(&mut self, id: ConnectionId) -> bool {
+        match id {
+            COORDINATOR => self.receive_as(id, |it| Event::Agent(agent::Event::Arrived(it))),
+            _ => self.receive_as(id, |it| Event::Coordinator(coordinator::Event::Arrived(id, it))),
+        }
+    }
+
+    fn receive_as<M: DeserializeOwned>(
+        &mut self,
+        id: ConnectionId,
+        event: impl Fn(Incoming<M>) -> Event,
+    ) -> bool {
+        let (Some(link), before) = (self.links.get_mut(&id), self.news.len()) else { return false };
+        for received in link.receive() {
+            if let Received::ForMachine(Incoming::Broken { .. } | Incoming::Closed(_)) = received {
+                link.switch_to(None).into_iter().for_each(|old| self.poller.remove(old));
+            }
+            self.news.push(match received {
+                Received::ForMachine(incoming) => News::Event(event(incoming)),
+                Received::ForStore(packet) => News::Packet(id, packet),
+            });
+        }
+        self.news.len() > before
+    }
+
+    fn accept(&mut self) {
         for ((), arrival) in self.acceptor.iter_mut().flat_map(Acceptor::advance) {
-            let Arrival::Caller(caller, greeting) = arrival else { continue };
+            let (caller, greeting) = match arrival {
+                Arrival::Caller(caller, greeting) => (caller, greeting),
+                Arrival::Failure(why) => {
+                    let event = coordinator::Event::CannotAccept(why.to_string());
+                    self.news.push(News::Event(Event::Coordinator(event)));
+                    continue;
+                }
+            };
             if let Some((tasks, start)) = self.torch_clients.as_ref().zip(caller.foreign_start()) {
                 let start = start.to_vec();
                 let _ = tasks.send(Task::TorchClient(caller.socket, start));
@@ -92,55 +176,86 @@ impl Network {
                     self.last_id += 1;
                     self.callers.insert(self.last_id, caller);
                     let event = coordinator::Event::Greeted(self.last_id, greeting);
-                    events.push(Event::Coordinator(event));
+                    self.news.push(News::Event(Event::Coordinator(event)));
                 }
                 Err(why) => caller.refuse(&why),
             }
         }
-        Ok(events)
     }
 
-    /// A caller that has gone is found out by the first read.
-    pub fn welcome(&mut self, id: ConnectionId, welcome: Welcome) {
-        let Some(caller) = self.callers.remove(&id) else { return };
-        let _ = caller.welcome(&serde_json::to_vec(&welcome).unwrap_or_default());
-        self.add(id, caller.socket.into());
+    pub fn welcome(&mut self, call: ConnectionId, link: ConnectionId, welcome: Welcome) {
+        let Some(caller) = self.callers.remove(&call) else { return };
+        let is_there = caller.welcome(&serde_json::to_vec(&welcome).unwrap_or_default()).is_ok();
+        // A call that was given up must not replace a connection. A first one is found out by a read.
+        if is_there || call == link {
+            self.connect(link, caller.socket.into());
+        }
     }
 
     pub fn refuse(&mut self, id: ConnectionId, why: &Error) {
         self.callers.remove(&id).inspect(|caller| caller.refuse(why));
     }
 
-    pub fn add(&mut self, id: ConnectionId, stream: TcpStream) {
-        self.connections.insert(id, Connection::new(stream));
+    /// Begins a link, or moves it to a new connection.
+    pub fn connect(&mut self, id: ConnectionId, stream: TcpStream) {
+        // The old one may hold the peer's last words.
+        while self.receive(id) {}
+        self.note_ends(&stream);
+        let stream = self.poller.add(&stream, id, EpollFlags::EPOLLIN).map(|()| stream);
+        let why = stream.as_ref().err().map(ToString::to_string);
+        let old = self.links.entry(id).or_default().switch_to(stream.ok());
+        old.into_iter().for_each(|old| self.poller.remove(old));
+        self.dirty.push(id);
+        self.news.push(News::Event(match id {
+            COORDINATOR => Event::Agent(agent::Event::Arrived(outcome(why))),
+            _ => Event::Coordinator(coordinator::Event::Arrived(id, outcome(why))),
+        }));
     }
 
-    pub fn send(&mut self, ids: &[ConnectionId], message: &impl Serialize) {
-        let frame = frame(message);
-        for id in ids {
-            self.connections.get_mut(id).into_iter().for_each(|it| it.send(&frame));
+    fn note_ends(&mut self, stream: &TcpStream) {
+        let (Ok(mut own), Ok(mut peer)) = (stream.local_addr(), stream.peer_addr()) else { return };
+        [&mut own, &mut peer].into_iter().for_each(|it| it.set_ip(it.ip().to_canonical()));
+        let ends = (own, if self.is_node_zero() { own } else { peer });
+        self.ends =
+            self.ends.into_iter().chain([ends]).min_by_key(|it| (it.1.ip().is_loopback(), it.1));
+    }
+
+    pub fn send(&mut self, id: ConnectionId, frame: Outgoing) {
+        if let Some(link) = self.links.get_mut(&id) {
+            link.send(frame);
+            self.dirty.push(id);
+        }
+    }
+
+    fn flush(&mut self, id: ConnectionId) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        let awaits_room = link.flush();
+        if std::mem::replace(&mut link.awaits_room, awaits_room) != awaits_room {
+            let room = if awaits_room { EpollFlags::EPOLLOUT } else { EpollFlags::empty() };
+            link.stream
+                .iter()
+                .for_each(|it| self.poller.change(it, id, EpollFlags::EPOLLIN | room));
         }
     }
 
     pub fn close(&mut self, id: ConnectionId) {
-        self.connections.remove(&id);
+        self.send(id, Outgoing::goodbye());
+        self.flush(id);
+        self.links.remove(&id).and_then(|link| link.stream).inspect(|it| self.poller.remove(it));
+        if id == COORDINATOR {
+            self.cancel.iter().for_each(|cancel| cancel.set());
+        }
     }
+}
 
-    /// The address by which the other nodes, or this one, reached node 0.
-    pub fn coordinator(&self) -> Option<SocketAddr> {
-        let end = if self.is_node_zero() { TcpStream::local_addr } else { TcpStream::peer_addr };
-        let addresses = self.connections.values().filter_map(|it| end(&it.stream).ok());
-        let canonical = |mut address: SocketAddr| {
-            address.set_ip(address.ip().to_canonical());
-            address
-        };
-        addresses.map(canonical).min_by_key(|it| (it.ip().is_loopback(), *it))
-    }
+fn outcome<M>(failure: Option<String>) -> Incoming<M> {
+    failure.map_or(Incoming::Connected, |why| Incoming::Broken { why, was_closed: false })
 }
 
 impl Drop for Network {
     fn drop(&mut self) {
-        self.cancel.iter().for_each(|cancel| cancel.set());
+        let ids: Vec<_> = self.links.keys().copied().chain([COORDINATOR]).collect();
+        ids.into_iter().for_each(|id| self.close(id));
     }
 }
 

@@ -12,7 +12,7 @@ use std::sync::mpsc::Sender;
 use super::meeting::LOOPBACK;
 use crate::error::Doing;
 use crate::launcher::clock::{moment_of, now};
-use crate::launcher::machines::coordinator::{self, StoreCommand, StoreEvent};
+use crate::launcher::machines::coordinator::{self, StoreCommand, StoreEvent, Told};
 use crate::launcher::machines::message::Attempt;
 use crate::launcher::machines::policy::Accusation;
 use crate::launcher::machines::{Event, Moment};
@@ -57,14 +57,17 @@ impl Stores {
         let Starter { shared, plan, token, .. } = &*self.starter;
         let (config, world_size) = (&shared.config, plan.layout.world_size());
         if config.owns_process {
+            // Each rank may call PyTorch's store.
             hardware::make_room_for(config.ranks, world_size);
         }
         let common = || ServerOptions { world_size, attempt: number, ..Default::default() };
+        let mailbox = shared.mailbox.clone();
         let mut options = ServerOptions {
             token: Some(token.clone()),
             supervised: true,
             restart_ranks: config.rules.restart == Restart::Failed,
             observer: Some(Arc::new(observer(shared.tasks.clone()))),
+            to_relays: Some(Arc::new(move |packets| mailbox.post(Input::ForRelays(packets)))),
             ..common()
         };
         if let Some(timeout) = config.rules.heartbeat_timeout {
@@ -73,11 +76,16 @@ impl Stores {
         let mut any_port = self.meeting_point.unwrap_or(LOOPBACK);
         any_port.set_port(0);
         let native = Server::start(&any_port.to_string(), options)?;
+        shared.mailbox.post(Input::Server(native.inlet()?));
         let serve_torch = |address: SocketAddr| match config.torch_store {
             true => Server::start(&address.to_string(), common())
                 .map(|server| (server.local_addr().port(), Some(server)))
                 .map_err(|error| error.context("serving PyTorch's store")),
-            false => port_for_rank_zero(address, config.may_move_master_port).map(|it| (it, None)),
+            false => config
+                .torch_port
+                .filter(|port| *port != 0)
+                .map_or_else(|| port_for_rank_zero(address, config.may_move_master_port), Ok)
+                .map(|it| (it, None)),
         };
         let is_rank_zeros = self.meeting_point.is_some() && !config.torch_store;
         let (port, torch) =
@@ -117,7 +125,7 @@ impl Stores {
     }
 
     fn member(&self, rank: u32) -> Option<MemberStatus> {
-        self.status()?.members.into_iter().nth(rank as usize)
+        Some(self.servers.as_ref()?.0.member(JOB, rank).ok()?.0)
     }
 
     fn tell(&self, event: StoreEvent) {
@@ -142,17 +150,22 @@ impl Stores {
             }
             StoreCommand::Settle { rank, lost } => {
                 let verdict = lost.map_or(Verdict::Left, Verdict::Lost);
-                if let Some(Err(error)) =
-                    self.servers.as_ref().map(|it| it.0.settle(JOB, rank, verdict))
-                {
-                    log::warn!("the store was not told of rank {rank}'s end: {error}");
+                if let Some(Ok(server)) = self.servers.as_ref().map(|it| it.0.inlet()) {
+                    server.settle(JOB, rank, verdict);
                 }
                 return;
             }
-            StoreCommand::Examine { rank, failed } => {
-                let member = failed.then(|| self.member(rank)).flatten().unwrap_or_default();
-                let during = member.told.map(|told| moment_of(told.start)..moment_of(told.end));
-                StoreEvent::Told { of: member.told_of, during }
+            StoreCommand::Examine { failed } => {
+                let told = |member: MemberStatus| {
+                    let (of, told) = member.told_of.zip(member.told)?;
+                    Some((
+                        member.rank,
+                        Told { of, during: moment_of(told.start)..moment_of(told.end) },
+                    ))
+                };
+                StoreEvent::Told(
+                    failed.into_iter().filter_map(|rank| told(self.member(rank)?)).collect(),
+                )
             }
             StoreCommand::Status => StoreEvent::Status(self.status()),
         };
@@ -173,7 +186,7 @@ impl Stores {
 
     fn accuse(&self, rank: u32, kind: EventKind, at: Moment) -> Option<StoreEvent> {
         let (kind, summary, message, code) = if kind == EventKind::Aborted {
-            let abort = self.status()?.abort?;
+            let abort = self.servers.as_ref()?.0.member(JOB, rank).ok()?.1?;
             (CauseKind::Aborted, "aborted the job", abort.message, Some(abort.code))
         } else {
             let lost = self.member(rank).filter(|member| member.state == MemberState::Lost)?;

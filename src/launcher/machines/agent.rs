@@ -46,7 +46,11 @@ pub enum Event {
 #[derive(Debug)]
 pub enum Action {
     Send(Note),
+    /// Call node 0 again until the link has a new connection or is closed. With node 0's timeout.
+    Redial(Duration),
     Close,
+    /// For the ranks' store.
+    LoseStore(String),
     /// It comes once, before any command for the ranks.
     Prepare(Plan),
     Ranks(RankCommand),
@@ -72,6 +76,7 @@ enum Phase {
         coordinator: Peer,
         /// When the next is due, and the interval.
         heartbeat: Option<(Moment, Duration)>,
+        is_redialling: bool,
     },
     Alone(Box<Policy>),
     Finishing(Box<Report>),
@@ -120,7 +125,9 @@ impl Agent {
     pub fn next_timer(&self) -> Option<Moment> {
         match &self.phase {
             Phase::Connecting { wait, .. } => Some(wait.next_timer()),
-            Phase::Connected { heartbeat, .. } => heartbeat.map(|(due, _)| due),
+            Phase::Connected { heartbeat, coordinator, .. } => {
+                heartbeat.map(|(due, _)| due.min(coordinator.lost_at.unwrap_or(due)))
+            }
             Phase::Alone(policy) => policy.next_timer(),
             Phase::Finishing(_) | Phase::Finished(_) => None,
         }
@@ -130,7 +137,11 @@ impl Agent {
         match (event, &mut self.phase) {
             (Event::Welcomed(Welcome { timeout }), Phase::Connecting { .. }) => {
                 let heartbeat = timeout.map(|timeout| (now, interval_for(timeout)));
-                self.phase = Phase::Connected { coordinator: Peer::new(timeout, now), heartbeat };
+                self.phase = Phase::Connected {
+                    coordinator: Peer::new(timeout, now),
+                    heartbeat,
+                    is_redialling: false,
+                };
             }
             (Event::CallFailed { why, is_final }, Phase::Connecting { last_failure, .. }) => {
                 match is_final {
@@ -138,7 +149,8 @@ impl Agent {
                     false => *last_failure = why,
                 }
             }
-            (Event::Arrived(incoming), Phase::Connected { coordinator, .. }) => {
+            (Event::Arrived(incoming), Phase::Connected { coordinator, is_redialling, .. }) => {
+                *is_redialling &= !matches!(incoming, Incoming::Connected);
                 match coordinator.receive(incoming, now) {
                     Ok(order) => order.into_iter().for_each(|order| self.obey(order, now)),
                     Err(why) => self.lose_coordinator(why, now),
@@ -185,15 +197,24 @@ impl Agent {
                     self.actions.push_back(Action::Announce(format!("{} ({why})", self.awaited())));
                 }
             }
-            Phase::Connected { coordinator, heartbeat: Some((due, interval)) } if *due <= now => {
-                *due = now + *interval;
-                match coordinator.check(now) {
-                    Ok(()) => self.tell(Note::Heartbeat, now),
-                    Err(why) => {
+            Phase::Connected { coordinator, heartbeat: Some((due, interval)), is_redialling } => {
+                let is_due = (*due).min(coordinator.lost_at.unwrap_or(*due)) <= now;
+                let verdict = is_due.then(|| coordinator.check(now));
+                if is_due {
+                    *due = now + *interval;
+                }
+                // TCP would try again too, but at intervals that double.
+                if coordinator.is_overdue() && !std::mem::replace(is_redialling, true) {
+                    self.actions.extend(coordinator.timeout.map(Action::Redial));
+                }
+                match verdict {
+                    Some(Ok(())) => self.tell(Note::Heartbeat, now),
+                    Some(Err(why)) => {
                         // If it was only frozen, it will read this and not blame us.
                         self.tell(Note::GivingUp, now);
                         self.lose_coordinator(why, now)
                     }
+                    None => {}
                 }
             }
             _ => {}
@@ -222,7 +243,6 @@ impl Agent {
     fn obey(&mut self, order: Order, now: Moment) {
         match (order, &self.plan) {
             (Order::Heartbeat, _) => {}
-            (Order::Number(node), None) => self.settings.greeting.node = Some(node),
             (Order::Plan(plan), None) => self.take_plan(plan, now),
             (Order::Ranks(order), Some(_)) if self.is_possible(order) => self.command(order),
             (Order::Announce(text), _) => self.actions.push_back(Action::Announce(printable(text))),
@@ -232,15 +252,15 @@ impl Agent {
                 "this node was taken for lost before the job began: {why}"
             ))),
             (Order::Finish(report), _) => self.finish(*report),
-            (Order::Number(_) | Order::Plan(_) | Order::Ranks(_), _) => {
+            (Order::Plan(_) | Order::Ranks(_), _) => {
                 self.lose_coordinator("it sent an order that does not fit this node".into(), now)
             }
         }
     }
 
-    fn take_plan(&mut self, mut plan: Plan, now: Moment) {
-        plan.node = self.settings.greeting.node.unwrap_or(u32::MAX);
-        if plan.ranks().len() != self.settings.greeting.ranks as usize {
+    fn take_plan(&mut self, plan: Plan, now: Moment) {
+        if !plan.layout.is_in_order() || plan.ranks().len() != self.settings.greeting.ranks as usize
+        {
             return self.lose_coordinator("it sent a plan that does not fit this node".into(), now);
         }
         if plan.layout.node_count() > 1 {
@@ -293,14 +313,13 @@ impl Agent {
     /// From here on the node runs a policy of its own, to which every other node is out of reach.
     fn go_alone(&mut self, culprit: u32, why: String, last_heard: Moment, now: Moment) {
         let Some(plan) = &self.plan else { return };
-        let policy = Policy::alone(
-            plan.layout.clone(),
-            plan.node,
-            Loss { node: 0, culprit, why, last_heard },
-            now,
-        );
+        let loss = Loss { node: 0, culprit, why, last_heard };
+        let summary = loss.summary(&plan.layout);
+        let policy = Policy::alone(plan.layout.clone(), plan.node, loss, now);
         self.phase = Phase::Alone(Box::new(policy));
         self.actions.push_back(Action::Close);
+        self.decide_alone(now);
+        self.actions.push_back(Action::LoseStore(summary));
         if let Some(signal) = self.interrupted {
             self.tell(Note::Interrupted { signal }, now);
         }
@@ -314,7 +333,9 @@ impl Agent {
             policy.advance(now);
             match policy.next_action() {
                 Some(policy::Action::Ranks(order)) => self.command(order),
-                Some(policy::Action::Announce(text)) => self.obey(Order::Announce(text), now),
+                Some(policy::Action::Announce(text) | policy::Action::Remark { text, .. }) => {
+                    self.obey(Order::Announce(text), now)
+                }
                 Some(policy::Action::Finish(report)) => self.finish(*report),
                 Some(policy::Action::StartAll { .. } | policy::Action::Settle { .. }) => {}
                 None => break,

@@ -15,6 +15,10 @@ use crate::launcher::status::Snapshot;
 /// What a launcher says of itself in the handshake.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Greeting {
+    /// Random, and the same in each of its calls. So a later call takes over the link of an earlier.
+    pub identity: String,
+    /// It has been welcomed before, and calls only to go on.
+    pub is_returning: bool,
     pub node: Option<u32>,
     /// If another has that number already.
     pub may_be_renumbered: bool,
@@ -24,6 +28,8 @@ pub struct Greeting {
     pub role: String,
     pub pid: u32,
     pub run_id: Option<String>,
+    /// It writes a report with every rank in it, and so must be told of them all.
+    pub writes_report: bool,
 }
 
 impl fmt::Display for Greeting {
@@ -42,8 +48,6 @@ pub struct Welcome {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     Heartbeat,
-    /// It comes just before the plan, which can then be the same bytes for all.
-    Number(u32),
     Plan(Plan),
     Ranks(RankOrder),
     Announce(String),
@@ -57,8 +61,9 @@ pub enum Order {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub layout: Layout,
-    #[serde(skip)]
     pub node: u32,
+    /// How many ranks have this node's role: on the nodes before it, and in all.
+    pub ranks_in_role: (u32, u32),
     pub run_id: String,
     /// The ranks' token is made from this, and from the launchers' token if they have one.
     pub seed: String,
@@ -107,10 +112,12 @@ impl RankOrder {
     }
 }
 
-/// One attempt's stores, on the coordinator's host.
+/// One attempt's stores.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     pub number: u32,
+    /// On node 0. The other nodes' ranks get their relay's.
+    #[serde(skip)]
     pub store_port: u16,
     pub master_port: u16,
     pub torch_store: bool,
@@ -152,13 +159,17 @@ impl RankEvent {
     }
 }
 
-/// What comes in on a connection.
+/// What comes in on a link.
 #[derive(Clone, Debug)]
 pub enum Incoming<M> {
     /// With a reading of the sender's clock.
     Message(M, Moment),
     /// Part of a long message, which is a sign of life too.
     Bytes,
+    /// The link has a connection, for the first time or again.
+    Connected,
+    /// It has none. An orderly close is most likely that of a process that has died.
+    Broken { why: String, was_closed: bool },
     /// With the reason. Nothing follows.
     Closed(String),
 }

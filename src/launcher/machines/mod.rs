@@ -7,8 +7,9 @@ pub mod ending;
 pub mod message;
 mod peer;
 pub mod policy;
+pub mod sequence;
 pub mod settings;
-mod timers;
+pub mod timers;
 
 use std::time::Duration;
 
@@ -90,7 +91,7 @@ impl Node {
                 }
                 Some(action) => return Some(Action::Agent(action)),
                 None => match coordinator.next_action()? {
-                    coordinator::Action::Welcome(LOCAL, welcome) => {
+                    coordinator::Action::Welcome { link: LOCAL, welcome, .. } => {
                         self.agent.handle(agent::Event::Welcomed(welcome), now)
                     }
                     coordinator::Action::Send(mut to, order) => {

@@ -1,18 +1,26 @@
-//! The other end of a connection: whether it is alive, and how its clock stands to ours.
+//! The other end of a link: whether it is alive, and how its clock stands to ours.
 
 use std::time::Duration;
 
 use super::Moment;
 use super::message::Incoming;
-use super::timers::Countdown;
+use super::timers::{Countdown, interval_for};
 use crate::units::show_duration;
 
 /// Two clocks may drift apart by one part in this many.
 const DRIFT: i128 = 10_000;
 
+/// A live peer whose connection something else has closed is back within this time.
+const TIME_TO_RETURN: Duration = Duration::from_millis(500);
+
 pub struct Peer {
     /// `None` for a peer in this process.
+    pub timeout: Option<Duration>,
     silence: Option<Countdown>,
+    /// Why the link has no connection.
+    pub broken: Option<String>,
+    /// When it is lost, if its connection was closed in good order.
+    pub lost_at: Option<Moment>,
     pub last_heard: Moment,
     /// Our clock minus the peer's in ns, and the peer's reading at the time. It is the least seen,
     /// since a message is only ever late.
@@ -21,14 +29,23 @@ pub struct Peer {
 
 impl Peer {
     pub fn new(timeout: Option<Duration>, now: Moment) -> Self {
-        let silence = timeout.map(|timeout| Countdown::new(timeout, now));
-        Self { silence, last_heard: now, lead: None }
+        let silence = timeout.map(|timeout| Countdown::new(patience(timeout), now));
+        Self { timeout, silence, broken: None, lost_at: None, last_heard: now, lead: None }
     }
 
     /// The error says why the peer is lost.
     pub fn receive<M>(&mut self, incoming: Incoming<M>, now: Moment) -> Result<Option<M>, String> {
         let message = match incoming {
             Incoming::Closed(why) => return Err(why),
+            Incoming::Broken { why, was_closed } => {
+                self.broken = Some(why);
+                self.lost_at = was_closed.then_some(now + TIME_TO_RETURN);
+                return Ok(None);
+            }
+            Incoming::Connected => {
+                (self.broken, self.lost_at) = (None, None);
+                None
+            }
             Incoming::Bytes => None,
             Incoming::Message(message, sent_at) => {
                 let seen = nanos(now) - nanos(sent_at);
@@ -42,13 +59,30 @@ impl Peer {
         Ok(message)
     }
 
-    /// Call it with each heartbeat that is sent. The error says why the peer is lost.
+    /// Call it with each heartbeat that is sent, and at `lost_at`. The error says why the peer is lost.
     pub fn check(&mut self, now: Moment) -> Result<(), String> {
-        let Some(silence) = &mut self.silence else { return Ok(()) };
-        match silence.has_expired(now) {
-            true => Err(format!("nothing was heard from it for {}", show_duration(silence.length))),
-            false => Ok(()),
+        let is_silent = self.silence.as_mut().is_some_and(|silence| silence.has_expired(now));
+        let silence = || {
+            format!(
+                "nothing was heard from it for {}",
+                show_duration(self.timeout.unwrap_or_default())
+            )
+        };
+        match (&self.broken, self.lost_at) {
+            (Some(why), Some(due)) if due <= now => Err(why.clone()),
+            (Some(why), _) if is_silent => {
+                Err(format!("{}, and its connection broke: {why}", silence()))
+            }
+            _ if is_silent => Err(silence()),
+            _ => Ok(()),
         }
+    }
+
+    /// Whether it has missed a heartbeat, by the latest `check`.
+    pub fn is_overdue(&self) -> bool {
+        let is_late =
+            |(silence, timeout): (&Countdown, _)| silence.spent() >= interval_for(timeout) * 3 / 2;
+        self.broken.is_some() || self.silence.as_ref().zip(self.timeout).is_some_and(is_late)
     }
 
     /// When the latest message was sent, on our clock.
@@ -61,6 +95,12 @@ impl Peer {
         let ours = nanos(theirs) + self.lead.map_or(0, |(lead, _)| lead);
         Moment::from_nanos(ours.clamp(0, u64::MAX.into()) as u64)
     }
+}
+
+/// An outage as long as the timeout is borne. The silence begins up to a heartbeat before it, and
+/// ends up to a call after it.
+pub fn patience(timeout: Duration) -> Duration {
+    timeout.saturating_add(interval_for(timeout) * 2)
 }
 
 fn nanos(moment: Moment) -> i128 {
@@ -86,9 +126,9 @@ mod tests {
     #[test]
     fn only_silence_that_we_were_there_to_hear_counts() {
         let mut peer = Peer::new(Some(SECOND * 5), Moment::ZERO);
-        for second in [1, 3600, 3601, 3602] {
+        for second in [1, 3600, 3601, 3602, 3603, 3604] {
             assert_eq!(peer.check(SECOND * second), Ok(()));
         }
-        assert_eq!(peer.check(SECOND * 3603).unwrap_err(), "nothing was heard from it for 5 s");
+        assert_eq!(peer.check(SECOND * 3605).unwrap_err(), "nothing was heard from it for 5 s");
     }
 }

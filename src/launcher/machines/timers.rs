@@ -9,6 +9,11 @@ pub fn interval_for(length: Duration) -> Duration {
     (length / 5).min(Duration::from_secs(1))
 }
 
+/// For one call's handshake. An outage may catch it, and then another call must still be in time.
+pub fn handshake_time(node_timeout: Duration) -> Duration {
+    (node_timeout / 4).clamp(Duration::from_millis(500), Duration::from_secs(5))
+}
+
 /// A timeout that counts only the time during which this process ran. It is looked at every
 /// interval, so a longer gap means that we were suspended, and is charged as one interval.
 pub struct Countdown {
@@ -24,6 +29,10 @@ impl Countdown {
 
     pub fn next_timer(&self) -> Moment {
         self.looked_at + interval_for(self.length).min(self.left)
+    }
+
+    pub fn spent(&self) -> Duration {
+        self.length - self.left
     }
 
     pub fn has_expired(&mut self, now: Moment) -> bool {

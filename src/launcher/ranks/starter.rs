@@ -35,14 +35,13 @@ struct Batch {
 pub struct Starter {
     pub shared: Arc<Shared>,
     pub plan: Plan,
-    /// As this node reaches it, zone and all. The port means nothing.
-    coordinator: SocketAddr,
+    /// This node's address, zone and all. The port means nothing.
+    store: SocketAddr,
     /// What `MASTER_ADDR` says.
     master_addr: String,
     pub token: Token,
     defaults: Vec<(&'static str, String)>,
     cpu_shares: Vec<Vec<usize>>,
-    ranks_in_role: (u32, u32),
     logs: LogFolder,
 }
 
@@ -50,7 +49,7 @@ impl Starter {
     pub fn new(
         shared: Arc<Shared>,
         plan: Plan,
-        coordinator: SocketAddr,
+        store: SocketAddr,
         master_addr: String,
         token: Token,
     ) -> Result<Self> {
@@ -58,22 +57,11 @@ impl Starter {
         let defaults = if config.owns_process { defaults(config.ranks) } else { Vec::new() };
         let cpu_shares =
             if config.bind_cpus { hardware::cpu_shares(config.ranks)? } else { Vec::new() };
-        let ranks_in_role = plan.layout.ranks_in_role(plan.node);
         let logs = LogFolder::create(config, &plan.run_id)?;
         if let (LogFolder::Torchrun(path), None) = (&logs, &config.log_dir) {
             shared.announce(&format!("the logs are in {}", quoted_path(path)));
         }
-        Ok(Self {
-            shared,
-            plan,
-            coordinator,
-            master_addr,
-            token,
-            defaults,
-            cpu_shares,
-            ranks_in_role,
-            logs,
-        })
+        Ok(Self { shared, plan, store, master_addr, token, defaults, cpu_shares, logs })
     }
 
     /// Starts these ranks, with their restarts, until one fails. Once the receiver is dropped, those
@@ -172,7 +160,8 @@ impl Starter {
     fn set_variables(&self, command: &mut Command, attempt: &Attempt, source: Source) {
         let Source { rank, local_rank, world_size, restarts, .. } = source;
         let Plan { layout, node, run_id, .. } = &self.plan;
-        let (config, (before_in_role, all_in_role)) = (&self.shared.config, self.ranks_in_role);
+        let (config, (before_in_role, all_in_role)) =
+            (&self.shared.config, self.plan.ranks_in_role);
         let numbers: [(&[&str], u32); 12] = [
             (&[names::RANK, "RANK"], rank),
             (&[names::WORLD_SIZE, "WORLD_SIZE"], world_size),
@@ -195,7 +184,7 @@ impl Starter {
         if let Some(device) = config.devices.get(local_rank as usize) {
             command.env("LOCAL_RANK", "0").env("CUDA_VISIBLE_DEVICES", device);
         }
-        let mut store = self.coordinator;
+        let mut store = self.store;
         store.set_port(attempt.store_port);
         let store = store.to_string();
         // Any other inherited value is an outer job's, but a Redis server is the user's choice.

@@ -8,11 +8,11 @@ use crate::launcher::report::{Cause, CauseKind, JobResult, Report};
 
 impl World {
     fn harmed(&self, node: usize, how: impl Fn(Fault) -> bool) -> bool {
-        self.harms.iter().any(|harm| harm.node == node && how(harm.fault))
+        self.hosts[node].harms.iter().any(|fault| how(*fault))
     }
 
     fn any_harm(&self, how: impl Fn(Fault) -> bool) -> bool {
-        self.harms.iter().any(|harm| how(harm.fault))
+        self.harms.iter().any(|fault| how(*fault))
     }
 
     fn hears_coordinator(&self, node: usize) -> bool {
@@ -29,19 +29,19 @@ impl World {
         let Scenario { faults, rules, work, node_timeout, .. } = &self.scenario;
         let last =
             faults.iter().map(|it| if let When::At(at) = it.when { at } else { Duration::ZERO });
-        let on = |node| {
-            faults.iter().filter(|it| it.node == node).map(|it| it.fault.length()).sum::<Duration>()
-        };
-        let lengths = (0..self.hosts.len()).map(on).max().unwrap_or_default() * 2;
+        let mut by_node = vec![Duration::ZERO; self.hosts.len()];
+        faults.iter().for_each(|it| by_node[it.node] += it.fault.length());
+        let lengths = by_node.into_iter().max().unwrap_or_default() * 2;
         let attempts = (*work + rules.grace + SECOND * 6) * (rules.max_restarts + 1);
         let meeting =
             if self.hosts.iter().all(|host| host.has_plan) { Duration::ZERO } else { JOIN_TIMEOUT };
-        last.max().unwrap_or_default() + lengths + attempts + *node_timeout * 3 + meeting
+        last.max().unwrap_or_default() + lengths + attempts + *node_timeout * 4 + meeting
     }
 
     pub fn check_may_start(&self, rank: u32, attempt: u32) {
-        let mut live = self.processes.iter();
-        let other = live.find(|(other, process)| **other == rank || process.attempt != attempt);
+        // All that are alive passed this check, so any one stands for their attempt.
+        let older = self.processes.first_key_value().filter(|(_, it)| it.attempt != attempt);
+        let other = self.processes.get_key_value(&rank).or(older);
         assert!(
             other.is_none(),
             "no rank runs twice: {rank} of attempt {attempt} beside {other:?}"
@@ -60,14 +60,16 @@ impl World {
     }
 
     pub fn check_the_end(&self) {
+        let latest_end = self.latest_end();
         for (node, host) in self.hosts.iter().enumerate().filter(|(_, host)| !host.has_crashed) {
             let Some(report) = &host.report else { panic!("the job ends: node {node} never does") };
-            assert!(host.ended_at <= self.latest_end(), "the job ends: node {node} is late");
-            let has_joined = host.connection.is_some_and(|id| self.connections[id].is_welcomed);
-            if self.hears_coordinator(node) && has_joined && !self.has_left(node) {
+            assert!(host.ended_at <= latest_end, "the job ends: node {node} is late");
+            if self.hears_coordinator(node) && host.was_welcomed && !self.has_left(node) {
+                let is_whole = self.scenario.report_writers.contains(&node);
                 let first = self.hosts[0].report.as_ref();
+                let first = first.map(|it| if is_whole { it.clone() } else { it.summary() });
                 assert!(
-                    Some(report) == first,
+                    Some(report) == first.as_ref(),
                     "all agree: node {node} has {report:?}, not {first:?}"
                 );
             }
@@ -89,7 +91,9 @@ impl World {
                 true
             }
             // Nobody can tell which end of a broken connection is at fault.
-            CauseKind::NodeLost if self.any_harm(Fault::breaks_a_link) || self.lost_a_farewell => {
+            CauseKind::NodeLost
+                if self.any_harm(Fault::breaks_a_link) || self.farewells_unread > 0 =>
+            {
                 node == 0 || !self.hears_coordinator(node)
             }
             CauseKind::NodeLost => self.was_hurried && node == 0,

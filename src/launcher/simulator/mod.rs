@@ -5,6 +5,7 @@
 mod invariants;
 mod network;
 mod ranks;
+mod scale;
 mod scenario;
 mod stores;
 mod world;
@@ -117,6 +118,35 @@ fn an_outage_as_the_job_ends_only_delays_the_report() {
         assert!(
             all_succeed(&world) && has_said(&world, 0, "waiting for node 1 to take the report")
         );
+    }
+}
+
+#[test]
+fn an_outage_as_long_as_the_timeout_costs_nothing() {
+    let outage = Fault::Partition { length: SECOND * 10, up: true, down: true };
+    for (node, is_reset) in [(0, false), (1, false), (1, true)] {
+        let add = |job: &mut Scenario| {
+            job.rules.progress_timeout = Some(SECOND * 5);
+            if is_reset {
+                job.add(When::At(SECOND * 5), node, Fault::Cut { was_closed: false }, true);
+            }
+            job.add(When::At(SECOND * 5), node, outage, true);
+        };
+        assert!(jobs_with(add).all(|world| all_succeed(&world)));
+    }
+}
+
+#[test]
+fn a_closed_connection_loses_a_node_only_if_it_is_dead() {
+    let cut = Fault::Cut { was_closed: true };
+    for node in [0, 1] {
+        let mut jobs = jobs_with(|job| job.add(When::At(SECOND * 5), node, cut, true));
+        assert!(jobs.all(|world| all_succeed(&world)));
+        let crash = Fault::Crash { closes_sockets: true };
+        for world in jobs_with(|job| job.add(When::At(SECOND * 5), node, crash, false)) {
+            let grace = world.scenario.rules.grace;
+            assert!(world.hosts.iter().all(|host| host.ended_at < SECOND * 7 + grace));
+        }
     }
 }
 

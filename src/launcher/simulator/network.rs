@@ -1,34 +1,53 @@
-//! Connections as TCP gives them: in order, late, and held up for as long as a partition lasts.
+//! Connections as TCP gives them: in order, late, and held up by a partition for up to twice its
+//! length. And the links over them, as the driver keeps them.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use super::scenario::{SECOND, up_to};
 use super::world::{Step, World};
 use crate::launcher::machines::message::{Greeting, Incoming, Note, Order, Welcome};
+use crate::launcher::machines::sequence::Sequence;
+use crate::launcher::machines::timers::{handshake_time, interval_for};
 use crate::launcher::machines::{Event, agent, coordinator};
 use crate::{Error, Kind};
 
-#[derive(Debug)]
-pub enum Packet {
-    Greeting(Greeting),
-    Welcome(Welcome),
-    Refusal(Error),
+#[derive(Clone, Debug)]
+pub enum Payload {
     Note(Incoming<Note>),
     Order(Incoming<Order>),
 }
 
-impl Packet {
-    pub fn is_a_farewell(&self) -> bool {
+impl Payload {
+    /// News of the link itself, which is the same in both directions.
+    fn of(direction: usize, news: Incoming<Infallible>) -> Self {
+        fn of_type<M>(news: Incoming<Infallible>) -> Incoming<M> {
+            match news {
+                Incoming::Bytes => Incoming::Bytes,
+                Incoming::Connected => Incoming::Connected,
+                Incoming::Broken { why, was_closed } => Incoming::Broken { why, was_closed },
+                Incoming::Closed(why) => Incoming::Closed(why),
+            }
+        }
+        if direction == UP { Self::Note(of_type(news)) } else { Self::Order(of_type(news)) }
+    }
+
+    fn is_a_farewell(&self) -> bool {
         matches!(
             self,
             Self::Note(Incoming::Message(Note::GivingUp, _))
                 | Self::Order(Incoming::Message(Order::Excluded(_), _))
         )
     }
+}
 
-    fn is_the_end(&self) -> bool {
-        matches!(self, Self::Note(Incoming::Closed(_)) | Self::Order(Incoming::Closed(_)))
-    }
+#[derive(Debug)]
+pub enum Packet {
+    Greeting(Greeting),
+    Welcome(Welcome),
+    Refusal(Error),
+    Frame { number: u64, received: u64, payload: Payload },
+    End { was_closed: bool },
 }
 
 /// One direction of a connection.
@@ -36,16 +55,26 @@ impl Packet {
 pub struct Direction {
     last_arrival: Duration,
     /// The sender has closed its end.
-    pub is_closed: bool,
+    is_closed: bool,
+    /// What is on its way is lost.
+    is_cut: bool,
 }
 
 /// Between node 0 and `node`. Its index is its id.
 #[derive(Default)]
 pub struct Connection {
     pub node: usize,
-    pub is_welcomed: bool,
+    /// The link that node 0 has taken it for.
+    link: usize,
     /// To node 0, and from it.
-    pub directions: [Direction; 2],
+    directions: [Direction; 2],
+}
+
+/// One end of a link.
+#[derive(Default)]
+pub struct LinkEnd {
+    connection: Option<usize>,
+    sequence: Sequence<Payload>,
 }
 
 pub const UP: usize = 0;
@@ -60,35 +89,62 @@ pub struct InFlight {
     pub packet: Packet,
 }
 
-impl Direction {
-    pub fn arrival(&mut self, now: Duration, delay: Duration, blocked_until: Duration) -> Duration {
-        self.last_arrival = self.last_arrival.max(now.max(blocked_until) + delay);
-        self.last_arrival
-    }
-}
-
 impl World {
-    pub fn connections_of(&self, node: usize) -> Vec<usize> {
-        let all = 1..self.connections.len();
-        all.filter(|id| node == 0 || self.connections[*id].node == node).collect()
+    /// An agent's end sends up, and is known by its node. Node 0's send down.
+    fn end_of(&mut self, link: usize, direction: usize) -> Option<&mut LinkEnd> {
+        self.links.get_mut(&(direction, link))
+    }
+
+    /// Each with its direction.
+    pub fn links_of(&self, node: usize) -> Vec<(usize, usize)> {
+        let keys = if node == 0 { (DOWN, 0)..=(DOWN, usize::MAX) } else { (UP, node)..=(UP, node) };
+        self.links.range(keys).map(|(key, _)| *key).collect()
+    }
+
+    fn blocked_until(&self, node: usize, direction: usize) -> Duration {
+        self.hosts[0].blocked_until[direction].max(self.hosts[node].blocked_until[direction])
+    }
+
+    pub fn is_cut_off(&self, node: usize) -> bool {
+        node > 0
+            && [UP, DOWN].iter().any(|direction| self.blocked_until(node, *direction) > self.now)
     }
 
     pub fn call(&mut self, node: usize) {
+        let timeout = self.scenario.node_timeout;
+        if self.hosts[node].has_hung_up {
+            return;
+        }
+        if self.is_cut_off(node) {
+            return self.after(interval_for(timeout), node, Step::Call);
+        }
         let id = self.connections.len();
         self.connections.push(Connection { node, ..Connection::default() });
-        self.hosts[node].connection = Some(id);
-        self.send(id, UP, Packet::Greeting(self.greeting(node)));
+        self.hosts[node].call = Some(id);
+        let is_returning = self.hosts[node].was_welcomed;
+        self.transmit(id, UP, Packet::Greeting(Greeting { is_returning, ..self.greeting(node) }));
+        self.after(handshake_time(timeout), node, Step::GiveUpCall(id));
     }
 
-    pub fn send(&mut self, connection: usize, direction: usize, packet: Packet) {
-        let delay = up_to(&mut self.rng, self.scenario.longest_delay);
-        let Connection { node, directions, .. } = &mut self.connections[connection];
-        let blocked_until = [0, *node].map(|end| self.hosts[end].blocked_until[direction]);
-        let blocked_until = blocked_until[0].max(blocked_until[1]);
-        if !directions[direction].is_closed {
-            let time = directions[direction].arrival(self.now, delay, blocked_until) - self.now;
-            let to = if direction == UP { 0 } else { *node };
-            let was_held = blocked_until > self.now && !packet.is_the_end();
+    pub fn give_up_call(&mut self, node: usize, call: usize) {
+        if self.hosts[node].call.take_if(|it| *it == call).is_some() {
+            self.close(call, UP, false);
+            let pause = up_to(&mut self.rng, SECOND / 5);
+            self.after(pause, node, Step::Call);
+        }
+    }
+
+    pub fn transmit(&mut self, connection: usize, direction: usize, packet: Packet) {
+        let node = self.connections[connection].node;
+        let blocked_for = [direction, 1 - direction].map(|it| self.blocked_until(node, it));
+        let blocked_for = blocked_for.map(|until| until.saturating_sub(self.now));
+        let back_off = up_to(&mut self.rng, blocked_for[0].min(blocked_for[1]));
+        let time = blocked_for[0] + back_off + up_to(&mut self.rng, self.scenario.longest_delay);
+        let way = &mut self.connections[connection].directions[direction];
+        if !way.is_closed {
+            way.last_arrival = way.last_arrival.max(self.now + time);
+            let (time, to) = (way.last_arrival - self.now, if direction == UP { 0 } else { node });
+            let was_held = !blocked_for[0].is_zero() && !matches!(packet, Packet::End { .. });
             self.after(
                 time,
                 to,
@@ -97,42 +153,123 @@ impl World {
         }
     }
 
-    pub fn close(&mut self, connection: usize, direction: usize) {
-        let why = "the connection closed".to_owned();
-        let end = match direction {
-            UP => Packet::Note(Incoming::Closed(why)),
-            _ => Packet::Order(Incoming::Closed(why)),
-        };
-        self.send(connection, direction, end);
+    fn close(&mut self, connection: usize, direction: usize, was_closed: bool) {
+        self.transmit(connection, direction, Packet::End { was_closed });
         self.connections[connection].directions[direction].is_closed = true;
     }
 
-    pub fn is_dropped(&self, it: &InFlight) -> bool {
-        it.was_held && self.connections[it.connection].directions[it.direction].is_closed
+    /// Something on the way ends the connection for both.
+    pub fn cut(&mut self, link: usize, direction: usize, was_closed: bool) {
+        let Some(id) = self.end_of(link, direction).and_then(|end| end.connection) else { return };
+        self.connections[id].directions.iter_mut().for_each(|way| way.is_cut = true);
+        [UP, DOWN].into_iter().for_each(|direction| self.close(id, direction, was_closed));
     }
 
-    pub fn receive(&mut self, node: usize, InFlight { connection, packet, .. }: InFlight) {
-        use {agent::Event as A, coordinator::Event as C};
-        let id = connection as coordinator::ConnectionId;
-        let is_current = self.hosts[node].connection == Some(connection);
-        let is_welcomed = &mut self.connections[connection].is_welcomed;
-        let event = match packet {
-            Packet::Greeting(greeting) => Event::Coordinator(C::Greeted(id, greeting)),
-            Packet::Note(note) => Event::Coordinator(C::Arrived(id, note)),
-            _ if !is_current => return,
-            Packet::Welcome(welcome) => {
-                *is_welcomed = true;
-                Event::Agent(A::Welcomed(welcome))
+    pub fn send(&mut self, link: usize, direction: usize, payload: Payload) {
+        self.farewells_unread += i32::from(payload.is_a_farewell());
+        let Some(LinkEnd { connection, sequence }) = self.end_of(link, direction) else { return };
+        let (number, received) = (sequence.next_number(), sequence.received);
+        sequence.push(payload.clone());
+        if let Some(id) = *connection {
+            self.transmit(id, direction, Packet::Frame { number, received, payload });
+        }
+    }
+
+    /// With no goodbye if its process was killed.
+    pub fn end_link(&mut self, link: usize, direction: usize, says_goodbye: bool) {
+        if says_goodbye {
+            self.send(
+                link,
+                direction,
+                Payload::of(direction, Incoming::Closed("it has ended".to_owned())),
+            );
+        }
+        let end = self.links.remove(&(direction, link));
+        end.and_then(|end| end.connection).inspect(|id| self.close(*id, direction, true));
+    }
+
+    pub fn hang_up(&mut self, node: usize, says_goodbye: bool) {
+        self.hosts[node].has_hung_up = true;
+        self.hosts[node].call.inspect(|call| self.give_up_call(node, *call));
+        self.end_link(node, UP, says_goodbye);
+    }
+
+    pub fn welcome(&mut self, call: usize, link: usize, welcome: Welcome) {
+        if call == link || !self.connections[call].directions[UP].is_closed {
+            self.connections[call].link = link;
+            self.transmit(call, DOWN, Packet::Welcome(welcome));
+            self.connect(link, DOWN, call);
+        }
+    }
+
+    fn connect(&mut self, link: usize, direction: usize, id: usize) {
+        let end = self.links.entry((direction, link)).or_default();
+        let (old, received) = (end.connection.replace(id), end.sequence.received);
+        let repeats: Vec<_> =
+            end.sequence.to_repeat().map(|(number, it)| (number, it.clone())).collect();
+        old.inspect(|old| self.close(*old, direction, false));
+        for (number, payload) in repeats {
+            self.transmit(id, direction, Packet::Frame { number, received, payload });
+        }
+        self.deliver(link, Payload::of(1 - direction, Incoming::Connected));
+    }
+
+    pub fn is_dropped(&mut self, it: &InFlight) -> bool {
+        let way = &mut self.connections[it.connection].directions[it.direction];
+        way.is_cut |= it.was_held && way.is_closed;
+        way.is_cut && !matches!(it.packet, Packet::End { .. })
+    }
+
+    pub fn receive(
+        &mut self,
+        node: usize,
+        InFlight { connection, direction, packet, .. }: InFlight,
+    ) {
+        let link = if direction == UP { self.connections[connection].link } else { node };
+        let is_call = direction == DOWN && self.hosts[node].call == Some(connection);
+        let end = self.end_of(link, 1 - direction).filter(|end| end.connection == Some(connection));
+        match (packet, end) {
+            (Packet::Greeting(greeting), _) => {
+                let event = coordinator::Event::Greeted(connection as u64, greeting);
+                self.drive(0, Some(Event::Coordinator(event)))
             }
-            Packet::Order(order) if *is_welcomed => Event::Agent(A::Arrived(order)),
-            Packet::Order(_) | Packet::Refusal(_) => {
+            (Packet::Welcome(welcome), _) if is_call => {
+                (self.hosts[node].call, self.hosts[node].was_welcomed) = (None, true);
+                self.connect(node, UP, connection);
+                self.tell_agent(node, agent::Event::Welcomed(welcome))
+            }
+            (packet, _) if is_call => {
+                self.give_up_call(node, connection);
                 let is_final =
                     matches!(packet, Packet::Refusal(it) if it.kind != Kind::Unreachable);
-                self.hosts[node].connection = None;
-                self.after(SECOND / 2, node, Step::Call);
-                Event::Agent(A::CallFailed { why: "refused".to_owned(), is_final })
+                self.tell_agent(
+                    node,
+                    agent::Event::CallFailed { why: "refused".to_owned(), is_final },
+                )
             }
-        };
-        self.drive(node, Some(event));
+            (Packet::Frame { number, received, payload }, Some(end)) => {
+                if end.sequence.accept(number, received).expect("no message is lost") {
+                    self.farewells_unread -= i32::from(payload.is_a_farewell());
+                    self.deliver(link, payload)
+                }
+            }
+            (Packet::End { was_closed }, Some(end)) => {
+                end.connection = None;
+                self.close(connection, 1 - direction, false);
+                let broken = Incoming::Broken { why: "it broke".to_owned(), was_closed };
+                self.deliver(link, Payload::of(direction, broken))
+            }
+            _ => {}
+        }
+    }
+
+    fn deliver(&mut self, link: usize, payload: Payload) {
+        match payload {
+            Payload::Order(order) => self.tell_agent(link, agent::Event::Arrived(order)),
+            Payload::Note(note) => {
+                let event = coordinator::Event::Arrived(link as u64, note);
+                self.drive(0, Some(Event::Coordinator(event)))
+            }
+        }
     }
 }

@@ -31,8 +31,10 @@ pub enum Fault {
         up: bool,
         down: bool,
     },
-    /// Both ends see the connection break.
-    Cut,
+    /// Both ends see the connection reset, or closed as if the other had died.
+    Cut {
+        was_closed: bool,
+    },
     Crash {
         closes_sockets: bool,
     },
@@ -55,7 +57,7 @@ impl Fault {
     }
 
     pub fn breaks_a_link(self) -> bool {
-        matches!(self, Self::Partition { .. } | Self::Cut)
+        matches!(self, Self::Partition { .. } | Self::Cut { .. })
     }
 
     pub fn silences(self) -> bool {
@@ -99,6 +101,9 @@ pub struct Scenario {
     /// How long a rank takes to succeed.
     pub work: Duration,
     pub faults: Vec<Planned>,
+    /// The nodes that have `--report`.
+    pub report_writers: Vec<usize>,
+    pub is_measured: bool,
 }
 
 pub fn up_to(rng: &mut Rng, most: Duration) -> Duration {
@@ -126,6 +131,8 @@ impl Scenario {
             longest_delay: Duration::from_micros([50, 2_000, 50_000][rng.usize(..3)]),
             work: SECOND + up_to(&mut rng, SECOND * 15),
             faults: Vec::new(),
+            report_writers: vec![0, 1 + rng.usize(..nodes - 1)],
+            is_measured: false,
         }
     }
 
@@ -147,7 +154,7 @@ impl Scenario {
             let (brief, long) = (up_to(rng, allowance), timeout / 2 + up_to(rng, timeout * 3));
             let (up, down) = [(true, true), (true, false), (false, true)][rng.usize(..3)];
             let partition = |length| Fault::Partition { length, up, down };
-            let (fault, is_harmless) = match rng.u32(..18) {
+            let (fault, is_harmless) = match rng.u32(..19) {
                 0 | 1 => (partition(brief), true),
                 2 => (Fault::Pause(brief), true),
                 3 | 4 if allowance >= timeout / 4 => {
@@ -158,7 +165,8 @@ impl Scenario {
                 5 => (Fault::SlowExec(Some(up_to(rng, SECOND * 9))), true),
                 6 => (partition(long), false),
                 7 => (Fault::Pause(long), false),
-                8 => (Fault::Cut, false),
+                8 if rng.bool() => (Fault::Cut { was_closed: true }, false),
+                8 | 13 => (Fault::Cut { was_closed: false }, true),
                 9 => (Fault::Crash { closes_sockets: rng.bool() }, false),
                 10 => {
                     let signal = [libc::SIGINT, libc::SIGTERM, libc::SIGKILL][rng.usize(..3)];

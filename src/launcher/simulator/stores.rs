@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::scenario::{Fault, Hit, SECOND, up_to};
 use super::world::{Step, World};
-use crate::launcher::machines::coordinator::{Event, StoreCommand, StoreEvent};
+use crate::launcher::machines::coordinator::{Event, StoreCommand, StoreEvent, Told};
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::Attempt;
 use crate::launcher::machines::policy::Accusation;
@@ -14,7 +14,7 @@ use crate::store::{JobStatus, MemberState, MemberStatus};
 impl World {
     fn store_says(&mut self, event: StoreEvent) {
         let longest = if self.rng.u32(..50) == 0 { SECOND / 5 } else { SECOND / 1000 };
-        let at = self.store_busy_until.max(self.now) + up_to(&mut self.rng, longest);
+        let at = self.store_busy_until.max(self.now + up_to(&mut self.rng, longest));
         self.store_busy_until = at;
         self.after(at - self.now, 0, Step::Coordinator(Event::Store(event)));
     }
@@ -25,7 +25,7 @@ impl World {
             StoreCommand::Settle { rank, lost: Some(_) } => return self.accuse(rank, Hit::Freeze),
             StoreCommand::Settle { .. } => return,
             StoreCommand::Start { .. }
-                if self.harms.iter().any(|it| matches!(it.fault, Fault::StoreFails)) =>
+                if self.harms.iter().any(|it| matches!(it, Fault::StoreFails)) =>
             {
                 StoreEvent::Started(Err("the store cannot start".to_owned()))
             }
@@ -34,9 +34,11 @@ impl World {
                 StoreEvent::Started(Ok(Attempt { number: attempt, ..Attempt::default() }))
             }
             StoreCommand::Replace { .. } => StoreEvent::Replaced,
-            StoreCommand::Examine { rank, failed } => {
-                let told = self.told.get(&rank).filter(|_| failed);
-                StoreEvent::Told { of: told.map(|it| it.0), during: told.map(|it| it.1..it.1) }
+            StoreCommand::Examine { failed } => {
+                let told = |rank| {
+                    self.told.get(&rank).map(|&(of, at)| (rank, Told { of, during: at..at }))
+                };
+                StoreEvent::Told(failed.into_iter().filter_map(told).collect())
             }
             StoreCommand::Status => {
                 let members = (0..self.layout.world_size()).map(|rank| self.member(rank)).collect();
@@ -47,13 +49,17 @@ impl World {
     }
 
     /// A rank makes a step all the time, but not while it is paused, nor for a moment afterwards.
+    /// And none is heard of while its node is cut off.
     fn member(&self, rank: u32) -> MemberStatus {
         let Some(process) = self.processes.get(&rank) else {
             return MemberStatus { rank, state: MemberState::Left, ..MemberStatus::default() };
         };
-        let pause = &self.hosts[self.layout.node_of(rank) as usize].pause;
+        let node = self.layout.node_of(rank) as usize;
+        let pause = &self.hosts[node].pause;
         let paused_since = Some(pause.start).filter(|_| self.now < pause.end + SECOND / 10);
-        let idle = process.frozen_since.or(paused_since).map_or(Duration::ZERO, |at| self.now - at);
+        let cut_off_since = self.hosts[node].cut_off_since.filter(|_| self.is_cut_off(node));
+        let since = process.frozen_since.or(paused_since).or(cut_off_since);
+        let idle = since.map_or(Duration::ZERO, |at| self.now - at);
         let (state, idle_ms) = (MemberState::Connected, idle.as_millis() as u64);
         MemberStatus { rank, state, idle_ms, step: Some(1), ..MemberStatus::default() }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::network::{Connection, DOWN, InFlight, Packet, UP};
+use super::network::{Connection, DOWN, InFlight, LinkEnd, Packet, Payload, UP};
 use super::ranks::{Executor, Process};
 use super::scenario::{Fault, Hit, JOIN_TIMEOUT, Planned, SECOND, Scenario, When, up_to};
 use crate::Kind;
@@ -24,6 +24,7 @@ const END_OF_TIME: Duration = Duration::from_secs(3600);
 pub enum Step {
     Boot,
     Call,
+    GiveUpCall(usize),
     Timer,
     Resume,
     Fault(Planned),
@@ -42,9 +43,12 @@ pub struct Host {
     node: Option<Node>,
     clock_offset: Duration,
     timer: Option<Duration>,
-    /// To node 0.
-    pub connection: Option<usize>,
+    /// To node 0, and not answered yet.
+    pub call: Option<usize>,
+    pub was_welcomed: bool,
+    pub has_hung_up: bool,
     pub blocked_until: [Duration; 2],
+    pub cut_off_since: Option<Duration>,
     /// The latest.
     pub pause: Range<Duration>,
     /// What has come due during a pause.
@@ -52,9 +56,12 @@ pub struct Host {
     pub ranks: Executor,
     pub has_plan: bool,
     pub has_crashed: bool,
+    pub harms: Vec<Fault>,
     pub report: Option<Report>,
     pub ended_at: Duration,
     pub announced: Vec<String>,
+    /// The length of each order that it was sent, but for heartbeats. Only if the scenario asks.
+    pub order_lens: Vec<usize>,
 }
 
 pub struct World {
@@ -67,12 +74,14 @@ pub struct World {
     pub hosts: Vec<Host>,
     /// The first stands for the one inside node 0.
     pub connections: Vec<Connection>,
+    /// By the direction in which they send, and then by node or by id.
+    pub links: BTreeMap<(usize, usize), LinkEnd>,
     /// By rank, those that are alive.
     pub processes: BTreeMap<u32, Process>,
     pub last_pid: i32,
     pub store_busy_until: Duration,
     /// The faults that have happened and are not harmless.
-    pub harms: Vec<Planned>,
+    pub harms: Vec<Fault>,
     /// The pids of the ranks that were hit, with their nodes.
     pub hits: BTreeMap<i32, usize>,
     /// The ranks that the store has told of a loss: whose, and when.
@@ -80,8 +89,8 @@ pub struct World {
     /// A fault has met a running rank, so the job cannot succeed.
     pub is_doomed: bool,
     is_over: bool,
-    /// A partition, however brief, has kept a frozen node from learning why its peer left.
-    pub lost_a_farewell: bool,
+    /// A partition, however brief, can keep a frozen node from learning why its peer left.
+    pub farewells_unread: i32,
     /// Node 0 was told to end while the report was on its way.
     pub was_hurried: bool,
     is_traced: bool,
@@ -89,17 +98,16 @@ pub struct World {
 
 impl World {
     pub fn new(scenario: Scenario, is_traced: bool) -> Self {
-        let names = (0..).map(|node| format!("host{node:02}"));
+        let names = (0..).map(|node| format!("host{node:05}"));
         let mut world = Self {
-            layout: Layout::new(
-                names.zip(&scenario.ranks).map(|(host, ranks)| (host, String::new(), *ranks)),
-            ),
+            layout: Layout::new(names.zip(&scenario.ranks).map(|(host, ranks)| (host, *ranks))),
             rng: Rng::with_seed(scenario.seed.rotate_left(32)),
             now: Duration::ZERO,
             queue: BTreeMap::new(),
             steps: 0,
             hosts: scenario.ranks.iter().map(|_| Host::default()).collect(),
             connections: vec![Connection::default()],
+            links: BTreeMap::new(),
             processes: BTreeMap::new(),
             last_pid: 0,
             store_busy_until: Duration::ZERO,
@@ -108,7 +116,7 @@ impl World {
             told: BTreeMap::new(),
             is_doomed: false,
             is_over: false,
-            lost_a_farewell: false,
+            farewells_unread: 0,
             was_hurried: false,
             is_traced,
             scenario,
@@ -148,6 +156,9 @@ impl World {
     }
 
     fn take(&mut self, node: usize, step: Step) {
+        if matches!(&step, Step::Arrives(it) if self.is_dropped(it)) {
+            return;
+        }
         let host = &mut self.hosts[node];
         let is_gone = host.has_crashed || host.report.is_some();
         let is_paused = self.now < host.pause.end;
@@ -155,13 +166,10 @@ impl World {
             eprintln!("{:10.6} node {node}: {step:?}", self.now.as_secs_f64());
         }
         match step {
-            Step::Arrives(it) if self.is_dropped(&it) => {
-                self.lost_a_farewell |= it.packet.is_a_farewell()
-            }
             Step::Arrives(InFlight { connection, packet: Packet::Greeting(_), .. })
                 if is_gone || self.hosts[node].node.is_none() =>
             {
-                self.send(connection, DOWN, Packet::Refusal(Kind::Unreachable.error("refused")))
+                self.transmit(connection, DOWN, Packet::Refusal(Kind::Unreachable.error("refused")))
             }
             Step::StoreNotices { rank, pid, hit } if is_gone => {
                 self.release_aborter(rank, pid, hit)
@@ -185,6 +193,7 @@ impl World {
             Step::Fault(_) => unreachable!(),
             Step::Boot => self.boot(node),
             Step::Call => self.call(node),
+            Step::GiveUpCall(call) => self.give_up_call(node, call),
             Step::Timer if self.hosts[node].timer.is_some_and(|due| due <= self.now) => {
                 self.drive(node, None)
             }
@@ -202,6 +211,8 @@ impl World {
 
     pub fn greeting(&self, node: usize) -> Greeting {
         Greeting {
+            identity: node.to_string(),
+            writes_report: self.scenario.report_writers.contains(&node),
             // The others are numbered by their hosts' names.
             node: node.is_multiple_of(3).then_some(node as u32),
             nodes: self.layout.node_count(),
@@ -255,31 +266,35 @@ impl World {
 
     fn perform(&mut self, node: usize, action: Action) {
         use {agent::Action as A, coordinator::Action as C};
-        let (now, own) = (self.clock(node), self.hosts[node].connection);
+        let now = self.clock(node);
         match action {
             Action::Agent(A::Send(note)) => {
-                self.send(own.unwrap(), UP, Packet::Note(Incoming::Message(note, now)))
+                self.send(node, UP, Payload::Note(Incoming::Message(note, now)))
             }
-            Action::Agent(A::Close) => own.into_iter().for_each(|own| self.close(own, UP)),
+            Action::Agent(A::Redial(_)) => self.after(Duration::ZERO, node, Step::Call),
+            Action::Agent(A::Close) => self.hang_up(node, true),
             Action::Agent(A::Prepare(plan)) => {
                 self.hosts[node].has_plan = true;
-                assert_eq!((plan.node as usize, &plan.layout), (node, &self.layout))
+                assert_eq!(
+                    (plan.node as usize, plan.ranks()),
+                    (node, self.layout.ranks(node as u32))
+                )
             }
             Action::Agent(A::Ranks(command)) => {
                 self.after(Duration::ZERO, node, Step::Command(command))
             }
-            Action::Agent(A::Status(_)) | Action::Coordinator(C::StopListening) => {}
+            Action::Agent(A::Status(_) | A::LoseStore(_)) => {}
             Action::Agent(A::Announce(text)) | Action::Coordinator(C::Announce(text)) => {
                 self.hosts[node].announced.push(text)
             }
-            Action::Coordinator(C::Welcome(id, it)) => {
-                self.send(id as usize, DOWN, Packet::Welcome(it))
+            Action::Coordinator(C::Welcome { call, link, welcome }) => {
+                self.welcome(call as usize, link as usize, welcome)
             }
             Action::Coordinator(C::Refuse(id, it)) => {
-                self.send(id as usize, DOWN, Packet::Refusal(it))
+                self.transmit(id as usize, DOWN, Packet::Refusal(it))
             }
             Action::Coordinator(C::Send(ids, order)) => {
-                if matches!(order, Order::Finish(_)) {
+                if matches!(order, Order::Finish(_)) && !self.is_over {
                     self.check_the_job_is_over();
                     self.is_over = true;
                     let faults = self.scenario.faults.clone().into_iter();
@@ -287,15 +302,14 @@ impl World {
                         .filter(|it| it.when == When::AtTheEnd)
                         .for_each(|it| self.inflict_at_the_end(it));
                 }
-                for id in ids {
-                    self.send(
-                        id as usize,
-                        DOWN,
-                        Packet::Order(Incoming::Message(order.clone(), now)),
-                    );
+                let is_measured = self.scenario.is_measured && !matches!(order, Order::Heartbeat);
+                let len = is_measured.then(|| serde_json::to_vec(&order).unwrap().len());
+                for id in ids.into_iter().map(|id| id as usize) {
+                    self.hosts[self.connections[id].node].order_lens.extend(len);
+                    self.send(id, DOWN, Payload::Order(Incoming::Message(order.clone(), now)));
                 }
             }
-            Action::Coordinator(C::Close(id)) => self.close(id as usize, DOWN),
+            Action::Coordinator(C::Close(id)) => self.end_link(id as usize, DOWN, true),
             Action::Coordinator(C::Store(command)) => self.command_store(command),
         }
     }
@@ -310,7 +324,9 @@ impl World {
 
     fn inflict(&mut self, planned: Planned) {
         let Planned { node, fault, is_harmless, .. } = planned;
-        self.harms.extend(Some(planned).filter(|_| !is_harmless));
+        let harm = Some(fault).filter(|_| !is_harmless);
+        self.harms.extend(harm);
+        self.hosts[node].harms.extend(harm);
         let is_running =
             self.processes.range(self.layout.ranks(node as u32)).any(|(_, it)| !it.is_ending);
         self.is_doomed |= is_running && matches!(fault, Fault::Crash { .. } | Fault::Interrupt(_));
@@ -323,16 +339,15 @@ impl World {
                 self.after(length, node, Step::Resume);
             }
             Fault::Partition { length, up, down } => {
+                host.cut_off_since = Some(now);
                 for (until, _) in host.blocked_until.iter_mut().zip([up, down]).filter(|it| it.1) {
                     *until = (*until).max(now + length);
                 }
             }
-            Fault::Cut => {
-                for id in self.connections_of(node) {
-                    self.close(id, UP);
-                    self.close(id, DOWN);
-                }
-            }
+            Fault::Cut { was_closed } => self
+                .links_of(node)
+                .into_iter()
+                .for_each(|(way, link)| self.cut(link, way, was_closed)),
             Fault::Crash { closes_sockets } => {
                 host.has_crashed = true;
                 self.vanish(node, closes_sockets);
@@ -351,9 +366,10 @@ impl World {
 
     /// The launcher has ended, and its ranks die with it.
     fn vanish(&mut self, node: usize, closes_sockets: bool) {
-        self.processes.retain(|rank, _| self.layout.node_of(*rank) as usize != node);
-        for id in self.connections_of(node).into_iter().filter(|_| closes_sockets) {
-            self.close(id, if node == 0 { DOWN } else { UP });
+        self.layout.ranks(node as u32).for_each(|rank| _ = self.processes.remove(&rank));
+        if closes_sockets {
+            self.links_of(node).into_iter().for_each(|(way, link)| self.end_link(link, way, false));
+            self.hang_up(node, false);
         }
         // An aborting rank waits no longer for this store.
         std::mem::take(&mut self.hosts[node].backlog)

@@ -4,7 +4,7 @@
 use std::mem::{replace, take};
 use std::time::Duration;
 
-use crate::store::JobStatus;
+use crate::store::MemberStatus;
 use crate::sys::clock::Instant;
 
 pub(super) struct RunningTime {
@@ -41,9 +41,9 @@ impl RunningTime {
 }
 
 /// The server's owner compares these times with others. `now` is the running time.
-pub(super) fn to_real_time(status: &mut JobStatus, now: Instant) {
+pub(super) fn to_real_time(members: &mut [MemberStatus], now: Instant) {
     let lag = now.elapsed();
-    for told in status.members.iter_mut().filter_map(|member| member.told.as_mut()) {
+    for told in members.iter_mut().filter_map(|member| member.told.as_mut()) {
         *told = told.start + lag..told.end + lag;
     }
 }
@@ -51,14 +51,13 @@ pub(super) fn to_real_time(status: &mut JobStatus, now: Instant) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::MemberStatus;
 
     #[test]
     fn what_was_told_after_a_suspension_has_its_real_time() {
         let (before, running_time) = (Instant::now(), Instant::ORIGIN);
         let member = MemberStatus { told: Some(running_time..running_time), ..Default::default() };
-        let mut status = JobStatus { members: vec![member], ..Default::default() };
-        to_real_time(&mut status, running_time);
-        assert!((before..=Instant::now()).contains(&status.members[0].told.clone().unwrap().end));
+        let mut members = [member];
+        to_real_time(&mut members, running_time);
+        assert!((before..=Instant::now()).contains(&members[0].told.clone().unwrap().end));
     }
 }

@@ -4,12 +4,27 @@ use std::os::fd::OwnedFd;
 
 use crate::net::Output;
 use crate::store::wire::Protocol;
+use crate::store::wire::streams::Stream;
 
 /// A client with this much unread is not read from, so one that never reads costs no more.
 const BACKLOG_LIMIT: usize = 256 << 10;
 
+/// The owner's number for a relay. It is never used twice.
+pub type RelayId = u64;
+
+pub(super) enum Route {
+    Socket(OwnedFd),
+    /// With what the relay has been told.
+    Relayed {
+        relay: RelayId,
+        stream: Stream,
+        is_admitted: bool,
+        is_held: bool,
+    },
+}
+
 pub(super) struct Connection {
-    pub socket: OwnedFd,
+    pub route: Route,
     pub in_this_process: bool,
     /// `None` until the first byte.
     pub protocol: Option<Box<dyn Protocol>>,
@@ -30,9 +45,9 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(socket: OwnedFd, in_this_process: bool) -> Self {
+    pub fn new(route: Route, in_this_process: bool) -> Self {
         Self {
-            socket,
+            route,
             in_this_process,
             protocol: None,
             input: Vec::new(),

@@ -170,7 +170,20 @@ impl State {
         if client.silent_checks <= SILENT_CHECKS_BORNE {
             return self.set_client_timer(id, Some(now + timeout / CHECKS_PER_TIMEOUT));
         }
-        self.evict(id, &Verdict::Lost(wording::no_heartbeat(show_duration(timeout))));
+        self.fell_silent(id, now);
+    }
+
+    /// Once the client is admitted: its job's number, and its heartbeat timeout if it is a member.
+    pub fn leave_heartbeat_to_relay(&mut self, id: ClientId) -> Option<(u32, Option<Duration>)> {
+        let job = self.clients[id].job? as u32;
+        self.set_client_timer(id, None);
+        Some((job, self.clients[id].rank.map(|_| self.clients[id].heartbeat_timeout)))
+    }
+
+    pub fn fell_silent(&mut self, id: ClientId, now: Instant) {
+        self.now = now;
+        let timeout = show_duration(self.clients[id].heartbeat_timeout);
+        self.evict(id, &Verdict::Lost(wording::no_heartbeat(timeout)));
     }
 
     fn evict(&mut self, client: ClientId, verdict: &Verdict) {

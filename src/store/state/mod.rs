@@ -47,9 +47,9 @@ type WaiterId = u64;
 pub const BEATS_PER_TIMEOUT: u32 = 4;
 /// The server counts its looks at a silent member, and not the time, which spares a job that is
 /// stopped as a whole and then resumed.
-const CHECKS_PER_TIMEOUT: u32 = 2 * BEATS_PER_TIMEOUT;
+pub const CHECKS_PER_TIMEOUT: u32 = 2 * BEATS_PER_TIMEOUT;
 /// A stall can begin just before a heartbeat is due, so that much more silence is borne.
-const SILENT_CHECKS_BORNE: u32 = CHECKS_PER_TIMEOUT + CHECKS_PER_TIMEOUT / BEATS_PER_TIMEOUT;
+pub const SILENT_CHECKS_BORNE: u32 = CHECKS_PER_TIMEOUT + CHECKS_PER_TIMEOUT / BEATS_PER_TIMEOUT;
 /// Roughly what the maps spend on an entry, beside its own bytes.
 const ENTRY_COST: usize = 128;
 

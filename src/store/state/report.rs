@@ -7,7 +7,7 @@ use super::waiters::{Awaited, Waiter};
 use super::{Action, Caller, ClientId, JobId, State, WaiterId};
 use crate::store::limits::{MAX_EVENTS_IN_REPLY, MAX_WORLD_SIZE};
 use crate::store::request::Reply;
-use crate::store::status::{Event, EventKind, Interest, JobStatus, MemberStatus};
+use crate::store::status::{Abort, Event, EventKind, Interest, JobStatus, MemberStatus};
 use crate::store::status::{RoundStatus, STATUS_VERSION};
 use crate::sys::clock::Instant;
 use crate::{Error, Kind, Result};
@@ -121,6 +121,13 @@ impl State {
         let outline = self.outline(job);
         let members = (0..outline.world_size).map(|rank| self.member_status(job, rank, now));
         Some(JobStatus { members: members.collect(), ..outline })
+    }
+
+    /// One rank, and the abort if there was one, for the server's owner.
+    pub fn member(&self, client: ClientId, rank: u32) -> Option<(MemberStatus, Option<Abort>)> {
+        let job = self.clients[client].job?;
+        let abort = self.jobs[job].roster.abort.as_ref().map(|(abort, _)| abort.clone());
+        Some((self.member_status(job, rank, self.now), abort))
     }
 
     /// The status without its members.

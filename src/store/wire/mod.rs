@@ -2,6 +2,7 @@
 
 pub mod cupy;
 pub mod native;
+pub mod streams;
 pub mod torch;
 
 use std::time::Duration;

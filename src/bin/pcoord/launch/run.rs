@@ -118,6 +118,9 @@ pub struct Args {
     /// Do not serve PyTorch's store, which has no authentication
     #[arg(long, help_heading = PYTORCH)]
     no_torch_store: bool,
+    /// With --no-torch-store, the ranks' MASTER_PORT, for rank 0 to listen on [default: a free one]
+    #[arg(long, value_name = "PORT", requires = "no_torch_store", help_heading = PYTORCH)]
+    torch_port: Option<u16>,
     #[command(flatten)]
     torchrun: torchrun::Args,
 }
@@ -164,6 +167,7 @@ impl Args {
             timestamps: self.timestamps,
             log_dir: self.log_dir.filter(|dir| !dir.is_empty()).map(PathBuf::from),
             torch_store: !self.no_torch_store,
+            torch_port: self.torch_port,
             ..Config::new(self.torchrun.target(self.argv), 1)
         };
         let mut refusals = self.torchrun.refusals();

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::stall::Watchdog;
-use super::stores::{StoreCommand, StoreEvent};
+use super::stores::{StoreCommand, StoreEvent, Told};
 use super::unwatched::Unwatched;
 use crate::launcher::layout::Layout;
 use crate::launcher::machines::Moment;
@@ -17,6 +17,9 @@ use crate::launcher::machines::settings::{Restart, Settings};
 use crate::launcher::report::{CauseKind, JobResult, Report};
 use crate::launcher::status::Snapshot;
 use crate::store::{AFTERSHOCK, JobStatus};
+
+/// After so many, a line about a rank goes only to that rank's node.
+const REMARKS_FOR_ALL: u32 = 16;
 
 pub enum Output {
     To(u32, Order),
@@ -29,7 +32,7 @@ pub enum Output {
 enum Question {
     StartAll,
     Restart { rank: u32, restarts: u32 },
-    Ended(Ending),
+    Ended(Vec<Ending>),
     Status { node: u32 },
     Stall,
     Unwatched(Unwatched),
@@ -52,6 +55,9 @@ pub struct Job {
     unwatched: Option<Unwatched>,
     /// The warning signal that this attempt has had.
     warning: Option<i32>,
+    /// Its ranks' progress may only be held up on the way.
+    pub has_overdue_node: bool,
+    remarks: u32,
     processes: Vec<RankProcess>,
     question: Option<Question>,
     /// These go first, since a node's news of an exit can overtake the store's news of the abort.
@@ -69,6 +75,8 @@ impl Job {
             settings,
             layout,
             warning: None,
+            has_overdue_node: false,
+            remarks: 0,
             processes: Vec::new(),
             question: None,
             from_stores: VecDeque::new(),
@@ -140,6 +148,13 @@ impl Job {
                 self.outputs.push_back(Output::Store(StoreCommand::Settle { rank, lost }))
             }
             Action::Announce(text) => self.outputs.push_back(Output::ToAll(Order::Announce(text))),
+            Action::Remark { rank, text } => {
+                self.remarks += 1;
+                self.outputs.push_back(match self.remarks <= REMARKS_FOR_ALL {
+                    true => Output::ToAll(Order::Announce(text)),
+                    false => Output::To(self.layout.node_of(rank), Order::Announce(text)),
+                });
+            }
             Action::Finish(report) => {
                 let is_open =
                     self.settings.rules.stopped_exit_code.is_some() || self.unwatched.is_some();
@@ -153,19 +168,40 @@ impl Job {
 
     fn hear(&mut self, node: u32, event: Event, now: Moment) {
         match event {
-            Event::Note(Note::Rank(RankEvent::Started { rank, pid })) => {
-                self.set_pid(rank, Some(pid))
-            }
-            Event::Note(Note::Rank(RankEvent::Ended(ending))) => {
-                let (rank, failed) = (ending.rank, !ending.succeeded() && !ending.obeyed());
-                self.set_pid(rank, None);
-                self.ask(StoreCommand::Examine { rank, failed }, Question::Ended(ending));
+            Event::Note(Note::Rank(RankEvent::Started { .. } | RankEvent::Ended(_))) => {
+                self.from_nodes.push_front((node, event));
+                self.hear_of_processes();
             }
             Event::Note(Note::Warned { signal }) => self.warning = Some(signal),
             Event::Note(Note::StatusWanted) => {
                 self.ask(StoreCommand::Status, Question::Status { node })
             }
             event => self.policy.handle(event, now),
+        }
+    }
+
+    /// Takes all such news that is waiting, since a question for each rank would take too long.
+    fn hear_of_processes(&mut self) {
+        let mut endings = Vec::new();
+        while let Some((node, event)) = self.from_nodes.pop_front() {
+            match event {
+                Event::Note(Note::Rank(RankEvent::Started { rank, pid })) => {
+                    self.set_pid(rank, Some(pid))
+                }
+                Event::Note(Note::Rank(RankEvent::Ended(ending))) => {
+                    self.set_pid(ending.rank, None);
+                    endings.push(ending);
+                }
+                other => {
+                    self.from_nodes.push_front((node, other));
+                    break;
+                }
+            }
+        }
+        if !endings.is_empty() {
+            let failed = endings.iter().filter(|it| !it.succeeded() && !it.obeyed());
+            let failed = failed.map(|it| it.rank).collect();
+            self.ask(StoreCommand::Examine { failed }, Question::Ended(endings));
         }
     }
 
@@ -194,14 +230,8 @@ impl Job {
                 self.processes[rank as usize] = self.new_process(now);
                 self.order(RankOrder::Restart { rank, restarts });
             }
-            (Question::Ended(mut ending), StoreEvent::Told { of, during }) => {
-                // News that came after its failure, or long before, explains nothing.
-                let had_just_heard =
-                    during.is_some_and(|it| (it.start..it.end + AFTERSHOCK).contains(&ending.at));
-                // Where ranks restart singly, a loss is something that the others live through.
-                ending.lost_peer |= had_just_heard && self.settings.rules.restart == Restart::All;
-                ending.told_of = of;
-                self.from_stores.push_back(Event::Note(Note::Rank(RankEvent::Ended(ending))));
+            (Question::Ended(endings), StoreEvent::Told(told)) => {
+                endings.into_iter().for_each(|ending| self.pass_on(told.get(&ending.rank), ending))
             }
             (Question::Status { node }, StoreEvent::Status(status)) => {
                 let pids = self.processes.iter().map(|process| process.pid);
@@ -218,6 +248,16 @@ impl Job {
         }
     }
 
+    fn pass_on(&mut self, told: Option<&Told>, mut ending: Ending) {
+        // News that came after its failure, or long before, explains nothing.
+        let had_just_heard = told
+            .is_some_and(|it| (it.during.start..it.during.end + AFTERSHOCK).contains(&ending.at));
+        // Where ranks restart singly, a loss is something that the others live through.
+        ending.lost_peer |= had_just_heard && self.settings.rules.restart == Restart::All;
+        ending.told_of = told.map(|it| it.of);
+        self.from_stores.push_back(Event::Note(Note::Rank(RankEvent::Ended(ending))));
+    }
+
     fn new_process(&mut self, now: Moment) -> RankProcess {
         self.watchdog.iter_mut().for_each(|watchdog| watchdog.excuse(now));
         RankProcess { ordered_at: now, pid: None }
@@ -225,7 +265,8 @@ impl Job {
 
     fn look_for_stall(&mut self, status: Option<JobStatus>, now: Moment) {
         let Some(watchdog) = &mut self.watchdog else { return };
-        let status = status.filter(|_| self.policy.is_undisturbed() && !watchdog.is_late(now));
+        let is_fair = self.policy.is_undisturbed() && !self.has_overdue_node;
+        let status = status.filter(|_| is_fair && !watchdog.is_late(now));
         let Some(status) = status else { return watchdog.excuse(now) };
         if let Some(stall) = watchdog.look(&status, now) {
             let (kind, summary, message) = (CauseKind::Stalled, stall.summary, stall.message);

@@ -7,13 +7,13 @@ mod stall;
 mod stores;
 mod unwatched;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-pub use stores::{StoreCommand, StoreEvent};
+pub use stores::{StoreCommand, StoreEvent, Told};
 
 use super::message::{Greeting, Incoming, Note, Order, Plan, RankEvent, Welcome};
-use super::peer::Peer;
+use super::peer::{Peer, patience};
 use super::policy::{self, Event::NodeLost, Loss};
 use super::settings::Settings;
 use super::timers::{JoinWait, Reminder, interval_for};
@@ -31,7 +31,7 @@ const SLOW_DELIVERY: Duration = Duration::from_secs(3);
 /// How much longer it may take after a signal.
 const HURRIED_DELIVERY: Duration = Duration::from_secs(2);
 
-/// Never used twice.
+/// Never used twice. A link has that of its first connection.
 pub type ConnectionId = u64;
 
 #[derive(Debug)]
@@ -42,6 +42,7 @@ pub enum Event {
     Store(StoreEvent),
     /// Why the other nodes may be unable to reach the meeting point.
     Hint(&'static str),
+    CannotAccept(String),
     /// This process was asked to end. While the job runs, its agent says so as any other does.
     Interrupt {
         signal: i32,
@@ -50,11 +51,15 @@ pub enum Event {
 
 #[derive(Debug)]
 pub enum Action {
-    Welcome(ConnectionId, Welcome),
+    /// The call becomes the connection of this link, which may be new.
+    Welcome {
+        call: ConnectionId,
+        link: ConnectionId,
+        welcome: Welcome,
+    },
     Refuse(ConnectionId, Error),
     Send(Vec<ConnectionId>, Order),
     Close(ConnectionId),
-    StopListening,
     /// The first follows this node's `Plan`.
     Store(StoreCommand),
     /// For this process's user.
@@ -78,6 +83,9 @@ pub struct Coordinator {
     /// Ends a message about missing nodes.
     hint: String,
     next_heartbeat: Option<Moment>,
+    /// When to look at nodes whose connection was closed.
+    returns: BTreeSet<(Moment, ConnectionId)>,
+    has_failed_to_accept: bool,
     actions: VecDeque<Action>,
 }
 
@@ -90,6 +98,8 @@ impl Coordinator {
             next_heartbeat: settings.node_timeout.map(|_| now),
             settings,
             hint: String::new(),
+            returns: BTreeSet::new(),
+            has_failed_to_accept: false,
             actions: VecDeque::new(),
         };
         coordinator.handle(Event::Greeted(LOCAL, own), now);
@@ -111,7 +121,8 @@ impl Coordinator {
             Phase::Running(job) => [job.next_timer(), None],
             Phase::Delivering { reminder, until } => [Some(reminder.next_timer()), *until],
         };
-        timers.into_iter().flatten().chain(self.next_heartbeat).min()
+        let links = [self.next_heartbeat, self.returns.first().map(|(due, _)| *due)];
+        timers.into_iter().chain(links).flatten().min()
     }
 
     pub fn handle(&mut self, event: Event, now: Moment) {
@@ -120,6 +131,10 @@ impl Coordinator {
             (Event::Arrived(connection, incoming), _) => self.receive(connection, incoming, now),
             (Event::Store(event), Phase::Running(job)) => job.hear_stores(event, now),
             (Event::Hint(why), _) => self.hint = format!("; {why}"),
+            (Event::CannotAccept(why), _) if !self.has_failed_to_accept => {
+                self.has_failed_to_accept = true;
+                self.actions.push_back(Action::Announce(why));
+            }
             (Event::Interrupt { signal }, Phase::Meeting(_)) => {
                 self.finish(Report::of_early_signal(signal), now);
                 return self.handle(Event::Interrupt { signal }, now);
@@ -138,7 +153,15 @@ impl Coordinator {
             self.next_heartbeat = self.settings.node_timeout.map(|it| now + interval_for(it));
             self.exchange_heartbeats(now);
         }
-        if matches!(self.phase, Phase::Meeting(..)) && self.members.are_all_here() {
+        while let Some(&(_, link)) = self.returns.first().filter(|(due, _)| *due <= now) {
+            self.returns.pop_first();
+            if let Some(Err(why)) =
+                self.members.connected.get_mut(&link).map(|it| it.peer.check(now))
+            {
+                self.lose(link, why);
+            }
+        }
+        if matches!(self.phase, Phase::Meeting(..)) && self.members.can_begin() {
             self.begin(now);
         }
         match &mut self.phase {
@@ -182,11 +205,24 @@ impl Coordinator {
     }
 
     fn admit(&mut self, connection: ConnectionId, mut greeting: Greeting, now: Moment) {
+        let timeout = self.settings.node_timeout.filter(|_| connection != LOCAL);
+        let welcome =
+            |link| Action::Welcome { call: connection, link, welcome: Welcome { timeout } };
+        if let Some(&link) = self.members.identities.get(&greeting.identity) {
+            return self.actions.push_back(welcome(link));
+        }
+        if matches!(self.phase, Phase::Meeting(..)) {
+            // A launcher that was started again need not wait for the end of the one that it replaces.
+            self.members.replaced_by(&greeting).into_iter().for_each(|old| _ = self.close(old));
+        }
         let is_taken = |node: &mut u32| self.members.connection_of(*node).is_some();
         greeting.node.take_if(|node| greeting.may_be_renumbered && is_taken(node));
         // Worth retrying: the engine will start a new node 0 too.
         let ending = |how| Err(Kind::Unreachable.error(format!("an earlier job there {how}")));
         let verdict = match self.phase {
+            _ if greeting.is_returning => {
+                Err(Kind::Refused.error("this node is not in the job there"))
+            }
             Phase::Meeting(..) => self.members.check(&greeting),
             Phase::Running(_) => {
                 self.members.check(&greeting).and_then(|()| ending("is ending, having lost a node"))
@@ -196,30 +232,46 @@ impl Coordinator {
         if let Err(why) = verdict {
             return self.actions.push_back(Action::Refuse(connection, why));
         }
-        let timeout = self.settings.node_timeout.filter(|_| connection != LOCAL);
         self.members.add(connection, Member { greeting, peer: Peer::new(timeout, now) });
-        self.actions.push_back(Action::Welcome(connection, Welcome { timeout }));
+        self.actions.push_back(welcome(connection));
+    }
+
+    /// Any other node gets nothing that grows with the job.
+    fn needs_all(&self, link: ConnectionId) -> bool {
+        link == LOCAL || self.members.connected[&link].greeting.writes_report
     }
 
     fn begin(&mut self, now: Moment) {
         let layout = self.members.number_nodes();
-        (0..layout.node_count()).for_each(|node| self.send(node, Order::Number(node)));
-        let Settings { run_id, seed, master_addr, .. } = self.settings.clone();
-        let plan = Plan { layout: layout.clone(), node: 0, run_id, seed, master_addr };
-        self.send_to_all(Order::Plan(plan));
+        for (node, ranks_in_role) in (0..).zip(self.members.ranks_in_roles()) {
+            let Settings { run_id, seed, master_addr, .. } = self.settings.clone();
+            let is_whole = self.members.connection_of(node).is_some_and(|it| self.needs_all(it));
+            let layout = if is_whole { layout.clone() } else { layout.part_for(node) };
+            let plan = Plan { layout, node, ranks_in_role, run_id, seed, master_addr };
+            self.send(node, Order::Plan(plan));
+        }
         self.phase = Phase::Running(Box::new(Job::new(self.settings.clone(), layout, now)));
     }
 
     fn receive(&mut self, connection: ConnectionId, incoming: Incoming<Note>, now: Moment) {
         let Some(member) = self.members.connected.get_mut(&connection) else { return };
         let mut note = match member.peer.receive(incoming, now) {
-            Ok(note) => note.unwrap_or(Note::Heartbeat),
+            Ok(Some(note)) => note,
+            Ok(None) => {
+                self.returns.extend(member.peer.lost_at.map(|due| (due, connection)));
+                match member.peer.broken {
+                    Some(_) => self.members.broken.insert(connection),
+                    None => self.members.broken.remove(&connection),
+                };
+                return;
+            }
             Err(why) => return self.lose(connection, why),
         };
         if let Note::Rank(RankEvent::Ended(ending)) = &mut note {
             ending.at = member.peer.to_our_clock(ending.at);
         }
         match (&mut self.phase, member.greeting.node.unwrap_or(0), note) {
+            (_, _, Note::Heartbeat) => {}
             (Phase::Running(job), node, Note::Rank(it))
                 if job.layout.node_of(it.rank()) != node =>
             {
@@ -229,7 +281,7 @@ impl Coordinator {
                 let timeout = self.settings.node_timeout.unwrap_or_default();
                 let why =
                     format!("node {node} heard nothing from it for {}", show_duration(timeout));
-                let last_heard = member.peer.last_sent().saturating_sub(timeout);
+                let last_heard = member.peer.last_sent().saturating_sub(patience(timeout));
                 job.from_nodes
                     .push_back((node, NodeLost(Loss { node, culprit: 0, why, last_heard })));
                 self.close(connection);
@@ -254,6 +306,9 @@ impl Coordinator {
             self.lose(connection, why);
         }
         self.send_to_all(Order::Heartbeat);
+        if let Phase::Running(job) = &mut self.phase {
+            job.has_overdue_node = self.members.connected.values().any(|it| it.peer.is_overdue());
+        }
     }
 
     fn close(&mut self, connection: ConnectionId) -> Option<Member> {
@@ -283,8 +338,9 @@ impl Coordinator {
     }
 
     fn finish(&mut self, report: Report, now: Moment) {
-        self.actions.push_back(Action::StopListening);
-        self.send_to_all(Order::Finish(Box::new(report)));
+        let (whole, rest) = self.members.connected.keys().partition(|link| self.needs_all(**link));
+        self.actions.push_back(Action::Send(rest, Order::Finish(Box::new(report.summary()))));
+        self.actions.push_back(Action::Send(whole, Order::Finish(Box::new(report))));
         self.phase = Phase::Delivering { reminder: Reminder::new(SLOW_DELIVERY, now), until: None };
     }
 

@@ -69,7 +69,7 @@ impl Watchdog {
         let suspects = live()
             .filter(|member| idle(member) > self.timeout / 2 && (all_stuck || stepper(member)));
         let awaited = |member: &MemberStatus| {
-            status.rounds.iter().any(|round| round.absent.contains(&member.rank))
+            status.rounds.iter().any(|round| round.absent.binary_search(&member.rank).is_ok())
         };
         let culprit = suspects.min_by_key(|member| {
             (!busy(member), !awaited(member), member.step, std::cmp::Reverse(member.idle_ms))

@@ -1,5 +1,6 @@
 //! What the coordinator asks of the job's stores, and what it hears from them.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::launcher::machines::Moment;
@@ -16,21 +17,25 @@ pub enum StoreCommand {
     Replace { rank: u32 },
     /// A rank has gone: in good order, or else why not. There is no answer.
     Settle { rank: u32, lost: Option<String> },
-    /// The answer is `Told`, and follows any accusation of the rank. It is empty unless `failed`.
-    Examine { rank: u32, failed: bool },
+    /// For ranks that have ended. The answer is `Told`, and follows any accusation of one of them.
+    Examine { failed: Vec<u32> },
     /// The answer is `Status`.
     Status,
+}
+
+/// Whose departure the store reported to a rank, and from when until when.
+#[derive(Debug)]
+pub struct Told {
+    pub of: u32,
+    pub during: Range<Moment>,
 }
 
 #[derive(Debug)]
 pub enum StoreEvent {
     Started(Result<Attempt, String>),
     Replaced,
-    /// Whose departure the store reported to the rank, and from when until when.
-    Told {
-        of: Option<u32>,
-        during: Option<Range<Moment>>,
-    },
+    /// By rank, of those that failed.
+    Told(BTreeMap<u32, Told>),
     Status(Option<JobStatus>),
     Accused {
         rank: u32,

@@ -1,5 +1,7 @@
 //! Tells the first cause of a failure from its consequences.
 
+use std::collections::BTreeMap;
+
 use super::{Accusation, Loss};
 use crate::launcher::layout::Layout;
 use crate::launcher::machines::Moment;
@@ -15,8 +17,8 @@ const SHORT_MESSAGE_BYTES: usize = 512;
 pub struct Slot {
     pub running: bool,
     pub restarts: u32,
-    pub ending: Option<Ending>,
-    pub accusation: Option<Accusation>,
+    pub ending: Option<Box<Ending>>,
+    pub accusation: Option<Box<Accusation>>,
     /// Its failure was answered with a restart.
     pub forgiven: bool,
 }
@@ -33,18 +35,12 @@ pub struct LostNode {
     pub first_orphan: Option<u32>,
 }
 
-impl LostNode {
-    pub fn summary(&self, layout: &Layout) -> String {
-        let Loss { culprit, why, .. } = &self.loss;
-        format!("node {culprit} (host {}) was lost: {why}", layout.host(*culprit))
-    }
-}
-
 /// Everything that is known about the current attempt.
 #[derive(Default)]
 pub struct Evidence {
     pub layout: Layout,
-    pub slots: Vec<Slot>,
+    /// By rank. A node that is cut off has only its own.
+    pub slots: BTreeMap<u32, Slot>,
     pub lost_nodes: Vec<LostNode>,
     pub interrupted: Option<i32>,
 }
@@ -61,7 +57,7 @@ struct Suspicion {
 
 impl Evidence {
     pub fn running_slot(&mut self, rank: u32) -> Option<&mut Slot> {
-        self.slots.get_mut(rank as usize).filter(|slot| slot.running)
+        self.slots.get_mut(&rank).filter(|slot| slot.running)
     }
 
     /// `None` for a rank that did nothing wrong.
@@ -90,7 +86,7 @@ impl Evidence {
 
     pub fn cause(&self) -> Option<Cause> {
         let suspects =
-            (0..).zip(&self.slots).filter_map(|(rank, slot)| Some((self.suspicion(slot)?, rank)));
+            self.slots.iter().filter_map(|(rank, slot)| Some((self.suspicion(slot)?, *rank)));
         let suspect =
             suspects.filter(|(suspicion, _)| !self.is_fallout_of_interruption(suspicion)).min();
         let lost = self.lost_nodes.iter().filter(|lost| lost.first_orphan.is_some());
@@ -104,7 +100,7 @@ impl Evidence {
                 rank: lost.first_orphan,
                 node: Some(lost.loss.culprit),
                 host: self.layout.host(lost.loss.culprit).to_owned(),
-                summary: lost.summary(&self.layout),
+                summary: lost.loss.summary(&self.layout),
                 ..Cause::default()
             }),
             (suspect, None) => suspect.map(|(_, rank)| self.cause_of_rank(rank)),
@@ -119,7 +115,7 @@ impl Evidence {
     }
 
     pub fn cause_of_rank(&self, rank: u32) -> Cause {
-        let slot = &self.slots[rank as usize];
+        let slot = &self.slots[&rank];
         let ending = slot.ending.clone().unwrap_or_default();
         let node = self.layout.node_of(rank);
         let host = self.layout.host(node).to_owned();
@@ -153,8 +149,7 @@ impl Evidence {
 
     pub fn report(&self) -> Report {
         let cause = self.cause();
-        let ranks =
-            (0..).zip(&self.slots).map(|(rank, slot)| self.rank_report(rank, slot, cause.as_ref()));
+        let ranks = self.layout.known_ranks().map(|rank| self.rank_report(rank, cause.as_ref()));
         let ranks: Vec<_> = ranks.collect();
         let interrupted_by = self.interrupted;
         let (result, exit_code) = match (&cause, interrupted_by) {
@@ -165,13 +160,15 @@ impl Evidence {
             }
             (None, Some(signal)) => (JobResult::Interrupted, 128 + signal),
         };
-        Report { interrupted_by, ranks, ..Report::new(result, exit_code, cause) }
+        let report = Report { interrupted_by, ranks, ..Report::new(result, exit_code, cause) };
+        report.with_consequences(self.layout.world_size())
     }
 
-    fn rank_report(&self, rank: u32, slot: &Slot, cause: Option<&Cause>) -> RankReport {
+    fn rank_report(&self, rank: u32, cause: Option<&Cause>) -> RankReport {
+        let slot = self.slots.get(&rank);
         let is_cause = cause
             .is_some_and(|cause| cause.rank == Some(rank) && cause.kind != CauseKind::NodeLost);
-        let ending = slot.ending.as_ref();
+        let ending = slot.and_then(|slot| slot.ending.as_ref());
         let outcome = match ending {
             _ if is_cause => Outcome::Cause,
             None => Outcome::Unknown,
@@ -192,7 +189,7 @@ impl Evidence {
             host: self.layout.host(node).to_owned(),
             pid: ending.filter(|ending| !ending.never_started()).map(|ending| ending.pid),
             outcome,
-            restarts: slot.restarts,
+            restarts: slot.map_or(0, |slot| slot.restarts),
             code: ending.and_then(|ending| ending.code),
             signal: ending.and_then(|ending| ending.signal),
             message: ending

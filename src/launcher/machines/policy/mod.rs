@@ -50,6 +50,13 @@ pub struct Loss {
     pub last_heard: Moment,
 }
 
+impl Loss {
+    pub fn summary(&self, layout: &Layout) -> String {
+        let Self { culprit, why, .. } = self;
+        format!("node {culprit} (host {}) was lost: {why}", layout.host(*culprit))
+    }
+}
+
 #[derive(Debug)]
 pub enum Event {
     Note(Note),
@@ -69,6 +76,11 @@ pub enum Action {
         lost: Option<String>,
     },
     Announce(String),
+    /// A line that every rank might give cause for.
+    Remark {
+        rank: u32,
+        text: String,
+    },
     Finish(Box<Report>),
 }
 
@@ -102,6 +114,8 @@ pub struct Policy {
     awaited: Vec<(u32, i32)>,
     /// Once the last rank has ended.
     report: Option<Report>,
+    /// Every node may get the same signal, and say so.
+    signals: Vec<i32>,
     actions: VecDeque<Action>,
 }
 
@@ -117,13 +131,11 @@ impl Policy {
     /// until it is told otherwise.
     pub fn alone(layout: Layout, node: u32, loss: Loss, now: Moment) -> Self {
         let (own, first_orphan) = (layout.ranks(node), Some(layout.ranks(loss.culprit).start));
-        let mut policy = Self::new(Rules::default(), layout);
-        policy.actions.clear();
-        policy.running = own.len() as u32;
-        for (rank, slot) in (0..).zip(&mut policy.evidence.slots) {
-            slot.running = own.contains(&rank);
-        }
-        policy.evidence.lost_nodes.push(LostNode { loss, first_orphan });
+        let (running, slots) =
+            (own.len() as u32, own.map(|rank| (rank, Slot::started(0))).collect());
+        let lost_nodes = vec![LostNode { loss, first_orphan }];
+        let evidence = Evidence { layout, slots, lost_nodes, interrupted: None };
+        let mut policy = Self { evidence, running, ..Self::default() };
         policy.stop(libc::SIGTERM, None, now);
         policy
     }
@@ -154,7 +166,7 @@ impl Policy {
     pub fn is_undisturbed(&self) -> bool {
         self.phase == Phase::Running
             && self.due.is_empty()
-            && self.evidence.slots.iter().all(|slot| slot.accusation.is_none())
+            && self.evidence.slots.values().all(|slot| slot.accusation.is_none())
     }
 
     pub fn handle(&mut self, event: Event, now: Moment) {
@@ -165,15 +177,17 @@ impl Policy {
             Event::Note(Note::Rank(RankEvent::Ended(ending))) => self.rank_ended(ending, now),
             Event::Accused { rank, accusation } => self.rank_accused(rank, accusation, now),
             Event::NodeLost(loss) => self.node_lost(loss, now),
+            Event::Note(Note::Interrupted { signal }) if self.signals.contains(&signal) => {
+                self.stop_awaiting_stacks(now)
+            }
             Event::Note(Note::Interrupted { signal }) => {
+                self.signals.push(signal);
                 self.evidence.interrupted.get_or_insert(signal);
                 let endings =
-                    self.evidence.slots.iter_mut().filter_map(|slot| slot.ending.as_mut());
+                    self.evidence.slots.values_mut().filter_map(|slot| slot.ending.as_mut());
                 endings.for_each(|ending| ending.credit_to_interruption(signal, now));
                 self.stop(signal, None, now);
-                if matches!(self.phase, Phase::AwaitingStacks(_)) {
-                    self.phase = Phase::AwaitingStacks(now);
-                }
+                self.stop_awaiting_stacks(now);
             }
             Event::Note(Note::Rank(RankEvent::Stack { rank, pid, stack })) => {
                 self.add_stack(rank, pid, stack)
@@ -183,17 +197,20 @@ impl Policy {
         self.advance(now);
     }
 
+    fn stop_awaiting_stacks(&mut self, now: Moment) {
+        if matches!(self.phase, Phase::AwaitingStacks(_)) {
+            self.phase = Phase::AwaitingStacks(now);
+        }
+    }
+
     pub fn advance(&mut self, now: Moment) {
         match self.phase {
             Phase::Running => {
                 for (_, rank) in self.due.extract_if(.., |(at, _)| *at <= now) {
-                    let slot = &mut self.evidence.slots[rank as usize];
-                    *slot = Slot::started(slot.restarts + 1);
+                    let restarts = self.evidence.slots[&rank].restarts + 1;
+                    self.evidence.slots.insert(rank, Slot::started(restarts));
                     self.running += 1;
-                    self.actions.push_back(Action::Ranks(RankOrder::Restart {
-                        rank,
-                        restarts: slot.restarts,
-                    }));
+                    self.actions.push_back(Action::Ranks(RankOrder::Restart { rank, restarts }));
                 }
                 if self.running == 0 && self.due.is_empty() {
                     self.conclude(now);
@@ -220,7 +237,7 @@ impl Policy {
     fn start_all(&mut self) {
         self.phase = Phase::Running;
         self.running = self.evidence.layout.world_size();
-        self.evidence.slots = vec![Slot::started(0); self.running as usize];
+        self.evidence.slots = (0..self.running).map(|rank| (rank, Slot::started(0))).collect();
         self.actions.push_back(Action::StartAll { attempt: self.attempt });
     }
 
@@ -232,16 +249,17 @@ impl Policy {
         let Some(slot) = self.evidence.running_slot(rank) else { return };
         let failed = !ending.succeeded() || slot.accusation.is_some();
         let spared = ending.told_of.filter(|_| ending.lost_peer);
-        let lost = failed.then(|| blame::loss_text(&ending, slot.accusation.as_ref()));
+        let lost = failed.then(|| blame::loss_text(&ending, slot.accusation.as_deref()));
         if ending.unkillable {
             let text = format!("rank {rank} (pid {}) {}", ending.pid, ending.summary);
-            self.actions.push_back(Action::Announce(text));
+            self.actions.push_back(Action::Remark { rank, text });
         }
         if !failed && self.phase == Phase::Running {
-            self.actions.extend(blame::unheeded_failure(&ending).map(Action::Announce));
+            self.actions
+                .extend(blame::unheeded_failure(&ending).map(|text| Action::Remark { rank, text }));
         }
         slot.running = false;
-        slot.ending = Some(ending);
+        slot.ending = Some(Box::new(ending));
         self.running -= 1;
         let mut retry = None;
         if failed && self.phase == Phase::Running {
@@ -256,7 +274,7 @@ impl Policy {
         self.actions.push_back(Action::Settle { rank, lost });
         if let Some(cause) = retry {
             let at = self.spend_restart(cause, &format!("rank {rank}"), now);
-            self.evidence.slots[rank as usize].forgiven = true;
+            self.evidence.slots.entry(rank).or_default().forgiven = true;
             self.due.push((at, rank));
         }
     }
@@ -268,7 +286,7 @@ impl Policy {
         if slot.accusation.is_some() || !(running || aborted) {
             return;
         }
-        slot.accusation = Some(accusation);
+        slot.accusation = Some(Box::new(accusation));
         if !aborted {
             self.actions.push_back(Action::Ranks(RankOrder::KillWithStack { rank }));
         }
@@ -294,12 +312,12 @@ impl Policy {
             if loss.culprit == node { rank } else { self.evidence.layout.ranks(loss.culprit).start }
         };
         let lost = LostNode { first_orphan: orphans.first().copied().map(first_of_culprit), loss };
-        let why = format!("its {}", lost.summary(&self.evidence.layout));
+        let why = format!("its {}", lost.loss.summary(&self.evidence.layout));
         // The report may be about something else, and this is why there is no restart.
         if self.evidence.lost_nodes.is_empty()
             && (orphans.is_empty() || self.phase != Phase::Running)
         {
-            self.actions.push_back(Action::Announce(lost.summary(&self.evidence.layout)));
+            self.actions.push_back(Action::Announce(lost.loss.summary(&self.evidence.layout)));
         }
         self.evidence.lost_nodes.push(lost);
         self.awaited.retain(|(rank, _)| self.evidence.layout.node_of(*rank) != node);
@@ -338,7 +356,7 @@ impl Policy {
             && !self
                 .evidence
                 .slots
-                .iter()
+                .values()
                 .any(|slot| aborted(slot) || still_holds_its_devices(slot))
             && cause.kind != CauseKind::NotStarted
             && !cause.code.is_some_and(|code| self.rules.no_retry_codes.contains(&code))
@@ -382,8 +400,8 @@ impl Policy {
 
     fn explain_slow_stop(&mut self) {
         self.phase = Phase::Stopping(None);
-        let slots = (0..).zip(&self.evidence.slots);
-        let slow = numbered("rank", slots.filter(|(_, slot)| slot.running).map(|(rank, _)| rank));
+        let slots = self.evidence.slots.iter();
+        let slow = numbered("rank", slots.filter(|(_, slot)| slot.running).map(|(rank, _)| *rank));
         let reason = self.evidence.cause().map(|cause| format!("{}; ", cause.headline()));
         let reason = reason.unwrap_or_default();
         let hint = if self.evidence.interrupted == Some(libc::SIGINT) {
@@ -396,7 +414,7 @@ impl Policy {
     }
 
     fn want_stack(&mut self, cause: &Cause) {
-        let ending = cause.rank.and_then(|rank| self.evidence.slots[rank as usize].ending.as_ref());
+        let ending = cause.rank.and_then(|rank| self.evidence.slots.get(&rank)?.ending.as_ref());
         let reachable =
             self.evidence.lost_nodes.iter().all(|lost| Some(lost.loss.node) != cause.node);
         let crash = ending.filter(|ending| ending.has_stack && reachable);

@@ -9,8 +9,7 @@ fn ms(millis: u64) -> Moment {
 
 /// Two nodes with two ranks each, already started.
 fn job(rules: Rules) -> Policy {
-    let mut policy =
-        Policy::new(rules, Layout::new(["a", "b"].map(|host| (host.into(), String::new(), 2))));
+    let mut policy = Policy::new(rules, Layout::new(["a", "b"].map(|host| (host.into(), 2))));
     assert_eq!(actions(&mut policy), [Action::StartAll { attempt: 0 }]);
     policy
 }
@@ -21,7 +20,9 @@ fn restarting(restart: Restart, max_restarts: u32) -> Policy {
 
 /// What the nodes are told to do.
 fn actions(policy: &mut Policy) -> Vec<Action> {
-    let talk = |action: &Action| matches!(action, Action::Announce(_) | Action::Settle { .. });
+    let talk = |action: &Action| {
+        matches!(action, Action::Announce(_) | Action::Remark { .. } | Action::Settle { .. })
+    };
     std::iter::from_fn(|| policy.next_action()).filter(|action| !talk(action)).collect()
 }
 

@@ -44,11 +44,11 @@ pub fn frame_len(input: &[u8]) -> Option<usize> {
     FRAMING.announced(input).map(|len| LENGTH_LEN + len as usize)
 }
 
-fn put_duration(out: &mut impl Writer, duration: Option<Duration>) {
+pub(super) fn put_duration(out: &mut impl Writer, duration: Option<Duration>) {
     let micros = duration.and_then(|duration| duration.as_nanos().div_ceil(1000).try_into().ok());
     out.u64(micros.unwrap_or(FOREVER));
 }
 
-fn take_duration(fields: &mut Reader<'_>) -> Result<Option<Duration>> {
+pub(super) fn take_duration(fields: &mut Reader<'_>) -> Result<Option<Duration>> {
     fields.u64().map(|micros| (micros != FOREVER).then(|| Duration::from_micros(micros)))
 }

@@ -103,6 +103,12 @@ impl<'a> Message<'a> {
     }
 }
 
+/// The group and the name, if what follows a frame's id is an arrival. The rest may be missing.
+pub fn round_of(mut fields: Reader<'_>) -> Option<(u32, &[u8])> {
+    fields.u8().ok().filter(|tag| *tag == tag::ARRIVE)?;
+    Some((fields.u32().ok()?, fields.blob().ok()?))
+}
+
 fn put_keys<'o>(out: &'o mut Vec<u8>, keys: &[&[u8]]) -> &'o mut Vec<u8> {
     keys.iter().fold(out.u32(keys.len() as u32), |out, key| out.blob(key))
 }

@@ -1,6 +1,8 @@
 //! The server's thread: sockets in, state machine, sockets out.
 
-use std::collections::VecDeque;
+mod relayed;
+
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::mem::take;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -12,8 +14,9 @@ use bytes::Bytes;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll};
 
+use self::relayed::Relay;
 use super::clock::RunningTime;
-use super::connection::Connection;
+use super::connection::{Connection, RelayId, Route};
 use super::{Notice, ServerOptions};
 use crate::error::{Doing, describe};
 use crate::net::{Listener, Origin, Spare, stream};
@@ -68,6 +71,8 @@ pub(super) struct Reactor {
     dirty_in_this_process: VecDeque<ClientId>,
     /// Connections with more to serve, for which no event will come.
     unfinished: Vec<ClientId>,
+    relays: BTreeMap<RelayId, Box<Relay>>,
+    dirty_relays: Vec<RelayId>,
     stop_by: Option<Deadline>,
 }
 
@@ -128,6 +133,8 @@ impl Reactor {
             dirty: VecDeque::new(),
             dirty_in_this_process: VecDeque::new(),
             unfinished: Vec::new(),
+            relays: BTreeMap::new(),
+            dirty_relays: Vec::new(),
             stop_by: None,
         })
     }
@@ -154,6 +161,9 @@ impl Reactor {
                 self.say_farewell(client, &self.state.parting_words(client));
             }
         }
+        let relays: Vec<_> = self.relays.keys().copied().collect();
+        relays.into_iter().for_each(|relay| self.close_streams(relay));
+        self.send_to_relays();
     }
 
     fn should_stop(&self) -> bool {
@@ -200,6 +210,7 @@ impl Reactor {
         if woken {
             self.obey();
         }
+        self.send_to_relays();
     }
 
     fn obey(&mut self) {
@@ -228,7 +239,7 @@ impl Reactor {
             match accepted {
                 Ok((socket, origin)) => {
                     let is_ours = matches!(origin, Origin::Local(peer) if peer.pid == nix::unistd::getpid().as_raw());
-                    self.adopt(Connection::new(socket, is_ours), now);
+                    self.adopt(Connection::new(Route::Socket(socket), is_ours), now);
                 }
                 Err(why) => self.warn(why.to_string(), now),
             }
@@ -251,7 +262,9 @@ impl Reactor {
 
     fn adopt(&mut self, connection: Connection, now: Instant) -> Option<ClientId> {
         let client = self.state.connect(self.clock.now());
-        if let Err(cause) = register(&self.poll, connection.socket.as_fd(), client) {
+        if let Route::Socket(socket) = &connection.route
+            && let Err(cause) = register(&self.poll, socket.as_fd(), client)
+        {
             self.state.disconnect(client, self.clock.now());
             self.warn(format!("the store cannot watch a client: {}", describe(&cause)), now);
             return None;
@@ -266,7 +279,9 @@ impl Reactor {
 
     /// Serves a connection that another listener has accepted, and has read `start` from.
     pub fn take_over(&mut self, socket: OwnedFd, start: &[u8]) {
-        if let Some(client) = self.adopt(Connection::new(socket, false), Instant::now()) {
+        if let Some(client) =
+            self.adopt(Connection::new(Route::Socket(socket), false), Instant::now())
+        {
             self.digest(client, start);
         }
     }
@@ -290,18 +305,21 @@ impl Reactor {
     fn read(&mut self, client: ClientId, scratch: &mut [u8]) -> bool {
         if self.connection(client).is_some_and(|connection| connection.stalled) {
             self.digest(client, &[]);
+            self.report_on(client);
         }
         let must_ask = !self.hears_of_hang_ups;
         for _ in 0..READS_IN_A_TURN {
             let Some(connection) = self.connection(client) else { return true };
-            if !connection.readable || !connection.takes_requests() {
-                return true;
+            if let Route::Relayed { .. } = connection.route {
+                return !connection.hung_up || connection.stalled;
             }
-            match stream::recv(&connection.socket, scratch) {
+            let may_read = connection.readable && connection.takes_requests();
+            let (Route::Socket(socket), true) = (&connection.route, may_read) else { return true };
+            match stream::recv(socket, scratch) {
                 Ok(0) => return false,
                 Ok(len) => {
                     connection.hung_up |=
-                        must_ask && hang_ups::wait(connection.socket.as_fd(), Deadline::EXPIRED);
+                        must_ask && hang_ups::wait(socket.as_fd(), Deadline::EXPIRED);
                     connection.readable = len == scratch.len() || connection.hung_up;
                     self.state.heard(client);
                     self.digest(client, &scratch[..len]);
@@ -436,7 +454,11 @@ impl Reactor {
     fn flush(&mut self, client: ClientId) {
         let Some(Some(connection)) = self.connections.get_mut(client) else { return };
         connection.dirty = false;
-        let sent = connection.output.flush_about(SENT_IN_A_TURN, &connection.socket);
+        let sent = match connection.route {
+            Route::Socket(ref socket) => connection.output.flush_about(SENT_IN_A_TURN, socket),
+            Route::Relayed { .. } if connection.hung_up => Err(io::ErrorKind::BrokenPipe.into()),
+            Route::Relayed { relay, stream, .. } => return self.queue_for_relay(relay, stream),
+        };
         if sent.as_ref().is_ok_and(|sent| *sent >= SENT_IN_A_TURN) {
             self.unfinished.push(client);
         }
@@ -455,6 +477,11 @@ impl Reactor {
                 self.unfinished.push(client);
             }
         }
+        self.after_sending(client);
+    }
+
+    fn after_sending(&mut self, client: ClientId) {
+        let Some(Some(connection)) = self.connections.get_mut(client) else { return };
         let waiting = !connection.output.is_empty();
         if !waiting && connection.output.is_finished() {
             return self.close(client);
@@ -462,11 +489,13 @@ impl Reactor {
         if connection.stalled && !connection.must_wait() {
             self.unfinished.push(client);
         }
-        if waiting != connection.awaits_writable {
+        if let Route::Socket(socket) = &connection.route
+            && waiting != connection.awaits_writable
+        {
             connection.awaits_writable = waiting;
             let interest =
                 if waiting { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
-            let source = &mut SourceFd(&connection.socket.as_raw_fd());
+            let source = &mut SourceFd(&socket.as_raw_fd());
             if self.poll.registry().reregister(source, mio::Token(client), interest).is_err() {
                 self.close(client);
             }
@@ -474,11 +503,13 @@ impl Reactor {
     }
 
     fn say_farewell(&mut self, client: ClientId, why: &Error) {
-        if let Some(Connection { protocol: Some(protocol), output, socket, .. }) =
+        if let Some(Connection { protocol: Some(protocol), output, route, .. }) =
             self.connection(client)
         {
             protocol.farewell(why, output);
-            let _ = output.flush(&*socket);
+            if let Route::Socket(socket) = route {
+                let _ = output.flush(&*socket);
+            }
         }
     }
 
@@ -486,10 +517,15 @@ impl Reactor {
         let Some(connection) = self.connections.get_mut(client).and_then(Option::take) else {
             return;
         };
-        // A child that the host has forked may share the socket, and closing would not end it.
-        let _ = self.poll.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd()));
-        let _ = socket2::SockRef::from(&connection.socket).shutdown(std::net::Shutdown::Write);
         self.buffered -= connection.input.len();
+        match connection.route {
+            Route::Relayed { relay, stream, .. } => self.close_stream(relay, stream, connection),
+            // A child that the host has forked may share the socket, and closing would not end it.
+            Route::Socket(socket) => {
+                let _ = self.poll.registry().deregister(&mut SourceFd(&socket.as_raw_fd()));
+                let _ = socket2::SockRef::from(&socket).shutdown(std::net::Shutdown::Write);
+            }
+        }
         self.connection_count -= 1;
         self.state.disconnect(client, self.clock.now());
     }

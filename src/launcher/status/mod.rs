@@ -1,14 +1,12 @@
 //! A live job as `pcoord status` shows it.
 
-use std::fmt::Write;
-use std::time::Duration;
+mod table;
 
 use serde::{Deserialize, Serialize};
 
 use super::layout::Layout;
 use crate::store::{JobStatus, MemberState, MemberStatus};
-use crate::text::{numbered, printable};
-use crate::units::show_duration;
+use crate::text::numbered;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -78,37 +76,6 @@ impl Snapshot {
             ranks: ranks.collect(),
             ..Self::bare(state)
         }
-    }
-
-    pub fn table(&self) -> String {
-        let dash = || "-".to_owned();
-        let mut rows =
-            vec![["RANK", "HOST", "PID", "STATE", "STEP", "IDLE", "WAITING ON"].map(str::to_owned)];
-        rows.extend(self.ranks.iter().map(|rank| {
-            let waits: Vec<_> = rank.waiting_on.iter().map(Wait::text).collect();
-            [
-                rank.rank.to_string(),
-                rank.host.clone(),
-                rank.pid.map_or_else(dash, |pid| pid.to_string()),
-                rank.state.clone(),
-                rank.step.map_or_else(dash, |step| step.to_string()),
-                rank.idle_ms.map_or_else(dash, |idle| show_duration(Duration::from_millis(idle))),
-                if waits.is_empty() { dash() } else { waits.join("; ") },
-            ]
-        }));
-        let widths: [usize; 7] = std::array::from_fn(|column| {
-            rows.iter().map(|row| row[column].len()).max().unwrap_or(0)
-        });
-        let mut text = format!(
-            "launcher {}, attempt {}, {}: {}\n",
-            self.launcher_pid, self.attempt, self.state, self.command
-        );
-        for row in rows.iter().filter(|_| !self.ranks.is_empty()) {
-            let cells: Vec<_> =
-                row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-            let _ = writeln!(text, "{}", cells.join("  ").trim_end());
-        }
-        printable(text)
     }
 }
 

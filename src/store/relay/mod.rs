@@ -1,0 +1,276 @@
+//! Stands in for the server on another node. Clients cannot tell the two apart.
+//!
+//! It watches their heartbeats, and passes the rest on in packets, which its owner carries to the
+//! server and back. The owner's loop watches one descriptor and one timer. Nothing here waits.
+
+mod client;
+mod cutter;
+mod rounds;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use bytes::Bytes;
+use nix::sys::epoll::EpollFlags;
+
+use self::client::Client;
+use self::rounds::Rounds;
+use super::server::{ServerOptions, listen};
+use super::state::{CHECKS_PER_TIMEOUT, SILENT_CHECKS_BORNE};
+use super::wire::native::SERVICE;
+use super::wire::streams::{Entry, Packet, Stream, Streams};
+use crate::net::{Listener, Poller, Spare, stream};
+use crate::sys::clock::Instant;
+use crate::{Deadline, Error, Result};
+
+/// The poller's key for the first listener. Those below it are streams.
+const LISTENERS: u64 = 1 << 32;
+const READ_LEN: usize = 128 << 10;
+const SENT_IN_A_TURN: usize = 1 << 20;
+const ACCEPTS_IN_A_TURN: usize = 256;
+
+struct Connection {
+    client: Client,
+    /// `None` once the client has gone, while its last bytes wait for the link.
+    socket: Option<OwnedFd>,
+    interest: EpollFlags,
+    is_held: bool,
+    /// The next look at its heartbeat.
+    check_at: Option<Instant>,
+}
+
+pub struct Relay {
+    pub address: SocketAddr,
+    poller: Poller,
+    listeners: Vec<Listener>,
+    spare: Spare,
+    connections: BTreeMap<Stream, Connection>,
+    last_stream: Stream,
+    /// Connections whose buffers have changed in this turn.
+    touched: BTreeSet<Stream>,
+    checks: BTreeSet<(Instant, Stream)>,
+    rounds: Rounds,
+    streams: Streams,
+    scratch: Vec<u8>,
+}
+
+impl Relay {
+    /// For the `ranks` of one node, in one attempt.
+    pub fn start(address: SocketAddr, node: u32, ranks: u32, attempt: u32) -> Result<Self> {
+        let (listeners, address) = listen(&address.into(), &ServerOptions::default())?;
+        let poller = Poller::new()?;
+        for (key, listener) in (LISTENERS..).zip(&listeners) {
+            poller.add(listener, key, EpollFlags::EPOLLIN | EpollFlags::EPOLLET)?;
+        }
+        Ok(Self {
+            address,
+            poller,
+            listeners,
+            spare: Spare::new()?,
+            connections: BTreeMap::new(),
+            last_stream: 0,
+            touched: BTreeSet::new(),
+            checks: BTreeSet::new(),
+            rounds: Rounds::new(node, ranks),
+            streams: Streams::new(attempt),
+            scratch: Vec::new(),
+        })
+    }
+
+    pub fn next_timer(&self) -> Deadline {
+        let own = [self.checks.first().map(|(due, _)| *due), self.rounds.next_timer()];
+        let timers = own.into_iter().chain(self.listeners.iter().map(Listener::next_timer));
+        timers.flatten().min().map_or(Deadline::Never, Deadline::At)
+    }
+
+    /// Serves the sockets and the timers. Returns why a client could not be accepted.
+    pub fn advance(&mut self) -> Option<Error> {
+        let now = Instant::now();
+        for (key, events) in self.poller.wait(Deadline::EXPIRED) {
+            match key.checked_sub(LISTENERS) {
+                Some(index) => self.listeners[index as usize].note_readable(),
+                None => self.read(key as Stream, events, now),
+            }
+        }
+        self.rounds.advance(now);
+        self.check_heartbeats(now);
+        (0..self.listeners.len()).filter_map(|index| self.accept(index)).max_by_key(|_| ())
+    }
+
+    fn accept(&mut self, index: usize) -> Option<Error> {
+        let explain = |cause, _| Error::system("the launcher cannot accept a store client", cause);
+        let (now, spare, mut failure) = (Instant::now(), &mut self.spare, None);
+        for taken in self.listeners[index].accept(now, ACCEPTS_IN_A_TURN, spare, &SERVICE, explain)
+        {
+            failure = taken.and_then(|(socket, _)| self.adopt(socket, now)).err().or(failure);
+        }
+        failure
+    }
+
+    fn adopt(&mut self, socket: OwnedFd, now: Instant) -> Result<()> {
+        // The numbers wrap around, and a connection can outlast that.
+        let mut numbers = (1..).map(|step| self.last_stream.wrapping_add(step));
+        let stream = numbers.find(|it| !self.connections.contains_key(it)).unwrap_or_default();
+        self.last_stream = stream;
+        let (client, interest) = (Client::new(stream), EpollFlags::EPOLLIN);
+        self.poller.add(&socket, stream.into(), interest)?;
+        let socket = Some(socket);
+        let connection = Connection { client, socket, interest, is_held: false, check_at: None };
+        self.connections.insert(stream, connection);
+        self.streams.send(&Entry::Open(stream));
+        self.read(stream, interest, now);
+        Ok(())
+    }
+
+    fn read(&mut self, stream: Stream, events: EpollFlags, now: Instant) {
+        let Some(Connection { client, socket: slot, .. }) = self.connections.get_mut(&stream)
+        else {
+            return;
+        };
+        self.touched.insert(stream);
+        self.scratch.resize(READ_LEN, 0);
+        // What a client leaves behind is read at once, to come before the news of its exit.
+        let has_gone = events.intersects(EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR);
+        while let Some(socket) = slot.as_ref().filter(|_| has_gone || client.takes_requests()) {
+            match stream::recv(socket, &mut self.scratch) {
+                Ok(len @ 1..) => {
+                    let bytes = Bytes::copy_from_slice(&self.scratch[..len]);
+                    client.hear_client(bytes, &mut self.rounds, now);
+                }
+                Err(it) if matches!(it.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                    break;
+                }
+                _ => {
+                    self.poller.remove(socket);
+                    *slot = None;
+                    self.rounds.forget(stream);
+                }
+            }
+            if !has_gone {
+                break;
+            }
+        }
+    }
+
+    /// As the server does, it counts looks and not time, and so spares a job that was suspended.
+    fn check_heartbeats(&mut self, now: Instant) {
+        while let Some(&(_, stream)) = self.checks.first().filter(|(due, _)| *due <= now) {
+            self.checks.pop_first();
+            let Some(Connection { client, .. }) = self.connections.get_mut(&stream) else {
+                continue;
+            };
+            // While it is not read from, its heartbeats are not either.
+            client.silent_checks += u32::from(client.takes_requests());
+            match client.silent_checks > SILENT_CHECKS_BORNE {
+                true => self.streams.send(&Entry::Silent(stream)),
+                false => self.plan_check(stream, now),
+            }
+        }
+    }
+
+    fn plan_check(&mut self, stream: Stream, now: Instant) {
+        if let Some(Connection { client, check_at, .. }) = self.connections.get_mut(&stream) {
+            let interval = client.heartbeat_timeout.map(|timeout| timeout / CHECKS_PER_TIMEOUT);
+            *check_at = interval.and_then(|interval| now.checked_add(interval));
+            self.checks.extend(check_at.map(|due| (due, stream)));
+        }
+    }
+
+    /// Takes a packet from the server.
+    pub fn receive(&mut self, packet: &Bytes) -> Result<()> {
+        for entry in self.streams.receive(packet)? {
+            match entry {
+                Entry::Data(streams, bytes) => {
+                    for stream in streams {
+                        if let Some(Connection { client, .. }) = self.connections.get_mut(&stream) {
+                            client.hear_server(bytes.clone(), &mut self.rounds);
+                            self.touched.insert(stream);
+                        }
+                    }
+                }
+                Entry::Admitted { stream, job, heartbeat_timeout } => {
+                    if let Some(Connection { client, .. }) = self.connections.get_mut(&stream) {
+                        (client.job, client.heartbeat_timeout) = (Some(job), heartbeat_timeout);
+                        self.plan_check(stream, Instant::now());
+                    }
+                }
+                Entry::Close(stream) => {
+                    if let Some(Connection { client, .. }) = self.connections.get_mut(&stream) {
+                        client.to_client.finish();
+                        self.rounds.forget(stream);
+                        self.touched.insert(stream);
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a turn: writes to the clients, and returns the packets for the server.
+    pub fn flush(&mut self) -> Vec<Packet> {
+        for (stream, bytes) in self.rounds.released.drain(..) {
+            if let Some(Connection { client, .. }) = self.connections.get_mut(&stream) {
+                client.to_server.shared(&bytes);
+                self.streams.note_ready(stream);
+            }
+        }
+        self.touched.extend(self.streams.take_turns(|stream, most| {
+            self.connections.get_mut(&stream)?.client.to_server.take_piece(most)
+        }));
+        std::mem::take(&mut self.touched).into_iter().for_each(|stream| self.write(stream));
+        self.streams.take_packets()
+    }
+
+    fn write(&mut self, stream: Stream) {
+        let Some(Connection { client, socket, interest, is_held, check_at }) =
+            self.connections.get_mut(&stream)
+        else {
+            return;
+        };
+        let is_closed = client.to_client.is_finished();
+        // Reading finds out about a failure too, after it has taken in the client's last requests.
+        if socket
+            .as_ref()
+            .is_none_or(|it| client.to_client.flush_about(SENT_IN_A_TURN, it).is_err())
+        {
+            client.to_client.clear();
+        }
+        let has_gone = socket.is_none() && client.to_server.is_empty();
+        if has_gone || is_closed && client.to_client.is_empty() {
+            socket.iter().for_each(|socket| self.poller.remove(socket));
+            check_at.map(|due| self.checks.remove(&(due, stream)));
+            self.connections.remove(&stream);
+            self.rounds.forget(stream);
+            return self.streams.send(&Entry::Close(stream));
+        }
+        if *is_held != client.is_far_behind() {
+            *is_held = !*is_held;
+            self.streams.send(&Entry::Hold(stream, *is_held));
+        }
+        let mut wanted = EpollFlags::empty();
+        wanted.set(EpollFlags::EPOLLIN, client.takes_requests());
+        wanted.set(EpollFlags::EPOLLOUT, !client.to_client.is_empty());
+        if let Some(socket) = socket.as_ref().filter(|_| wanted != *interest) {
+            *interest = wanted;
+            self.poller.change(socket, stream.into(), wanted);
+        }
+    }
+
+    /// Tells the clients why the server is out of reach for good.
+    pub fn end(mut self, why: &Error) {
+        for Connection { client, socket, .. } in self.connections.values_mut() {
+            client.say_farewell(why);
+            let _ = socket.as_ref().map(|socket| client.to_client.flush(socket));
+        }
+    }
+}
+
+/// Readable when there is work for `advance`.
+impl AsFd for Relay {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}

@@ -1,0 +1,171 @@
+//! Holds a node's arrivals in a round until all its ranks have come, so that they travel together.
+//!
+//! Only the server decides a round. So whatever goes wrong with the count here costs a short delay
+//! or a packet more, and never a result.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::net::codec::Reader;
+use crate::store::request::WHOLE_JOB;
+use crate::store::wire::native::LENGTH_LEN;
+use crate::store::wire::native::requests::Message;
+use crate::store::wire::streams::Stream;
+use crate::sys::clock::Instant;
+
+/// Until then another node's timeout, or a status, counts a held rank as absent.
+const LONGEST_HOLD: Duration = Duration::from_millis(100);
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RoundName {
+    pub job: u32,
+    pub group: u32,
+    pub name: Bytes,
+}
+
+#[derive(Default)]
+struct Round {
+    /// The arrivals that have no reply yet, held or not.
+    present: BTreeMap<Stream, ()>,
+    held: Vec<(Stream, Bytes, Instant)>,
+    due: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Rounds {
+    node: u32,
+    /// How many of this node's ranks are in the job, and which streams are in each subgroup.
+    ranks: usize,
+    subgroups: BTreeMap<(u32, u32), BTreeSet<Stream>>,
+    rounds: BTreeMap<RoundName, Round>,
+    /// By stream and request id.
+    arrivals: BTreeMap<(Stream, u32), RoundName>,
+    timers: BTreeSet<(Instant, RoundName)>,
+    /// Frames to send, in this order.
+    pub released: Vec<(Stream, Bytes)>,
+}
+
+fn decode(frame: &[u8]) -> Option<(u32, Message<'_>)> {
+    let mut fields = Reader(frame.get(LENGTH_LEN..)?);
+    Some((fields.u32().ok()?, Message::decode(&mut fields).ok()?))
+}
+
+impl Rounds {
+    pub fn new(node: u32, ranks: u32) -> Self {
+        Self { node, ranks: ranks as usize, ..Self::default() }
+    }
+
+    /// `frame` may be only the beginning of a large one, which is not held.
+    pub fn arrive(
+        &mut self,
+        stream: Stream,
+        id: u32,
+        name: RoundName,
+        frame: Bytes,
+        is_whole: bool,
+        now: Instant,
+    ) {
+        self.release_for(stream);
+        let is_repeat = self.arrivals.contains_key(&(stream, id))
+            || self.rounds.get(&name).is_some_and(|round| round.present.contains_key(&stream));
+        if is_repeat {
+            return self.released.push((stream, frame));
+        }
+        self.arrivals.insert((stream, id), name.clone());
+        let round = self.rounds.entry(name.clone()).or_default();
+        round.present.insert(stream, ());
+        if let Some((_, Message::Call(_, timeout))) = decode(&frame).filter(|_| is_whole) {
+            let due = now + timeout.map_or(LONGEST_HOLD, |it| LONGEST_HOLD.min(it / 4));
+            if round.due.is_none_or(|earlier| due < earlier) {
+                round.due.replace(due).map(|old| self.timers.remove(&(old, name.clone())));
+                self.timers.insert((due, name.clone()));
+            }
+            round.held.push((stream, frame, now));
+        } else {
+            self.released.push((stream, frame));
+        }
+        let expected = match name.group {
+            WHOLE_JOB => self.ranks,
+            group => self.subgroups.get(&(name.job, group)).map_or(0, BTreeSet::len),
+        };
+        if round.present.len() >= expected {
+            self.release(&name);
+        }
+    }
+
+    fn release(&mut self, name: &RoundName) {
+        let Some(round) = self.rounds.get_mut(name) else { return };
+        round.due.take().map(|due| self.timers.remove(&(due, name.clone())));
+        let now = Instant::now();
+        for (stream, frame, since) in std::mem::take(&mut round.held) {
+            if let Some((id, Message::Call(request, timeout))) = decode(&frame) {
+                let left = timeout.map(|timeout| timeout.saturating_sub(now - since));
+                self.released.push((stream, Message::Call(request, left).encode(id).into()));
+            }
+        }
+    }
+
+    fn arrivals_of(&self, stream: Stream) -> Vec<(u32, RoundName)> {
+        let own = self.arrivals.range((stream, 0)..=(stream, u32::MAX));
+        own.map(|(&(_, id), name)| (id, name.clone())).collect()
+    }
+
+    /// Comes before the stream's next request, which must not overtake its arrival.
+    pub fn release_for(&mut self, stream: Stream) {
+        if self.timers.is_empty() {
+            return;
+        }
+        for (_, name) in self.arrivals_of(stream) {
+            if self.rounds[&name].held.iter().any(|(held, ..)| *held == stream) {
+                self.release(&name);
+            }
+        }
+    }
+
+    pub fn answered(&mut self, stream: Stream, id: u32) {
+        let Some(name) = self.arrivals.get(&(stream, id)).cloned() else { return };
+        // Only a client that uses an id twice gets a reply while it is held.
+        self.release_for(stream);
+        self.arrivals.remove(&(stream, id));
+        let round = self.rounds.get_mut(&name).expect("an arrival has its round");
+        round.present.remove(&stream);
+        if round.present.is_empty() {
+            self.rounds.remove(&name);
+        }
+    }
+
+    pub fn join_subgroup(&mut self, stream: Stream, job: u32, group: u32) {
+        self.subgroups.entry((job, group)).or_default().insert(stream);
+    }
+
+    /// All its rounds fail from now on, so none is worth holding.
+    pub fn end_subgroup(&mut self, job: u32, group: u32) {
+        self.subgroups.remove(&(job, group));
+    }
+
+    /// The same for the whole job.
+    pub fn stop_holding(&mut self) {
+        self.ranks = 0;
+        self.subgroups.clear();
+        while let Some((_, name)) = self.timers.first().cloned() {
+            self.release(&name);
+        }
+    }
+
+    pub fn forget(&mut self, stream: Stream) {
+        self.arrivals_of(stream).into_iter().for_each(|(id, _)| self.answered(stream, id));
+        self.subgroups.retain(|_, streams| !streams.contains(&stream));
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.timers.first().map(|(due, _)| *due)
+    }
+
+    pub fn advance(&mut self, now: Instant) {
+        while let Some((_, name)) = self.timers.first().filter(|(due, _)| *due <= now).cloned() {
+            self.release(&name);
+        }
+    }
+}
