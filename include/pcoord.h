@@ -190,6 +190,33 @@ void pcoord_server_destroy(pcoord_server_t *server);
 // The colour of a rank that takes part in a split but joins no subgroup.
 #define PCOORD_NO_COLOR -1
 
+// Allreduce operation: the sum.
+#define PCOORD_REDUCE_SUM 1
+
+// Allreduce operation: the minimum.
+#define PCOORD_REDUCE_MIN 2
+
+// Allreduce operation: the maximum.
+#define PCOORD_REDUCE_MAX 3
+
+// Element type: int32_t.
+#define PCOORD_TYPE_INT32 16
+
+// Element type: int64_t.
+#define PCOORD_TYPE_INT64 17
+
+// Element type: uint32_t.
+#define PCOORD_TYPE_UINT32 18
+
+// Element type: uint64_t.
+#define PCOORD_TYPE_UINT64 19
+
+// Element type: float.
+#define PCOORD_TYPE_FLOAT32 20
+
+// Element type: double.
+#define PCOORD_TYPE_FLOAT64 21
+
 // A client of a store, or a view or subgroup that shares one's connection.
 //
 // Each call is one round trip, and a call that is blocked does not delay another thread's. Any may
@@ -427,6 +454,23 @@ pcoord_status_t pcoord_store_allgatherv(pcoord_store_t *store,
                                         size_t len,
                                         int64_t timeout_ms,
                                         const pcoord_buffers_t **out);
+
+// A collective that combines every rank's `count` elements of a PCOORD_TYPE_*, element by element,
+// with a PCOORD_REDUCE_*. `result` may be `mine`, and is left alone on failure. It has the same
+// bits on every rank and in every run, in whatever order the ranks come.
+//
+// A sum of floats is the exact sum, rounded once to the nearest. A NaN on any rank gives NaN, also
+// as a minimum or maximum, and -0 is less than 0. PCOORD_ERR_LIMIT: an array of more than 64 KiB,
+// or, for all ranks, a sum of integers that does not fit their type. A mismatched count, type or
+// op is PCOORD_ERR_INVALID for all.
+pcoord_status_t pcoord_store_allreduce(pcoord_store_t *store,
+                                       const char *name,
+                                       const void *mine,
+                                       size_t count,
+                                       uint32_t type,
+                                       uint32_t op,
+                                       void *result,
+                                       int64_t timeout_ms);
 
 // A collective that makes a subgroup of the ranks that give the same `color`, ordered by `key` and
 // then by their rank here. `*out` is NULL for PCOORD_NO_COLOR; otherwise the caller destroys it,

@@ -6,7 +6,7 @@ const PARTS: &[(&str, &[&str])] = &[
     ("Status and errors", &["forever", "ok", "done", "err_", "status", "version", "last_", "fail"]),
     ("Logging", &["log_"]),
     ("Server: hosts a store", &["server_"]),
-    ("Store: keys, queues and collectives", &["store_", "buffer", "no_color"]),
+    ("Store: keys, queues and collectives", &["store_", "buffer", "no_color", "reduce_", "type_"]),
     ("Job: this process as one rank", &["job_"]),
     ("Workers: run in a pool or as a child", &["task_", "worker_", "register", "dispatch"]),
     ("Pool", &["pool_", "result_", "bottleneck_"]),

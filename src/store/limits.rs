@@ -10,6 +10,7 @@ use crate::text::printable;
 use crate::{Kind, Result, bail};
 
 pub const MAX_WORLD_SIZE: u32 = 1 << 20;
+const _: () = assert!(MAX_WORLD_SIZE <= super::exact_sum::MOST_TERMS);
 /// Keys in one request.
 pub const MAX_KEYS: usize = 1 << 17;
 /// Bytes in a job's name or a host's.
@@ -142,6 +143,12 @@ pub(super) fn check_sizes(request: &Request<'_>, max_key: usize, max_value: usiz
             keys.iter().try_for_each(|key| check(key, 0))
         }
         Request::MultiSet { pairs } => pairs.iter().try_for_each(|(k, v)| check(k, v.len())),
+        // A relay's partial result may be longer than the arrays that were within the limit.
+        Request::Arrive { name, collective, .. }
+            if let Some(reduction) = collective.reduction() =>
+        {
+            reduction.check().and_then(|()| check(name, reduction.array_len()))
+        }
         _ => request.subject().map_or(Ok(()), |(_, name, len)| check(name, len)),
     }?;
     check_key_count(keys)?;

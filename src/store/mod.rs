@@ -2,8 +2,10 @@
 
 pub mod client;
 pub mod describe;
+mod exact_sum;
 pub mod input;
 pub mod limits;
+pub mod reduce;
 mod relay;
 pub mod request;
 mod server;

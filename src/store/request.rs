@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::reduce::Reduction;
 use super::status::{Event, Interest, JobStatus, Verdict};
 use crate::{Error, Kind, Result};
 
@@ -132,12 +133,28 @@ pub enum Collective {
     Allgatherv,
     /// Replies `Group`, or `Done` to a rank with no colour.
     Split { color: Option<u32>, key: i32 },
+    /// Every rank brings its array. Replies `Value`: the result, or from a back end that is not
+    /// native, all the arrays in rank order.
+    Allreduce(Reduction),
+    /// What a relay sends in place of a rank's `Allreduce`. The data is empty, or an encoded
+    /// `Partial`; of those from one `source`, only the latest to arrive counts.
+    #[strum(serialize = "allreduce")]
+    AllreducePart { reduction: Reduction, source: u32 },
 }
 
 impl Collective {
     /// Whether two ranks that ask these things can share a round.
     pub fn agrees_with(self, other: Self) -> bool {
-        self == other || matches!((self, other), (Self::Split { .. }, Self::Split { .. }))
+        self == other
+            || matches!((self, other), (Self::Split { .. }, Self::Split { .. }))
+            || self.reduction().is_some_and(|own| other.reduction() == Some(own))
+    }
+
+    pub fn reduction(self) -> Option<Reduction> {
+        match self {
+            Self::Allreduce(reduction) | Self::AllreducePart { reduction, .. } => Some(reduction),
+            _ => None,
+        }
     }
 
     pub fn name(self) -> &'static str {
@@ -151,6 +168,9 @@ impl fmt::Display for Collective {
         match self {
             Self::Broadcast { root, len } => write!(f, " of {len} bytes from root {root}"),
             Self::Allgather { len } => write!(f, " of {len} bytes"),
+            Self::Allreduce(reduction) | Self::AllreducePart { reduction, .. } => {
+                write!(f, " ({reduction})")
+            }
             _ => Ok(()),
         }
     }

@@ -220,6 +220,24 @@ TEST(store_collective_arguments) {
   use_and_close_store();
 }
 
+TEST(store_allreduce_arguments) {
+  open_store();
+  const uint32_t type = PCOORD_TYPE_FLOAT64, sum = PCOORD_REDUCE_SUM;
+  double x = 1;
+  WITH_BAD_BASICS("name", REFUSES(pcoord_store_allreduce(handle, key, &x, 1, type, sum, &x, ms),
+                                  INVALID, named));
+  REFUSES(pcoord_store_allreduce(store, "k", NULL, 1, type, sum, &x, 0), INVALID, "mine");
+  REFUSES(pcoord_store_allreduce(store, "k", &x, 1, type, sum, NULL, 0), INVALID, "result");
+  REFUSES(pcoord_store_allreduce(store, "k", &x, 1, sum, type, &x, 0), INVALID, "type");
+  REFUSES(pcoord_store_allreduce(store, "k", &x, 1, type + 256, sum, &x, 0), INVALID, "type");
+  REFUSES(pcoord_store_allreduce(store, "k", &x, 1, type, 0, &x, 0), INVALID, "op");
+  REFUSES(pcoord_store_allreduce(store, "k", &x, 1, type, sum + 256, &x, 0), INVALID, "op");
+  REFUSES(pcoord_store_allreduce(store, "k", &x, 8193, type, sum, &x, 0), LIMIT, "count");
+  REFUSES(pcoord_store_allreduce(store, "k", &x, SIZE_MAX, type, sum, &x, 0), LIMIT, "count");
+  CHECK_OK(pcoord_store_allreduce(store, "k", NULL, 0, type, sum, NULL, PATIENCE_MS));
+  use_and_close_store();
+}
+
 TEST(job_arguments) {
   pcoord_job_t *job;
   pcoord_job_options_t good = PCOORD_OPTIONS(pcoord_job_options_t);

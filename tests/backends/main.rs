@@ -1,6 +1,7 @@
 //! One suite for every back end. It runs on pcoord's own server, or on the Redis whose HOST:PORT is
 //! in `PCOORD_TEST_REDIS`, as `tests/interop/redis` arranges.
 
+mod allreduce;
 mod collectives;
 mod differential;
 mod foreign;

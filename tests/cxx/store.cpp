@@ -83,6 +83,16 @@ static void take_part_in_collectives(const std::string &address, uint32_t rank) 
         (std::vector<uint32_t>{0, 9, 1, 9, 2, 9}));
   CHECK(store.allgatherv("ragged", std::string(rank, 'x'))[2].text() == "xx");
 
+  using pcoord::Reduce;
+  CHECK(store.allreduce("loss", 0.5 * rank, Reduce::sum) == 1.5);
+  CHECK(store.allreduce("loss", 0.5f * static_cast<float>(rank), Reduce::max) == 1.0f);
+  CHECK(store.allreduce("ints", std::array{point.y, -static_cast<int>(rank)}, Reduce::min) ==
+        (std::vector{5, -2}));
+  CHECK(store.allreduce("long", 1 - static_cast<long long>(rank), Reduce::min) == -1);
+  CHECK(store.allreduce("unsigned", rank - 1, Reduce::max) == UINT32_MAX);
+  CHECK(store.allreduce("size", size_t{rank} - 1, Reduce::max) == SIZE_MAX);
+  CHECK_THROWS((void)store.allreduce("int", INT32_MAX, Reduce::sum), PCOORD_ERR_LIMIT, "int32");
+
   std::optional<pcoord::Store> pair = store.split("pair", rank == 0 ? PCOORD_NO_COLOR : 4);
   CHECK_EQ(pair.has_value(), rank != 0);
   if (pair) CHECK(pair->allgather("ranks", rank) == (std::vector<uint32_t>{1, 2}));

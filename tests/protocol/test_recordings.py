@@ -92,6 +92,9 @@ class Recordings(unittest.TestCase):
     def test_the_server_answers_recorded_job_control(self):
         self.play_client(self.dial_server(), recording("version_1_job.txt"))
 
+    def test_the_server_answers_recorded_allreduces(self):
+        self.play_client(self.dial_server(), recording("version_1_allreduce.txt"))
+
     def test_the_client_works_with_a_recorded_server(self):
         listener = self.enterContext(socket.create_server(("127.0.0.1", 0)))
         listener.settimeout(PATIENCE)

@@ -45,6 +45,29 @@ TEST(allgatherv_carries_unequal_lengths) {
   run_ranks(RANKS, gather_unequal);
 }
 
+static void reduce_in_place(pcoord_store_t *store, uint32_t rank) {
+  enum { MOST = 16384 };
+  float *floats = malloc((MOST + 1) * sizeof *floats);
+  // In any order, a running total would lose the small terms.
+  for (int i = 0; i < MOST; i++) floats[i] = rank == 0 ? 1e30f : rank == 5 ? -1e30f : (float)i;
+  const uint32_t type = PCOORD_TYPE_FLOAT32, sum = PCOORD_REDUCE_SUM;
+  CHECK_ERROR(pcoord_store_allreduce(store, "r", floats, MOST + 1, type, sum, floats, T),
+              PCOORD_ERR_LIMIT, "count is 16385, and the limit is 16384 elements of float32");
+  CHECK_OK(pcoord_store_allreduce(store, "r", floats, MOST, type, sum, floats, T));
+  for (int i = 0; i < MOST; i++) CHECK(floats[i] == 4.0f * (float)i);
+  free(floats);
+
+  int32_t counts[] = {1, INT32_MAX};
+  CHECK_ERROR(pcoord_store_allreduce(store, "r", counts, 2, PCOORD_TYPE_INT32, sum, counts, T),
+              PCOORD_ERR_LIMIT, "index 1, 12884901882, does not fit in int32");
+  CHECK_EQ(counts[0], 1);
+}
+
+TEST(allreduce_is_exact_up_to_its_limit) {
+  start_server(NULL);
+  run_ranks(RANKS, reduce_in_place);
+}
+
 static void disagree(pcoord_store_t *store, uint32_t rank) {
   char data[8] = "", all[8 * RANKS];
   bool odd = rank == 4;

@@ -34,6 +34,12 @@ struct Comparison {
   std::optional<Buffer> held;
 };
 
+enum class Reduce : uint32_t {
+  sum = PCOORD_REDUCE_SUM,
+  min = PCOORD_REDUCE_MIN,
+  max = PCOORD_REDUCE_MAX,
+};
+
 class Store;
 
 // A store's operations, without owning it: copy it freely while its Store or Job lasts.
@@ -152,6 +158,29 @@ class StoreRef {
                                                   mine.data(), mine.size(), timeout.ms()));
   }
 
+  // The sum, minimum or maximum of every rank's number, or a std::vector of those of a range's
+  // items. A number is a float, a double, or an integer of 32 or 64 bits.
+  template <class T>
+  [[nodiscard]] auto allreduce(const Name &name, const T &mine, Reduce op,
+                               Timeout timeout = default_timeout) const {
+    auto items = items_of(mine);
+    using Item = std::remove_const_t<detail::ItemOf<decltype(items)>>;
+    auto reduce_into = [&](Item *result) {
+      check(pcoord_store_allreduce(store_, name.c_str(), items.data(), items.size(),
+                                   type_of<Item>(), static_cast<uint32_t>(op), result,
+                                   timeout.ms()));
+    };
+    if constexpr (detail::is_range<const T>) {
+      std::vector<Item> result(items.size());
+      reduce_into(result.data());
+      return result;
+    } else {
+      Item result{};
+      reduce_into(&result);
+      return result;
+    }
+  }
+
   // Nothing for PCOORD_NO_COLOR.
   std::optional<Store> split(const Name &name, int32_t color, int32_t key = 0,
                              Timeout timeout = default_timeout) const;
@@ -178,6 +207,16 @@ class StoreRef {
                     "only trivially copyable values travel as bytes");
       return Span<T>(&value, 1);
     }
+  }
+
+  template <class T>
+  static constexpr uint32_t type_of() noexcept {
+    static_assert(std::is_arithmetic_v<T> && (sizeof(T) == 4 || sizeof(T) == 8),
+                  "allreduce takes floats, doubles, and integers of 32 or 64 bits");
+    constexpr bool wide = sizeof(T) == 8;
+    if (std::is_floating_point_v<T>) return wide ? PCOORD_TYPE_FLOAT64 : PCOORD_TYPE_FLOAT32;
+    if (std::is_signed_v<T>) return wide ? PCOORD_TYPE_INT64 : PCOORD_TYPE_INT32;
+    return wide ? PCOORD_TYPE_UINT64 : PCOORD_TYPE_UINT32;
   }
 
   pcoord_store_t *store_;

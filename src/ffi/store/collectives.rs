@@ -8,9 +8,30 @@ use crate::bail;
 use crate::ffi::args::{self, Out};
 use crate::ffi::barrier;
 use crate::ffi::status::pcoord_status_t;
+use crate::store::reduce::{Operation, Reduction, Type};
 
 /// The colour of a rank that takes part in a split but joins no subgroup.
 pub const PCOORD_NO_COLOR: i32 = -1;
+
+/// Allreduce operation: the sum.
+pub const PCOORD_REDUCE_SUM: u32 = 1;
+/// Allreduce operation: the minimum.
+pub const PCOORD_REDUCE_MIN: u32 = 2;
+/// Allreduce operation: the maximum.
+pub const PCOORD_REDUCE_MAX: u32 = 3;
+
+/// Element type: int32_t.
+pub const PCOORD_TYPE_INT32: u32 = 16;
+/// Element type: int64_t.
+pub const PCOORD_TYPE_INT64: u32 = 17;
+/// Element type: uint32_t.
+pub const PCOORD_TYPE_UINT32: u32 = 18;
+/// Element type: uint64_t.
+pub const PCOORD_TYPE_UINT64: u32 = 19;
+/// Element type: float.
+pub const PCOORD_TYPE_FLOAT32: u32 = 20;
+/// Element type: double.
+pub const PCOORD_TYPE_FLOAT64: u32 = 21;
 
 /// Waits until every rank has called it with this name.
 ///
@@ -93,6 +114,47 @@ pub unsafe extern "C" fn pcoord_store_allgatherv(
         let name = args::c_bytes(name, "name")?;
         let parts = store.allgatherv(name, args::bytes(mine, len, "mine")?, deadline)?;
         out.set(hand_out_many(parts.iter().map(Some))?);
+        Ok(())
+    })
+}
+
+/// A collective that combines every rank's `count` elements of a PCOORD_TYPE_*, element by element,
+/// with a PCOORD_REDUCE_*. `result` may be `mine`, and is left alone on failure. It has the same
+/// bits on every rank and in every run, in whatever order the ranks come.
+///
+/// A sum of floats is the exact sum, rounded once to the nearest. A NaN on any rank gives NaN, also
+/// as a minimum or maximum, and -0 is less than 0. PCOORD_ERR_LIMIT: an array of more than 64 KiB,
+/// or, for all ranks, a sum of integers that does not fit their type. A mismatched count, type or
+/// op is PCOORD_ERR_INVALID for all.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pcoord_store_allreduce(
+    store: *mut pcoord_store_t,
+    name: *const c_char,
+    mine: *const c_void,
+    count: usize,
+    r#type: u32,
+    op: u32,
+    result: *mut c_void,
+    timeout_ms: i64,
+) -> pcoord_status_t {
+    // SAFETY: the header's contract.
+    barrier::status("pcoord_store_allreduce", || unsafe {
+        let (store, deadline) = begin(store, timeout_ms)?;
+        let name = args::c_bytes(name, "name")?;
+        let Some(element) = u8::try_from(r#type).ok().and_then(Type::from_repr) else {
+            bail!(Invalid, "type is {}, which is not a PCOORD_TYPE_*", r#type);
+        };
+        let Some(operation) = u8::try_from(op).ok().and_then(Operation::from_repr) else {
+            bail!(Invalid, "op is {op}, which is not a PCOORD_REDUCE_*");
+        };
+        let reduction = Reduction::new(operation, element, count)?;
+        if result.is_null() && count > 0 {
+            return Err(args::null("result"));
+        }
+        let len = reduction.array_len();
+        let reduced =
+            store.allreduce(name, reduction, args::bytes(mine, len, "mine")?, deadline)?;
+        args::array_mut(result.cast(), len, "result")?.copy_from_slice(&reduced);
         Ok(())
     })
 }

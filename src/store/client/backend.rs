@@ -84,6 +84,11 @@ pub trait Backend: Send + Sync {
     /// Must not block.
     fn pause(&self, _length: Option<Duration>) {}
 
+    /// Whether the server is pcoord's own, of any release.
+    fn is_native(&self) -> bool {
+        false
+    }
+
     fn restarts(&self) -> u32 {
         0
     }

@@ -12,7 +12,7 @@ use crate::sys::allocate;
 use crate::{Deadline, Result, bail};
 
 impl Store {
-    fn arrive(
+    pub(super) fn arrive(
         &self,
         name: &[u8],
         collective: Collective,

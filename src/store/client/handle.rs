@@ -23,6 +23,7 @@ struct Session {
     backend: Box<dyn Backend>,
     unconfirmed: Arc<Unconfirmed>,
     among_ranks: bool,
+    server_lacks_allreduce: AtomicBool,
     /// A fork may find the lock of `unconfirmed` held.
     process: ProcessLocal,
 }
@@ -113,6 +114,7 @@ impl Store {
             backend: scheme::connect(address, options, deadline)?,
             unconfirmed: Arc::default(),
             among_ranks: options.among_ranks,
+            server_lacks_allreduce: AtomicBool::new(false),
             process: ProcessLocal::new(()),
         });
         let rank = if options.world_size == 0 { 0 } else { options.rank };
@@ -199,6 +201,11 @@ impl Store {
 
     pub(super) fn backend(&self) -> &dyn Backend {
         &*self.0.session.backend
+    }
+
+    /// Set once a native server has said so, for every handle on the connection.
+    pub(super) fn server_lacks_allreduce(&self) -> &AtomicBool {
+        &self.0.session.server_lacks_allreduce
     }
 
     pub(super) fn is_closed(&self) -> bool {

@@ -1,5 +1,6 @@
 //! The client: a [`Store`] in front of the back end that its address names.
 
+mod allreduce;
 pub mod backend;
 mod collectives;
 mod control;

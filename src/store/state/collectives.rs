@@ -82,6 +82,10 @@ fn check_contribution(collective: Collective, place: u32, size: u32, data: &[u8]
         Collective::Broadcast { root, len } if root == place => len,
         Collective::Allgather { len } => len,
         Collective::Allgatherv => return Ok(()),
+        Collective::Allreduce(reduction) => reduction.array_len() as u64,
+        Collective::AllreducePart { reduction, .. } if !data.is_empty() => {
+            return reduction.check_encoded_len(data.len());
+        }
         _ => 0,
     };
     if data.len() as u64 != expected {
@@ -145,6 +149,10 @@ impl State {
             (None, Collective::Allgather { .. } | Collective::Allgatherv) => {
                 round.joined_data(self.settings.limits.max_value).map(Reply::Value)
             }
+            (
+                None,
+                Collective::Allreduce(reduction) | Collective::AllreducePart { reduction, .. },
+            ) => round.reduced_data(reduction).map(Reply::Value),
             (None, Collective::Split { .. }) => return self.split(job, round.arrivals.values()),
         };
         for (&place, arrival) in &round.arrivals {

@@ -6,11 +6,12 @@ use bytes::Bytes;
 
 use super::WaiterId;
 use super::rank_set::RankSet;
-use crate::Result;
 use crate::store::limits::{max_payload, within};
+use crate::store::reduce::{Partial, Reduction};
 use crate::store::request::Collective;
 use crate::store::wording::{self, Elsewhere};
 use crate::sys::allocate;
+use crate::{Result, bail};
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct RoundKey {
@@ -72,5 +73,34 @@ impl Round {
         let mut all = allocate::with_capacity(total)?;
         self.arrivals.values().for_each(|arrival| all.extend_from_slice(&arrival.data));
         Ok(all.into())
+    }
+
+    /// A relay sends a new partial result when one of its ranks has withdrawn and come again, and
+    /// its other ranks' arrivals may still carry the old one.
+    pub fn reduced_data(&self, reduction: Reduction) -> Result<Bytes> {
+        let mut all = Partial::new(reduction)?;
+        let mut latest: BTreeMap<u32, &Arrival> = BTreeMap::new();
+        for arrival in self.arrivals.values() {
+            match arrival.collective {
+                Collective::AllreducePart { .. } if arrival.data.is_empty() => {}
+                Collective::AllreducePart { source, .. } => {
+                    let held = latest.entry(source).or_insert(arrival);
+                    if arrival.waiter > held.waiter {
+                        *held = arrival;
+                    }
+                }
+                _ => all = all.with_raw(&arrival.data)?,
+            }
+        }
+        let all = latest.values().try_fold(all, |all, part| all.with_encoded(&part.data))?;
+        if all.ranks() != self.size {
+            bail!(
+                Protocol,
+                "the arrays that came are those of {} ranks, not {}",
+                all.ranks(),
+                self.size
+            );
+        }
+        all.finish().map(Bytes::from)
     }
 }

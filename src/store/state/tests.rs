@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::scans::SLICE;
 use super::{Action, ClientId, Settings, State};
 use crate::store::limits::{Limits, MAX_PARKED};
+use crate::store::reduce::{Operation, Partial, Reduction, Type};
 use crate::store::request::{Claim, Collective, Reply, Request, WHOLE_JOB, group_prefix};
 use crate::store::status::{EventKind, Interest, JobStatus, MemberState, Verdict};
 use crate::store::wire::native::replies;
@@ -278,6 +279,42 @@ fn a_subgroup_outlives_an_outsider_and_leaves_nothing() {
     assert_eq!(rig.only_failure(clients[0]), "rank 2 (host n2, pid 102) has left the subgroup");
     rig.state.leave(clients[0], rig.now);
     assert_eq!((rig.status().keys, rig.status().memory), (0, 0));
+}
+
+#[test]
+fn an_allreduce_counts_each_relay_s_latest_part_and_every_rank_once() {
+    let reduction = Reduction { operation: Operation::Sum, element: Type::Int32, count: 1 };
+    let limits = Limits { max_value: 4, ..Limits::default() };
+    let mut rig = Rig::new(5, Settings { limits, ..Settings::default() });
+    let clients = [0, 1, 2, 3, 4].map(|rank| rig.join(rank));
+    let part = |source, terms: &[i32]| {
+        let add = |all: Partial, term: &i32| all.with_raw(&term.to_le_bytes()).unwrap();
+        let all = terms.iter().fold(Partial::new(reduction).unwrap(), add);
+        let data = if terms.is_empty() { Vec::new() } else { all.encode() };
+        (Collective::AllreducePart { reduction, source }, data)
+    };
+    let raw = || (Collective::Allreduce(reduction), 1i32.to_le_bytes().to_vec());
+    let mut round = |arrivals: [(Collective, Vec<u8>); 5]| {
+        // From the last rank down, so that the latest part is not that of the highest rank.
+        for (&client, &(collective, ref data)) in clients.iter().rev().zip(&arrivals) {
+            rig.park(client, &Request::Arrive { group: WHOLE_JOB, name: b"r", collective, data });
+        }
+        let mut outcomes: Vec<_> = rig.answers().into_iter().map(|(_, outcome)| outcome).collect();
+        assert_eq!(outcomes, vec![outcomes[0].clone(); 5]);
+        outcomes.remove(0)
+    };
+
+    let stale = part(7, &[9, 9, 9]);
+    let sum = round([stale, raw(), part(7, &[10, 20, 30]), part(8, &[100]), part(7, &[])]);
+    assert_eq!(sum, Ok(Reply::Value(161i32.to_le_bytes().to_vec().into())));
+    for (terms, covered) in [(&[1][..], 4), (&[1, 1, 1], 6)] {
+        let error = round([raw(), raw(), raw(), part(7, &[]), part(7, terms)]).unwrap_err();
+        assert!(error.message.ends_with(&format!("{covered} ranks, not 5")), "{error}");
+    }
+    let other =
+        Collective::AllreducePart { reduction: Reduction { count: 0, ..reduction }, source: 7 };
+    let error = round([(other, Vec::new()), raw(), raw(), raw(), raw()]).unwrap_err();
+    assert!(error.message.ends_with("rank 4 called allreduce (sum of int32[0])"), "{error}");
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use pcoord::store::client::backend::GRACE;
+use pcoord::store::reduce::{Operation, Reduction, Type};
 use pcoord::store::{EventKind, Interest, JobStatus, MemberState, Store, StoreOptions};
 use pcoord::{Deadline, Error, Result};
 
@@ -80,6 +81,10 @@ fn make(store: &Store, call: Call, patient: bool) -> Outcome {
             shown(Ok(data.escape_ascii().to_string()))
         }
         Call::Allgather(name, mine) => shown(store.allgather(name.bytes(), &mine.bytes(), wait)),
+        Call::Allreduce(name, mine) => {
+            let sum = Reduction { operation: Operation::Sum, element: Type::Int32, count: 1 };
+            shown(store.allreduce(name.bytes(), sum, &mine.bytes(), wait))
+        }
         Call::Allgatherv(name, mine) => shown(store.allgatherv(name.bytes(), &mine.bytes(), wait)),
         Call::Split(name, color, key) => {
             let subgroup = store.split(name.bytes(), color, key, wait)?;

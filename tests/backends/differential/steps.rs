@@ -50,6 +50,8 @@ pub enum Call {
     Broadcast(Data, u32, Data),
     Allgather(Data, Data),
     Allgatherv(Data, Data),
+    /// Sums the bytes as one 32-bit integer.
+    Allreduce(Data, Data),
     Split(Data, Option<u32>, i32),
     WaitForMembers,
     Settle(u32, Verdict),
@@ -209,6 +211,7 @@ impl Generator {
             3 => Call::Broadcast(name, self.world_size - 1, Data(two_bytes.0, 2000)),
             4 => Call::Allgather(name, two_bytes),
             5 => Call::Allgatherv(name, self.value()),
+            6 => Call::Allreduce(name, Data(two_bytes.0, 2)),
             _ => {
                 let color = self.pick(&[None, Some(10), Some(10), Some(9), Some(u32::MAX)]);
                 Call::Split(name, color, self.pick(&[0, 0, -1, 2, i32::MIN]))
@@ -218,11 +221,11 @@ impl Generator {
 
     /// Most ranks make the same call, so that rounds often complete.
     fn plan_round(&mut self, side: &Side) {
-        let (name, kind, in_subgroup) = (self.key(), self.below(8), self.one_in(3));
+        let (name, kind, in_subgroup) = (self.key(), self.below(9), self.one_in(3));
         let mut members = side.members();
         while !members.is_empty() {
             let client = members.swap_remove(self.below(members.len()));
-            let kind = if self.one_in(12) { self.below(8) } else { kind };
+            let kind = if self.one_in(12) { self.below(9) } else { kind };
             let name = if self.one_in(12) { self.key() } else { name };
             let handle = if in_subgroup { side.handles(client) - 1 } else { 0 };
             let (call, patient) = (self.collective(name, kind), !self.one_in(8));
@@ -299,7 +302,7 @@ impl Generator {
                 return None;
             }
             29..38 => {
-                let (name, kind) = (self.key(), self.below(8));
+                let (name, kind) = (self.key(), self.below(9));
                 self.collective(name, kind)
             }
             // Redis does not count a transient rank that has gone as having joined.

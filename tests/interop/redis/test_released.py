@@ -1,18 +1,11 @@
 """The library of the first release and today's, on the same data."""
 
-import importlib.util
-import os
-from unittest import mock
-
 import libpcoord
+from first_release import released
 from libpcoord import fails
 from peers import PATIENCE, on_each
-from servers import ROOT, Case, Redis, key
+from servers import Case, Redis, key
 from test_damage import CALLS, GONE, PARTS, busy_job
-
-released = importlib.util.module_from_spec(libpcoord.__spec__)
-with mock.patch.dict(os.environ, PCOORD_BUILD=str(ROOT / ".tools/released")):
-    libpcoord.__spec__.loader.exec_module(released)
 
 
 class Released(Case):

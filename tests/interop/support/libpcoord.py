@@ -10,6 +10,7 @@ from peers import PATIENCE
 
 BUILD = Path(os.environ.get("PCOORD_BUILD", Path(__file__).resolve().parents[3] / "build/release"))
 PATIENCE_MS = PATIENCE * 1000
+FLOAT64 = 21
 
 _library = ctypes.CDLL(str(BUILD / "lib/libpcoord.so"))
 for _name in ("status_name", "last_error", "server_address"):
@@ -166,3 +167,9 @@ class Store(contextlib.AbstractContextManager):
         everyone = ctypes.create_string_buffer(len(mine) * self.world_size)
         self._call("allgather", [name, *_sized(mine), everyone])
         return everyone.raw
+
+    def allreduce(self, name, mine, op="sum", **timeout):
+        """Of a list of doubles."""
+        array, op = (ctypes.c_double * len(mine))(*mine), ["sum", "min", "max"].index(op) + 1
+        self._call("allreduce", [name, array, c_size_t(len(mine)), FLOAT64, op, array], **timeout)
+        return array[:]

@@ -103,6 +103,10 @@ impl Backend for Native {
         self.with_heartbeat(|heartbeat| heartbeat.pause(length));
     }
 
+    fn is_native(&self) -> bool {
+        true
+    }
+
     fn restarts(&self) -> u32 {
         self.welcome.restarts
     }

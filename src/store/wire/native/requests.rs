@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{LENGTH_LEN, put_duration, take_duration};
 use crate::net::codec::{Reader, Writer};
 use crate::store::limits::MAX_KEYS;
+use crate::store::reduce::{Operation, Reduction, Type};
 use crate::store::request::{Collective, Request};
 use crate::store::status::{Interest, Verdict};
 use crate::{Kind, Result, bail};
@@ -170,7 +171,15 @@ fn put_collective(out: &mut Vec<u8>, collective: Collective) -> &mut Vec<u8> {
         Collective::Split { color, key } => {
             out.u8(4).u8(color.is_some().into()).u32(color.unwrap_or(0)).u32(key as u32)
         }
+        Collective::Allreduce(reduction) => put_reduction(out.u8(5), reduction),
+        Collective::AllreducePart { reduction, source } => {
+            put_reduction(out.u8(6), reduction).u32(source)
+        }
     }
+}
+
+fn put_reduction(out: &mut Vec<u8>, reduction: Reduction) -> &mut Vec<u8> {
+    out.u8(reduction.operation as u8).u8(reduction.element as u8).u32(reduction.count)
 }
 
 fn flag(fields: &mut Reader<'_>) -> Result<bool> {
@@ -246,6 +255,19 @@ fn take_collective(f: &mut Reader<'_>) -> Result<Collective> {
         2 => Collective::Allgather { len: f.u64()? },
         3 => Collective::Allgatherv,
         4 => Collective::Split { color: flag(f)?.then_some(f.u32()?), key: f.u32()? as i32 },
+        5 => Collective::Allreduce(take_reduction(f)?),
+        6 => Collective::AllreducePart { reduction: take_reduction(f)?, source: f.u32()? },
         kind => bail!(Unsupported, "this store's release of pcoord has no collective {kind}"),
     })
+}
+
+fn take_reduction(f: &mut Reader<'_>) -> Result<Reduction> {
+    let [operation, element] = f.array()?;
+    match (Operation::from_repr(operation), Type::from_repr(element)) {
+        (Some(operation), Some(element)) => Ok(Reduction { operation, element, count: f.u32()? }),
+        _ => bail!(
+            Unsupported,
+            "this store's release of pcoord has no reduction {operation} of type {element}"
+        ),
+    }
 }

@@ -12,6 +12,7 @@ use crate::Kind;
 use crate::net::Output;
 use crate::net::codec::Reader;
 use crate::net::handshake;
+use crate::store::reduce::{Operation, Reduction, Type};
 use crate::store::request::{Claim, Collective, Reply, Request};
 use crate::store::state::{Settings, State};
 use crate::store::status::{Event, EventKind, Interest, Verdict};
@@ -21,6 +22,7 @@ use crate::sys::clock::Instant;
 fn messages() -> Vec<Message<'static>> {
     let (key, value, name): (&[u8], &[u8], &[u8]) = (b"key", b"1", b"name");
     let arrive = |collective, data| Request::Arrive { group: 0, name, collective, data };
+    let reduction = Reduction { operation: Operation::Sum, element: Type::Float32, count: 1 };
     let requests = [
         Request::Set { key, value },
         Request::Get { key },
@@ -43,6 +45,8 @@ fn messages() -> Vec<Message<'static>> {
         arrive(Collective::Allgatherv, value),
         arrive(Collective::Split { color: Some(0), key: -1 }, b""),
         arrive(Collective::Split { color: None, key: 0 }, b""),
+        arrive(Collective::Allreduce(reduction), name),
+        arrive(Collective::AllreducePart { reduction, source: 9 }, b"\x01\0\0\0\x04\0\x01four"),
         Request::WaitForMembers,
         Request::Events { from: 3, interest: Interest::All },
         Request::Status,
