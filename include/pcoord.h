@@ -1298,6 +1298,9 @@ typedef struct pcoord_bus_options_t {
   // Bytes queued in each direction of each link, rounded down to a power of two; 4 KiB to 1 GiB.
   // Default: 4 MiB, or less with more than 8 neighbours.
   size_t max_queued_bytes;
+  // How long a broken TCP link has to come back before its peer is lost, or PCOORD_FOREVER.
+  // Default: 60 s.
+  int64_t link_timeout_ms;
 } pcoord_bus_options_t;
 
 typedef struct pcoord_event_t {

@@ -10,7 +10,7 @@ use crate::{Deadline, Result, bail};
 
 const LOCAL_SCHEME: &str = "shm://";
 const LONGEST_LOCAL_NAME: usize = 80;
-/// How long a peer's host may be silent on an idle link before the peer is lost.
+/// How long a peer's host may be silent on an idle link that cannot be resumed.
 pub const PATIENCE_WITH_A_HOST: Duration = Duration::from_secs(60);
 
 pub fn socket_name(local_name: &str) -> String {

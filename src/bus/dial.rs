@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::address::{BusAddress, PATIENCE_WITH_A_HOST, socket_name};
 use super::format::SERVICE;
-use super::format::greeting::Greeting;
+use super::format::greeting::{Greeting, Purpose};
 use super::link::PeerLink;
 use super::members::Members;
 use super::node::Node;
@@ -66,7 +66,10 @@ pub fn call(running: &RunningNode, target: &BusAddress, deadline: Deadline) -> R
         }
         _ => None,
     };
-    let members = node.members_when(deadline, |members| outcome(members).is_some())?;
+    let is_over = |members: &Members| {
+        outcome(members).is_some_and(|outcome| outcome.is_err() || !wire.awaits_lifeline())
+    };
+    let members = node.members_when(deadline, is_over)?;
     outcome(&members).unwrap_or_else(|| {
         let why = Kind::Timeout.error(format!("{noun} {id} did not finish linking in time"));
         // A rank calls again. It may only have been suspended, and its peer must not lose it.
@@ -108,5 +111,6 @@ fn connect(
 
 fn greet(node: &Node, socket: impl AsFd, deadline: Deadline) -> Result<Greeting> {
     let link = Blocking { socket: socket.as_fd(), deadline, cancel: Some(node.closed.as_fd()) };
-    Greeting::parse(&Client::new(&SERVICE, node.token.clone(), &node.me.encode())?.run(&link)?)
+    let handshake = Client::new(&SERVICE, node.token.clone(), &node.greeting(Purpose::Link))?;
+    Greeting::parse(&handshake.run(&link)?)
 }

@@ -1,4 +1,4 @@
-//! One connection to a peer, from the end of its handshake, as the node's thread sees it.
+//! One link to a peer, from the end of its first handshake, as the node's thread sees it.
 //!
 //! ```text
 //! caller: Offer  ->  callee: Offer  ->  lower id: Subscriptions
@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::address::PATIENCE_WITH_A_HOST;
 use super::event::{Event, EventKind};
 use super::format::control::{self, Control};
-use super::format::greeting::Greeting;
+use super::format::greeting::{Greeting, Purpose};
 use super::format::{SERVICE, region};
 use super::node::Node;
 use super::options::Transport;
@@ -49,22 +49,34 @@ pub enum Pause {
     TurnIsOver,
     /// Answer with `enlist`, which needs a look at the other links.
     WantsToEnlist,
+    /// The connection has gone, but the link can be resumed on another.
+    Broken(Break, Error),
     Ended(Ending),
+}
+
+/// How a connection went.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Break {
+    Closed,
+    Reset,
+    Silence,
 }
 
 pub enum Ending {
     Left,
     Lost(Error),
-    /// The peer answered our goodbye by hanging up.
+    /// The peer has had our goodbye.
     Released,
 }
 
 pub struct PeerLink {
     pub wire: Arc<Wire>,
-    /// The ticks of the node's thread that have passed before it was active.
+    /// The wire's, to read without its lock.
+    pub socket: Option<Arc<OwnedFd>>,
+    /// The ticks of the node's thread that have passed before it was active, or since its goodbye.
     pub ticks_waited: u32,
     stage: Stage,
-    is_caller: bool,
+    pub is_caller: bool,
     rings: Option<Rings>,
     other_end: Option<OtherEnd>,
     /// Received and not yet acted on.
@@ -82,12 +94,13 @@ impl PeerLink {
         let (socket, transport) = match caller.origin {
             Origin::Local(_) => (caller.socket, Transport::Local),
             Origin::Tcp(_) => {
-                let stream = caller.socket.into();
-                tcp::detect_dead_host(&stream, PATIENCE_WITH_A_HOST).doing("setting keep-alive")?;
-                (stream.into(), Transport::Tcp)
+                tcp::detect_dead_host(&caller.socket, PATIENCE_WITH_A_HOST)
+                    .doing("setting keep-alive")?;
+                (caller.socket, Transport::Tcp)
             }
         };
-        Self::new(node, socket, transport, peer, Some(caller.handshake.welcome(&node.me.encode())))
+        let welcome = caller.handshake.welcome(&node.greeting(Purpose::Link));
+        Self::new(node, socket, transport, peer, Some(welcome))
     }
 
     /// `welcome` is the callee's last handshake message; the caller has none.
@@ -105,9 +118,10 @@ impl PeerLink {
             let _ = stream::send(&socket, &SERVICE.refusal(&why));
         }
         let (rings, memfd) = created.transpose()?.unzip();
-        let mirrored = rings.clone().filter(|_| is_tcp);
+        let (mirrored, socket) = (rings.clone().filter(|_| is_tcp), Arc::new(socket));
         let link = Self {
-            wire: Arc::new(Wire::new(peer, socket, mirrored, welcome.unwrap_or_default())),
+            wire: Arc::new(Wire::new(peer, socket.clone(), mirrored, welcome.unwrap_or_default())),
+            socket: Some(socket),
             ticks_waited: 0,
             stage: Stage::Greeted,
             is_caller,
@@ -121,6 +135,8 @@ impl PeerLink {
             has_said_goodbye: false,
         };
         if is_caller {
+            let needs_lifeline = link.can_resume() && node.me.generation.is_none();
+            link.wire.lifeline_is_due.store(needs_lifeline, Release);
             link.offer(node, memfd.as_ref().map(AsFd::as_fd))?;
         }
         Ok(link)
@@ -138,16 +154,62 @@ impl PeerLink {
         self.wire.mirrored.is_none()
     }
 
+    pub fn can_resume(&self) -> bool {
+        !self.is_local() && self.wire.peer.call.is_some()
+    }
+
+    /// The bytes that the peer has taken, and those that it has sent.
+    pub fn progress(&self) -> (u64, u64) {
+        (self.wire.mirrored.as_ref().map_or(0, |it| it.outgoing.tail().load(Relaxed)), self.head)
+    }
+
+    /// Lets an attach that waits for the lifeline return.
+    pub fn note_lifeline_tried(&self, node: &Node) {
+        let _members = node.members.lock();
+        self.wire.lifeline_is_due.store(false, Release);
+        node.changed.notify_all();
+    }
+
+    /// Gives up the socket, and any part of a message. Events stay in the rings, whole or not.
+    pub fn disconnect(&mut self) -> Option<Arc<OwnedFd>> {
+        self.wire.disconnect();
+        self.input.clear();
+        self.chunk = 0;
+        self.socket.take()
+    }
+
+    /// Goes on with a new socket, and says again whatever the old one may have swallowed.
+    pub fn reconnect(
+        &mut self,
+        node: &Node,
+        socket: OwnedFd,
+        received: u64,
+        welcome: Vec<u8>,
+    ) -> Result<()> {
+        let socket = Arc::new(socket);
+        self.wire.reconnect(socket.clone(), received, welcome)?;
+        (self.socket, self.has_said_goodbye) = (Some(socket), false);
+        if self.wire.fault.get().is_some() {
+            self.wire.hang_up();
+        }
+        let members = node.members.lock();
+        self.wire.send(members.subscriptions.message());
+        if node.check_open().is_err() {
+            self.wire.send(Control::Leaving);
+        }
+        Ok(())
+    }
+
     fn offer(&self, node: &Node, region: Option<BorrowedFd<'_>>) -> Result<()> {
-        if !self.is_local() {
+        let Some(socket) = self.socket.as_deref().filter(|_| self.is_local()) else {
             self.wire.send(Control::Offer);
             return Ok(());
-        }
+        };
         let mut message = Vec::new();
         Control::Offer.encode(&mut message);
         let memory: Vec<_> = [node.wakers_memfd.as_fd()].into_iter().chain(region).collect();
         // The socket is empty, so this cannot block.
-        match local::send_with_fds(&self.wire.socket, &message, &memory) {
+        match local::send_with_fds(socket, &message, &memory) {
             Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Err(broken(&cause)),
             outcome => outcome.map(drop).doing("passing shared memory"),
         }
@@ -213,27 +275,41 @@ impl PeerLink {
                 Err(why) => return self.refuse(why),
             }
             let least_asked = if self.chunk > 0 { self.chunk } else { scratch.len() };
-            let why = match self.read(scratch) {
-                Ok(0) if self.has_said_goodbye && self.wire.fault.get().is_none() => {
-                    return Pause::Ended(Ending::Released);
-                }
-                Ok(0) if self.peer_is_leaving => Kind::PeerLost
-                    .error("it shut down before all that it had emitted was delivered"),
-                Ok(0) => Kind::PeerLost.error("its connection closed with no goodbye"),
-                Ok(len) => {
-                    is_drained = is_healthy && self.is_active() && len < least_asked;
-                    continue;
-                }
+            match self.read(scratch) {
+                Ok(0) => return self.after_the_end(None),
+                Ok(len) => is_drained = is_healthy && self.is_active() && len < least_asked,
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Pause::Drained,
-                Err(cause) if cause.kind() == ErrorKind::Interrupted => continue,
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
                 Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
                     return self.refuse(Error::system("receiving shared memory", cause));
                 }
-                Err(cause) => broken(&cause),
-            };
-            return Pause::Ended(Ending::Lost(why));
+                Err(cause) => return self.after_the_end(Some(cause)),
+            }
         }
         Pause::TurnIsOver
+    }
+
+    /// What follows from the end of the connection, which a read may have found to be a `failure`.
+    fn after_the_end(&self, failure: Option<io::Error>) -> Pause {
+        let is_wanted = self.wire.fault.get().is_none();
+        let resumes = self.can_resume() && self.is_active() && is_wanted;
+        if failure.is_none() && self.has_said_goodbye && is_wanted && !resumes {
+            return Pause::Ended(Ending::Released);
+        }
+        let failure = failure.or_else(|| self.wire.take_failure().filter(|_| resumes));
+        let how = match failure.as_ref().map(io::Error::kind) {
+            None | Some(ErrorKind::BrokenPipe) => Break::Closed,
+            Some(ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted) => Break::Reset,
+            Some(_) => Break::Silence,
+        };
+        let why = match failure.filter(|_| how != Break::Closed) {
+            Some(cause) => broken(&cause),
+            None if self.peer_is_leaving => {
+                Kind::PeerLost.error("it shut down before all that it had emitted was delivered")
+            }
+            None => Kind::PeerLost.error("its connection closed with no goodbye"),
+        };
+        if resumes { Pause::Broken(how, why) } else { Pause::Ended(Ending::Lost(why)) }
     }
 
     /// Tells the peer why its link ends.
@@ -243,7 +319,7 @@ impl PeerLink {
     }
 
     fn read(&mut self, scratch: &mut [u8]) -> io::Result<usize> {
-        let socket = self.wire.socket.as_fd();
+        let socket = self.socket.as_deref().ok_or(ErrorKind::WouldBlock)?.as_fd();
         let (len, into_ring) = match &self.wire.mirrored {
             Some(Rings { incoming, .. }) if self.chunk > 0 => {
                 let spans = incoming.spans(self.head, self.chunk);
@@ -347,8 +423,12 @@ impl PeerLink {
                 node.wakers.wake_all();
             }
             (Control::Goodbye, Stage::Enlisted | Stage::Active, _) => {
+                if self.can_resume() {
+                    self.wire.send(Control::Farewell);
+                }
                 return Ok(Some(Ending::Left));
             }
+            (Control::Farewell, ..) if self.has_said_goodbye => return Ok(Some(Ending::Released)),
             _ => bail!(Protocol, "a message came out of order"),
         }
         Ok(None)

@@ -1,10 +1,11 @@
 //! Who is linked, and which of our subscriptions each of them has in force.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::format::control::Control;
+use super::format::greeting::Greeting;
 use super::pattern::MOST_PATTERNS;
 use super::wire::Wire;
 use crate::{Error, Result, bail};
@@ -18,9 +19,17 @@ pub struct Members {
     /// A caller whose options rule out a link, so that waiting for it would be in vain.
     pub mismatch: Option<Error>,
     pub subscriptions: Subscriptions,
+    /// While a job tells of its ranks: the number of the event in which each neighbour last went.
+    pub goings: Option<HashMap<u32, u64>>,
 }
 
 impl Members {
+    /// `None` if no job would say so.
+    pub fn has_left_its_job(&self, peer: &Greeting) -> Option<bool> {
+        let (latest, call) = (self.goings.as_ref()?.get(&peer.id), peer.call?);
+        Some(latest.is_some_and(|&number| number >= call.first_news))
+    }
+
     pub fn settled_count(&self) -> usize {
         self.by_id.values().filter(|wire| wire.is_settled()).count()
     }

@@ -3,7 +3,8 @@
 //! A link is a socket and a ring of bytes for each direction. On one host the rings are shared
 //! memory; over TCP the socket mirrors them. `emit` writes to the rings (`outbox`) and `recv` reads
 //! them (`inbox`), each on its caller's thread. One thread for each node (`reactor`) looks after
-//! the sockets, so that subscriptions and departures are seen whatever the caller is doing.
+//! the sockets, so that subscriptions and departures are seen whatever the caller is doing. A
+//! TCP link outlives its socket (`mend`).
 
 pub(crate) mod address;
 mod batch;
@@ -14,6 +15,7 @@ mod handlers;
 mod inbox;
 mod link;
 mod members;
+mod mend;
 #[cfg(test)]
 mod model;
 mod node;
@@ -22,6 +24,7 @@ mod outbox;
 pub(crate) mod pattern;
 mod ranks;
 mod reactor;
+mod redial;
 pub(crate) mod ring;
 #[cfg(test)]
 mod tests;
@@ -39,7 +42,7 @@ use self::dial::ROUND_TRIP;
 use self::event::RESERVED_PREFIX;
 pub use self::event::{Event, EventKind, SPARE_BYTES};
 use self::format::frame::Frame;
-use self::format::greeting::Greeting;
+use self::format::greeting::{Call, Greeting};
 pub use self::handlers::Callback;
 use self::handlers::Handlers;
 use self::members::{Holder, Members};
@@ -87,6 +90,7 @@ fn greeting(options: &Options, id: u32, neighbours: usize) -> Result<Greeting> {
         queue_is_chosen: options.max_queued_bytes != 0,
         local_name: String::new(),
         labels: options.labels.clone(),
+        call: Some(Call::default()),
     })
 }
 

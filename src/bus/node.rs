@@ -6,7 +6,7 @@
 use std::ops::ControlFlow::{Break, Continue};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -15,14 +15,14 @@ use crossbeam_utils::CachePadded;
 use super::batch::Batcher;
 use super::event::Event;
 use super::format::frame::Frame;
-use super::format::greeting::Greeting;
+use super::format::greeting::{Call, Greeting, Purpose};
 use super::inbox::EventInbox;
 use super::members::{Holder, Members, Subscriptions};
-use super::options::{Options, Transport};
+use super::options::{DEFAULT_LINK_TIMEOUT, Options, Transport};
 use super::outbox::{Emitted, Outbox, Outlet};
 use super::ring::{Reader, Rings};
 use super::waker::{Awaited, Wakers};
-use super::wire::OtherEnd;
+use super::wire::{Alarm, OtherEnd};
 use crate::net::{Token, stream};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event as Flag;
@@ -47,6 +47,11 @@ pub struct Node {
     /// What ids are called in messages: "rank" or "node".
     pub noun: &'static str,
     pub token: Option<Token>,
+    pub link_timeout: Duration,
+    greetings: AtomicU64,
+    pub alarm: Arc<Alarm>,
+    /// Runs on the node's thread when a link becomes missed.
+    pub on_outage: OnceLock<Box<dyn Fn() + Send + Sync>>,
     pub wakers: Wakers,
     pub wakers_memfd: OwnedFd,
     pub outbox: CachePadded<Mutex<Outbox>>,
@@ -90,6 +95,10 @@ impl Node {
             me,
             noun,
             token,
+            link_timeout: options.link_timeout.unwrap_or(DEFAULT_LINK_TIMEOUT),
+            greetings: AtomicU64::new(0),
+            alarm: Arc::new(Alarm::new(reactor.clone())),
+            on_outage: OnceLock::new(),
             wakers,
             wakers_memfd,
             outbox: Mutex::new(outbox).into(),
@@ -129,6 +138,13 @@ impl Node {
 
     pub fn wake_reactor(&self) {
         let _ = self.reactor.wake();
+    }
+
+    /// What to say in a handshake, at either end.
+    pub fn greeting(&self, purpose: Purpose) -> Vec<u8> {
+        let serial = self.greetings.fetch_add(1, Relaxed);
+        let call = self.me.call.map(|call| Call { serial, purpose, ..call });
+        Greeting { call, ..self.me.clone() }.encode()
     }
 
     /// Whether the two may be linked at all, by the given transport if it is settled.

@@ -1,5 +1,7 @@
 //! What a node is opened with, and the limits on it.
 
+use std::time::Duration;
+
 use super::pattern::{self, check_length};
 use crate::net::Token;
 use crate::{Result, bail};
@@ -9,6 +11,7 @@ pub const SMALLEST_QUEUE: usize = 4 << 10;
 pub const LARGEST_QUEUE: usize = 1 << 30;
 pub const MOST_LABELS: usize = 64;
 pub const DEFAULT_MAX_EVENT: usize = 64 << 20;
+pub const DEFAULT_LINK_TIMEOUT: Duration = Duration::from_secs(60);
 /// A node's default queues share this, within the range below.
 const DEFAULT_QUEUE_TOTAL: usize = 32 << 20;
 const DEFAULT_QUEUE_RANGE: (usize, usize) = (256 << 10, 4 << 20);
@@ -30,6 +33,15 @@ impl Topology {
             Self::Star => (a == 0) != (b == 0),
             Self::Alone => false,
         }
+    }
+
+    pub(super) fn is_leaf(self, id: u32) -> bool {
+        self == Self::Star && id != 0
+    }
+
+    pub(super) fn neighbours(self, rank: u32, world_size: u32) -> Vec<u32> {
+        let candidates = if self == Self::Alone || self.is_leaf(rank) { 1 } else { world_size };
+        (0..candidates).filter(|other| self.links(rank, *other)).collect()
     }
 
     pub(super) fn name(self) -> &'static str {
@@ -65,6 +77,8 @@ pub struct Options {
     /// 0 is the default, for both.
     pub max_event: usize,
     pub max_queued_bytes: usize,
+    /// How long a broken TCP link has to come back. `None` is the default.
+    pub link_timeout: Option<Duration>,
 }
 
 /// Who and where a node with no job is.

@@ -11,8 +11,9 @@ use mio::{Events, Interest, Poll, Token, Waker};
 
 use super::format::SERVICE;
 use super::format::control::Control;
-use super::format::greeting::Greeting;
+use super::format::greeting::{Call, Greeting, Purpose};
 use super::link::{Ending, Pause, PeerLink};
+use super::mend::{CHECK, MOMENT, Mender, Site, TOKENS_OF_A_LINK};
 use super::node::Node;
 use super::options::Options;
 use crate::error::Doing;
@@ -36,6 +37,8 @@ const TICK: Duration = Duration::from_millis(50);
 const TIME_FOR_A_HANDSHAKE: Duration = Duration::from_secs(30);
 /// For a link to start after that. Counted in ticks, so that a suspension of any length costs one.
 const TICKS_TO_START: u32 = 600;
+/// For the answer to a goodbye, from a peer that has all our events but may be stopped.
+const TICKS_TO_ANSWER: u32 = (MOMENT.as_millis() / TICK.as_millis()) as u32;
 
 /// What callers ask of the thread.
 #[derive(Default)]
@@ -105,11 +108,14 @@ struct Reactor {
     /// Tokens are never reused.
     last_token: usize,
     links: HashMap<Token, PeerLink>,
+    /// For the links that can be resumed.
+    menders: HashMap<Token, Mender>,
     /// Links whose turn ended before their input did.
     unfinished: Vec<Token>,
     scratch: Vec<u8>,
     hears_of_hang_ups: bool,
     next_tick: Deadline,
+    next_check: Deadline,
     leave_by: Option<Deadline>,
 }
 
@@ -133,12 +139,14 @@ impl Reactor {
             node,
             poll,
             acceptor,
-            last_token: ACCEPTOR.0,
+            last_token: 0,
             links: HashMap::new(),
+            menders: HashMap::new(),
             unfinished: Vec::new(),
             scratch: vec![0; SCRATCH_LEN],
             hears_of_hang_ups: hang_ups::are_reported(),
             next_tick: Deadline::Never,
+            next_check: Deadline::Never,
             leave_by: None,
         };
         this.watch(&this.node.batcher.timer, TIMER, Interest::READABLE)
@@ -155,7 +163,8 @@ impl Reactor {
     fn run(&mut self) -> Result<()> {
         let mut events = Events::with_capacity(256);
         loop {
-            let wake_at = self.next_tick.min(self.leave_by.unwrap_or(Deadline::Never));
+            let wake_at = self.next_tick.min(self.next_check);
+            let wake_at = wake_at.min(self.leave_by.unwrap_or(Deadline::Never));
             let timeout = match self.unfinished[..] {
                 [] => wake_at.min(self.acceptor.next_timer()).remaining(),
                 _ => Some(Duration::ZERO),
@@ -176,14 +185,24 @@ impl Reactor {
                         self.node.send_held(&outbox);
                     }
                     ACCEPTOR => self.accept(),
+                    token if token.0 % TOKENS_OF_A_LINK != 0 => {
+                        let link = Token(token.0 - token.0 % TOKENS_OF_A_LINK);
+                        self.mend(link, |mender, site| mender.serve(site, token));
+                    }
                     token => self.serve(token, !event.is_read_closed() && !event.is_error()),
                 }
             }
             if self.acceptor.next_timer().expired() {
                 self.accept();
             }
-            if self.next_tick.expired() {
-                self.tick();
+            // One look at the clock serves both.
+            if self.next_tick.min(self.next_check).expired() {
+                if self.next_tick.expired() {
+                    self.tick();
+                }
+                if self.next_check.expired() {
+                    self.check_links();
+                }
             }
             if let Some(deadline) = self.leave_by {
                 self.say_goodbyes();
@@ -201,6 +220,35 @@ impl Reactor {
         }
     }
 
+    fn check_soon(&mut self) {
+        if self.next_check == Deadline::Never {
+            self.next_check = Deadline::after(CHECK);
+        }
+    }
+
+    fn check_links(&mut self) {
+        let mut is_busy = false;
+        for token in self.menders.keys().copied().collect::<Vec<_>>() {
+            self.mend(token, |mender, site| mender.check(site).map(|more| is_busy |= more));
+        }
+        self.next_check = if is_busy { Deadline::after(CHECK) } else { Deadline::Never };
+    }
+
+    /// Runs a step of a link's mender, if it has one, and ends the link if that fails.
+    fn mend(&mut self, token: Token, step: impl FnOnce(&mut Mender, &mut Site<'_>) -> Result<()>) {
+        let (node, registry, link_count) = (&self.node, self.poll.registry(), self.links.len());
+        let Some((link, mender)) = self.links.get_mut(&token).zip(self.menders.get_mut(&token))
+        else {
+            return;
+        };
+        match step(mender, &mut Site { node, registry, link, link_count }) {
+            Ok(()) => self.check_soon(),
+            // Only its answer may have been lost.
+            Err(_) if link.has_said_goodbye => self.end(token, Ending::Released),
+            Err(why) => self.end(token, Ending::Lost(why)),
+        }
+    }
+
     fn tick(&mut self) {
         self.next_tick = Deadline::Never;
         if self.leave_by.is_some() {
@@ -209,9 +257,9 @@ impl Reactor {
         }
         for link in self.links.values_mut() {
             link.wire.flush();
+            link.ticks_waited += u32::from(link.has_said_goodbye || !link.is_active());
             if !link.is_active() {
                 self.next_tick = Deadline::after(TICK);
-                link.ticks_waited += 1;
                 if link.ticks_waited >= TICKS_TO_START {
                     link.wire.sever(Kind::PeerLost.error("it did not finish linking in time"));
                 }
@@ -225,9 +273,15 @@ impl Reactor {
         drop(requests);
         dialled.into_iter().for_each(|link| self.add(link));
         self.node.heed_nudge();
+        if self.node.alarm.take() {
+            self.check_soon();
+        }
         if leave_by.is_some() && self.leave_by.is_none() {
-            self.acceptor.clear();
             self.links.retain(|_, link| link.is_enlisted());
+            // A peer may have to call again for our last events.
+            if !self.links.values().any(|link| link.can_resume() && !link.is_caller) {
+                self.acceptor.clear();
+            }
             self.links.values().for_each(|link| link.wire.send(Control::Leaving));
         }
         self.leave_by = leave_by;
@@ -245,6 +299,11 @@ impl Reactor {
     fn answer(&mut self, caller: Caller, greeting: Result<Vec<u8>>) {
         let node = &self.node;
         let peer = greeting.and_then(|greeting| Greeting::parse(&greeting));
+        if let Ok(peer @ Greeting { call: Some(call), .. }) = &peer
+            && call.purpose != Purpose::Link
+        {
+            return self.answer_again(caller, peer, *call);
+        }
         match peer.and_then(|peer| node.check_peer(&peer, None).map(|()| peer)) {
             Ok(peer) => match PeerLink::accepted(node, caller, peer) {
                 Ok(link) => self.add(link),
@@ -261,11 +320,28 @@ impl Reactor {
         }
     }
 
+    /// Gives a call to the link that it is about.
+    fn answer_again(&mut self, caller: Caller, peer: &Greeting, call: Call) {
+        let is_meant = |link: &PeerLink| {
+            let is_ready = link.is_active() || call.purpose == Purpose::Lifeline;
+            let is_open = link.is_enlisted() && link.wire.fault.get().is_none();
+            let is_theirs = link.wire.peer.instance == peer.instance && !link.is_caller;
+            is_theirs && link.can_resume() && is_open && is_ready
+        };
+        match self.links.iter().find(|(_, link)| is_meant(link)) {
+            Some((&token, _)) => self.mend(token, |mender, site| mender.answer(site, caller, call)),
+            None => caller.refuse(&Kind::Refused.error("it no longer has the link")),
+        }
+    }
+
     fn add(&mut self, link: PeerLink) {
-        self.last_token += 1;
-        let token = Token(self.last_token);
-        match self.watch(&link.wire.socket, token, Interest::READABLE | Interest::WRITABLE) {
-            Ok(()) if self.leave_by.is_none() => _ = self.links.insert(token, link),
+        self.last_token += TOKENS_OF_A_LINK;
+        let (token, interest) = (Token(self.last_token), Interest::READABLE | Interest::WRITABLE);
+        match link.socket.iter().try_for_each(|socket| self.watch(socket, token, interest)) {
+            Ok(()) if self.leave_by.is_none() => {
+                self.menders.extend(link.can_resume().then(|| (token, Mender::new(token, &link))));
+                self.links.insert(token, link);
+            }
             Ok(()) => link.end(&self.node, Ending::Left),
             Err(cause) => {
                 link.end(&self.node, Ending::Lost(Error::system("watching a socket", cause)));
@@ -277,16 +353,27 @@ impl Reactor {
     fn serve(&mut self, token: Token, is_healthy: bool) {
         let Some(link) = self.links.get_mut(&token) else { return };
         let (before, is_healthy) = (link.head, is_healthy && self.hears_of_hang_ups);
+        let was_active = link.is_active();
         let mut pause = link.receive(&self.node, &mut self.scratch, is_healthy);
-        link.wire.resume();
+        link.wire.go_on();
+        let has_started = link.is_active() && !was_active;
         if link.head != before {
             self.tick_soon();
+        }
+        if has_started {
+            self.mend(token, |mender, site| {
+                mender.tend(site);
+                Ok(())
+            });
         }
         if let Pause::WantsToEnlist = pause {
             pause = self.enlist(token);
         }
         match pause {
             Pause::Drained => {}
+            Pause::Broken(how, why) => {
+                self.mend(token, |mender, site| mender.break_off(site, how, why));
+            }
             Pause::Ended(ending) => self.end(token, ending),
             _ if self.unfinished.contains(&token) => {}
             _ => self.unfinished.push(token),
@@ -294,10 +381,12 @@ impl Reactor {
     }
 
     fn end(&mut self, token: Token, ending: Ending) {
+        self.menders.remove(&token);
         if let Some(link) = self.links.remove(&token) {
             // Others may hold the socket for a while yet.
-            let socket = link.wire.socket.as_raw_fd();
-            let _ = self.poll.registry().deregister(&mut SourceFd(&socket));
+            if let Some(socket) = &link.socket {
+                let _ = self.poll.registry().deregister(&mut SourceFd(&socket.as_raw_fd()));
+            }
             link.end(&self.node, ending);
         }
     }
@@ -310,6 +399,12 @@ impl Reactor {
         if let Some(rival) = self.links.iter().find(|(_, link)| is_rival(link)).map(|(t, _)| *t) {
             // It may have ended already.
             self.serve(rival, false);
+            let is_down = |old: &PeerLink| old.socket.is_none();
+            let is_superseded = |old: &&PeerLink| old.wire.peer.generation <= peer.generation;
+            if self.links.get(&rival).filter(is_superseded).is_some_and(is_down) {
+                let why = "its connection ended, and a new link has replaced it";
+                self.end(rival, Ending::Lost(Kind::PeerLost.error(why)));
+            }
             if let Some(PeerLink { wire: old, .. }) = self.links.get(&rival) {
                 if old.peer.instance == peer.instance && me < id {
                     let why = Kind::PeerLost.error("it is linked already");
@@ -332,18 +427,27 @@ impl Reactor {
     }
 
     fn say_goodbyes(&mut self) {
-        self.links.retain(|_, link| {
+        self.links.retain(|token, link| {
             if !link.has_said_goodbye
                 && !self.node.outbox.lock().is_unfinished(link.wire.peer.id)
                 && link.wire.flush()
             {
                 link.wire.send(Control::Goodbye);
-                link.has_said_goodbye = true;
+                (link.has_said_goodbye, link.ticks_waited) = (true, 0);
             }
-            // Otherwise the peer confirms by hanging up.
-            let is_done = link.has_said_goodbye && link.wire.flush() && link.wire.is_confirmed();
+            // A goodbye that the connection swallows would make a loss of our departure.
+            let has_arrived = || {
+                link.ticks_waited >= TICKS_TO_ANSWER
+                    && link.wire.unanswered_for(&self.node.alarm).is_none()
+            };
+            // Otherwise the peer confirms.
+            let is_done = link.has_said_goodbye
+                && link.wire.flush()
+                && link.wire.is_confirmed()
+                && (!link.can_resume() || has_arrived());
             if is_done {
                 link.wire.hang_up();
+                self.menders.remove(token);
             }
             !is_done
         });

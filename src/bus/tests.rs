@@ -1,6 +1,7 @@
 //! Peers that break the protocol, which no call of the C API can make.
 
 use super::format::control::Control;
+use super::format::greeting::Purpose;
 use super::*;
 use crate::Kind;
 use crate::net::stream::Blocking;
@@ -49,7 +50,7 @@ fn costs_only_its_link(transport: Transport, why: &str, misbehave: impl FnOnce(&
 
 fn send_raw(bus: &Bus, bytes: &[u8]) {
     let wire = bus.node.members.lock().by_id[&0].clone();
-    assert_eq!(stream::send(&wire.socket, bytes).unwrap(), bytes.len());
+    assert_eq!(stream::send(wire.socket().unwrap(), bytes).unwrap(), bytes.len());
 }
 
 fn send_control(bus: &Bus, control: Control) {
@@ -136,7 +137,7 @@ fn an_offer_with_the_wrong_memory_is_refused() {
 }
 
 #[test]
-fn a_peer_that_confirms_a_goodbye_by_hanging_up_is_not_lost() {
+fn a_peer_that_confirms_a_goodbye_is_not_lost() {
     let receiver = open(0, Transport::Tcp, &[]);
     let sender = open(1, Transport::Tcp, &[&receiver]);
     sender.emit(None, b"last", b"", PATIENCE).unwrap();
@@ -207,4 +208,37 @@ fn a_rank_whose_patience_ran_out_during_a_suspension_keeps_the_link() {
     dial::call(&caller.running, &target, soon()).unwrap();
     caller.emit(Some(0), b"resumed", b"", PATIENCE).unwrap();
     assert_eq!(next_from(&callee, 1).name(), b"resumed");
+}
+
+/// Calls `victim` as a peer that resumes a link does.
+fn call_again(victim: &Bus, greeting: &[u8]) -> Result<Vec<u8>> {
+    let address = crate::net::Address::parse(&victim.address).unwrap();
+    let socket = tcp::connect_once(&address, soon(), None).unwrap();
+    let link = Blocking { socket: socket.as_fd(), deadline: soon(), cancel: None };
+    crate::net::handshake::Client::new(&format::SERVICE, None, greeting).unwrap().run(&link)
+}
+
+#[test]
+fn a_call_to_resume_at_bytes_that_were_never_sent_ends_the_link() {
+    let victim = open(0, Transport::Tcp, &[]);
+    let culprit = open(1, Transport::Tcp, &[&victim]);
+    call_again(&victim, &culprit.node.greeting(Purpose::Resume { received: 1 })).unwrap_err();
+    assert!(String::from_utf8_lossy(next_from(&victim, 1).data()).contains("never sent"));
+    assert_eq!(next_from(&culprit, 0).kind, EventKind::Lost);
+}
+
+#[test]
+fn a_call_to_resume_that_is_stale_or_a_strangers_leaves_the_link_alone() {
+    let victim = open(0, Transport::Tcp, &[]);
+    let (peer, stranger) = (open(1, Transport::Tcp, &[]), open(1, Transport::Tcp, &[]));
+    let stale = peer.node.greeting(Purpose::Resume { received: 0 });
+    peer.attach(&victim.address, soon()).unwrap();
+    let socket = || victim.node.members.lock().by_id[&1].socket().unwrap();
+    let before = socket();
+    assert_eq!(call_again(&victim, &stale).unwrap_err().kind, Kind::PeerLost);
+    let foreign = stranger.node.greeting(Purpose::Resume { received: 0 });
+    assert_eq!(call_again(&victim, &foreign).unwrap_err().kind, Kind::Refused);
+    victim.emit(None, b"still", b"", PATIENCE).unwrap();
+    assert_eq!(next_from(&peer, 0).name(), b"still");
+    assert!(Arc::ptr_eq(&before, &socket()));
 }

@@ -2,16 +2,15 @@
 //!
 //! Over TCP the wire mirrors a ring: it sends the bytes that were written to ours, the peer's
 //! thread puts them in a ring of the same size, and its reader's counters come back as credit.
+//! Until then the bytes stay in our ring, so a new socket can go on where an old one stopped.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::mem::discriminant;
-use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
-
-use socket2::SockRef;
+use std::time::Duration;
 
 use super::format::control::Control;
 use super::format::greeting::Greeting;
@@ -19,15 +18,38 @@ use super::ring::Rings;
 use super::waker::{Awaited, Wakers};
 use crate::net::stream;
 use crate::sys::sync::Mutex;
-use crate::{Error, sys};
+use crate::{Error, Result, bail, sys};
 
 /// Other messages wait behind no more event bytes than this.
 const LARGEST_CHUNK: u64 = 256 << 10;
 
+/// Asks the node's thread to check its links, which it does not do while all are idle.
+#[derive(Debug)]
+pub struct Alarm {
+    reactor: Arc<mio::Waker>,
+    has_rung: AtomicBool,
+}
+
+impl Alarm {
+    pub fn new(reactor: Arc<mio::Waker>) -> Self {
+        Self { reactor, has_rung: AtomicBool::new(false) }
+    }
+
+    #[cold]
+    fn ring(&self) {
+        if !self.has_rung.swap(true, AcqRel) {
+            let _ = self.reactor.wake();
+        }
+    }
+
+    pub fn take(&self) -> bool {
+        self.has_rung.swap(false, AcqRel)
+    }
+}
+
 #[derive(Debug)]
 pub struct Wire {
     pub peer: Greeting,
-    pub socket: OwnedFd,
     /// `None` for a local link, whose rings are shared.
     pub mirrored: Option<Rings>,
     sending: Mutex<Sending>,
@@ -38,10 +60,20 @@ pub struct Wire {
     /// The version of our subscriptions that the peer has in force; 0 for none yet.
     pub acknowledged: AtomicU64,
     pub has_ended: AtomicBool,
+    /// The link has been down for more than a moment, with no sign that its peer has gone.
+    pub is_missed: AtomicBool,
+    /// Set until this end's first call for a lifeline is over.
+    pub lifeline_is_due: AtomicBool,
 }
 
 #[derive(Debug, Default)]
 struct Sending {
+    /// `None` while the link is broken.
+    socket: Option<Arc<OwnedFd>>,
+    /// A socket reports its failure once, and to a reader it then looks closed in order.
+    failure: Option<io::Error>,
+    /// To ring at the next send.
+    alarm: Option<Arc<Alarm>>,
     /// At most one of each kind, so a frozen peer costs bounded memory.
     waiting: Vec<Control>,
     /// Goes out next, followed by `chunk` bytes of the ring.
@@ -57,17 +89,64 @@ impl Sending {
 }
 
 impl Wire {
-    pub fn new(peer: Greeting, socket: OwnedFd, mirrored: Option<Rings>, first: Vec<u8>) -> Self {
+    pub fn new(
+        peer: Greeting,
+        socket: Arc<OwnedFd>,
+        mirrored: Option<Rings>,
+        first: Vec<u8>,
+    ) -> Self {
+        let sending = Sending { socket: Some(socket), encoded: first, ..Sending::default() };
         Self {
             peer,
-            socket,
             mirrored,
-            sending: Mutex::new(Sending { encoded: first, ..Sending::default() }),
+            sending: Mutex::new(sending),
             sent: AtomicU64::new(0),
             fault: OnceLock::new(),
             acknowledged: AtomicU64::new(0),
             has_ended: AtomicBool::new(false),
+            is_missed: AtomicBool::new(false),
+            lifeline_is_due: AtomicBool::new(false),
         }
+    }
+
+    pub fn awaits_lifeline(&self) -> bool {
+        self.lifeline_is_due.load(Acquire) && self.is_settled() && !self.has_ended.load(Acquire)
+    }
+
+    pub fn socket(&self) -> Option<Arc<OwnedFd>> {
+        self.sending.lock().socket.clone()
+    }
+
+    /// Forgets the socket, and the messages that were waiting for it.
+    pub fn disconnect(&self) {
+        *self.sending.lock() = Sending::default();
+    }
+
+    /// Goes on after the `received` bytes that the peer has, and repeats our credit.
+    pub fn reconnect(&self, socket: Arc<OwnedFd>, received: u64, first: Vec<u8>) -> Result<()> {
+        let mut sending = self.sending.lock();
+        let credited = self.mirrored.as_ref().map_or(0, |it| it.outgoing.tail().load(Relaxed));
+        if !(credited..=self.sent.load(Relaxed)).contains(&received) {
+            bail!(Protocol, "it asked to resume at bytes that were never sent, or were taken");
+        }
+        self.sent.store(received, Release);
+        self.is_missed.store(false, Release);
+        *sending = Sending { socket: Some(socket), encoded: first, ..Sending::default() };
+        Ok(())
+    }
+
+    /// What a send found wrong with the socket.
+    pub fn take_failure(&self) -> Option<io::Error> {
+        self.sending.lock().failure.take()
+    }
+
+    /// As `sys::bus::unanswered_for`. After `None`, the next send rings the alarm.
+    pub fn unanswered_for(&self, alarm: &Arc<Alarm>) -> Option<Duration> {
+        let mut sending = self.sending.lock();
+        let socket = sending.socket.as_ref().filter(|_| sending.alarm.is_none())?;
+        let time = sys::bus::unanswered_for(socket.as_fd());
+        sending.alarm = time.is_none().then(|| alarm.clone());
+        time
     }
 
     /// The link is or was complete: each side has had the other's subscriptions.
@@ -92,7 +171,7 @@ impl Wire {
     }
 
     /// Goes on with a send that the socket had no room for, and leaves a held burst alone.
-    pub fn resume(&self) {
+    pub fn go_on(&self) {
         let mut sending = self.sending.lock();
         if !sending.is_idle() {
             self.drain(&mut sending);
@@ -100,14 +179,15 @@ impl Wire {
     }
 
     fn drain(&self, sending: &mut Sending) -> bool {
-        loop {
+        while sending.socket.is_some() {
             if sending.is_idle() {
                 self.refill(sending);
                 if sending.encoded.is_empty() {
                     return true;
                 }
             }
-            let (socket, sent) = (self.socket.as_fd(), self.sent.load(Relaxed));
+            let Some(socket) = sending.socket.as_deref().map(AsFd::as_fd) else { break };
+            let sent = self.sent.load(Relaxed);
             let outcome = match &self.mirrored {
                 Some(Rings { outgoing: ring, .. }) => sys::bus::send(
                     socket,
@@ -117,6 +197,9 @@ impl Wire {
                 ),
                 None => stream::send(socket, &sending.encoded),
             };
+            if let Some(alarm) = sending.alarm.take() {
+                alarm.ring();
+            }
             match outcome {
                 Ok(len) => {
                     let of_ring = len.saturating_sub(sending.encoded.len());
@@ -125,10 +208,15 @@ impl Wire {
                     self.sent.store(sent + of_ring as u64, Release);
                 }
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => break,
                 // The reading side reports a broken link, after the peer's last words.
-                Err(_) => return false,
+                Err(cause) => {
+                    sending.failure.get_or_insert(cause);
+                    break;
+                }
             }
         }
+        false
     }
 
     fn refill(&self, sending: &mut Sending) {
@@ -171,7 +259,7 @@ impl Wire {
 
     /// Works even if a forked child of the host holds the socket too.
     pub fn hang_up(&self) {
-        let _ = SockRef::from(&self.socket).shutdown(Shutdown::Both);
+        self.socket().into_iter().for_each(stream::hang_up);
     }
 }
 

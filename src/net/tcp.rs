@@ -159,7 +159,8 @@ fn reason(candidate: SocketAddr, cause: &io::Error) -> String {
     }
 }
 
-fn begin_connecting(address: SocketAddr) -> io::Result<Socket> {
+/// The socket is writable once the connection is made, or has failed.
+pub fn begin_connecting(address: SocketAddr) -> io::Result<Socket> {
     let socket = new_socket(address)?;
     // Or, should it meet itself as below, it would keep the server from binding.
     socket.set_reuse_address(true)?;
@@ -186,7 +187,7 @@ pub fn ends(stream: &TcpStream) -> Result<(IpAddr, SocketAddr)> {
 }
 
 /// Makes the kernel end an idle connection whose peer's host has been silent for about `patience`.
-pub fn detect_dead_host(stream: &TcpStream, patience: Duration) -> io::Result<()> {
+pub fn detect_dead_host(stream: &impl AsFd, patience: Duration) -> io::Result<()> {
     let period = (patience / 4).clamp(Duration::from_secs(1), Duration::from_secs(32767));
     let probes = TcpKeepalive::new().with_time(period).with_interval(period).with_retries(3);
     SockRef::from(stream).set_tcp_keepalive(&probes)

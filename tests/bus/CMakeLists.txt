@@ -1,5 +1,6 @@
 pcoord_cases(bus SOURCES delivery.c handlers.c peers.c ranks.c VARIANTS local tcp)
 pcoord_cases(bus_options SOURCES options.c)
+pcoord_cases(bus_outages SOURCES outages.c proxy.c VARIANTS tcp)
 
 pcoord_example(bus_exchange.c)
 foreach(transport local tcp)

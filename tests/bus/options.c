@@ -23,6 +23,7 @@ TEST(bad_options_are_named) {
   expect_failure(WITH(.flags = 2), PCOORD_ERR_INVALID, "options.flags");
   expect_failure(WITH(.max_queued_bytes = 4095), PCOORD_ERR_INVALID, "max_queued_bytes");
   expect_failure(WITH(.max_queued_bytes = SIZE_MAX), PCOORD_ERR_LIMIT, "max_queued_bytes");
+  expect_failure(WITH(.link_timeout_ms = -2), PCOORD_ERR_INVALID, "options.link_timeout_ms");
   expect_failure(WITH(.max_event = SIZE_MAX), PCOORD_ERR_LIMIT, "max_event");
   expect_failure(WITH(.subscribe = LIST("")), PCOORD_ERR_INVALID, "pattern is empty");
   expect_failure(WITH(.subscribe = LIST(long_name)), PCOORD_ERR_LIMIT, "the limit is 255");

@@ -1,4 +1,6 @@
 // Buses whose peers are the ranks of a job.
+#include <sys/socket.h>
+
 #include "nodes.h"
 
 static pcoord_job_t *job;
@@ -267,6 +269,29 @@ TEST(a_rank_whose_sockets_stay_open_is_lost_when_the_job_says_so) {
     leave_a_child_behind();
     raise(SIGKILL);
   }
+  leave(bus);
+}
+
+TEST(a_rank_that_exits_well_with_a_reset_is_lost_when_the_job_says_so) {
+  if (!as_ranks(__func__, 3, 0)) return;
+  pcoord_bus_options_t options = rank_options(PCOORD_BUS_STAR);
+  options.link_timeout_ms = PCOORD_FOREVER;
+  pcoord_bus_t *bus = open_node(options);
+  barrier();
+  if (me->rank == 2) leave(bus), exit(0);
+  if (me->rank == 0) {
+    // The first departure moves a leaf's watch on to losses alone.
+    CHECK_ERROR(pcoord_store_barrier(pcoord_job_store(job), "", PATIENCE_MS), PCOORD_ERR_PEER_LOST,
+                "rank 2");
+    emit(bus, "ping");
+    expect_message(bus, 1, "pong");
+    for (int fd = 3; fd < 256; fd++)
+      setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+    _exit(0);
+  }
+  expect_message(bus, 0, "ping");
+  emit(bus, "pong");
+  expect_news(bus, PCOORD_EVENT_LOST, 0, "rank 0 was lost: its connection");
   leave(bus);
 }
 

@@ -62,6 +62,8 @@ struct GroundTruth {
   std::atomic<pid_t> freeze_in_task;
   // The trainer gives up on the simulator with this pid at its next timeout.
   std::atomic<pid_t> give_up_on;
+  // How often a rank has cut its own connections.
+  std::atomic<uint32_t> cuts;
 
   // A roll call. Work carries the number that was current when it began, and whoever has checked
   // its result writes that number under [part][own number][the other party's].

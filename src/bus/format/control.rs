@@ -27,6 +27,7 @@ const CREDIT: u8 = 6;
 const NUDGE: u8 = 7;
 const LEAVING: u8 = 8;
 const GOODBYE: u8 = 9;
+const FAREWELL: u8 = 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Control {
@@ -53,6 +54,8 @@ pub enum Control {
     Leaving,
     /// All that the sender emitted has been handed over.
     Goodbye,
+    /// The answer to that, on a link that can be resumed: there a close proves nothing.
+    Farewell,
 }
 
 impl Control {
@@ -73,6 +76,7 @@ impl Control {
             Self::Nudge => out.u8(NUDGE).u32(0),
             Self::Leaving => out.u8(LEAVING).u32(0),
             Self::Goodbye => out.u8(GOODBYE).u32(0),
+            Self::Farewell => out.u8(FAREWELL).u32(0),
         };
     }
 }
@@ -81,7 +85,7 @@ impl Control {
 /// The bytes that `Data` announces are left to the caller.
 pub fn parse(input: &[u8]) -> Result<Option<(Control, usize)>> {
     let Some(len) = FRAMING.announced(input) else { return Ok(None) };
-    let kind @ OFFER..=GOODBYE = input[0] else {
+    let kind @ OFFER..=FAREWELL = input[0] else {
         bail!(Protocol, "a message has the unknown kind {}", input[0]);
     };
     let Some(frame) = FRAMING.frame(input)? else { return Ok(None) };
@@ -101,7 +105,8 @@ pub fn parse(input: &[u8]) -> Result<Option<(Control, usize)>> {
         CREDIT => Control::Credit { tail: body.u64()?, taken: body.u64()? },
         NUDGE => Control::Nudge,
         LEAVING => Control::Leaving,
-        _ => Control::Goodbye,
+        GOODBYE => Control::Goodbye,
+        _ => Control::Farewell,
     };
     Ok(Some((control, frame.len())))
 }
@@ -122,6 +127,7 @@ mod tests {
             Control::Nudge,
             Control::Leaving,
             Control::Goodbye,
+            Control::Farewell,
         ] {
             let mut bytes = Vec::new();
             control.encode(&mut bytes);

@@ -1,4 +1,7 @@
 //! How a node describes itself in the handshake.
+//!
+//! The first release's greeting ends with the labels, and its nodes ignore what follows them:
+//! `version:u8` and a `Call`. A later version adds to its end.
 
 use super::{read_name, read_names, write_names};
 use crate::bus::options::{
@@ -26,6 +29,55 @@ pub struct Greeting {
     /// Names its local listener; empty if it has none.
     pub local_name: String,
     pub labels: Vec<Vec<u8>>,
+    /// `None` from the first release, whose links cannot be resumed.
+    pub call: Option<Call>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Call {
+    /// The job's events before this number are about earlier lives of the node's rank.
+    pub first_news: u64,
+    /// Grows with each greeting of the node.
+    pub serial: u64,
+    pub purpose: Purpose,
+}
+
+/// What a connection is for. An answer repeats its call's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Purpose {
+    #[default]
+    Link,
+    /// To take the place of a link's connection. The sender has this much of the other's ring.
+    Resume { received: u64 },
+    /// To carry nothing, and close when either process ends.
+    Lifeline,
+}
+
+impl Call {
+    const VERSION: u8 = 1;
+
+    fn encode(self, out: &mut Vec<u8>) {
+        out.u8(Self::VERSION).u64(self.first_news).u64(self.serial);
+        match self.purpose {
+            Purpose::Link => out.u8(0),
+            Purpose::Resume { received } => out.u8(1).u64(received),
+            Purpose::Lifeline => out.u8(2),
+        };
+    }
+
+    fn parse(reader: &mut Reader<'_>) -> Result<Option<Self>> {
+        if reader.0.is_empty() || reader.u8()? < Self::VERSION {
+            return Ok(None);
+        }
+        let (first_news, serial) = (reader.u64()?, reader.u64()?);
+        let purpose = match reader.u8()? {
+            0 => Purpose::Link,
+            1 => Purpose::Resume { received: reader.u64()? },
+            2 => Purpose::Lifeline,
+            unknown => bail!(Protocol, "a call has the unknown purpose {unknown}"),
+        };
+        Ok(Some(Self { first_news, serial, purpose }))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,6 +97,7 @@ impl Greeting {
         out.u64(self.max_event as u64).u64(self.queue as u64).u8(self.queue_is_chosen.into());
         out.blob(&self.local_name);
         write_names(&mut out, &self.labels);
+        self.call.into_iter().for_each(|call| call.encode(&mut out));
         out
     }
 
@@ -74,6 +127,7 @@ impl Greeting {
             queue_is_chosen: reader.u8()? != 0,
             local_name: String::from_utf8_lossy(read_name(reader)?).into_owned(),
             labels: read_names(reader, MOST_LABELS)?,
+            call: Call::parse(reader)?,
         })
     }
 

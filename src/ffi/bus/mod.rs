@@ -12,6 +12,7 @@ use super::args::{self, Out};
 use super::barrier;
 use super::job::pcoord_job_t;
 use super::options::{self, Options};
+use super::server::optional_duration;
 use super::status::pcoord_status_t;
 use crate::bus::{self, Bus, Event, Standalone, Topology, Transport};
 use crate::net::Token;
@@ -80,6 +81,9 @@ pub struct pcoord_bus_options_t {
     /// Bytes queued in each direction of each link, rounded down to a power of two; 4 KiB to 1 GiB.
     /// Default: 4 MiB, or less with more than 8 neighbours.
     pub max_queued_bytes: usize,
+    /// How long a broken TCP link has to come back before its peer is lost, or PCOORD_FOREVER.
+    /// Default: 60 s.
+    pub link_timeout_ms: i64,
 }
 
 // SAFETY: size-first with no padding, and every field may be zero.
@@ -170,6 +174,7 @@ impl pcoord_bus_options_t {
             hear_self: args::flags(self.flags, PCOORD_BUS_HEAR_SELF, "options.flags")? != 0,
             max_event: self.max_event,
             max_queued_bytes: self.max_queued_bytes,
+            link_timeout: optional_duration(self.link_timeout_ms, "options.link_timeout_ms")?,
         })
     }
 

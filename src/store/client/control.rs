@@ -64,18 +64,32 @@ impl Store {
         Ok(Watch { _watcher: ProcessLocal::new(Watcher { view, thread: Some(thread) }) })
     }
 
+    /// Waits for events numbered `from` or later. Also returns the number after the last of them.
+    pub fn events(
+        &self,
+        from: u64,
+        interest: Interest,
+        deadline: Deadline,
+    ) -> Result<(Vec<Event>, u64)> {
+        let Reply::Events { events, next } =
+            self.call(&Request::Events { from, interest }, deadline)?
+        else {
+            return Err(Reply::unexpected());
+        };
+        if events.iter().any(|event| event.kind.is_loss()) {
+            self.note_loss();
+        }
+        Ok((events, next))
+    }
+
     fn relay(&self, interest: Interest, mut callback: impl FnMut(&Event)) {
         let mut from = 0;
         let error = loop {
-            match self.call(&Request::Events { from, interest }, Deadline::Never) {
-                Ok(Reply::Events { events, next }) => {
-                    if events.iter().any(|event| event.kind.is_loss()) {
-                        self.note_loss();
-                    }
+            match self.events(from, interest, Deadline::Never) {
+                Ok((events, next)) => {
                     events.iter().take_while(|_| !self.is_closed()).for_each(&mut callback);
                     from = next;
                 }
-                Ok(_) => break Reply::unexpected(),
                 Err(error) => break error,
             }
         };

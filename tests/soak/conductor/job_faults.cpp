@@ -124,12 +124,21 @@ void cut_from_store(Soak &soak) {
   strike(soak, soak.*stage, victim, [&] { request_cut(victim, kRounds); });
 }
 
+// The ranks resume, so nobody has anything to say.
+void cut_tcp_bus(Soak &soak) {
+  Stage &stage = soak.steady;
+  const uint32_t cuts = stage.truth().cuts;
+  soak.catch_in_flight(stage, {kTcpBus});
+  request_cut(any_victim(soak, stage), kTcpBus);
+  soak.oracle.await("the cut", [&] { return stage.truth().cuts > cuts; });
+  stage.roll_call({kTcpBus});
+}
+
 // Both ends of each link must report it. Links are made again only by a restart.
-void cut_job_bus(Soak &soak) {
+void cut_local_bus(Soak &soak) {
   Stage &stage = soak.steady;
   const Victim victim = any_victim(soak, stage);
-  const uint32_t choice = soak.random.below(2);
-  const Part bus = kJobBuses[choice], other_bus = kJobBuses[1 - choice];
+  const Part bus = kLocalBus, other_bus = kTcpBus;
   for (uint32_t peer = 0; peer < kRanks; peer++) {
     if (peer == victim.rank) continue;
     soak.oracle.expect(bus_loss(stage, bus, peer, victim.rank));
@@ -305,7 +314,8 @@ std::vector<FaultKind> job_faults() {
       {"two-ranks-killed", 15, kill_two_ranks},
       {"first-rank-killed", 2, kill_first_rank},
       {"rank-store-cut", 15, cut_from_store<&Soak::steady>},
-      {"job-bus-cut", 20, cut_job_bus},
+      {"local-bus-cut", 10, cut_local_bus},
+      {"tcp-bus-cut", 30, cut_tcp_bus},
       {"rank-killed-all-restart", 20, kill_rank<&Soak::together>},
       {"rank-crashed-all-restart", 5, crash_rank<&Soak::together>},
       {"rank-killed-twice-all-restart", 5, kill_rank_twice<&Soak::together>},

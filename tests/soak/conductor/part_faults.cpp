@@ -99,19 +99,12 @@ void cut_channel(Soak &soak) {
                  [&](pid_t) { cut(soak, kTcpChannel); });
 }
 
-void cut_link(Soak &soak, Part part) {
-  soak.catch_in_flight(soak.steady, {part});
-  cut(soak, part);
-  soak.oracle.await_statements();
-  soak.steady.roll_call({part});
-}
-
+// The nodes resume, so nobody has anything to say.
 void cut_relayed_bus(Soak &soak) {
-  for (uint32_t id : {0, 1}) {
-    soak.oracle.expect({soak.steady.rank_says(0, kPartNames[kRelayedBus]) +
-                        text("%u hears of %u: node %u was lost", id, 1 - id, 1 - id)});
-  }
-  cut_link(soak, kRelayedBus);
+  soak.catch_in_flight(soak.steady, {kRelayedBus});
+  cut(soak, kRelayedBus);
+  soak.oracle.await("the cut", [&] { return !soak.steady.relay(kRelayedBus).is_cut_due(); });
+  soak.steady.roll_call({kRelayedBus});
 }
 
 void expect_store_lost(Soak &soak, Stage &stage, const char *client, uint16_t port,
@@ -125,7 +118,10 @@ void cut_store_client(Soak &soak) {
   expect_store_lost(soak, stage, "far client", stage.truth().relay_ports[kServer]);
   soak.oracle.expect({stage.rank_says(0, "near client") + "PCOORD_ERR_PEER_LOST", "rank 1 (",
                       pid_in_text(stage.truth().ranks[0]) + " was lost"});
-  cut_link(soak, kServer);
+  soak.catch_in_flight(stage, {kServer});
+  cut(soak, kServer);
+  soak.oracle.await_statements();
+  stage.roll_call({kServer});
 }
 
 void lose_server(Soak &soak, Stage &stage, int signal, const std::string &why) {

@@ -44,46 +44,53 @@ void Relay::cut_after(uint32_t bytes, bool with_reset) {
 
 void Relay::run() {
   for (;;) {
-    pollfd ready[] = {{listener_, POLLIN, 0}, {caller_, POLLIN, 0}, {callee_, POLLIN, 0}};
-    poll(ready, 3, -1);
-    if (ready[0].revents & POLLHUP) return hang_up();
-    if ((ready[1].revents && !forward(caller_, callee_)) ||
-        (ready[2].revents && !forward(callee_, caller_))) {
-      hang_up();
+    ends_.erase(std::remove(ends_.begin(), ends_.end(), -1), ends_.end());
+    std::vector<pollfd> ready;
+    for (int fd : ends_) ready.push_back({fd, POLLIN, 0});
+    ready.push_back({listener_, POLLIN, 0});
+    poll(ready.data(), ready.size(), -1);
+    if (ready.back().revents & POLLHUP) return hang_up_all(false);
+    for (size_t end = 0; end < ends_.size(); end++) {
+      if (ready[end].revents && ends_[end] >= 0) forward(end);
     }
-    if (ready[0].revents) admit();
+    if (ready.back().revents) admit();
   }
 }
 
 void Relay::admit() {
-  hang_up();
-  caller_ = accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC);
-  if (caller_ < 0) return;
-  callee_ = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  const int yes = 1;
-  for (int fd : {caller_, callee_}) setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
+  const int caller = accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC);
+  if (caller < 0) return;
+  const int callee = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), yes = 1;
+  for (int fd : {caller, callee}) {
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
+    ends_.push_back(fd);
+  }
   const sockaddr_in address = loopback_address(target_);
-  if (connect(callee_, reinterpret_cast<const sockaddr *>(&address), sizeof address) != 0)
-    hang_up();
+  if (connect(callee, reinterpret_cast<const sockaddr *>(&address), sizeof address) != 0)
+    hang_up(ends_.size() - 1, false);
 }
 
-bool Relay::forward(int from, int to) {
+void Relay::forward(size_t from) {
   char bytes[32 << 10];
-  const int64_t len = read(from, bytes, sizeof bytes), left = bytes_left_;
-  if (len <= 0) return false;
+  const int64_t len = read(ends_[from], bytes, sizeof bytes), left = bytes_left_;
+  if (len <= 0) return hang_up(from, len < 0);
   const int64_t passed = left < 0 ? len : std::min(len, left);
-  const bool is_sent = send(to, bytes, passed, MSG_NOSIGNAL) == passed;
-  if (left < 0) return is_sent;
-  bytes_left_ = passed == len ? left - len : -1;
-  if (passed == len) return is_sent;
-  const linger abortive{with_reset_, 0};
-  for (int fd : {from, to}) setsockopt(fd, SOL_SOCKET, SO_LINGER, &abortive, sizeof abortive);
-  return false;
+  const bool is_sent = send(ends_[from ^ 1], bytes, passed, MSG_NOSIGNAL) == passed;
+  if (passed < len) hang_up_all(with_reset_);
+  if (left >= 0) bytes_left_ = passed == len ? left - len : -1;
+  if (!is_sent) hang_up(from, false);
 }
 
-void Relay::hang_up() {
-  for (int *fd : {&caller_, &callee_}) {
-    if (*fd >= 0) close(*fd);
+void Relay::hang_up(size_t end, bool with_reset) {
+  const linger abortive{with_reset, 0};
+  for (int *fd : {&ends_[end], &ends_[end ^ 1]}) {
+    if (*fd < 0) continue;
+    setsockopt(*fd, SOL_SOCKET, SO_LINGER, &abortive, sizeof abortive);
+    close(*fd);
     *fd = -1;
   }
+}
+
+void Relay::hang_up_all(bool with_reset) {
+  for (size_t end = 0; end < ends_.size(); end += 2) hang_up(end, with_reset);
 }

@@ -1,9 +1,10 @@
-// Carries one TCP connection at a time between two loopback ports, and can cut it at any byte.
+// Carries TCP connections between two loopback ports, and can cut them at any byte.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <thread>
+#include <vector>
 
 class Relay {
  public:
@@ -12,17 +13,21 @@ class Relay {
   ~Relay();
 
   uint16_t port() const { return port_; }
-  // Lets this many more bytes through, and then ends the connection at both ends.
+  // Lets this many more bytes through, and then ends every connection at both ends.
   void cut_after(uint32_t bytes, bool with_reset);
+  bool is_cut_due() const { return bytes_left_ >= 0; }
 
  private:
   void run();
   void admit();
-  bool forward(int from, int to);
-  void hang_up();
+  void forward(size_t from);
+  void hang_up(size_t end, bool with_reset);
+  void hang_up_all(bool with_reset);
 
   const std::atomic<uint16_t> &target_;
-  int listener_, caller_ = -1, callee_ = -1;
+  int listener_;
+  // Those of one connection are at `end` and `end ^ 1`.
+  std::vector<int> ends_;
   uint16_t port_;
   // Negative while no cut is due.
   std::atomic<int64_t> bytes_left_{-1};

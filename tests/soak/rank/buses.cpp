@@ -16,7 +16,6 @@ class Node {
     options.transport = part == kLocalBus ? PCOORD_BUS_LOCAL : PCOORD_BUS_TCP;
     options.max_queued_bytes = 64 << 10;
     must(part, pcoord_bus_open(&options, PCOORD_FOREVER, &bus_));
-    if (options.attach) redial_ = options.attach[0];
   }
   Node(const Node &) = delete;
   ~Node() { pcoord_bus_destroy(bus_); }
@@ -91,13 +90,11 @@ class Node {
     // This races the true cause to the launcher.
     if (truth->restart_all && part_ != kRelayedBus) give_up(kPartNames[part_], news);
     testify(kPartNames[part_], news);
-    if (!redial_.empty()) must(part_, pcoord_bus_attach(bus_, redial_.c_str(), PCOORD_FOREVER));
   }
 
   const Part part_;
   const uint32_t id_;
   pcoord_bus_t *bus_;
-  std::string redial_;
   Peer peers_[kRanks];
 };
 
@@ -109,8 +106,7 @@ void run_job_bus(pcoord_job_t *job, Part part) {
   Node(part, my_rank, options).run();
 }
 
-// Two nodes with no job. The second reaches the first through the relay, and calls again if cut
-// off.
+// Two nodes with no job. The second reaches the first through the relay.
 void run_relayed_bus() {
   pcoord_bus_options_t options = PCOORD_OPTIONS(pcoord_bus_options_t);
   options.listen = "127.0.0.1:0";

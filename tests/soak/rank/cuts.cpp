@@ -31,5 +31,6 @@ void cut_on_request() {
       const int fd = std::stoi(name);
       if (part_of(fd) == request.si_value.sival_int) shutdown(fd, SHUT_RDWR);
     }
+    truth->cuts++;
   }
 }
