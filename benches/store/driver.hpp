@@ -1,7 +1,7 @@
 // The work that every store is given. A contender supplies a Client, and each rank is a thread with
 // a connection of its own to a server in another process.
 //   PROGRAM latency|barrier|gather PORT RANKS
-//   PROGRAM growth|million PORT RANKS SERVER_PID
+//   PROGRAM growth|million|barrier_cpu PORT RANKS SERVER_PID
 #pragma once
 
 #include <netinet/in.h>
@@ -228,6 +228,23 @@ void growth(int port, int ranks, int server) {
               memory / ranks);
 }
 
+// The server's CPU time for one barrier, once all are connected.
+template <class Client>
+void barrier_cpu(int port, int ranks, int server) {
+  constexpr int kLast = 50;
+  Rounds rounds(ranks, kLast + 2);
+  double cpu = 0;
+  run_ranks(ranks, [&](int rank) {
+    Client client(port, rank, ranks);
+    for (int round = 0; round <= kLast + 1; round++) {
+      rounds.run(round, [&] { client.barrier("b" + std::to_string(round)); });
+      if (rank == 0 && round == 0) cpu -= cpu_us(server);
+      if (rank == 0 && round == kLast) cpu += cpu_us(server);
+    }
+  });
+  std::printf("cpu %f\n", cpu / kLast / 1e3);
+}
+
 // What a million barriers, each with a new name, leave in the server.
 template <class Client>
 void million(int port, int ranks, int server) {
@@ -262,6 +279,8 @@ int drive(int argc, char **argv) {
     barrier<Client>(port, ranks);
   } else if (work == "gather") {
     gather<Client>(port, ranks);
+  } else if (work == "barrier_cpu" && argc == 5) {
+    barrier_cpu<Client>(port, ranks, std::atoi(argv[4]));
   } else if (work == "million" && argc == 5) {
     million<Client>(port, ranks, std::atoi(argv[4]));
   } else {

@@ -65,7 +65,7 @@ class Contender:
 
     def run(self, work: str, ranks: int) -> Figures:
         with self.server() as (port, pid):
-            watched = [pid] if work in ("growth", "million") else []
+            watched = [pid] if work in ("growth", "million", "barrier_cpu") else []
             return harness.figures(self.program, work, port, ranks, *watched, env=self.env)
 
 

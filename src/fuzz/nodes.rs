@@ -32,7 +32,7 @@ pub fn run(input: &[u8]) {
     let greeting = Greeting { node: Some(1), nodes: 2, ranks: 2, ..Greeting::default() };
     let settings = Settings { rules, greeting, join_timeout: SECOND, ..Settings::default() };
 
-    let welcomed = agent::Event::Welcomed(Welcome { timeout: None });
+    let welcomed = agent::Event::Welcomed(Welcome { pace: None });
     let orders = [welcomed].into_iter().chain(read_to_the_end(stream).map(agent::Event::Arrived));
     play(Node::new(settings.clone(), false, SECOND), orders.map(Event::Agent));
 

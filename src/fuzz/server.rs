@@ -94,6 +94,7 @@ impl Server {
             Action::Answer { client, id, outcome } => (client, Some(id), outcome),
             Action::Alert { client, why } => (client, Some(NO_ID), Err(why)),
             Action::Close { client, why } => (client, None, Err(why)),
+            Action::Passed(_) => unreachable!("no relay is connected"),
             Action::Event { event, .. } => return super::assert_printable(&event.why),
         };
         let found = self.connections.iter_mut().flatten().find(|each| each.client == client);

@@ -137,9 +137,9 @@ pub enum Collective {
     /// native, all the arrays in rank order.
     Allreduce(Reduction),
     /// What a relay sends in place of a rank's `Allreduce`. The data is empty, or an encoded
-    /// `Partial`; of those from one `source`, only the latest to arrive counts.
+    /// `Partial`; of those from one `source`, only that with the highest `serial` counts.
     #[strum(serialize = "allreduce")]
-    AllreducePart { reduction: Reduction, source: u32 },
+    AllreducePart { reduction: Reduction, source: u32, serial: u64 },
 }
 
 impl Collective {

@@ -58,6 +58,22 @@ static void train_until_stopped(void) {
   printf("stopped at %llu\n", (unsigned long long)step);
 }
 
+// Until the file exists. A request that was lost or applied twice shows in the count.
+static void count_until(const char *file) {
+  static unsigned char data[300000];
+  int64_t size = pcoord_job_info(job)->world_size, total, sum;
+  for (int64_t round = 1; data[0] != 1; round++) {
+    must(pcoord_store_add(store(), "count", 1, TIMEOUT_MS, &total));
+    must(pcoord_store_allreduce(store(), "highest", &total, 1, PCOORD_TYPE_INT64, PCOORD_REDUCE_MAX,
+                                &sum, TIMEOUT_MS));
+    if (rank == size - 1) data[0] = access(file, F_OK) == 0, data[sizeof data - 1] = round & 0xff;
+    must(pcoord_store_broadcast(store(), "data", size - 1, data, sizeof data, TIMEOUT_MS));
+    if (sum != round * size || data[sizeof data - 1] != (round & 0xff)) exit(pcoord_fail("wrong"));
+    take_steps(1);
+    if (round % 10 == 0) printf("round %lld\n", (long long)round);
+  }
+}
+
 // Prints each signal that arrives, and returns after the one with this number.
 static void report_signals(int last) {
   sigset_t all;
@@ -141,6 +157,7 @@ static void act(const char *verb, const char *text) {
   ON("progress") pcoord_job_progress(job, ++step);
   ON("pause") must(pcoord_job_pause(job, number));
   ON("train") train_until_stopped();
+  ON("count-until") count_until(text);
   ON("abort-job") must(pcoord_job_abort(job, 42, text, TIMEOUT_MS));
   ON("say") puts(text);
   ON("complain") fprintf(stderr, "%s\n", text);

@@ -55,8 +55,9 @@ class Launcher:
 
     def __init__(self, report_path, *args, env=None, prefix=(), **options):
         self.report_path = report_path
+        report = ["--report", report_path] if report_path else []
         self.process = subprocess.Popen(
-            [*prefix, PCOORD, "run", "--report", report_path, *map(str, args)],
+            [*prefix, PCOORD, "run", *report, *map(str, args)],
             env={**ENVIRONMENT, **(env or {})},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -136,9 +137,10 @@ class LaunchTest(unittest.TestCase):
         self.folder = Path(folder.name)
         self.launches = 0
 
-    def launch(self, *args, **options):
+    def launch(self, *args, report=True, **options):
         self.launches += 1
-        launcher = Launcher(self.folder / f"report-{self.launches}.json", *args, **options)
+        path = self.folder / f"report-{self.launches}.json"
+        launcher = Launcher(path if report else None, *args, **options)
         self.addCleanup(launcher.kill)
         return launcher
 
@@ -167,3 +169,16 @@ class LaunchTest(unittest.TestCase):
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         return holder.getsockname()[1]
+
+
+class NodesTest(LaunchTest):
+    def setUp(self):
+        super().setUp()
+        self.port = self.reserve_port()
+
+    def node(self, rank, *args, of=2, port=None, **options):
+        place = ["--nnodes", of, "--master-addr", "127.0.0.1", "--master-port", port or self.port]
+        return self.launch(*place, "--node-rank", rank, *args, **options)
+
+    def nodes(self, *args, of=2, **options):
+        return [self.node(rank, *args, of=of, **options) for rank in range(of)]

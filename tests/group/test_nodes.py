@@ -9,21 +9,10 @@ import struct
 import time
 import unittest
 
-from launching import PATIENCE, LaunchTest, actor, has_ended, shell
+from launching import PATIENCE, NodesTest, actor, has_ended, shell
 
 
-class Nodes(LaunchTest):
-    def setUp(self):
-        super().setUp()
-        self.port = self.reserve_port()
-
-    def node(self, rank, *args, of=2, **options):
-        place = ["--nnodes", of, "--master-addr", "127.0.0.1", "--master-port", self.port]
-        return self.launch(*place, "--node-rank", rank, *args, **options)
-
-    def nodes(self, *args, of=2):
-        return [self.node(rank, *args, of=of) for rank in range(of)]
-
+class Nodes(NodesTest):
     def test_uneven_nodes_get_their_ranks_and_say_who_joined(self):
         late = self.node(1, "-n", 1, *actor("join info"))
         late.expect(f"waiting for node 0 at 127.0.0.1:{self.port}")

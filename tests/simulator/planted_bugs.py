@@ -14,7 +14,7 @@ MACHINES = "src/launcher/machines"
 BUGS = {
     "a suspension counts as the peer's silence": (
         "timers.rs",
-        "gap.min(interval_for(self.length))",
+        "gap.min(self.interval)",
         "gap",
         "the one that was hit is blamed|all agree",
     ),

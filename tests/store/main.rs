@@ -64,8 +64,9 @@ fn a_watch_replays_losses_and_ends_with_the_store() {
     let hosted_by = Some("rank 0".to_owned());
     let options = StoreOptions { rank: 1, world_size: 3, hosted_by, ..StoreOptions::default() };
     let store = Store::connect(server.address(), &options, soon()).unwrap();
-    server.settle("", 0, Verdict::Left).unwrap();
-    server.settle("", 2, Verdict::Lost("exit code 3".into())).unwrap();
+    let inlet = server.inlet().unwrap();
+    inlet.settle("", 0, Verdict::Left);
+    inlet.settle("", 2, Verdict::Lost("exit code 3".into()));
 
     let (_losses, next_loss) = watch(&store, Interest::Losses);
     let (_all, next) = watch(&store, Interest::All);

@@ -10,7 +10,7 @@ use super::message::{Incoming, Note, Order, Plan, RankEvent, RankOrder, Welcome}
 use super::peer::Peer;
 use super::policy::{self, Loss, Policy};
 use super::settings::Settings;
-use super::timers::{JoinWait, interval_for};
+use super::timers::JoinWait;
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
 use crate::text::printable;
@@ -135,10 +135,10 @@ impl Agent {
 
     pub fn handle(&mut self, event: Event, now: Moment) {
         match (event, &mut self.phase) {
-            (Event::Welcomed(Welcome { timeout }), Phase::Connecting { .. }) => {
-                let heartbeat = timeout.map(|timeout| (now, interval_for(timeout)));
+            (Event::Welcomed(Welcome { pace }), Phase::Connecting { .. }) => {
+                let heartbeat = pace.map(|pace| (now, pace.heartbeat));
                 self.phase = Phase::Connected {
-                    coordinator: Peer::new(timeout, now),
+                    coordinator: Peer::new(pace, now),
                     heartbeat,
                     is_redialling: false,
                 };
@@ -205,7 +205,7 @@ impl Agent {
                 }
                 // TCP would try again too, but at intervals that double.
                 if coordinator.is_overdue() && !std::mem::replace(is_redialling, true) {
-                    self.actions.extend(coordinator.timeout.map(Action::Redial));
+                    self.actions.extend(coordinator.pace.map(|pace| Action::Redial(pace.timeout)));
                 }
                 match verdict {
                     Some(Ok(())) => self.tell(Note::Heartbeat, now),

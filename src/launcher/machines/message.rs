@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Moment;
 use super::ending::Ending;
+use super::timers::Pace;
 use crate::launcher::layout::Layout;
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
@@ -40,8 +40,8 @@ impl fmt::Display for Greeting {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Welcome {
-    /// For silence, on both sides. The agent in the coordinator's own process has none.
-    pub timeout: Option<Duration>,
+    /// The agent in the coordinator's own process has none.
+    pub pace: Option<Pace>,
 }
 
 /// From the coordinator to an agent.

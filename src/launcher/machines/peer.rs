@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Moment;
 use super::message::Incoming;
-use super::timers::{Countdown, interval_for};
+use super::timers::{Countdown, Pace};
 use crate::units::show_duration;
 
 /// Two clocks may drift apart by one part in this many.
@@ -15,7 +15,7 @@ const TIME_TO_RETURN: Duration = Duration::from_millis(500);
 
 pub struct Peer {
     /// `None` for a peer in this process.
-    pub timeout: Option<Duration>,
+    pub pace: Option<Pace>,
     silence: Option<Countdown>,
     /// Why the link has no connection.
     pub broken: Option<String>,
@@ -28,9 +28,13 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(timeout: Option<Duration>, now: Moment) -> Self {
-        let silence = timeout.map(|timeout| Countdown::new(patience(timeout), now));
-        Self { timeout, silence, broken: None, lost_at: None, last_heard: now, lead: None }
+    pub fn new(pace: Option<Pace>, now: Moment) -> Self {
+        let silence = pace.map(|pace| {
+            let mut silence = Countdown::new(pace.patience(), now);
+            silence.interval = pace.heartbeat;
+            silence
+        });
+        Self { pace, silence, broken: None, lost_at: None, last_heard: now, lead: None }
     }
 
     /// The error says why the peer is lost.
@@ -55,7 +59,7 @@ impl Peer {
             }
         };
         self.last_heard = now;
-        self.silence.iter_mut().for_each(|it| *it = Countdown::new(it.length, now));
+        self.silence.iter_mut().for_each(|it| it.restart(now));
         Ok(message)
     }
 
@@ -65,7 +69,7 @@ impl Peer {
         let silence = || {
             format!(
                 "nothing was heard from it for {}",
-                show_duration(self.timeout.unwrap_or_default())
+                show_duration(self.pace.map_or(Duration::ZERO, |it| it.timeout))
             )
         };
         match (&self.broken, self.lost_at) {
@@ -80,9 +84,8 @@ impl Peer {
 
     /// Whether it has missed a heartbeat, by the latest `check`.
     pub fn is_overdue(&self) -> bool {
-        let is_late =
-            |(silence, timeout): (&Countdown, _)| silence.spent() >= interval_for(timeout) * 3 / 2;
-        self.broken.is_some() || self.silence.as_ref().zip(self.timeout).is_some_and(is_late)
+        self.broken.is_some()
+            || self.silence.as_ref().is_some_and(|it| it.spent() >= it.interval * 3 / 2)
     }
 
     /// When the latest message was sent, on our clock.
@@ -95,12 +98,6 @@ impl Peer {
         let ours = nanos(theirs) + self.lead.map_or(0, |(lead, _)| lead);
         Moment::from_nanos(ours.clamp(0, u64::MAX.into()) as u64)
     }
-}
-
-/// An outage as long as the timeout is borne. The silence begins up to a heartbeat before it, and
-/// ends up to a call after it.
-pub fn patience(timeout: Duration) -> Duration {
-    timeout.saturating_add(interval_for(timeout) * 2)
 }
 
 fn nanos(moment: Moment) -> i128 {
@@ -125,7 +122,7 @@ mod tests {
 
     #[test]
     fn only_silence_that_we_were_there_to_hear_counts() {
-        let mut peer = Peer::new(Some(SECOND * 5), Moment::ZERO);
+        let mut peer = Peer::new(Some(Pace::new(SECOND * 5, 2)), Moment::ZERO);
         for second in [1, 3600, 3601, 3602, 3603, 3604] {
             assert_eq!(peer.check(SECOND * second), Ok(()));
         }

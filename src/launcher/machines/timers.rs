@@ -2,11 +2,35 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::Moment;
 
-/// How often a wait of this length looks at the clock, and a peer with this timeout hears from us.
+/// How often a wait of this length looks at the clock, and a lost connection is dialled.
 pub fn interval_for(length: Duration) -> Duration {
     (length / 5).min(Duration::from_secs(1))
+}
+
+/// The terms of a link, on both sides.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Pace {
+    pub timeout: Duration,
+    pub heartbeat: Duration,
+}
+
+impl Pace {
+    /// Node 0 sends a thousand heartbeats a second at most, but each node five in a timeout.
+    pub fn new(timeout: Duration, nodes: u32) -> Self {
+        let heartbeat =
+            (Duration::from_millis(1) * nodes).clamp(interval_for(timeout), timeout / 5);
+        Self { timeout, heartbeat }
+    }
+
+    /// An outage as long as the timeout is borne. The silence begins up to a heartbeat before it,
+    /// and ends up to a call after it.
+    pub fn patience(self) -> Duration {
+        self.timeout.saturating_add(self.heartbeat).saturating_add(interval_for(self.timeout))
+    }
 }
 
 /// For one call's handshake. An outage may catch it, and then another call must still be in time.
@@ -18,17 +42,22 @@ pub fn handshake_time(node_timeout: Duration) -> Duration {
 /// interval, so a longer gap means that we were suspended, and is charged as one interval.
 pub struct Countdown {
     pub length: Duration,
+    pub interval: Duration,
     left: Duration,
     looked_at: Moment,
 }
 
 impl Countdown {
     pub fn new(length: Duration, now: Moment) -> Self {
-        Self { length, left: length, looked_at: now }
+        Self { length, interval: interval_for(length), left: length, looked_at: now }
     }
 
     pub fn next_timer(&self) -> Moment {
-        self.looked_at + interval_for(self.length).min(self.left)
+        self.looked_at + self.interval.min(self.left)
+    }
+
+    pub fn restart(&mut self, now: Moment) {
+        (self.left, self.looked_at) = (self.length, now);
     }
 
     pub fn spent(&self) -> Duration {
@@ -37,7 +66,7 @@ impl Countdown {
 
     pub fn has_expired(&mut self, now: Moment) -> bool {
         let gap = now.saturating_sub(std::mem::replace(&mut self.looked_at, now));
-        self.left = self.left.saturating_sub(gap.min(interval_for(self.length)));
+        self.left = self.left.saturating_sub(gap.min(self.interval));
         self.left.is_zero()
     }
 }

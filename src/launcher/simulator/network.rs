@@ -248,7 +248,8 @@ impl World {
                 )
             }
             (Packet::Frame { number, received, payload }, Some(end)) => {
-                if end.sequence.accept(number, received).expect("no message is lost") {
+                let is_new = end.sequence.accept(number, received).expect("no message is lost");
+                if is_new {
                     self.farewells_unread -= i32::from(payload.is_a_farewell());
                     self.deliver(link, payload)
                 }

@@ -23,7 +23,7 @@ impl Snapshot {
         );
         let mut groups = match self.ranks.len() {
             0 => return printable(text),
-            ..=MOST_ROWS => self.ranks.iter().map(|rank| vec![rank]).collect(),
+            1..=MOST_ROWS => self.ranks.iter().map(|rank| vec![rank]).collect(),
             _ => alike(&self.ranks),
         };
         // The largest group stays, since it shows what is usual.

@@ -19,6 +19,7 @@ use crate::{Error, Kind};
 const SMALL_REQUEST: usize = 80 << 10;
 /// Of a reply, only the first fields matter here.
 const SMALL_REPLY: usize = 32;
+const KEPT_BACK: usize = 256;
 /// A client is not read from while this much waits for the link.
 const UNSENT_LIMIT: usize = 256 << 10;
 /// Its stream is held while it has this much unread, not counting the latest reply.
@@ -33,6 +34,10 @@ pub struct Client {
     requests: Cutter,
     replies: Cutter,
     has_welcome: bool,
+    /// The last of a reply that has come in part. A byte of it is a sign of life.
+    kept_back: Bytes,
+    /// The ids of barriers that were passed in the middle of another reply.
+    passed: Vec<u32>,
     pub to_server: Output,
     pub to_client: Output,
 }
@@ -47,6 +52,8 @@ impl Client {
             requests: Cutter::new(SMALL_REQUEST),
             replies: Cutter::new(SMALL_REPLY),
             has_welcome: false,
+            kept_back: Bytes::new(),
+            passed: Vec::new(),
             to_server: Output::default(),
             to_client: Output::default(),
         }
@@ -68,9 +75,7 @@ impl Client {
                 (Cut::Start { bytes, is_whole }, Some(job)) => {
                     self.pass_on(job, bytes, is_whole, rounds, now)
                 }
-                (Cut::Start { bytes, .. } | Cut::Rest(bytes), _) => {
-                    rounds.released.push((self.stream, bytes))
-                }
+                (Cut::Start { bytes, .. } | Cut::Rest(bytes), _) => rounds.pass(self.stream, bytes),
             }
         }
     }
@@ -91,13 +96,7 @@ impl Client {
         }
         match Message::decode(&mut fields) {
             Ok(Message::Beat) if is_whole => return,
-            // Answered here, so that a link that is out for a while does not look like a lost store.
-            Ok(Message::Ping) if is_whole && id == NO_ID => {
-                if self.can_interject() && self.to_client.is_empty() {
-                    replies::encode(&mut self.to_client, NO_ID, &Ok(Reply::Done));
-                }
-                return;
-            }
+            Ok(Message::Ping) if is_whole && id == NO_ID => return self.show_life(),
             // Another thread sends these at any time, so they have no order to keep.
             Ok(Message::Progress(_) | Message::Pause(_)) if is_whole => {}
             Ok(Message::Release { group }) => {
@@ -106,7 +105,18 @@ impl Client {
             }
             _ => rounds.release_for(self.stream),
         }
-        rounds.released.push((self.stream, start));
+        rounds.pass(self.stream, start);
+    }
+
+    /// So that a link that is out for a while does not look like a lost store.
+    pub fn show_life(&mut self) {
+        match (self.to_client.is_empty(), self.can_interject()) {
+            (true, true) => replies::encode(&mut self.to_client, NO_ID, &Ok(Reply::Done)),
+            (true, false) if !self.kept_back.is_empty() => {
+                _ = self.to_client.raw(&self.kept_back.split_to(1))
+            }
+            _ => {}
+        }
     }
 
     fn can_interject(&self) -> bool {
@@ -120,8 +130,27 @@ impl Client {
             {
                 self.note_reply(job, bytes, rounds);
             }
-            let (Cut::Start { bytes, .. } | Cut::Rest(bytes)) = cut;
+            let (Cut::Start { mut bytes, .. } | Cut::Rest(mut bytes)) = cut;
+            self.to_client.raw(&std::mem::take(&mut self.kept_back));
+            if input.is_empty() && !self.replies.is_between_messages() {
+                self.kept_back = bytes.split_off(bytes.len().saturating_sub(KEPT_BACK));
+            }
             self.to_client.shared(&bytes);
+            self.tell_of_passing();
+        }
+    }
+
+    pub fn pass_barrier(&mut self, id: u32, rounds: &mut Rounds) {
+        rounds.answered(self.stream, id);
+        self.passed.push(id);
+        self.tell_of_passing();
+    }
+
+    fn tell_of_passing(&mut self) {
+        if self.can_interject() {
+            self.passed
+                .drain(..)
+                .for_each(|id| replies::encode(&mut self.to_client, id, &Ok(Reply::Done)));
         }
     }
 

@@ -6,6 +6,8 @@
 mod client;
 mod cutter;
 mod rounds;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
@@ -16,11 +18,11 @@ use bytes::Bytes;
 use nix::sys::epoll::EpollFlags;
 
 use self::client::Client;
-use self::rounds::Rounds;
+use self::rounds::{Released, Rounds};
 use super::server::{ServerOptions, listen};
 use super::state::{CHECKS_PER_TIMEOUT, SILENT_CHECKS_BORNE};
 use super::wire::native::SERVICE;
-use super::wire::streams::{Entry, Packet, Stream, Streams};
+use super::wire::streams::{Arrival, Entry, Packet, Stream, Streams};
 use crate::net::{Listener, Poller, Spare, stream};
 use crate::sys::clock::Instant;
 use crate::{Deadline, Error, Result};
@@ -96,7 +98,7 @@ impl Relay {
         }
         self.rounds.advance(now);
         self.check_heartbeats(now);
-        (0..self.listeners.len()).filter_map(|index| self.accept(index)).max_by_key(|_| ())
+        (0..self.listeners.len()).fold(None, |failure, index| self.accept(index).or(failure))
     }
 
     fn accept(&mut self, index: usize) -> Option<Error> {
@@ -161,8 +163,13 @@ impl Relay {
             let Some(Connection { client, .. }) = self.connections.get_mut(&stream) else {
                 continue;
             };
-            // While it is not read from, its heartbeats are not either.
-            client.silent_checks += u32::from(client.takes_requests());
+            // While it is not read from, its heartbeats and pings are not either.
+            if client.takes_requests() {
+                client.silent_checks += 1;
+            } else {
+                client.show_life();
+                self.touched.insert(stream);
+            }
             match client.silent_checks > SILENT_CHECKS_BORNE {
                 true => self.streams.send(&Entry::Silent(stream)),
                 false => self.plan_check(stream, now),
@@ -190,6 +197,14 @@ impl Relay {
                         }
                     }
                 }
+                Entry::Passed(calls) => {
+                    for (stream, id) in calls {
+                        if let Some(Connection { client, .. }) = self.connections.get_mut(&stream) {
+                            client.pass_barrier(id, &mut self.rounds);
+                            self.touched.insert(stream);
+                        }
+                    }
+                }
                 Entry::Admitted { stream, job, heartbeat_timeout } => {
                     if let Some(Connection { client, .. }) = self.connections.get_mut(&stream) {
                         (client.job, client.heartbeat_timeout) = (Some(job), heartbeat_timeout);
@@ -211,17 +226,41 @@ impl Relay {
 
     /// Ends a turn: writes to the clients, and returns the packets for the server.
     pub fn flush(&mut self) -> Vec<Packet> {
-        for (stream, bytes) in self.rounds.released.drain(..) {
-            if let Some(Connection { client, .. }) = self.connections.get_mut(&stream) {
-                client.to_server.shared(&bytes);
-                self.streams.note_ready(stream);
+        for released in std::mem::take(&mut self.rounds.released) {
+            match released {
+                Released::Bytes(stream, bytes) => self.queue(stream, &bytes),
+                Released::Barrier(name, arrivals) => self.send_barrier(name, arrivals),
             }
         }
+        self.take_turns();
+        std::mem::take(&mut self.touched).into_iter().for_each(|stream| self.write(stream));
+        self.streams.take_packets()
+    }
+
+    fn queue(&mut self, stream: Stream, bytes: &Bytes) {
+        if let Some(Connection { client, .. }) = self.connections.get_mut(&stream) {
+            client.to_server.shared(bytes);
+            self.streams.note_ready(stream);
+        }
+    }
+
+    fn take_turns(&mut self) {
         self.touched.extend(self.streams.take_turns(|stream, most| {
             self.connections.get_mut(&stream)?.client.to_server.take_piece(most)
         }));
-        std::mem::take(&mut self.touched).into_iter().for_each(|stream| self.write(stream));
-        self.streams.take_packets()
+    }
+
+    fn send_barrier(&mut self, name: Bytes, arrivals: Vec<Arrival>) {
+        self.take_turns();
+        let is_next = |it: &Arrival| {
+            self.connections.get(&it.stream).is_some_and(|it| it.client.to_server.is_empty())
+        };
+        match arrivals.iter().all(is_next) {
+            true => self.streams.send(&Entry::Barrier(name, arrivals)),
+            false => {
+                arrivals.into_iter().for_each(|it| self.queue(it.stream, &it.frame(&name).into()))
+            }
+        }
     }
 
     fn write(&mut self, stream: Stream) {

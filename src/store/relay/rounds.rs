@@ -9,10 +9,11 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::net::codec::Reader;
-use crate::store::request::WHOLE_JOB;
+use crate::store::reduce::{Partial, Reduction};
+use crate::store::request::{Collective, Request, WHOLE_JOB};
 use crate::store::wire::native::LENGTH_LEN;
 use crate::store::wire::native::requests::Message;
-use crate::store::wire::streams::Stream;
+use crate::store::wire::streams::{Arrival, Stream};
 use crate::sys::clock::Instant;
 
 /// Until then another node's timeout, or a status, counts a held rank as absent.
@@ -25,17 +26,36 @@ pub struct RoundName {
     pub name: Bytes,
 }
 
+/// What is to go to the server.
+pub enum Released {
+    Bytes(Stream, Bytes),
+    /// Of the whole job.
+    Barrier(Bytes, Vec<Arrival>),
+}
+
+struct Held {
+    stream: Stream,
+    id: u32,
+    collective: Collective,
+    data: Bytes,
+    timeout: Option<Duration>,
+    since: Instant,
+}
+
 #[derive(Default)]
 struct Round {
-    /// The arrivals that have no reply yet, held or not.
-    present: BTreeMap<Stream, ()>,
-    held: Vec<(Stream, Bytes, Instant)>,
+    /// The arrivals that have no reply yet, held or not, with their arrays if those are combined.
+    present: BTreeMap<Stream, Option<Bytes>>,
+    reduction: Option<Reduction>,
+    held: Vec<Held>,
     due: Option<Instant>,
 }
 
 #[derive(Default)]
 pub struct Rounds {
     node: u32,
+    /// Numbers the partial results, since one may overtake another on the way.
+    serial: u64,
     /// How many of this node's ranks are in the job, and which streams are in each subgroup.
     ranks: usize,
     subgroups: BTreeMap<(u32, u32), BTreeSet<Stream>>,
@@ -43,18 +63,54 @@ pub struct Rounds {
     /// By stream and request id.
     arrivals: BTreeMap<(Stream, u32), RoundName>,
     timers: BTreeSet<(Instant, RoundName)>,
-    /// Frames to send, in this order.
-    pub released: Vec<(Stream, Bytes)>,
+    /// In order.
+    pub released: Vec<Released>,
 }
 
-fn decode(frame: &[u8]) -> Option<(u32, Message<'_>)> {
-    let mut fields = Reader(frame.get(LENGTH_LEN..)?);
-    Some((fields.u32().ok()?, Message::decode(&mut fields).ok()?))
+impl Held {
+    /// `None` for the mere beginning of a frame, or one that the server will refuse.
+    fn read(stream: Stream, frame: &Bytes, since: Instant) -> Option<Self> {
+        let mut fields = Reader(&frame[LENGTH_LEN..]);
+        let id = fields.u32().ok()?;
+        let Message::Call(Request::Arrive { collective, data, .. }, timeout) =
+            Message::decode(&mut fields).ok()?
+        else {
+            return None;
+        };
+        let is_sound = match collective {
+            Collective::Barrier => data.is_empty(),
+            Collective::Allreduce(it) => it.check().is_ok() && data.len() == it.array_len(),
+            _ => true,
+        };
+        is_sound.then(|| Self {
+            stream,
+            id,
+            collective,
+            data: frame.slice_ref(data),
+            timeout,
+            since,
+        })
+    }
+}
+
+impl Round {
+    /// Of all that are present, and not only those held. The server counts a node's latest, so one
+    /// rank may withdraw and come again while the others stay.
+    fn partial(&self, reduction: Reduction) -> Bytes {
+        let mut arrays = self.present.values().flatten();
+        let partial = Partial::new(reduction)
+            .and_then(|none| arrays.try_fold(none, |it, array| it.with_raw(array)));
+        partial.map(|partial| partial.encode().into()).unwrap_or_default()
+    }
 }
 
 impl Rounds {
     pub fn new(node: u32, ranks: u32) -> Self {
         Self { node, ranks: ranks as usize, ..Self::default() }
+    }
+
+    pub fn pass(&mut self, stream: Stream, bytes: Bytes) {
+        self.released.push(Released::Bytes(stream, bytes));
     }
 
     /// `frame` may be only the beginning of a large one, which is not held.
@@ -71,20 +127,25 @@ impl Rounds {
         let is_repeat = self.arrivals.contains_key(&(stream, id))
             || self.rounds.get(&name).is_some_and(|round| round.present.contains_key(&stream));
         if is_repeat {
-            return self.released.push((stream, frame));
+            return self.pass(stream, frame);
         }
         self.arrivals.insert((stream, id), name.clone());
         let round = self.rounds.entry(name.clone()).or_default();
-        round.present.insert(stream, ());
-        if let Some((_, Message::Call(_, timeout))) = decode(&frame).filter(|_| is_whole) {
-            let due = now + timeout.map_or(LONGEST_HOLD, |it| LONGEST_HOLD.min(it / 4));
+        round.present.insert(stream, None);
+        if let Some(mut held) = is_whole.then(|| Held::read(stream, &frame, now)).flatten() {
+            if let Collective::Allreduce(reduction) = held.collective
+                && *round.reduction.get_or_insert(reduction) == reduction
+            {
+                round.present.insert(stream, Some(std::mem::take(&mut held.data)));
+            }
+            let due = now + held.timeout.map_or(LONGEST_HOLD, |it| LONGEST_HOLD.min(it / 4));
             if round.due.is_none_or(|earlier| due < earlier) {
                 round.due.replace(due).map(|old| self.timers.remove(&(old, name.clone())));
                 self.timers.insert((due, name.clone()));
             }
-            round.held.push((stream, frame, now));
+            round.held.push(held);
         } else {
-            self.released.push((stream, frame));
+            self.released.push(Released::Bytes(stream, frame));
         }
         let expected = match name.group {
             WHOLE_JOB => self.ranks,
@@ -95,15 +156,33 @@ impl Rounds {
         }
     }
 
-    fn release(&mut self, name: &RoundName) {
-        let Some(round) = self.rounds.get_mut(name) else { return };
-        round.due.take().map(|due| self.timers.remove(&(due, name.clone())));
-        let now = Instant::now();
-        for (stream, frame, since) in std::mem::take(&mut round.held) {
-            if let Some((id, Message::Call(request, timeout))) = decode(&frame) {
-                let left = timeout.map(|timeout| timeout.saturating_sub(now - since));
-                self.released.push((stream, Message::Call(request, left).encode(id).into()));
+    fn release(&mut self, key @ RoundName { group, name, .. }: &RoundName) {
+        let Some(round) = self.rounds.get_mut(key).filter(|it| !it.held.is_empty()) else { return };
+        round.due.take().map(|due| self.timers.remove(&(due, key.clone())));
+        let (mut held, now) = (std::mem::take(&mut round.held), Instant::now());
+        for Held { timeout, since, .. } in &mut held {
+            *timeout = timeout.map(|timeout| timeout.saturating_sub(now - *since));
+        }
+        if *group == WHOLE_JOB && held.iter().all(|it| it.collective == Collective::Barrier) {
+            let arrivals = held.iter().map(|&Held { stream, id, timeout, .. }| Arrival {
+                stream,
+                id,
+                timeout,
+            });
+            return self.released.push(Released::Barrier(name.clone(), arrivals.collect()));
+        }
+        if let Some(reduction) = round.reduction {
+            self.serial += 1;
+            let mut partial = Some(round.partial(reduction));
+            for part in held.iter_mut().filter(|it| round.present[&it.stream].is_some()) {
+                part.collective =
+                    Collective::AllreducePart { reduction, source: self.node, serial: self.serial };
+                part.data = partial.take().unwrap_or_default();
             }
+        }
+        for Held { stream, id, collective, data, timeout, .. } in held {
+            let request = Request::Arrive { group: *group, name, collective, data: &data };
+            self.pass(stream, Message::Call(request, timeout).encode(id).into());
         }
     }
 
@@ -118,7 +197,7 @@ impl Rounds {
             return;
         }
         for (_, name) in self.arrivals_of(stream) {
-            if self.rounds[&name].held.iter().any(|(held, ..)| *held == stream) {
+            if self.rounds[&name].held.iter().any(|held| held.stream == stream) {
                 self.release(&name);
             }
         }

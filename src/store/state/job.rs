@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use bytes::Bytes;
 
 use super::WaiterId;
+use super::batches::Batched;
 use super::roster::{Obstacle, Roster};
 use super::round::{Round, RoundKey};
 use crate::store::wording;
@@ -57,6 +58,7 @@ pub(super) struct Job {
     /// Foreign clients in the barrier that only counts its callers.
     pub counted: Waiters,
     pub rounds: BTreeMap<RoundKey, Round>,
+    pub batched: Option<Batched>,
     pub groups: HashMap<u32, Group>,
     pub last_group: u32,
     pub roster: Roster,

@@ -113,6 +113,7 @@ impl State {
 
     /// Parts a client from its waits and its rank, and returns that rank.
     fn detach(&mut self, client: ClientId) -> Option<(JobId, u32)> {
+        self.unbatch_job_of(client);
         self.unpark_all(client);
         self.set_client_timer(client, None);
         let rank = self.clients[client].rank.take()?;

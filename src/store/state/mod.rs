@@ -1,6 +1,7 @@
 //! The server's state machine. It touches no socket and no clock: it is fed connections, requests
 //! and the time, and leaves [`Action`]s to be carried out.
 
+mod batches;
 mod collectives;
 mod foreign;
 mod groups;
@@ -25,6 +26,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use slab::Slab;
 
+pub use self::batches::{Batch, BatchedArrival};
 pub use self::foreign::{Foreign, Wake};
 use self::job::Job;
 pub use self::job::Value;
@@ -71,6 +73,8 @@ pub enum Action {
         id: u32,
         outcome: Result<Reply>,
     },
+    /// Each of these arrivals gets `Done`.
+    Passed(Batch),
     /// Tell a member, unasked, of the job's first loss.
     Alert {
         client: ClientId,
@@ -93,6 +97,7 @@ enum Timer {
     /// The end of its time to handshake, or the next look at its heartbeat.
     Client(ClientId),
     Verdict(JobId, u32),
+    Batches(JobId),
 }
 
 #[derive(Default)]
@@ -106,6 +111,7 @@ struct Client {
     heartbeat_timeout: Duration,
     silent_checks: u32,
     scanning: bool,
+    batch_serial: u64,
 }
 
 /// The request being served.
@@ -192,6 +198,7 @@ impl State {
     fn serve(&mut self, caller: Caller, request: &Request<'_>) -> Result<Option<Reply>> {
         let Limits { max_key, max_value, .. } = self.settings.limits;
         check_sizes(request, max_key, max_value)?;
+        self.unbatch_for(caller, request);
         let job = caller.job;
         let done = |()| Reply::Done;
         let reply = match *request {
@@ -199,7 +206,9 @@ impl State {
             Request::Wait { ref keys } => return self.wait(caller, keys),
             Request::QueuePop { name } => return self.queue_pop(caller, name),
             Request::Arrive { group, name, collective, data } => {
-                return self.arrive(caller, group, name, collective, data).map(|()| None);
+                self.arrive(caller, group, name, collective, data)?;
+                self.pass_if_all_are_here(job);
+                return Ok(None);
             }
             Request::WaitForMembers => return self.wait_for_members(caller),
             Request::Events { from, interest } => return self.events(caller, from, interest),
@@ -250,6 +259,7 @@ impl State {
             match timer {
                 Timer::Waiter(waiter) => self.time_out(waiter),
                 Timer::Client(client) => self.check_client(client, now),
+                Timer::Batches(job) => self.unbatch(job),
                 Timer::Verdict(job, rank) => self.verdict_overdue(job, rank),
             }
         }

@@ -116,8 +116,9 @@ impl State {
     }
 
     /// All at once, for the server's owner.
-    pub fn status(&self, client: ClientId, now: Instant) -> Option<JobStatus> {
+    pub fn status(&mut self, client: ClientId, now: Instant) -> Option<JobStatus> {
         let job = self.clients[client].job?;
+        self.unbatch(job);
         let outline = self.outline(job);
         let members = (0..outline.world_size).map(|rank| self.member_status(job, rank, now));
         Some(JobStatus { members: members.collect(), ..outline })

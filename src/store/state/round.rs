@@ -51,6 +51,10 @@ impl Round {
         self.came.insert(place);
     }
 
+    pub fn is_a_barrier(&self) -> bool {
+        self.opened_as == Collective::Barrier && !self.disputed
+    }
+
     pub fn title(&self, key: &RoundKey) -> String {
         wording::named(self.opened_as.name(), &key.name)
     }
@@ -79,20 +83,18 @@ impl Round {
     /// its other ranks' arrivals may still carry the old one.
     pub fn reduced_data(&self, reduction: Reduction) -> Result<Bytes> {
         let mut all = Partial::new(reduction)?;
-        let mut latest: BTreeMap<u32, &Arrival> = BTreeMap::new();
+        let mut latest: BTreeMap<u32, (u64, &Bytes)> = BTreeMap::new();
         for arrival in self.arrivals.values() {
             match arrival.collective {
                 Collective::AllreducePart { .. } if arrival.data.is_empty() => {}
-                Collective::AllreducePart { source, .. } => {
-                    let held = latest.entry(source).or_insert(arrival);
-                    if arrival.waiter > held.waiter {
-                        *held = arrival;
-                    }
+                Collective::AllreducePart { source, serial, .. } => {
+                    let held = latest.entry(source).or_insert((serial, &arrival.data));
+                    *held = (serial, &arrival.data).max(*held);
                 }
                 _ => all = all.with_raw(&arrival.data)?,
             }
         }
-        let all = latest.values().try_fold(all, |all, part| all.with_encoded(&part.data))?;
+        let all = latest.values().try_fold(all, |all, (_, part)| all.with_encoded(part))?;
         if all.ranks() != self.size {
             bail!(
                 Protocol,

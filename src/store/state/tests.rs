@@ -79,7 +79,7 @@ impl Rig {
         let answer = |action| match action {
             Action::Answer { client, outcome, .. } => Some((client, outcome)),
             Action::Close { client, why } => Some((client, Err(why))),
-            Action::Alert { .. } | Action::Event { .. } => None,
+            Action::Alert { .. } | Action::Event { .. } | Action::Passed(_) => None,
         };
         actions.filter_map(answer).collect()
     }
@@ -287,16 +287,15 @@ fn an_allreduce_counts_each_relay_s_latest_part_and_every_rank_once() {
     let limits = Limits { max_value: 4, ..Limits::default() };
     let mut rig = Rig::new(5, Settings { limits, ..Settings::default() });
     let clients = [0, 1, 2, 3, 4].map(|rank| rig.join(rank));
-    let part = |source, terms: &[i32]| {
+    let part = |source, serial, terms: &[i32]| {
         let add = |all: Partial, term: &i32| all.with_raw(&term.to_le_bytes()).unwrap();
         let all = terms.iter().fold(Partial::new(reduction).unwrap(), add);
         let data = if terms.is_empty() { Vec::new() } else { all.encode() };
-        (Collective::AllreducePart { reduction, source }, data)
+        (Collective::AllreducePart { reduction, source, serial }, data)
     };
     let raw = || (Collective::Allreduce(reduction), 1i32.to_le_bytes().to_vec());
     let mut round = |arrivals: [(Collective, Vec<u8>); 5]| {
-        // From the last rank down, so that the latest part is not that of the highest rank.
-        for (&client, &(collective, ref data)) in clients.iter().rev().zip(&arrivals) {
+        for (&client, &(collective, ref data)) in clients.iter().zip(arrivals.iter().rev()) {
             rig.park(client, &Request::Arrive { group: WHOLE_JOB, name: b"r", collective, data });
         }
         let mut outcomes: Vec<_> = rig.answers().into_iter().map(|(_, outcome)| outcome).collect();
@@ -304,15 +303,18 @@ fn an_allreduce_counts_each_relay_s_latest_part_and_every_rank_once() {
         outcomes.remove(0)
     };
 
-    let stale = part(7, &[9, 9, 9]);
-    let sum = round([stale, raw(), part(7, &[10, 20, 30]), part(8, &[100]), part(7, &[])]);
+    let stale = part(7, 1, &[9, 9, 9]);
+    let sum = round([stale, raw(), part(7, 2, &[10, 20, 30]), part(8, 1, &[100]), part(7, 3, &[])]);
     assert_eq!(sum, Ok(Reply::Value(161i32.to_le_bytes().to_vec().into())));
     for (terms, covered) in [(&[1][..], 4), (&[1, 1, 1], 6)] {
-        let error = round([raw(), raw(), raw(), part(7, &[]), part(7, terms)]).unwrap_err();
+        let error = round([raw(), raw(), raw(), part(7, 1, &[]), part(7, 1, terms)]).unwrap_err();
         assert!(error.message.ends_with(&format!("{covered} ranks, not 5")), "{error}");
     }
-    let other =
-        Collective::AllreducePart { reduction: Reduction { count: 0, ..reduction }, source: 7 };
+    let other = Collective::AllreducePart {
+        reduction: Reduction { count: 0, ..reduction },
+        source: 7,
+        serial: 0,
+    };
     let error = round([(other, Vec::new()), raw(), raw(), raw(), raw()]).unwrap_err();
     assert!(error.message.ends_with("rank 4 called allreduce (sum of int32[0])"), "{error}");
 }

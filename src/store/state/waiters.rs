@@ -162,6 +162,7 @@ impl State {
 
     /// Times a parked request out now, at its client's wish.
     pub fn cancel(&mut self, client: ClientId, id: u32) {
+        self.unbatch_job_of(client);
         let parked = &self.clients[client].parked;
         if let Some(&waiter) = parked.iter().find(|waiter| self.waiters[waiter].caller.id == id) {
             self.time_out(waiter);
@@ -169,6 +170,9 @@ impl State {
     }
 
     pub(super) fn time_out(&mut self, id: WaiterId) {
+        if let Waiter { caller, awaited: Awaited::Round { .. }, .. } = self.waiters[&id] {
+            self.unbatch(caller.job);
+        }
         let waiter = &self.waiters[&id];
         let job = &mut self.jobs[waiter.caller.job];
         let awaited = match &waiter.awaited {

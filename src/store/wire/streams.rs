@@ -9,9 +9,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::native::requests::{Message, take_list};
 use super::native::{put_duration, take_duration};
 use crate::net::Output;
 use crate::net::codec::{Reader, Writer};
+use crate::store::request::{Collective, Request, WHOLE_JOB};
 use crate::{Result, bail};
 
 /// The relay numbers its connections.
@@ -41,6 +43,26 @@ pub enum Entry {
     },
     /// The relay's word on that heartbeat.
     Silent(Stream),
+    /// Arrivals at the whole job's barrier of this name, each behind all that its stream has sent.
+    Barrier(Bytes, Vec<Arrival>),
+    /// The reply `Done` for each of these streams and request ids.
+    Passed(Vec<(Stream, u32)>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Arrival {
+    pub stream: Stream,
+    pub id: u32,
+    pub timeout: Option<Duration>,
+}
+
+impl Arrival {
+    /// As its client sent it.
+    pub fn frame(self, name: &[u8]) -> Vec<u8> {
+        let request =
+            Request::Arrive { group: WHOLE_JOB, name, collective: Collective::Barrier, data: &[] };
+        Message::Call(request, self.timeout).encode(self.id)
+    }
 }
 
 mod tag {
@@ -51,6 +73,8 @@ mod tag {
     pub const ADMITTED: u8 = 5;
     pub const SILENT: u8 = 6;
     pub const CREDIT: u8 = 7;
+    pub const BARRIER: u8 = 8;
+    pub const PASSED: u8 = 9;
 }
 
 /// One end, with no I/O. The streams' queues are its owner's.
@@ -106,9 +130,22 @@ impl Streams {
             Entry::Close(stream) => out.u8(tag::CLOSE).u32(stream),
             Entry::Hold(stream, is_held) => out.u8(tag::HOLD).u32(stream).u8(is_held.into()),
             Entry::Admitted { stream, job, heartbeat_timeout } => {
-                return put_duration(out.u8(tag::ADMITTED).u32(stream).u32(job), heartbeat_timeout);
+                put_duration(out.u8(tag::ADMITTED).u32(stream).u32(job), heartbeat_timeout);
+                out
             }
             Entry::Silent(stream) => out.u8(tag::SILENT).u32(stream),
+            Entry::Barrier(ref name, ref arrivals) => {
+                out.u8(tag::BARRIER).blob(name).u32(arrivals.len() as u32);
+                for Arrival { stream, id, timeout } in arrivals {
+                    put_duration(out.u32(*stream).u32(*id), *timeout);
+                }
+                out
+            }
+            Entry::Passed(ref calls) => {
+                out.tail().reserve(8 * calls.len() + 8);
+                let out = out.u8(tag::PASSED).u32(calls.len() as u32);
+                calls.iter().fold(out, |out, (stream, id)| out.u32(*stream).u32(*id))
+            }
         };
     }
 
@@ -166,7 +203,7 @@ impl Streams {
             match f.u8()? {
                 tag::OPEN => entries.push(Entry::Open(f.u32()?)),
                 tag::DATA => {
-                    let streams = (0..f.u32()?).map(|_| f.u32()).collect::<Result<_>>()?;
+                    let streams = take_list(&mut f, Reader::u32)?;
                     entries.push(Entry::Data(streams, packet.slice_ref(f.blob()?)));
                 }
                 tag::CLOSE => {
@@ -184,6 +221,16 @@ impl Streams {
                     heartbeat_timeout: take_duration(&mut f)?,
                 }),
                 tag::SILENT => entries.push(Entry::Silent(f.u32()?)),
+                tag::BARRIER => {
+                    let name = packet.slice_ref(f.blob()?);
+                    let arrival = |f: &mut Reader<'_>| {
+                        Ok(Arrival { stream: f.u32()?, id: f.u32()?, timeout: take_duration(f)? })
+                    };
+                    entries.push(Entry::Barrier(name, take_list(&mut f, arrival)?));
+                }
+                tag::PASSED => {
+                    entries.push(Entry::Passed(take_list(&mut f, |f| Ok((f.u32()?, f.u32()?)))?))
+                }
                 tag::CREDIT => self.in_flight = self.in_flight.saturating_sub(f.u64()? as usize),
                 tag => bail!(Protocol, "a packet has an entry of the unknown kind {tag}"),
             }

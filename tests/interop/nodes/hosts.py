@@ -2,7 +2,7 @@
 
 import subprocess
 
-from launching import ENVIRONMENT
+from launching import BUILD, ENVIRONMENT, LaunchTest
 
 PATH = {"PATH": ENVIRONMENT["PATH"] + ":/usr/sbin:/sbin"}
 
@@ -45,6 +45,24 @@ class Host:
     def plug_in(self):
         run("ip", "link", "set", self.cable, "master", "switch")
 
+    def filter(self, *rules):
+        """Replaces the rules for what comes in from other hosts."""
+        chain = "; ".join(["type filter hook input priority 0", "iif lo accept", *rules])
+        run(*self.enter, "nft", f"flush ruleset; table inet wall {{ chain in {{ {chain}; }}; }}")
+
     def kill(self):
         with self.holder:
             self.holder.kill()
+
+
+class HostsTest(LaunchTest):
+    def make_hosts(self, names=("alpha", "beta"), known_to=("", "")):
+        (self.folder / "train").symlink_to(BUILD / "bin/train")
+        hosts = []
+        for index, (name, known) in enumerate(zip(names, known_to, strict=True)):
+            hosts_file = self.folder / f"hosts{index}"
+            # As on Debian, a host's own name is a loopback address.
+            hosts_file.write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n{known}\n")
+            hosts.append(Host(name, f"10.78.0.{index + 1}", hosts_file, self.folder))
+            self.addCleanup(hosts[-1].kill)
+        return hosts

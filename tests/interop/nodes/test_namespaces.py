@@ -6,25 +6,14 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from hosts import Host, run
-from launching import BUILD, PCOORD, LaunchTest
+from hosts import HostsTest, run
+from launching import PCOORD
 
 ROOT = Path(__file__).resolve().parents[3]
 ENDLESS = ["./train", "--epochs", "1000000"]
 
 
-class Namespaces(LaunchTest):
-    def make_hosts(self, names=("alpha", "beta"), known_to=("", "")):
-        (self.folder / "train").symlink_to(BUILD / "bin/train")
-        hosts = []
-        for index, (name, known) in enumerate(zip(names, known_to, strict=True)):
-            hosts_file = self.folder / f"hosts{index}"
-            # As on Debian, a host's own name is a loopback address.
-            hosts_file.write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n{known}\n")
-            hosts.append(Host(name, f"10.78.0.{index + 1}", hosts_file, self.folder))
-            self.addCleanup(hosts[-1].kill)
-        return hosts
-
+class Namespaces(HostsTest):
     def start(self, *args, master="10.78.0.1", known_to=("", "")):
         self.hosts = self.make_hosts(known_to=known_to)
         flags = ["--nnodes", 2, "--master-addr", master, "-n", 2, "--node-timeout", "5s"]

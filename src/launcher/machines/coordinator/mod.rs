@@ -13,10 +13,10 @@ use std::time::Duration;
 pub use stores::{StoreCommand, StoreEvent, Told};
 
 use super::message::{Greeting, Incoming, Note, Order, Plan, RankEvent, Welcome};
-use super::peer::{Peer, patience};
+use super::peer::Peer;
 use super::policy::{self, Event::NodeLost, Loss};
 use super::settings::Settings;
-use super::timers::{JoinWait, Reminder, interval_for};
+use super::timers::{JoinWait, Pace, Reminder};
 use super::{LOCAL, Moment};
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
@@ -150,7 +150,7 @@ impl Coordinator {
     /// Serves the timers that are due.
     pub fn advance(&mut self, now: Moment) {
         if self.next_heartbeat.is_some_and(|due| due <= now) {
-            self.next_heartbeat = self.settings.node_timeout.map(|it| now + interval_for(it));
+            self.next_heartbeat = self.pace().map(|pace| now + pace.heartbeat);
             self.exchange_heartbeats(now);
         }
         while let Some(&(_, link)) = self.returns.first().filter(|(due, _)| *due <= now) {
@@ -189,6 +189,10 @@ impl Coordinator {
         }
     }
 
+    fn pace(&self) -> Option<Pace> {
+        self.settings.node_timeout.map(|timeout| Pace::new(timeout, self.settings.greeting.nodes))
+    }
+
     fn awaited(&self) -> String {
         let (missing, all) =
             (numbered("node", self.members.missing()), self.settings.greeting.nodes);
@@ -205,9 +209,8 @@ impl Coordinator {
     }
 
     fn admit(&mut self, connection: ConnectionId, mut greeting: Greeting, now: Moment) {
-        let timeout = self.settings.node_timeout.filter(|_| connection != LOCAL);
-        let welcome =
-            |link| Action::Welcome { call: connection, link, welcome: Welcome { timeout } };
+        let pace = self.pace().filter(|_| connection != LOCAL);
+        let welcome = |link| Action::Welcome { call: connection, link, welcome: Welcome { pace } };
         if let Some(&link) = self.members.identities.get(&greeting.identity) {
             return self.actions.push_back(welcome(link));
         }
@@ -232,7 +235,7 @@ impl Coordinator {
         if let Err(why) = verdict {
             return self.actions.push_back(Action::Refuse(connection, why));
         }
-        self.members.add(connection, Member { greeting, peer: Peer::new(timeout, now) });
+        self.members.add(connection, Member { greeting, peer: Peer::new(pace, now) });
         self.actions.push_back(welcome(connection));
     }
 
@@ -278,10 +281,11 @@ impl Coordinator {
                 self.lose(connection, "it spoke of another node's rank".to_owned())
             }
             (Phase::Running(job), node, Note::GivingUp) => {
-                let timeout = self.settings.node_timeout.unwrap_or_default();
+                let (timeout, patience) =
+                    member.peer.pace.map(|it| (it.timeout, it.patience())).unwrap_or_default();
                 let why =
                     format!("node {node} heard nothing from it for {}", show_duration(timeout));
-                let last_heard = member.peer.last_sent().saturating_sub(patience(timeout));
+                let last_heard = member.peer.last_sent().saturating_sub(patience);
                 job.from_nodes
                     .push_back((node, NodeLost(Loss { node, culprit: 0, why, last_heard })));
                 self.close(connection);

@@ -427,6 +427,7 @@ impl Reactor {
         while let Some(action) = self.state.next_action() {
             match action {
                 Action::Answer { client, id, outcome } => self.answer(client, id, outcome),
+                Action::Passed(batch) => self.tell_of_passing(&batch),
                 Action::Alert { client, why } => self.answer(client, NO_ID, Err(why)),
                 Action::Close { client, why } => {
                     self.say_farewell(client, &why);

@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use super::Reactor;
 use crate::store::server::connection::{Connection, RelayId, Route};
-use crate::store::state::ClientId;
-use crate::store::wire::streams::{Entry, Stream, Streams};
+use crate::store::state::{Batch, BatchedArrival, ClientId};
+use crate::store::wire::streams::{Arrival, Entry, Stream, Streams};
 use crate::sys::clock::Instant;
 
 /// What is unsent when a connection is closed still goes, as into a socket, up to this much.
@@ -89,8 +89,38 @@ impl Reactor {
                     self.carry_out_actions();
                 }
             }
+            Entry::Barrier(name, arrivals) => self.arrive_together(id, &name, arrivals),
             _ => {}
         }
+    }
+
+    fn arrive_together(&mut self, relay: RelayId, name: &Bytes, arrivals: Vec<Arrival>) {
+        let clients = &self.relays[&relay].clients;
+        let known = arrivals.into_iter().filter_map(|Arrival { stream, id, timeout }| {
+            Some(BatchedArrival { client: *clients.get(&stream)?, id, stream, timeout })
+        });
+        let batch = Batch { relay, arrivals: known.collect(), at: self.clock.now() };
+        let is_next = |it: &BatchedArrival| {
+            self.connections[it.client]
+                .as_ref()
+                .is_some_and(|it| it.input.is_empty() && !it.scanning)
+        };
+        let rest = match batch.arrivals.iter().all(is_next) {
+            true => self.state.arrive_together(name, batch),
+            false => Some(batch),
+        };
+        self.carry_out_actions();
+        for BatchedArrival { client, id, stream, timeout } in
+            rest.into_iter().flat_map(|it| it.arrivals)
+        {
+            self.digest(client, &Arrival { stream, id, timeout }.frame(name));
+            self.report_on(client);
+        }
+    }
+
+    pub(super) fn tell_of_passing(&mut self, Batch { relay, arrivals, .. }: &Batch) {
+        let entry = Entry::Passed(arrivals.iter().map(|it| (it.stream, it.id)).collect());
+        self.relay(*relay).into_iter().for_each(|it| it.streams.send(&entry));
     }
 
     /// Tells a client's relay what serving its bytes has changed.

@@ -172,8 +172,8 @@ fn put_collective(out: &mut Vec<u8>, collective: Collective) -> &mut Vec<u8> {
             out.u8(4).u8(color.is_some().into()).u32(color.unwrap_or(0)).u32(key as u32)
         }
         Collective::Allreduce(reduction) => put_reduction(out.u8(5), reduction),
-        Collective::AllreducePart { reduction, source } => {
-            put_reduction(out.u8(6), reduction).u32(source)
+        Collective::AllreducePart { reduction, source, serial } => {
+            put_reduction(out.u8(6), reduction).u32(source).u64(serial)
         }
     }
 }
@@ -190,7 +190,7 @@ fn take_text<'a>(fields: &mut Reader<'a>) -> Result<&'a str> {
     str::from_utf8(fields.blob()?).map_err(|_| Kind::Protocol.error("a message is not UTF-8"))
 }
 
-fn take_list<'a, T>(
+pub fn take_list<'a, T>(
     fields: &mut Reader<'a>,
     item: impl Fn(&mut Reader<'a>) -> Result<T>,
 ) -> Result<Vec<T>> {
@@ -256,7 +256,11 @@ fn take_collective(f: &mut Reader<'_>) -> Result<Collective> {
         3 => Collective::Allgatherv,
         4 => Collective::Split { color: flag(f)?.then_some(f.u32()?), key: f.u32()? as i32 },
         5 => Collective::Allreduce(take_reduction(f)?),
-        6 => Collective::AllreducePart { reduction: take_reduction(f)?, source: f.u32()? },
+        6 => Collective::AllreducePart {
+            reduction: take_reduction(f)?,
+            source: f.u32()?,
+            serial: f.u64()?,
+        },
         kind => bail!(Unsupported, "this store's release of pcoord has no collective {kind}"),
     })
 }

@@ -46,7 +46,10 @@ fn messages() -> Vec<Message<'static>> {
         arrive(Collective::Split { color: Some(0), key: -1 }, b""),
         arrive(Collective::Split { color: None, key: 0 }, b""),
         arrive(Collective::Allreduce(reduction), name),
-        arrive(Collective::AllreducePart { reduction, source: 9 }, b"\x01\0\0\0\x04\0\x01four"),
+        arrive(
+            Collective::AllreducePart { reduction, source: 9, serial: 2 },
+            b"\x01\0\0\0\x04\0\x01four",
+        ),
         Request::WaitForMembers,
         Request::Events { from: 3, interest: Interest::All },
         Request::Status,
