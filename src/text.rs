@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::fmt::Write;
 
 const LONGEST_QUOTE: usize = 200;
-const MOST_RUNS: usize = 32;
+pub const MOST_RUNS: usize = 32;
 
 fn escape(bytes: &[u8], keep: impl Fn(char) -> bool) -> String {
     let mut shown = String::with_capacity(bytes.len());

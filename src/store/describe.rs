@@ -15,6 +15,14 @@ pub(super) fn ranges_text(ranges: impl IntoIterator<Item = (u32, u32)>) -> Strin
     text::numbered_ranges("rank", ranges)
 }
 
+/// The same from ranges that do not touch and hold `count` ranks. It reads only those that it shows.
+pub(super) fn first_ranges_text(ranges: impl Iterator<Item = (u32, u32)>, count: u32) -> String {
+    let mut more = count;
+    let shown =
+        ranges_text(ranges.take(text::MOST_RUNS).inspect(|(first, last)| more -= last - first + 1));
+    if more > 0 { format!("{shown} and {more} more") } else { shown }
+}
+
 /// A key or name in quotes: printable, of bounded length, and without a subgroup's hidden prefix.
 pub fn quoted(key: &[u8]) -> String {
     let key = match key.strip_prefix(GROUP_KEYS.as_bytes()) {

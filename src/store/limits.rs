@@ -22,6 +22,8 @@ pub const MAX_PARKED: usize = 4096;
 pub(super) const MAX_EVENTS_IN_REPLY: usize = 256;
 /// A timeout looks for its absent ranks in this many rounds.
 pub(super) const MOST_ROUNDS_SEARCHED: usize = 8;
+/// In each, it passes over this many runs of ranks that came to both.
+pub(super) const MOST_RUNS_SEARCHED: usize = 32;
 /// What each value adds to the size of a reply, beside its bytes.
 pub(super) const VALUE_FRAMING: usize = 4;
 

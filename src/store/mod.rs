@@ -1,5 +1,6 @@
 //! The store: keys, queues and collectives on one server, which also knows who is in the job.
 
+pub mod census;
 pub mod client;
 pub mod describe;
 mod exact_sum;

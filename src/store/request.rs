@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::census;
 use super::reduce::Reduction;
 use super::status::{Event, Interest, JobStatus, Verdict};
 use crate::{Error, Kind, Result};
@@ -51,6 +52,8 @@ pub enum Request<'a> {
     Events { from: u64, interest: Interest },
     /// Replies `Status`.
     Status,
+    /// Replies `Status`, of which only the entry for this rank need be there.
+    Member { rank: u32 },
     /// Replies `Done`.
     Settle { rank: u32, verdict: Verdict },
     /// Replies `Done`.
@@ -140,14 +143,24 @@ pub enum Collective {
     /// `Partial`; of those from one `source`, only that with the highest `serial` counts.
     #[strum(serialize = "allreduce")]
     AllreducePart { reduction: Reduction, source: u32, serial: u64 },
+    /// Every rank brings its `census::Entry`. Replies `Value`: this rank's `census::Summary`.
+    /// A rank of the first release brings its entry to an `Allgather`, and gets them all.
+    Census,
 }
 
 impl Collective {
     /// Whether two ranks that ask these things can share a round.
     pub fn agrees_with(self, other: Self) -> bool {
-        self == other
-            || matches!((self, other), (Self::Split { .. }, Self::Split { .. }))
-            || self.reduction().is_some_and(|own| other.reduction() == Some(own))
+        self.shared_terms() == other.shared_terms()
+    }
+
+    fn shared_terms(self) -> Self {
+        match self {
+            Self::Split { .. } => Self::Split { color: None, key: 0 },
+            Self::AllreducePart { reduction, .. } => Self::Allreduce(reduction),
+            Self::Census => Self::Allgather { len: census::ENTRY_LEN as u64 },
+            _ => self,
+        }
     }
 
     pub fn reduction(self) -> Option<Reduction> {

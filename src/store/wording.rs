@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::describe::{quoted, ranges_text, ranks_text};
+use super::describe::{quoted, ranges_text};
 use crate::{Error, Kind};
 
 /// Makes a function of each, and lists it in `TEMPLATES`. Its parts come in the order of the text.
@@ -62,18 +62,19 @@ pub fn item_in(queue: &[u8]) -> String {
     format!("an item in {}", named("queue", queue))
 }
 
-pub fn ranks_to_join(absent: impl Iterator<Item = (u32, u32)>, size: u32) -> String {
-    format!("{} of {size} to join", ranges_text(absent))
+pub fn ranks_to_join(absent: &str, size: u32) -> String {
+    format!("{absent} of {size} to join")
 }
 
 /// Whom a round that timed out was waiting for. Ranks are those of the round's group.
-pub struct Absence<Ranges, Ranks> {
+pub struct Absence {
     pub size: u32,
-    pub never_came: Ranges,
-    /// Also those that came and gave up.
-    pub absent: Ranks,
-    /// For a subgroup, the same as sorted ranks of the job.
-    pub absent_in_job: Option<Vec<u32>>,
+    /// Those that never came, or if all came, those that gave up: the first to give up must not be
+    /// blamed by the rest.
+    pub absent: String,
+    pub all_came: bool,
+    /// For a subgroup, both kinds as ranks of the job.
+    pub absent_in_job: Option<String>,
     pub mismatch: Option<String>,
     pub elsewhere: Option<Elsewhere>,
 }
@@ -86,15 +87,13 @@ pub struct Elsewhere {
     pub is_waiting: bool,
 }
 
-impl<Ranges: Iterator<Item = (u32, u32)>, Ranks: Iterator<Item = u32>> Absence<Ranges, Ranks> {
+impl Absence {
     pub fn text(self) -> String {
-        let (size, mut never_came) = (self.size, self.never_came.peekable());
-        // The first to give up must not be blamed by the rest.
-        let mut text = match never_came.peek() {
-            Some(_) => format!("{} of {size}", ranges_text(never_came)),
-            None => format!("{} of {size}, which came but gave up", ranks_text(self.absent)),
-        };
-        if let Some(ranks) = self.absent_in_job.map(ranks_text) {
+        let mut text = format!("{} of {}", self.absent, self.size);
+        if self.all_came {
+            text += ", which came but gave up";
+        }
+        if let Some(ranks) = self.absent_in_job {
             text += &format!(" in the subgroup (absent in the job's numbering: {ranks})");
         }
         if let Some(mismatch) = self.mismatch {

@@ -1,7 +1,10 @@
 //! Barriers, broadcasts, gathers and subgroups.
 
 use pcoord::Kind;
+use pcoord::store::ServerOptions;
+use pcoord::store::census::Entry;
 
+use crate::relay::Relay;
 use crate::site::*;
 
 #[test]
@@ -138,4 +141,28 @@ fn a_subgroup_names_who_is_absent_or_has_left_it() {
     assert_fails(waiting.join().unwrap(), Kind::PeerLost, "has left the subgroup");
     assert_fails(of_rank_0.barrier("b", soon()), Kind::PeerLost, "rank 1 (host");
     on_each(&stores, |store| store.barrier("b", soon()).unwrap());
+}
+
+/// Returns the bytes that rank 0 exchanged, for a census and for the status of one rank.
+fn take_census(site: &Site, size: u32) -> usize {
+    let relay = Relay::to(&site.server_address);
+    let first = site.connect_at(&relay.address, &site.options(0, size)).unwrap();
+    let stores = Vec::from_iter([first].into_iter().chain((1..size).map(|it| site.rank(it, size))));
+    let before = relay.bytes();
+    on_each(&stores, |store| {
+        let (rank, node) = (store.rank(), (store.rank() / 2).into());
+        let own = store.census("c", Entry { node, attempt: 0, serves: rank == 0 }, soon()).unwrap();
+        assert_eq!((own.local_rank, own.node_rank, own.node_count), (rank % 2, rank / 2, size / 2));
+    });
+    assert_eq!(stores[0].member(3, soon()).unwrap().pid, std::process::id());
+    relay.bytes() - before
+}
+
+#[test]
+fn a_census_works_everywhere_and_on_our_server_costs_a_rank_the_same_at_any_size() {
+    take_census(&Site::new(), 4);
+    let [small, large] =
+        [4, 64].map(|size| take_census(&Site::behind("", ServerOptions::default()), size));
+    // Numbers in the status have more digits, and a heartbeat may pass.
+    assert!(large < small + 32, "{small} bytes with 4 ranks, and {large} with 64");
 }

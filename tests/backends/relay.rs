@@ -15,6 +15,7 @@ struct Shared {
     sockets: Vec<Arc<TcpStream>>,
     stopped: bool,
     stalled: bool,
+    bytes: usize,
 }
 
 pub struct Relay {
@@ -44,6 +45,11 @@ impl Relay {
             }
         });
         Self { address, shared }
+    }
+
+    /// In both directions, so far.
+    pub fn bytes(&self) -> usize {
+        self.shared.lock().bytes
     }
 
     /// Connections stay open, and carry nothing more.
@@ -81,6 +87,7 @@ fn pass(mut from: &TcpStream, mut to: &TcpStream, shared: &Mutex<Shared>) {
         while state.stalled {
             RESUMED.wait(&mut state);
         }
+        state.bytes += len;
         let stopped = state.stopped;
         drop(state);
         if stopped || to.write_all(&buffer[..len]).is_err() {

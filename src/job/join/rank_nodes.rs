@@ -1,13 +1,13 @@
 //! Which node each rank is on, which the ranks work out together once all have joined.
 
-use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
 
 use sha2::{Digest, Sha256};
 
 use crate::job::detect::Placement;
-use crate::net::codec::{Reader, Writer};
+use crate::net::codec::Reader;
 use crate::store::Store;
+use crate::store::census::{Entry, Summary};
 use crate::{Deadline, Result};
 
 const NODES_CALL: &str = "pcoord/census/1";
@@ -45,54 +45,35 @@ pub fn node_id() -> u64 {
     Reader(&digest.finalize()).u64().unwrap_or_default()
 }
 
-struct Entry {
-    node: u64,
-    attempt: u32,
-    serves: bool,
-}
-
-/// An entry for each rank, or none if there was no need to gather them.
+/// What the census told this rank, or nothing if there was no need for one.
 #[derive(Default)]
-pub struct RankNodes(Vec<Entry>);
+pub struct RankNodes(Summary);
 
 impl RankNodes {
     pub fn gather(store: &Store, attempt: u32, serves: bool, deadline: Deadline) -> Result<Self> {
-        let mut own = Vec::new();
-        own.u64(node_id()).u32(attempt).u8(serves.into());
-        let all = store.allgather(NODES_CALL, &own, deadline)?;
-        let entries = all.chunks(own.len()).map(Reader).map(|mut entry| {
-            Ok(Entry { node: entry.u64()?, attempt: entry.u32()?, serves: entry.u8()? != 0 })
-        });
-        entries.collect::<Result<_>>().map(Self)
+        store.census(NODES_CALL, Entry { node: node_id(), attempt, serves }, deadline).map(Self)
     }
 
-    /// Fills in what the launcher did not say. Nodes are numbered in the order of their lowest ranks.
+    /// Fills in what the launcher did not say.
     pub fn complete(&self, given: &Placement) -> Placement<u32> {
-        let mut nodes = HashMap::new();
-        for entry in &self.0 {
-            let next = nodes.len() as u32;
-            nodes.entry(entry.node).or_insert(next);
-        }
-        let here = self.0.get(given.rank as usize).map_or(0, |entry| entry.node);
-        let neighbours =
-            |among| self.0.iter().take(among).filter(|it| it.node == here).count() as u32;
-        let local_rank = given.local_rank.unwrap_or(neighbours(given.rank as usize));
-        let node_rank = given.node_rank.unwrap_or_else(|| nodes[&here]);
+        let counted = self.0;
+        let local_rank = given.local_rank.unwrap_or(counted.local_rank);
+        let node_rank = given.node_rank.unwrap_or(counted.node_rank);
         Placement {
             rank: given.rank,
             world_size: given.world_size,
             local_rank,
-            local_size: given.local_size.unwrap_or(neighbours(usize::MAX)).max(local_rank + 1),
+            local_size: given.local_size.unwrap_or(counted.local_size).max(local_rank + 1),
             node_rank,
-            node_count: given.node_count.unwrap_or(nodes.len() as u32).max(node_rank + 1),
+            node_count: given.node_count.unwrap_or(counted.node_count).max(node_rank + 1),
             // Each of torchrun's agents counts only the restarts that its own ranks caused.
-            attempt: self.0.iter().map(|entry| entry.attempt).fold(given.attempt, u32::max),
+            attempt: given.attempt.max(counted.attempt),
             restarts: given.restarts,
         }
     }
 
     pub fn is_one_node(&self) -> bool {
-        self.0.iter().all(|entry| entry.node == self.0[0].node)
+        self.0.node_count <= 1
     }
 
     /// On the serving rank's node, the address by which another node has reached it.
@@ -103,18 +84,14 @@ impl RankNodes {
         dialled: Option<IpAddr>,
         deadline: Deadline,
     ) -> Result<Option<IpAddr>> {
-        let Some(server) = self.0.iter().find(|entry| entry.serves) else { return Ok(None) };
-        let Some(witness) = self.0.iter().position(|entry| entry.node != server.node) else {
-            return Ok(None);
-        };
+        let Some(witness) = self.0.witness else { return Ok(None) };
         let mut octets = match dialled {
             Some(IpAddr::V4(ip)) => ip.to_ipv6_mapped().octets(),
             Some(IpAddr::V6(ip)) => ip.octets(),
             None => [0; 16],
         };
-        store.broadcast(ADDRESS_CALL, witness as u32, &mut octets, deadline)?;
-        let is_beside_server = self.0[store.rank() as usize].node == server.node;
-        Ok(is_beside_server.then(|| Ipv6Addr::from(octets).to_canonical()))
+        store.broadcast(ADDRESS_CALL, witness, &mut octets, deadline)?;
+        Ok(self.0.is_beside_server.then(|| Ipv6Addr::from(octets).to_canonical()))
     }
 }
 
@@ -124,8 +101,8 @@ mod tests {
 
     fn completed(rank: u32, given: Placement) -> [u32; 5] {
         let entries = [(9, 0), (5, 1), (9, 0), (9, 0)];
-        let rank_nodes =
-            RankNodes(entries.map(|(node, attempt)| Entry { node, attempt, serves: false }).into());
+        let entries = entries.map(|(node, attempt)| Entry { node, attempt, serves: false });
+        let rank_nodes = RankNodes(Summary::of_each(&entries).nth(rank as usize).unwrap());
         let info = rank_nodes.complete(&Placement { rank, world_size: 4, ..given });
         [info.local_rank, info.local_size, info.node_rank, info.node_count, info.attempt]
     }

@@ -115,10 +115,9 @@ impl Site {
         address: SocketAddr,
         limit: Deadline,
     ) -> Result<()> {
-        let members = store.status(limit).map(|status| status.members).unwrap_or_default();
         let own = self.member.claim();
-        match members.get(own.rank as usize) {
-            Some(holder) if holder.state == MemberState::Connected => bail!(
+        match store.member(own.rank, limit) {
+            Ok(holder) if holder.state == MemberState::Connected => bail!(
                 Refused,
                 "the job at {address} has formed with host {}, pid {} as rank {}, so host {}, pid {} \
                  cannot be that rank",

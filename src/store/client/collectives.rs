@@ -5,11 +5,12 @@ use bytes::Bytes;
 use super::Store;
 use super::handle::Membership;
 use crate::net::codec::{Reader, Writer};
+use crate::store::census::{ENTRY_LEN, Entry, Summary};
 use crate::store::describe::quoted;
 use crate::store::limits::{HIGHEST_MAX_VALUE, within};
 use crate::store::request::{Collective, Reply, Request};
 use crate::sys::allocate;
-use crate::{Deadline, Result, bail};
+use crate::{Deadline, Kind, Result, bail};
 
 impl Store {
     pub(super) fn arrive(
@@ -83,6 +84,25 @@ impl Store {
             self.arrive(name.as_ref(), Collective::Allgatherv, &framed, deadline)?.into_value()?;
         let mut parts = Reader(&all);
         (0..self.world_size()).map(|_| parts.blob().map(|part| all.slice_ref(part))).collect()
+    }
+
+    /// Where this rank stands among all that bring their entries.
+    pub fn census(
+        &self,
+        name: impl AsRef<[u8]>,
+        own: Entry,
+        deadline: Deadline,
+    ) -> Result<Summary> {
+        let (name, own) = (name.as_ref(), own.encode());
+        if self.backend().is_native() {
+            match self.arrive(name, Collective::Census, &own, deadline) {
+                Err(error) if error.kind == Kind::Unsupported => {}
+                outcome => return Summary::decode(&outcome?.into_value()?),
+            }
+        }
+        let all = self.allgather(name, &own, deadline)?;
+        let entries = all.chunks(ENTRY_LEN).map(Entry::decode).collect::<Result<Vec<_>>>()?;
+        Summary::of_each(&entries).nth(self.rank() as usize).ok_or_else(Reply::unexpected)
     }
 
     /// Ranks that give the same colour form a subgroup, ordered by key and then by their rank here.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Store;
 use crate::store::limits::kept_reason;
 use crate::store::request::{Reply, Request};
-use crate::store::status::{Event, EventKind, Interest, JobStatus, Verdict};
+use crate::store::status::{Event, EventKind, Interest, JobStatus, MemberStatus, Verdict};
 use crate::sys::fork::ProcessLocal;
 use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, sys};
@@ -23,6 +23,16 @@ impl Store {
 
     pub fn status(&self, deadline: Deadline) -> Result<JobStatus> {
         self.call(&Request::Status, deadline)?.into_status()
+    }
+
+    /// One rank of the job. Only a server that cannot do better sends the status of all.
+    pub fn member(&self, rank: u32, deadline: Deadline) -> Result<MemberStatus> {
+        let status = match self.call(&Request::Member { rank }, deadline) {
+            Err(error) if error.kind == Kind::Unsupported => self.status(deadline),
+            outcome => outcome?.into_status(),
+        };
+        let member = status?.members.into_iter().find(|member| member.rank == rank);
+        Ok(member.unwrap_or_else(|| MemberStatus { rank, ..MemberStatus::default() }))
     }
 
     /// Waits until every rank of the job has joined once.

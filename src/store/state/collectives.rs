@@ -1,5 +1,8 @@
 //! Collectives. A round exists only while some rank is waiting in it.
 
+use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::ops::RangeInclusive;
+
 use bytes::Bytes;
 
 use super::job::Job;
@@ -7,6 +10,7 @@ use super::roster::Obstacle;
 use super::round::{Arrival, Round, RoundKey};
 use super::waiters::Awaited;
 use super::{Caller, JobId, State};
+use crate::store::census::{ENTRY_LEN, Entry, Summary};
 use crate::store::limits::MOST_ROUNDS_SEARCHED;
 use crate::store::request::{Collective, Reply, WHOLE_JOB};
 use crate::store::wording::{self, Absence, Elsewhere};
@@ -15,7 +19,7 @@ use crate::{Kind, Result, bail};
 impl Job {
     pub(super) fn withdraw(&mut self, key: &RoundKey, place: u32) {
         if let Some(round) = self.rounds.get_mut(key) {
-            round.arrivals.remove(&place);
+            round.remove(place);
             if round.arrivals.is_empty() {
                 self.rounds.remove(key);
             }
@@ -27,11 +31,8 @@ impl Job {
         let round = &self.rounds[key];
         let first = RoundKey { group: key.group, name: Bytes::new() };
         let of_group = self.rounds.range(first..).take_while(|(other, _)| other.group == key.group);
-        of_group.take(MOST_ROUNDS_SEARCHED).find_map(|(other_key, other)| {
-            let mut gaps = round.came.gaps(round.size);
-            let (place, _) = gaps.find_map(|(a, b)| other.arrivals.range(a..=b).next())?;
-            Some((*place, other_key.clone()))
-        })
+        let mut others = of_group.take(MOST_ROUNDS_SEARCHED).filter(|(other, _)| *other != key);
+        others.find_map(|(other_key, other)| Some((round.stray_in(other)?, other_key.clone())))
     }
 
     /// The other round is told too, since the rank at `place` will have withdrawn by the time that
@@ -54,11 +55,12 @@ impl Job {
     pub(super) fn awaited_in_round(&mut self, key: &RoundKey, place: u32) -> String {
         let elsewhere = self.elsewhere(key, place);
         let round = &self.rounds[key];
+        let all_came = round.came.count() == round.size;
         let absence = Absence {
             size: round.size,
-            never_came: round.came.gaps(round.size),
-            absent: round.absent_places(),
-            absent_in_job: (key.group != WHOLE_JOB).then(|| self.absent_ranks(key, round)),
+            absent: if all_came { round.gave_up.text() } else { round.came.gaps_text(round.size) },
+            all_came,
+            absent_in_job: self.groups.get(&key.group).map(|it| it.absent_text(&round.present)),
             mismatch: round.mismatch(),
             elsewhere,
         };
@@ -82,6 +84,7 @@ fn check_contribution(collective: Collective, place: u32, size: u32, data: &[u8]
         Collective::Broadcast { root, len } if root == place => len,
         Collective::Allgather { len } => len,
         Collective::Allgatherv => return Ok(()),
+        Collective::Census => ENTRY_LEN as u64,
         Collective::Allreduce(reduction) => reduction.array_len() as u64,
         Collective::AllreducePart { reduction, .. } if !data.is_empty() => {
             return reduction.check_encoded_len(data.len());
@@ -123,12 +126,13 @@ impl State {
             return Err(Kind::Invalid.error(wording::in_another_thread()));
         }
 
+        let order = job.groups.get(&group).map(|group| group.order_of(rank));
         let data = self.memory.keep(data)?;
         let awaited = Awaited::Round { key: key.clone(), place };
         let waiter = self.park(caller, awaited, name.len() + data.len())?;
         let rounds = &mut self.jobs[caller.job].rounds;
         let round = rounds.entry(key.clone()).or_insert_with(|| Round::new(size, collective));
-        round.add(place, Arrival { waiter, rank, collective, data });
+        round.add(place, Arrival { waiter, rank, order, collective, data });
         if round.arrivals.len() == size as usize
             && let Some(round) = rounds.remove(&key)
         {
@@ -146,6 +150,12 @@ impl State {
                 root_place = Some(root);
                 Ok(Reply::Value(round.arrivals[&root].data.clone()))
             }
+            (None, Collective::Census) => return self.answer_census(round),
+            (None, Collective::Allgather { .. })
+                if round.arrivals.values().any(|it| it.collective == Collective::Census) =>
+            {
+                return self.answer_census(round);
+            }
             (None, Collective::Allgather { .. } | Collective::Allgatherv) => {
                 round.joined_data(self.settings.limits.max_value).map(Reply::Value)
             }
@@ -161,14 +171,26 @@ impl State {
         }
     }
 
-    /// Fails the open rounds of the groups that `affected` picks.
-    pub(super) fn fail_rounds(
-        &mut self,
-        job: JobId,
-        by: &Obstacle,
-        affected: impl Fn(u32) -> bool,
-    ) {
-        let rounds = self.jobs[job].rounds.extract_if(.., |key, _| affected(key.group));
+    /// Each entry decodes, since its length was checked when it came.
+    fn answer_census(&mut self, round: &Round) {
+        let entries = round.arrivals.values().map(|arrival| Entry::decode(&arrival.data));
+        let entries = entries.flatten().collect::<Vec<_>>();
+        let (max_value, mut all) = (self.settings.limits.max_value, None);
+        for (arrival, summary) in round.arrivals.values().zip(Summary::of_each(&entries)) {
+            let value = match arrival.collective {
+                Collective::Census => Ok(summary.encode().into()),
+                _ => all.get_or_insert_with(|| round.joined_data(max_value)).clone(),
+            };
+            self.finish(arrival.waiter, value.map(Reply::Value));
+        }
+    }
+
+    /// Fails the open rounds of these groups.
+    pub(super) fn fail_rounds(&mut self, job: JobId, by: &Obstacle, groups: RangeInclusive<u32>) {
+        let start_of = |group| RoundKey { group, name: Bytes::new() };
+        let end = groups.end().checked_add(1).map_or(Unbounded, |next| Excluded(start_of(next)));
+        let keys = (Included(start_of(*groups.start())), end);
+        let rounds = self.jobs[job].rounds.extract_if(keys, |_, _| true);
         for (key, round) in rounds.collect::<Vec<_>>() {
             let mut by = by.clone();
             if key.group == WHOLE_JOB && by.rank.is_some_and(|rank| round.came.contains(rank)) {

@@ -45,8 +45,7 @@ impl State {
         for rank in &ranks {
             job.roster.members.entry(*rank).and_modify(|member| member.groups.push(id));
         }
-        let holders = ranks.iter().copied().zip(0..).collect();
-        job.groups.insert(id, Group { ranks, holders, broken: None });
+        job.groups.insert(id, Group::new(ranks));
         Ok(id)
     }
 
@@ -70,7 +69,7 @@ impl State {
         let (size, unheld) = (group.ranks.len(), group.holders.is_empty());
         if group.broken.is_none() {
             group.broken = Some(why.clone());
-            self.fail_rounds(job, why, |group| group == id);
+            self.fail_rounds(job, why, id..=id);
         }
         if unheld {
             self.jobs[job].groups.remove(&id);

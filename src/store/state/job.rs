@@ -6,8 +6,10 @@ use bytes::Bytes;
 
 use super::WaiterId;
 use super::batches::Batched;
+use super::rank_set::RankSet;
 use super::roster::{Obstacle, Roster};
 use super::round::{Round, RoundKey};
+use crate::store::describe::first_ranges_text;
 use crate::store::wording;
 use crate::sys::allocate;
 use crate::{Kind, Result};
@@ -32,10 +34,35 @@ impl Value {
 pub(super) struct Group {
     /// The job's rank at each place.
     pub ranks: Vec<u32>,
+    /// The same ranks in ascending order, and as runs, for naming those that a round lacks.
+    pub sorted: Vec<u32>,
+    pub runs: RankSet,
     /// The place of each rank that still holds the group.
     pub holders: HashMap<u32, u32>,
     /// Set for good when the first member goes.
     pub broken: Option<Obstacle>,
+}
+
+impl Group {
+    pub fn new(ranks: Vec<u32>) -> Self {
+        let (mut sorted, mut runs) = (ranks.clone(), RankSet::default());
+        sorted.sort_unstable();
+        sorted.iter().for_each(|&rank| runs.insert(rank));
+        let holders = ranks.iter().copied().zip(0..).collect();
+        Self { ranks, sorted, runs, holders, broken: None }
+    }
+
+    /// Where a member stands in `sorted`.
+    pub fn order_of(&self, rank: u32) -> u32 {
+        self.sorted.partition_point(|&lower| lower < rank) as u32
+    }
+
+    /// The ranks of the job whose indices in `sorted` are not among `present`.
+    pub fn absent_text(&self, present: &RankSet) -> String {
+        let (size, rank) = (self.sorted.len() as u32, |order: u32| self.sorted[order as usize]);
+        let runs = present.gaps(size).flat_map(|(from, to)| self.runs.within(rank(from), rank(to)));
+        first_ranges_text(runs, size - present.count())
+    }
 }
 
 /// Waiters in the order in which they came.

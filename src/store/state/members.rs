@@ -249,7 +249,7 @@ impl State {
         }
         self.leave_groups(job, rank);
         if lost || !transient {
-            self.fail_rounds(job, &obstacle, |group| group == WHOLE_JOB);
+            self.fail_rounds(job, &obstacle, WHOLE_JOB..=WHOLE_JOB);
             self.announce(job, kind, Some(rank), obstacle.why.clone(), true);
         }
         if transient {
@@ -284,7 +284,7 @@ impl State {
         let obstacle = Obstacle { rank, why };
         roster.abort = Some((Abort { rank, code, message }, obstacle.clone()));
         self.fail_waits(job, &obstacle);
-        self.fail_rounds(job, &obstacle, |_| true);
+        self.fail_rounds(job, &obstacle, WHOLE_JOB..=u32::MAX);
         self.announce(job, EventKind::Aborted, rank, obstacle.why, true);
     }
 }

@@ -36,7 +36,7 @@ use self::scans::{Scan, Work};
 use self::waiters::Waiter;
 use super::limits::{Limits, check_sizes};
 use super::request::{Reply, Request};
-use super::status::Event;
+use super::status::{Event, JobStatus, STATUS_VERSION};
 use crate::sys::clock::Instant;
 use crate::{Error, Kind, Result};
 
@@ -228,6 +228,12 @@ impl State {
                 self.queue_push(job, name, value, front).map(done)
             }
             Request::QueueLen { name } => Ok(Reply::Number(self.jobs[job].queue_len(name) as i64)),
+            Request::Member { rank } => {
+                let members = vec![self.member_status(job, rank, self.now)];
+                let (version, world_size) = (STATUS_VERSION, self.jobs[job].roster.world_size);
+                let status = JobStatus { version, world_size, members, ..JobStatus::default() };
+                Ok(Reply::Status(Box::new(status)))
+            }
             Request::Settle { rank, ref verdict } => self.settle(job, rank, verdict).map(done),
             Request::Abort { code, message } => {
                 self.abort(caller, code, message);

@@ -1,12 +1,12 @@
 //! One open round of a collective: who has arrived, and with what.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 
 use super::WaiterId;
 use super::rank_set::RankSet;
-use crate::store::limits::{max_payload, within};
+use crate::store::limits::{MOST_RUNS_SEARCHED, max_payload, within};
 use crate::store::reduce::{Partial, Reduction};
 use crate::store::request::Collective;
 use crate::store::wording::{self, Elsewhere};
@@ -22,33 +22,80 @@ pub(super) struct RoundKey {
 pub(super) struct Arrival {
     pub waiter: WaiterId,
     pub rank: u32,
+    /// In a subgroup, how many of its ranks are lower in the job.
+    pub order: Option<u32>,
     pub collective: Collective,
     pub data: Bytes,
 }
 
+/// Every rank of a large round may time out, so what its message needs is kept up to date here.
 pub(super) struct Round {
     pub size: u32,
     /// What the first rank asked for, and whether any has asked for something else since.
     opened_as: Collective,
     disputed: bool,
+    /// The places whose calls disagree with that of the next lower arrival.
+    dissenters: BTreeSet<u32>,
     /// By place in the group.
     pub arrivals: BTreeMap<u32, Arrival>,
     /// Includes those that have withdrawn, so that the first to time out is not blamed by the rest.
     pub came: RankSet,
+    pub gave_up: RankSet,
+    /// In a subgroup, the `order` of each arrival.
+    pub present: RankSet,
     /// An absent rank that timed out in another round.
     pub gave_up_elsewhere: Option<Elsewhere>,
 }
 
 impl Round {
     pub fn new(size: u32, opened_as: Collective) -> Self {
-        let (arrivals, came) = Default::default();
-        Self { size, opened_as, disputed: false, arrivals, came, gave_up_elsewhere: None }
+        let (disputed, dissenters, arrivals, came, gave_up, present, gave_up_elsewhere) =
+            Default::default();
+        Self {
+            size,
+            opened_as,
+            disputed,
+            dissenters,
+            arrivals,
+            came,
+            gave_up,
+            present,
+            gave_up_elsewhere,
+        }
     }
 
     pub fn add(&mut self, place: u32, arrival: Arrival) {
         self.disputed |= !arrival.collective.agrees_with(self.opened_as);
+        if let Some(order) = arrival.order {
+            self.present.insert(order);
+        }
         self.arrivals.insert(place, arrival);
         self.came.insert(place);
+        self.gave_up.remove(place);
+        self.compare_near(place);
+    }
+
+    pub fn remove(&mut self, place: u32) {
+        if let Some(order) = self.arrivals.remove(&place).and_then(|arrival| arrival.order) {
+            self.present.remove(order);
+        }
+        self.gave_up.insert(place);
+        self.dissenters.remove(&place);
+        self.compare_near(place);
+    }
+
+    /// Brings `dissenters` up to date after a change at `place`.
+    fn compare_near(&mut self, place: u32) {
+        if !self.disputed {
+            return;
+        }
+        let mut lower = self.arrivals.range(..place).next_back().map(|(_, it)| it.collective);
+        for (&place, &Arrival { collective, .. }) in self.arrivals.range(place..).take(2) {
+            match lower.replace(collective).is_none_or(|lower| lower.agrees_with(collective)) {
+                true => self.dissenters.remove(&place),
+                false => self.dissenters.insert(place),
+            };
+        }
     }
 
     pub fn is_a_barrier(&self) -> bool {
@@ -64,11 +111,25 @@ impl Round {
     }
 
     pub fn mismatch(&self) -> Option<String> {
-        let mut arrivals = self.arrivals.iter().filter(|_| self.disputed);
-        let (first_place, first) = arrivals.next()?;
-        let (place, other) =
-            arrivals.find(|(_, other)| !other.collective.agrees_with(first.collective))?;
-        Some(wording::mismatch(first_place, first.collective, place, other.collective))
+        let (place, (first_place, first)) =
+            (self.dissenters.first()?, self.arrivals.first_key_value()?);
+        Some(wording::mismatch(
+            first_place,
+            first.collective,
+            place,
+            self.arrivals[place].collective,
+        ))
+    }
+
+    /// The lowest place that waits in `other` and never came here, if it is soon found.
+    pub fn stray_in(&self, other: &Self) -> Option<u32> {
+        let mut from = 0;
+        for _ in 0..MOST_RUNS_SEARCHED {
+            let (&place, _) = other.arrivals.range(from..).next()?;
+            let Some((_, last)) = self.came.run_of(place) else { return Some(place) };
+            from = last + 1;
+        }
+        None
     }
 
     pub fn joined_data(&self, max_value: usize) -> Result<Bytes> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::scans::SLICE;
 use super::{Action, ClientId, Settings, State};
+use crate::store::census::{Entry, Summary};
 use crate::store::limits::{Limits, MAX_PARKED};
 use crate::store::reduce::{Operation, Partial, Reduction, Type};
 use crate::store::request::{Claim, Collective, Reply, Request, WHOLE_JOB, group_prefix};
@@ -317,6 +318,81 @@ fn an_allreduce_counts_each_relay_s_latest_part_and_every_rank_once() {
     };
     let error = round([(other, Vec::new()), raw(), raw(), raw(), raw()]).unwrap_err();
     assert!(error.message.ends_with("rank 4 called allreduce (sum of int32[0])"), "{error}");
+}
+
+#[test]
+fn a_census_sends_each_rank_the_same_few_bytes_at_any_size() {
+    for size in [8, 8000] {
+        let mut rig = Rig::new(size, Settings::default());
+        // Ranks 0 and 5 are of the first release. Nodes take ranks in turn, and rank 4 serves.
+        let is_old = |rank| [0, 5].contains(&rank);
+        let entry =
+            |rank: u32| Entry { node: (9 - rank % 4).into(), attempt: rank % 3, serves: rank == 4 };
+        for rank in 0..size {
+            let collective =
+                if is_old(rank) { Collective::Allgather { len: 13 } } else { Collective::Census };
+            let (client, data) = (rig.join(rank), &entry(rank).encode());
+            rig.park(client, &Request::Arrive { group: WHOLE_JOB, name: b"c", collective, data });
+        }
+        let answers = rig.answers();
+        assert_eq!(answers.len(), size as usize);
+        for (rank, (_, outcome)) in (0..).zip(answers) {
+            let value = outcome.unwrap().into_value().unwrap();
+            if is_old(rank) {
+                assert!(value == Vec::from_iter((0..size).flat_map(|rank| entry(rank).encode())));
+                continue;
+            }
+            let expected = Summary {
+                local_rank: rank / 4,
+                local_size: size / 4,
+                node_rank: rank % 4,
+                node_count: 4,
+                attempt: 2,
+                witness: Some(1),
+                is_beside_server: rank % 4 == 0,
+            };
+            assert_eq!((value.len(), Summary::decode(&value)), (25, Ok(expected)));
+        }
+        let status = rig.call(rig.launcher, &Request::Member { rank: 7 }).unwrap().unwrap();
+        assert!(matches!(&status.into_status().unwrap().members[..], [only] if only.pid == 107));
+    }
+}
+
+/// If each timeout took time in proportion to the round, this would take many minutes.
+#[test]
+fn every_rank_of_a_large_scattered_subgroup_can_time_out() {
+    const SIZE: u32 = 100_000;
+    let mut rig = Rig::new(SIZE, Settings::default());
+    let clients: Vec<_> = (0..SIZE).map(|rank| rig.join(rank)).collect();
+    for (rank, &client) in (0..).zip(&clients) {
+        let collective = Collective::Split { color: (rank % 4 != 3).then_some(0), key: -rank };
+        rig.park(client, &Request::Arrive { group: WHOLE_JOB, name: b"", collective, data: b"" });
+    }
+    rig.answers();
+    // A third of the subgroup is absent. The rest are in two rounds, and one disagrees.
+    let present = || (0..SIZE).filter(|rank| rank % 4 < 2);
+    for rank in present() {
+        let (client, len) = (clients[rank as usize], u64::from(rank == 0));
+        let (collective, data) = (Collective::Allgather { len }, &b"x"[..len as usize]);
+        let arrive = Request::Arrive { group: 1, name: b"gather", collective, data };
+        rig.state.request(client, 2, &arrive, None, rig.now);
+        rig.park(client, &barrier_in(1));
+    }
+    present().rev().for_each(|rank| rig.state.cancel(clients[rank as usize], 2));
+    let answers = rig.answers();
+    let message = |index: usize| answers[index].1.clone().unwrap_err().to_string();
+    let (first, last) = (message(0), message(SIZE as usize / 2 - 1));
+    for part in [
+        "for ranks 0, 3, 6, ",
+        "90, 93 and 24968 more of 75000 in the subgroup (absent in the job's numbering: ranks 2, 6, ",
+        "122, 126 and 24968 more); also, rank 1 called allgather of 0 bytes but rank 74999 called",
+    ] {
+        assert!(first.contains(part), "{first}");
+    }
+    assert!(
+        last.contains("numbering: ranks 1-2, 4-6, ") && last.ends_with("and 74904 more)"),
+        "{last}"
+    );
 }
 
 #[test]

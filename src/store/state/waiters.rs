@@ -179,7 +179,7 @@ impl State {
             Awaited::Round { key, place } => job.awaited_in_round(key, *place),
             Awaited::Members => {
                 let size = job.roster.world_size;
-                wording::ranks_to_join(job.roster.ever_joined.gaps(size), size)
+                wording::ranks_to_join(&job.roster.ever_joined.gaps_text(size), size)
             }
             Awaited::Item(name) => wording::item_in(name),
             _ => self.describe(waiter),

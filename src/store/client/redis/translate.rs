@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::items::Items;
 use super::script::{Answer, Operation};
-use crate::store::describe::keys_text;
+use crate::store::describe::{keys_text, ranges_text, ranks_text};
 use crate::store::limits::{Limits, MAX_WORLD_SIZE, max_payload};
 use crate::store::request::{Collective, Reply, Request, WHOLE_JOB};
 use crate::store::status::{Abort, Event, EventKind, Interest, JobStatus, MemberState};
@@ -51,7 +51,7 @@ pub fn operation(request: &Request<'_>) -> Operation {
         Request::Events { from, interest } => {
             new("events").with(from).with(if interest == Interest::All { "all" } else { "losses" })
         }
-        Request::Status => new("status"),
+        Request::Status | Request::Member { .. } => new("status"),
         Request::Settle { rank, ref verdict } => new("settle").with(rank).with(match verdict {
             Verdict::Left => None,
             Verdict::Lost(why) => Some(printable(why)),
@@ -120,7 +120,7 @@ fn reply(request: &Request<'_>, mut items: Items) -> Result<Reply> {
         Request::Events { .. } => {
             Reply::Events { next: items.number()?, events: items.each(event)? }
         }
-        Request::Status => Reply::Status(Box::new(status(items)?)),
+        Request::Status | Request::Member { .. } => Reply::Status(Box::new(status(items)?)),
     })
 }
 
@@ -128,11 +128,15 @@ fn timeout(request: &Request<'_>, mut items: Items) -> Result<Error> {
     Ok(wording::timed_out(match *request {
         Request::Arrive { group, .. } => {
             let attendance = items.attendance()?;
+            let never_came = attendance.never_came().next().is_some();
             let absence = Absence {
                 size: attendance.size(),
-                never_came: attendance.never_came(),
-                absent: attendance.absent(),
-                absent_in_job: Some(attendance.absent_ranks(&mut items)?)
+                absent: match never_came {
+                    true => ranges_text(attendance.never_came()),
+                    false => ranks_text(attendance.absent()),
+                },
+                all_came: !never_came,
+                absent_in_job: Some(ranks_text(attendance.absent_ranks(&mut items)?))
                     .filter(|_| group != WHOLE_JOB),
                 mismatch: items.optional_bytes()?.map(printable),
                 elsewhere: items.list()?.each(elsewhere)?.pop(),
@@ -141,7 +145,7 @@ fn timeout(request: &Request<'_>, mut items: Items) -> Result<Error> {
         }
         Request::WaitForMembers => {
             let attendance = items.attendance()?;
-            wording::ranks_to_join(attendance.never_came(), attendance.size())
+            wording::ranks_to_join(&ranges_text(attendance.never_came()), attendance.size())
         }
         Request::QueuePop { name } => wording::item_in(name),
         Request::Events { .. } => "an event".to_owned(),

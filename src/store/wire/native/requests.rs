@@ -32,6 +32,7 @@ mod tag {
     pub const SETTLE: u8 = 19;
     pub const ABORT: u8 = 20;
     pub const STOP: u8 = 21;
+    pub const MEMBER: u8 = 22;
 
     pub const BEAT: u8 = 128;
     pub const PING: u8 = 129;
@@ -148,6 +149,7 @@ fn put_request(out: &mut Vec<u8>, request: &Request<'_>, timeout: Option<Duratio
             out.u8(tag::EVENTS).u64(*from).u8((*interest == Interest::All).into())
         }
         Request::Status => out.u8(tag::STATUS),
+        Request::Member { rank } => out.u8(tag::MEMBER).u32(*rank),
         Request::Settle { rank, verdict } => match verdict {
             Verdict::Left => out.u8(tag::SETTLE).u32(*rank).u8(0).blob(""),
             Verdict::Lost(why) => out.u8(tag::SETTLE).u32(*rank).u8(1).blob(why),
@@ -175,6 +177,7 @@ fn put_collective(out: &mut Vec<u8>, collective: Collective) -> &mut Vec<u8> {
         Collective::AllreducePart { reduction, source, serial } => {
             put_reduction(out.u8(6), reduction).u32(source).u64(serial)
         }
+        Collective::Census => out.u8(7),
     }
 }
 
@@ -237,6 +240,7 @@ fn take_request<'a>(tag: u8, f: &mut Reader<'a>) -> Result<Request<'a>> {
             interest: if flag(f)? { Interest::All } else { Interest::Losses },
         },
         tag::STATUS => Request::Status,
+        tag::MEMBER => Request::Member { rank: f.u32()? },
         tag::SETTLE => {
             let (rank, lost, why) = (f.u32()?, flag(f)?, take_text(f)?);
             let verdict = if lost { Verdict::Lost(why.to_owned()) } else { Verdict::Left };
@@ -261,6 +265,7 @@ fn take_collective(f: &mut Reader<'_>) -> Result<Collective> {
             source: f.u32()?,
             serial: f.u64()?,
         },
+        7 => Collective::Census,
         kind => bail!(Unsupported, "this store's release of pcoord has no collective {kind}"),
     })
 }

@@ -50,6 +50,8 @@ fn messages() -> Vec<Message<'static>> {
             Collective::AllreducePart { reduction, source: 9, serial: 2 },
             b"\x01\0\0\0\x04\0\x01four",
         ),
+        arrive(Collective::Census, b"thirteen long"),
+        Request::Member { rank: 1 },
         Request::WaitForMembers,
         Request::Events { from: 3, interest: Interest::All },
         Request::Status,

@@ -1,0 +1,43 @@
+"""Jobs whose ranks have different releases of the library."""
+
+import itertools
+
+from first_release import RELEASED_BUILD
+from jobs import RANK, UNSHARE, JobCase, column
+from peers import free_port
+
+# Finds the first release under the name that the program was linked with.
+RELEASED = {"LD_PRELOAD": RELEASED_BUILD / "lib/libpcoord.so"}
+
+
+class MixedJobs(JobCase):
+    def rank(self, rank, size, port, steps, is_released, host="a"):
+        named = *UNSHARE, "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', host
+        master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        library = RELEASED if is_released else {}
+        return self.start(*named, RANK, *steps, RANK=rank, WORLD_SIZE=size, **master | library)
+
+    def test_ranks_of_both_releases_find_their_places_whichever_serves(self):
+        for released in itertools.product((False, True), repeat=3):
+            with self.subTest(released):
+                port, steps = free_port(), ("join", "report", "hold")
+                ranks = [self.rank(r, 3, port, steps, released[r], "aba"[r]) for r in range(3)]
+                for rank, is_released in zip(ranks, released, strict=True):
+                    rank.await_text("holding")
+                    with open(f"/proc/{rank.process.pid}/maps") as maps:
+                        [library] = {line.split()[-1] for line in maps if "libpcoord" in line}
+                    self.assertEqual("released" in library, is_released, library)
+                for rank in ranks:
+                    rank.process.stdin.write(b"\n")
+                reports = self.joined(ranks, "env", 3)
+                self.assertEqual(column(reports, "local"), [[0, 2], [0, 1], [1, 2]])
+                self.assertEqual(column(reports, "node"), [[0, 2], [1, 2], [0, 2]])
+
+    def test_a_second_claim_of_a_rank_is_told_who_holds_it_whichever_serves(self):
+        for is_released in (False, True):
+            port = free_port()
+            ranks = [self.rank(r, 2, port, ("join", "hold"), is_released) for r in range(2)]
+            for rank in ranks:
+                rank.await_text("holding")
+            holder = f"has formed with host a, pid {ranks[1].process.pid} as rank 1"
+            self.rank(1, 2, port, ["join"], False).fails(holder)
