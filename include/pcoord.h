@@ -483,6 +483,70 @@ pcoord_status_t pcoord_store_split(pcoord_store_t *store,
                                    int64_t timeout_ms,
                                    pcoord_store_t **out);
 
+// ---- Watch: changes to keys ----
+
+// Change: the key was created or overwritten, by any call. The data is its whole value.
+#define PCOORD_CHANGE_SET 0
+
+// Change: the data was appended to a key that existed.
+#define PCOORD_CHANGE_APPEND 1
+
+// Change: the key was deleted, alone or by a prefix.
+#define PCOORD_CHANGE_DELETE 2
+
+// Change: the watch fell behind, and changes are missing here. The key is empty. The watch goes on,
+// so read the keys now: whatever changes after that is reported.
+#define PCOORD_CHANGE_MISSED 3
+
+// The changes to the keys under a prefix.
+typedef struct pcoord_watch_t pcoord_watch_t;
+
+// One change, which the caller owns until pcoord_change_release.
+typedef struct pcoord_change_t {
+  // One of PCOORD_CHANGE_*.
+  uint32_t kind;
+  // Always 0.
+  uint32_t reserved;
+  // As pcoord_store_get would take it, on the handle that the watch was made from.
+  const char *key;
+  // Aligned as by malloc, and followed by a zero byte that len does not count.
+  const void *data;
+  size_t len;
+  // Where the data begins in the key's value: 0 unless this is an append.
+  size_t offset;
+} pcoord_change_t;
+
+// Starts to watch the keys that begin with `prefix`. Every change that any client makes to them
+// after this returns is reported, in the server's order; keys that exist already are not. The
+// caller destroys `*out`, before or after `store`. It works until the connection, or the subgroup
+// that it is in, is shut down. PCOORD_ERR_UNSUPPORTED behind redis://, torch:// and cupy://.
+pcoord_status_t pcoord_store_watch(pcoord_store_t *store,
+                                   const char *prefix,
+                                   int64_t timeout_ms,
+                                   pcoord_watch_t **out);
+
+// Takes the next change. A timeout of 0 takes only one that has reached this process, and
+// PCOORD_ERR_TIMEOUT loses nothing. The watch ends for good, after the changes that it has
+// received, with PCOORD_ERR_PEER_LOST where pcoord_store_get would fail so, and with
+// PCOORD_ERR_CLOSED when its connection or subgroup is shut down.
+pcoord_status_t pcoord_watch_next(pcoord_watch_t *watch,
+                                  int64_t timeout_ms,
+                                  const pcoord_change_t **out);
+
+// Frees a change, from any thread, even after its watch is destroyed.
+void pcoord_change_release(const pcoord_change_t *change);
+
+// A descriptor for poll or epoll that is readable while pcoord_watch_next has a change or an error
+// to give at once. The watch owns it: do not read or close it. On failure *fd is -1.
+pcoord_status_t pcoord_watch_fd(pcoord_watch_t *watch, int *fd);
+
+// Ends the watch, and discards the changes that were not taken. The store stays usable.
+pcoord_status_t pcoord_watch_shutdown(pcoord_watch_t *watch);
+
+// Shuts down and frees, without waiting for the server. In a forked child it leaves the parent's
+// watch alone, and other calls are PCOORD_ERR_INVALID.
+void pcoord_watch_destroy(pcoord_watch_t *watch);
+
 // ---- Job: this process as one rank ----
 
 // This process as one rank of a job, under any launcher or none. Thread-safe.

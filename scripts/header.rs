@@ -7,6 +7,7 @@ const PARTS: &[(&str, &[&str])] = &[
     ("Logging", &["log_"]),
     ("Server: hosts a store", &["server_"]),
     ("Store: keys, queues and collectives", &["store_", "buffer", "no_color", "reduce_", "type_"]),
+    ("Watch: changes to keys", &["watch_", "change_", "store_watch"]),
     ("Job: this process as one rank", &["job_"]),
     ("Workers: run in a pool or as a child", &["task_", "worker_", "register", "dispatch"]),
     ("Pool", &["pool_", "result_", "bottleneck_"]),
@@ -34,7 +35,8 @@ pub fn generate() -> String {
     let mut parts = vec![String::new(); PARTS.len()];
     for declaration in listing.trim().split("\n\n") {
         let name = declared_name(declaration);
-        let part = PARTS.iter().position(|(_, names)| names.iter().any(|it| name.starts_with(it)));
+        // The last that matches, so that a part can claim a function of an earlier one's handle.
+        let part = PARTS.iter().rposition(|(_, names)| names.iter().any(|it| name.starts_with(it)));
         let part = part.unwrap_or_else(|| panic!("add pcoord_{name} to PARTS in {}", file!()));
         parts[part] += &format!("\n{}\n", without_struct_tags(declaration));
     }

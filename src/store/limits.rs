@@ -19,6 +19,10 @@ pub const MAX_NAME: usize = 255;
 pub const MAX_REASON: usize = 4096;
 /// Blocked calls on one connection.
 pub const MAX_PARKED: usize = 4096;
+/// Watches on one connection.
+pub const MAX_WATCHES: usize = 1024;
+/// The changes that are kept for one prefix may take one part in this many of `max_memory`.
+pub(super) const BACKLOG_SHARE: usize = 64;
 pub(super) const MAX_EVENTS_IN_REPLY: usize = 256;
 /// A timeout looks for its absent ranks in this many rounds.
 pub(super) const MOST_ROUNDS_SEARCHED: usize = 8;

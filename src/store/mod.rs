@@ -1,6 +1,7 @@
 //! The store: keys, queues and collectives on one server, which also knows who is in the job.
 
 pub mod census;
+pub mod change;
 pub mod client;
 pub mod describe;
 mod exact_sum;

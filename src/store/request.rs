@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::census;
+use super::change::Change;
 use super::reduce::Reduction;
 use super::status::{Event, Interest, JobStatus, Verdict};
 use crate::{Error, Kind, Result};
@@ -44,6 +45,12 @@ pub enum Request<'a> {
     QueuePop { name: &'a [u8] },
     /// Replies `Number`.
     QueueLen { name: &'a [u8] },
+    /// Starts to keep the changes under `prefix`, for a watch that the client numbers. Replies `Done`.
+    Watch { watch: u64, prefix: &'a [u8] },
+    /// Waits for a change that this watch has not had; replies `Changes`.
+    Changes { watch: u64 },
+    /// Replies `Done`, also if there is no such watch.
+    Unwatch { watch: u64 },
     /// Waits for every rank of `group`; see [`Collective`] for the reply.
     Arrive { group: u32, name: &'a [u8], collective: Collective, data: &'a [u8] },
     /// Waits until every rank has joined once; replies `Done`.
@@ -70,6 +77,7 @@ impl Request<'_> {
             Self::Get { .. }
                 | Self::Wait { .. }
                 | Self::QueuePop { .. }
+                | Self::Changes { .. }
                 | Self::Arrive { .. }
                 | Self::WaitForMembers
                 | Self::Events { .. }
@@ -88,7 +96,9 @@ impl Request<'_> {
             Self::MultiGet { ref keys } | Self::Wait { ref keys } if keys.len() == 1 => {
                 ("key", keys[0], 0)
             }
-            Self::List { prefix } | Self::DeletePrefix { prefix } => ("prefix", prefix, 0),
+            Self::List { prefix } | Self::DeletePrefix { prefix } | Self::Watch { prefix, .. } => {
+                ("prefix", prefix, 0)
+            }
             Self::QueuePush { name, value, .. } => ("queue", name, value.len()),
             Self::QueuePop { name } | Self::QueueLen { name } => ("queue", name, 0),
             Self::Arrive { name, collective, data, .. } => {
@@ -212,6 +222,8 @@ pub enum Reply {
         next: u64,
     },
     Status(Box<JobStatus>),
+    /// At least one, in order.
+    Changes(Vec<Change>),
     /// The server's form of a list of keys, which it encodes bit by bit. A client gets `Values`.
     Listing {
         count: u64,
@@ -270,6 +282,11 @@ pub struct Welcome {
 
 /// Where subgroups' keys live. The zero byte hides them from the job's own listings.
 pub const GROUP_KEYS: &str = "\0group/";
+
+/// Keys that start with a zero byte are found only by a prefix that does too.
+pub fn is_hidden(key: &[u8]) -> bool {
+    key.first() == Some(&0)
+}
 
 pub fn group_prefix(group: u32) -> Vec<u8> {
     format!("{GROUP_KEYS}{group}/").into_bytes()

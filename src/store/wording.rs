@@ -62,6 +62,10 @@ pub fn item_in(queue: &[u8]) -> String {
     format!("an item in {}", named("queue", queue))
 }
 
+pub fn change_under(prefix: &[u8]) -> String {
+    format!("a change under {}", named("prefix", prefix))
+}
+
 pub fn ranks_to_join(absent: &str, size: u32) -> String {
     format!("{absent} of {size} to join")
 }

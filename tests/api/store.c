@@ -238,6 +238,29 @@ TEST(store_allreduce_arguments) {
   use_and_close_store();
 }
 
+TEST(watch_arguments) {
+  open_store();
+  pcoord_watch_t *watch;
+  const pcoord_change_t *change;
+  int fd;
+  WITH_BAD_BASICS("prefix",
+                  CLEARS(watch, pcoord_store_watch(handle, key, ms, &watch), INVALID, named));
+  CLEARS(watch, pcoord_store_watch(store, long_text(8193), 0, &watch), LIMIT, "8193 bytes");
+  REFUSES(pcoord_store_watch(store, "", 0, NULL), INVALID, "out");
+
+  CHECK_OK(pcoord_store_watch(store, "", INT64_MAX, &watch));
+  CLEARS(change, pcoord_watch_next(NULL, 0, &change), INVALID, "watch");
+  WITH_BAD_MS(CLEARS(change, pcoord_watch_next(watch, bad, &change), INVALID, "timeout_ms"));
+  REFUSES(pcoord_watch_next(watch, 0, NULL), INVALID, "out");
+  GIVES_NO_FD(fd, pcoord_watch_fd(NULL, &fd), INVALID, "watch");
+  REFUSES(pcoord_watch_fd(watch, NULL), INVALID, "fd");
+  REFUSES(pcoord_watch_shutdown(NULL), INVALID, "watch");
+  pcoord_change_release(NULL);
+  pcoord_watch_destroy(NULL);
+  use_and_close_store();
+  pcoord_watch_destroy(watch);
+}
+
 TEST(job_arguments) {
   pcoord_job_t *job;
   pcoord_job_options_t good = PCOORD_OPTIONS(pcoord_job_options_t);

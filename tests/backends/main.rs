@@ -10,3 +10,4 @@ mod members;
 mod relay;
 mod site;
 mod stalls;
+mod watches;

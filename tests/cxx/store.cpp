@@ -62,6 +62,23 @@ TEST(every_key_operation_reaches_the_server) {
   CHECK_THROWS(moved.add("n", 1), PCOORD_ERR_CLOSED, "");
 }
 
+TEST(a_watch_gives_changes_that_outlive_it) {
+  static_assert(only_moves<pcoord::Watch> && only_moves<pcoord::Change>);
+  pcoord::Server server("127.0.0.1:0");
+  pcoord::Store store(server.address());
+  std::optional watch = store.watch("p/");
+  CHECK(!watch->try_next() && watch->fd() > 2);
+  store.set("p/k", "v");
+  store.erase("p/k");
+  pcoord::Change change = watch->next();
+  CHECK_EQ((*watch->try_next(pcoord::forever))->kind, PCOORD_CHANGE_DELETE);
+  CHECK_THROWS(watch->next(1ms), PCOORD_ERR_TIMEOUT, "p/");
+  watch->shutdown();
+  CHECK_THROWS(watch->try_next(), PCOORD_ERR_CLOSED, "shut down");
+  watch.reset();
+  CHECK(change->kind == PCOORD_CHANGE_SET && change.key() == "p/k" && change.bytes().text() == "v");
+}
+
 static void take_part_in_collectives(const std::string &address, uint32_t rank) {
   pcoord::StoreOptions options;
   options.rank = rank;

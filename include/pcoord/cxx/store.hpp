@@ -34,6 +34,34 @@ struct Comparison {
   std::optional<Buffer> held;
 };
 
+// A change to a key, owned until this goes. Its kind and offset are reached with ->.
+class Change : public detail::Loan<pcoord_change_t, pcoord_change_release> {
+ public:
+  using Loan::Loan;
+  std::string_view key() const noexcept { return handle()->key; }
+  Bytes bytes() const noexcept { return {handle()->data, handle()->len}; }
+};
+
+// The changes under a prefix, from StoreRef::watch.
+class Watch : public detail::Owner<pcoord_watch_t, pcoord_watch_destroy> {
+ public:
+  using Owner::Owner;
+
+  Change next(Timeout timeout = forever) {
+    return Change(detail::call<const pcoord_change_t *>(pcoord_watch_next, handle(), timeout.ms()));
+  }
+  // Nothing if the time runs out.
+  std::optional<Change> try_next(Timeout timeout = no_wait) {
+    const pcoord_change_t *change = nullptr;
+    pcoord_status_t status = pcoord_watch_next(handle(), timeout.ms(), &change);
+    if (status == PCOORD_ERR_TIMEOUT) return std::nullopt;
+    check(status);
+    return Change(change);
+  }
+  int fd() const { return detail::call<int>(pcoord_watch_fd, handle()); }
+  void shutdown() { check(pcoord_watch_shutdown(handle())); }
+};
+
 enum class Reduce : uint32_t {
   sum = PCOORD_REDUCE_SUM,
   min = PCOORD_REDUCE_MIN,
@@ -114,6 +142,10 @@ class StoreRef {
     std::vector<std::string> keys;
     for (size_t i = 0; i < found.size(); i++) keys.emplace_back(found[i].text());
     return keys;
+  }
+
+  [[nodiscard]] Watch watch(const Name &prefix = "", Timeout timeout = default_timeout) const {
+    return Watch(call<pcoord_watch_t *>(pcoord_store_watch, prefix.c_str(), timeout.ms()));
   }
 
   void queue_push(const Name &name, Bytes value, Timeout timeout = default_timeout) const {

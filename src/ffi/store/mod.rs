@@ -8,6 +8,8 @@ pub mod queues;
 
 pub mod collectives;
 
+pub mod watch;
+
 use std::ffi::c_char;
 
 use super::args::{self, Out};

@@ -78,6 +78,9 @@ pub trait Backend: Send + Sync {
     /// This rank is done with a subgroup.
     fn release(&self, _group: u32) {}
 
+    /// Ends a watch on the server, if it has that one. Must not block.
+    fn unwatch(&self, _watch: u64) {}
+
     /// Must not block.
     fn progress(&self, _step: u64) {}
 

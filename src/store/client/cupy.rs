@@ -158,6 +158,7 @@ impl Backend for Cupy {
             Request::Arrive { collective: Collective::Barrier, .. } => {
                 self.barrier(caller, deadline).map(|()| Reply::Done)
             }
+            Request::Watch { .. } => bail!(Unsupported, "CuPy's protocol cannot watch keys"),
             _ => bail!(Unsupported, "CuPy's store can only set, get and hold a barrier"),
         }
     }

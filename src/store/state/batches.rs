@@ -98,7 +98,7 @@ impl State {
                 collective != Collective::Barrier
                     || self.clients[caller.client].batch_serial == batched.serial
             }
-            Request::Status | Request::Abort { .. } => true,
+            Request::Status | Request::Member { .. } | Request::Abort { .. } => true,
             _ => false,
         };
         if is_odd {

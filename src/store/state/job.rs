@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::WaiterId;
 use super::batches::Batched;
+use super::feed::Feed;
 use super::rank_set::RankSet;
 use super::roster::{Obstacle, Roster};
 use super::round::{Round, RoundKey};
@@ -75,7 +76,9 @@ pub(super) struct Job {
     pub values: BTreeMap<Bytes, Value>,
     /// Never holds an empty queue.
     pub queues: BTreeMap<Bytes, VecDeque<Bytes>>,
-    /// By the name of the key or queue.
+    /// By prefix. Never holds one that nobody watches.
+    pub feeds: BTreeMap<Bytes, Feed>,
+    /// By the name of the key, queue or prefix.
     pub waiting_on: HashMap<Bytes, Waiters>,
     /// Members' waits for keys and queues, which a loss ends.
     pub member_waits: Waiters,

@@ -40,7 +40,7 @@ impl State {
         self.jobs[job].values.get(key).map(|value| &value.bytes)
     }
 
-    /// Stores a value without waking anyone.
+    /// Stores a value, and wakes only watches.
     pub(super) fn write(&mut self, job: JobId, key: &[u8], value: Value) -> Result<()> {
         let values = &mut self.jobs[job].values;
         let new = cost(key, &value.bytes);
@@ -51,6 +51,7 @@ impl State {
             self.memory.take(new)?;
             values.insert(Bytes::copy_from_slice(key), value);
         }
+        self.note_change(job, key, None);
         Ok(())
     }
 
@@ -88,7 +89,11 @@ impl State {
     }
 
     /// Parks a wait for keys or an item, unless it is a member's and a loss has made it pointless.
-    fn park_for_data(&mut self, caller: Caller, awaited: Awaited) -> Result<Option<Reply>> {
+    pub(super) fn park_for_data(
+        &mut self,
+        caller: Caller,
+        awaited: Awaited,
+    ) -> Result<Option<Reply>> {
         let roster = &self.jobs[caller.job].roster;
         if caller.rank.is_some()
             && let Some(obstacle) = roster.obstacle_to_waits(self.settings.restart_ranks)
@@ -148,6 +153,7 @@ impl State {
             self.jobs[job].values.insert(key.into(), Value::new(value));
         }
         for (key, _) in pairs {
+            self.note_change(job, key, None);
             self.wake(job, key, |_| true);
         }
         Ok(())
@@ -170,6 +176,7 @@ impl State {
             return Err(error);
         }
         held.cupy_integer = false;
+        self.note_change(job, key, Some(more.len()));
         self.wake(job, key, |_| true);
         Ok(())
     }
@@ -190,8 +197,10 @@ impl State {
     }
 
     pub(super) fn delete(&mut self, job: JobId, key: &[u8]) -> bool {
-        let removed = self.jobs[job].values.remove(key);
-        removed.map(|value| self.memory.give_back(cost(key, &value.bytes))).is_some()
+        let Some(removed) = self.jobs[job].values.remove(key) else { return false };
+        self.memory.give_back(cost(key, &removed.bytes));
+        self.note_change(job, key, None);
+        true
     }
 
     pub(super) fn queue_push(

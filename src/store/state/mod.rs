@@ -3,6 +3,7 @@
 
 mod batches;
 mod collectives;
+mod feed;
 mod foreign;
 mod groups;
 mod job;
@@ -19,8 +20,9 @@ mod scans;
 #[cfg(test)]
 mod tests;
 mod waiters;
+mod watches;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -34,6 +36,7 @@ use self::memory::Memory;
 pub use self::scans::KeyEncoder;
 use self::scans::{Scan, Work};
 use self::waiters::Waiter;
+use self::watches::Watcher;
 use super::limits::{Limits, check_sizes};
 use super::request::{Reply, Request};
 use super::status::{Event, JobStatus, STATUS_VERSION};
@@ -107,6 +110,7 @@ struct Client {
     /// `Some` while it holds a rank.
     rank: Option<u32>,
     parked: Vec<WaiterId>,
+    watches: BTreeMap<u64, Watcher>,
     timer: Option<Instant>,
     heartbeat_timeout: Duration,
     silent_checks: u32,
@@ -162,6 +166,7 @@ impl State {
         self.now = now;
         self.detach_scan(client);
         self.connection_closed(client);
+        self.unwatch_all(client);
         if let Some(job) = self.clients.remove(client).job {
             self.jobs[job].clients -= 1;
             self.forget_job_if_unused(job);
@@ -210,6 +215,7 @@ impl State {
                 self.pass_if_all_are_here(job);
                 return Ok(None);
             }
+            Request::Changes { watch } => return self.changes(caller, watch),
             Request::WaitForMembers => return self.wait_for_members(caller),
             Request::Events { from, interest } => return self.events(caller, from, interest),
             Request::List { prefix } => return self.scan(caller, Work::list(prefix)),
@@ -228,6 +234,11 @@ impl State {
                 self.queue_push(job, name, value, front).map(done)
             }
             Request::QueueLen { name } => Ok(Reply::Number(self.jobs[job].queue_len(name) as i64)),
+            Request::Watch { watch, prefix } => self.watch(caller, watch, prefix).map(done),
+            Request::Unwatch { watch } => {
+                self.unwatch(caller.client, job, watch);
+                Ok(Reply::Done)
+            }
             Request::Member { rank } => {
                 let members = vec![self.member_status(job, rank, self.now)];
                 let (version, world_size) = (STATUS_VERSION, self.jobs[job].roster.world_size);

@@ -161,7 +161,7 @@ impl State {
         let parked = member.client.iter().flat_map(|&client| &self.clients[client].parked);
         let waits = parked
             .map(|waiter| &self.waiters[waiter])
-            .filter(|waiter| !matches!(waiter.awaited, Awaited::Events { .. }))
+            .filter(|waiter| !waiter.awaited.is_in_background())
             .map(|waiter| self.describe(waiter));
         MemberStatus {
             rank,

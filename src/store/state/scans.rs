@@ -6,7 +6,7 @@ use std::ops::Bound::{Included, Unbounded};
 use super::{Action, Caller, ClientId, JobId, State};
 use crate::net::codec::{Reader, Writer};
 use crate::store::limits::{max_payload, within};
-use crate::store::request::Reply;
+use crate::store::request::{Reply, is_hidden};
 use crate::store::status::JobStatus;
 use crate::sys::allocate;
 use crate::{Kind, Result};
@@ -54,11 +54,6 @@ pub(super) enum Work {
 pub(super) struct Cursor {
     prefix: Vec<u8>,
     next: Option<Vec<u8>>,
-}
-
-/// Keys that start with a zero byte are found only by a prefix that does too.
-fn is_hidden(key: &[u8]) -> bool {
-    key.first() == Some(&0)
 }
 
 impl Work {

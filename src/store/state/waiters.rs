@@ -25,6 +25,10 @@ pub(super) enum Awaited {
     /// The next write to a key that may exist already.
     Write(Bytes),
     Item(Bytes),
+    Changes {
+        watch: u64,
+        prefix: Bytes,
+    },
     Round {
         key: RoundKey,
         place: u32,
@@ -38,10 +42,18 @@ pub(super) enum Awaited {
 }
 
 impl Awaited {
-    /// The keys and queues under which it is filed.
+    /// A library thread waits for it, so it does not show that the program is blocked.
+    pub fn is_in_background(&self) -> bool {
+        matches!(self, Self::Events { .. } | Self::Changes { .. })
+    }
+
+    /// The keys, queues and prefixes under which it is filed.
     fn names(&self) -> impl Iterator<Item = &Bytes> {
         let (one, many) = match self {
-            Self::Value(name) | Self::Write(name) | Self::Item(name) => (Some(name), None),
+            Self::Value(name)
+            | Self::Write(name)
+            | Self::Item(name)
+            | Self::Changes { prefix: name, .. } => (Some(name), None),
             Self::Keys { missing, .. } => (None, Some(missing)),
             _ => (None, None),
         };
@@ -51,9 +63,11 @@ impl Awaited {
     /// The set of the job's that also holds it.
     fn index<'a>(&self, job: &'a mut Job, is_member: bool) -> Option<&'a mut Waiters> {
         match self {
-            Self::Value(_) | Self::Keys { .. } | Self::Write(_) | Self::Item(_) => {
-                is_member.then_some(&mut job.member_waits)
-            }
+            Self::Value(_)
+            | Self::Keys { .. }
+            | Self::Write(_)
+            | Self::Item(_)
+            | Self::Changes { .. } => is_member.then_some(&mut job.member_waits),
             Self::Round { .. } => None,
             Self::Members => Some(&mut job.waiting_for_members),
             Self::Events { interest: Interest::Losses, .. } => Some(&mut job.watching_losses),
@@ -82,8 +96,8 @@ impl State {
             bail!(Limit, "{MAX_PARKED} calls are blocked on one connection, the limit");
         }
         let names: usize = awaited.names().map(|name| ENTRY_COST + name.len()).sum();
-        // A full store must still report losses.
-        let free = matches!(awaited, Awaited::Events { .. });
+        // A full store must still report losses, and a watch has paid already.
+        let free = awaited.is_in_background();
         let cost = if free { 0 } else { ENTRY_COST + names + held };
         self.memory.take(cost)?;
 
@@ -193,6 +207,7 @@ impl State {
             Awaited::Keys { missing, .. } => keys_text(missing.iter()),
             Awaited::Item(name) => named("queue", name),
             Awaited::Round { key, .. } => self.jobs[waiter.caller.job].rounds[key].title(key),
+            Awaited::Changes { prefix, .. } => wording::change_under(prefix),
             Awaited::Members => wording::ALL_RANKS.to_owned(),
             Awaited::Events { .. } => "an event".to_owned(),
             Awaited::Count => "the barrier".to_owned(),

@@ -31,3 +31,8 @@ class ReleasedServer(unittest.TestCase):
         self.assertEqual(on_each(self.stores, disagree), [[2]] * 3)
         with fails(self, "TIMEOUT", "ranks 1-2 of 3"):
             self.stores[0].allreduce("x", [1], timeout_ms=0)
+
+    def test_a_watch_is_refused_and_the_rank_stays(self):
+        with fails(self, "UNSUPPORTED", "the server is too old to watch keys"):
+            self.stores[0].watch("p/")
+        on_each(self.stores, lambda store: store.barrier("b"))

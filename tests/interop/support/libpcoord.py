@@ -149,6 +149,10 @@ class Store(contextlib.AbstractContextManager):
         _library.pcoord_buffers_release(buffers)
         return keys
 
+    def watch(self, prefix):
+        self._call("watch", [prefix], watch := c_void_p())
+        return watch
+
     def queue_push(self, name, value):
         self._call("queue_push", [name, *_sized(value)])
 

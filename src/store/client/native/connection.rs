@@ -137,7 +137,10 @@ impl Connection {
         let mut must_ask = request.waits() && !call.deadline.expired();
         let mut limit = if must_ask { call.deadline } else { call.deadline.at_least(GRACE) };
         // Ranks seldom reach a collective within microseconds of each other.
-        let spin = !matches!(request, Request::Arrive { .. } | Request::Events { .. });
+        let spin = !matches!(
+            request,
+            Request::Arrive { .. } | Request::Events { .. } | Request::Changes { .. }
+        );
         let mut sent = false;
         let mut headway_at = shared.moved + HEADWAY;
         // The socket gets one more look after the time is up, in case this thread was the slow one.

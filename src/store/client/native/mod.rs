@@ -95,6 +95,12 @@ impl Backend for Native {
         }
     }
 
+    fn unwatch(&self, watch: u64) {
+        if let Ok(live) = self.live.get() {
+            live.connection.post(&Message::Call(Request::Unwatch { watch }, None));
+        }
+    }
+
     fn progress(&self, step: u64) {
         self.with_heartbeat(|heartbeat| heartbeat.progress(step));
     }

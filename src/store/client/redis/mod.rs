@@ -143,7 +143,7 @@ impl Redis {
         if let Request::Status = request {
             self.progress.report(session, terms)?;
         }
-        let operation = translate::operation(request);
+        let operation = translate::operation(request)?;
         let outcome = |answer| {
             if matches!(answer, Answer::Done(_)) && translate::is_write(request) {
                 slot.keep_receipt();

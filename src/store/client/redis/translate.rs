@@ -13,11 +13,11 @@ use crate::store::status::{Abort, Event, EventKind, Interest, JobStatus, MemberS
 use crate::store::status::{MemberStatus, RoundStatus, STATUS_VERSION, Verdict};
 use crate::store::wording::{self, Absence, Elsewhere, named};
 use crate::text::printable;
-use crate::{Error, Result};
+use crate::{Error, Result, bail};
 
-pub fn operation(request: &Request<'_>) -> Operation {
+pub fn operation(request: &Request<'_>) -> Result<Operation> {
     let (new, max_value) = (Operation::new, Limits::default().max_value);
-    match *request {
+    Ok(match *request {
         Request::Set { key, value } => new("set").with(key).with(value),
         Request::MultiSet { ref pairs } => new("set").with(pairs),
         Request::Get { key } => new("get").with(key),
@@ -63,7 +63,11 @@ pub fn operation(request: &Request<'_>) -> Operation {
             let steps = step.map(|step| [step, step.saturating_add(1)].map(|n| format!("{n:020}")));
             new("stop").with(request).with(steps.map(Vec::from))
         }
-    }
+        // Each writer would have to log its changes, and the first release's script does not.
+        Request::Watch { .. } | Request::Changes { .. } | Request::Unwatch { .. } => {
+            bail!(Unsupported, "keys in Redis cannot be watched: that needs pcoord's own server")
+        }
+    })
 }
 
 /// Whether the script has it in `once`, so that a success leaves a record in its slot.
@@ -121,6 +125,9 @@ fn reply(request: &Request<'_>, mut items: Items) -> Result<Reply> {
             Reply::Events { next: items.number()?, events: items.each(event)? }
         }
         Request::Status | Request::Member { .. } => Reply::Status(Box::new(status(items)?)),
+        Request::Watch { .. } | Request::Changes { .. } | Request::Unwatch { .. } => {
+            return Err(Reply::unexpected());
+        }
     })
 }
 

@@ -32,7 +32,7 @@ impl RedisSession {
                     let popped = translate::outcome(&Request::QueuePop { name: &name }, answer)?;
                     let value = &popped.into_value()?;
                     let push = Request::QueuePush { name: &name, value, front: true };
-                    session.insist(&translate::operation(&push), &session.slots.enter()).map(drop)
+                    session.insist(&translate::operation(&push)?, &session.slots.enter()).map(drop)
                 })
             }
             Request::Arrive { group, name, collective, .. } => {

@@ -52,6 +52,11 @@ impl Exchange<'_> {
                 Ok(Reply::Values(self.list(key)?.iter().map(|key| Some(key.slice(1..))).collect()))
             }
             Request::DeletePrefix { .. } => self.delete_prefix(key).map(Reply::Number),
+            Request::Watch { .. } => {
+                let message = "PyTorch's protocol cannot watch keys: that needs pcoord's own \
+                               server, at a plain HOST:PORT";
+                return Ok(Err(Kind::Unsupported.error(message)));
+            }
             _ => {
                 let message =
                     "PyTorch's store does not know a job's ranks, so it has no job control";

@@ -8,6 +8,7 @@ use super::{FRAMING, LENGTH_LEN, NO_ID};
 use crate::net::Output;
 use crate::net::codec::{Reader, Writer};
 use crate::net::framing::{Frame, Input};
+use crate::store::change::{Change, ChangeKind};
 use crate::store::request::Reply;
 use crate::sys::allocate;
 use crate::text::{malformed, printable};
@@ -22,6 +23,7 @@ mod tag {
     pub const GROUP: u8 = 5;
     pub const EVENTS: u8 = 6;
     pub const STATUS: u8 = 7;
+    pub const CHANGES: u8 = 8;
     pub const ERROR: u8 = 128;
     pub const FAREWELL: u8 = 129;
 }
@@ -43,6 +45,16 @@ fn put_optional<'o>(out: &'o mut Output, value: &Option<Bytes>) -> &'o mut Outpu
         Some(value) => out.u32(value.len() as u32).shared(value),
         None => out.u32(MISSING),
     }
+}
+
+/// Its kind, its offset and two lengths come with its bytes.
+fn change_len(change: &Change) -> usize {
+    1 + 3 * size_of::<u32>() + change.key.len() + change.value.len()
+}
+
+fn put_change<'o>(out: &'o mut Output, change: &Change) -> &'o mut Output {
+    let Change { kind, key, value, offset } = change;
+    out.u8(*kind as u8).u32(*offset).blob(key).u32(value.len() as u32).shared(value)
 }
 
 fn json(value: &impl Serialize) -> Bytes {
@@ -79,6 +91,10 @@ pub fn encode(out: &mut Output, id: u32, outcome: &Result<Reply>) {
         Ok(Reply::Status(status)) => {
             let status = json(status);
             begin(out, id, tag::STATUS, status.len()).shared(&status)
+        }
+        Ok(Reply::Changes(changes)) => {
+            let len = changes.iter().map(change_len).sum();
+            changes.iter().fold(begin(out, id, tag::CHANGES, len), put_change)
         }
         Ok(Reply::Listing { encoded, .. }) => {
             begin(out, id, tag::VALUES, encoded.len()).shared(encoded)
@@ -119,6 +135,17 @@ pub fn decode(frame: &[u8], keep: impl Fn(&[u8]) -> Bytes) -> Result<(u32, Resul
         tag::GROUP => Reply::Group { id: f.u32()?, rank: f.u32()?, size: f.u32()? },
         tag::EVENTS => Reply::Events { next: f.u64()?, events: take_json(&mut f)? },
         tag::STATUS => Reply::Status(take_json(&mut f)?),
+        tag::CHANGES => {
+            let mut changes = Vec::new();
+            while !f.0.is_empty() {
+                // A kind from a later release is a change that this one cannot report.
+                let kind = ChangeKind::from_repr(f.u8()?).unwrap_or(ChangeKind::Missed);
+                let (offset, key, value) = (f.u32()?, keep(f.blob()?), keep(f.blob()?));
+                allocate::grow(&mut changes, 1)?;
+                changes.push(Change { kind, key, value, offset });
+            }
+            Reply::Changes(changes)
+        }
         tag::ERROR => return Ok((id, Err(take_error(&mut f)?))),
         tag::FAREWELL => return Err(take_error(&mut f)?),
         // A later release may send news unasked, which no call waits for.

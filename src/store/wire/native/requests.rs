@@ -33,6 +33,9 @@ mod tag {
     pub const ABORT: u8 = 20;
     pub const STOP: u8 = 21;
     pub const MEMBER: u8 = 22;
+    pub const WATCH: u8 = 23;
+    pub const CHANGES: u8 = 24;
+    pub const UNWATCH: u8 = 25;
 
     pub const BEAT: u8 = 128;
     pub const PING: u8 = 129;
@@ -139,6 +142,9 @@ fn put_request(out: &mut Vec<u8>, request: &Request<'_>, timeout: Option<Duratio
         }
         Request::QueuePop { name } => out.u8(tag::QUEUE_POP).blob(name),
         Request::QueueLen { name } => out.u8(tag::QUEUE_LEN).blob(name),
+        Request::Watch { watch, prefix } => out.u8(tag::WATCH).u64(*watch).blob(prefix),
+        Request::Changes { watch } => out.u8(tag::CHANGES).u64(*watch),
+        Request::Unwatch { watch } => out.u8(tag::UNWATCH).u64(*watch),
         Request::Arrive { group, name, collective, data } => {
             // Room for the timeout too, or adding it would move the data.
             out.reserve(name.len() + data.len() + 64);
@@ -228,6 +234,9 @@ fn take_request<'a>(tag: u8, f: &mut Reader<'a>) -> Result<Request<'a>> {
         }
         tag::QUEUE_POP => Request::QueuePop { name: f.blob()? },
         tag::QUEUE_LEN => Request::QueueLen { name: f.blob()? },
+        tag::WATCH => Request::Watch { watch: f.u64()?, prefix: f.blob()? },
+        tag::CHANGES => Request::Changes { watch: f.u64()? },
+        tag::UNWATCH => Request::Unwatch { watch: f.u64()? },
         tag::ARRIVE => Request::Arrive {
             group: f.u32()?,
             name: f.blob()?,

@@ -12,6 +12,7 @@ use crate::Kind;
 use crate::net::Output;
 use crate::net::codec::Reader;
 use crate::net::handshake;
+use crate::store::change::{Change, ChangeKind};
 use crate::store::reduce::{Operation, Reduction, Type};
 use crate::store::request::{Claim, Collective, Reply, Request};
 use crate::store::state::{Settings, State};
@@ -52,6 +53,9 @@ fn messages() -> Vec<Message<'static>> {
         ),
         arrive(Collective::Census, b"thirteen long"),
         Request::Member { rank: 1 },
+        Request::Watch { watch: 1, prefix: b"k" },
+        Request::Changes { watch: 1 },
+        Request::Unwatch { watch: 1 },
         Request::WaitForMembers,
         Request::Events { from: 3, interest: Interest::All },
         Request::Status,
@@ -92,6 +96,8 @@ fn every_request_is_read_back() {
 fn every_reply_is_read_back() {
     let long = Bytes::from(vec![7; 5000]);
     let event = Event { kind: EventKind::Lost, rank: Some(2), why: "\"why\"".into() };
+    let change =
+        Change { kind: ChangeKind::Append, key: "k".into(), value: long.clone(), offset: 3 };
     for outcome in [
         Ok(Reply::Done),
         Ok(Reply::Number(i64::MIN)),
@@ -100,6 +106,7 @@ fn every_reply_is_read_back() {
         Ok(Reply::Swap { swapped: false, held: Some(long) }),
         Ok(Reply::Group { id: 1, rank: 2, size: 3 }),
         Ok(Reply::Events { events: vec![event], next: 9 }),
+        Ok(Reply::Changes(vec![change, Change::MISSED])),
         Ok(Reply::Status(Box::default())),
         Err(Kind::Timeout.error("late")),
     ] {
@@ -169,7 +176,7 @@ proptest! {
     }
 
     #[test]
-    fn random_replies_are_an_error_or_a_reply(tag in 0..9u8, fields in prop::collection::vec(any::<u8>(), 0..24)) {
+    fn random_replies_are_an_error_or_a_reply(tag in 0..10u8, fields in prop::collection::vec(any::<u8>(), 0..24)) {
         let frame = Bytes::from([&[0, 0, 0, 0, 1, 0, 0, 0, tag], &fields[..]].concat());
         match replies::decode(&frame, Bytes::copy_from_slice) {
             Ok((id, _)) => prop_assert_eq!(id, 1),
