@@ -13,8 +13,9 @@ from functools import partial
 from pathlib import Path
 
 import harness
+import scripted
 from harness import OURS, Figures
-from scale import scripted
+
 from store import run as store
 
 PORT, RANKS_ON_A_NODE, FAILURE = 29500, 8, 3

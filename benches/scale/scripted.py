@@ -17,8 +17,8 @@ OPEN, DATA, CLOSE, ADMITTED, BARRIER, PASSED = 1, 2, 3, 5, 8, 9
 CHALLENGE, WELCOME = 2, 4
 FOREVER = 2**64 - 1
 MEMBERS_ID, BARRIER_ID = 1, 2
-ENDING = {"code": 0, "signal": None, "summary": "", "message": "", "stderr_tail": ""}
-ENDING |= {"at": {"secs": 0, "nanos": 0}, "stopped_with": None}
+ENDING: dict[str, object] = {"code": 0, "signal": None, "summary": "", "message": ""}
+ENDING |= {"stderr_tail": "", "at": {"secs": 0, "nanos": 0}, "stopped_with": None}
 ENDING |= dict.fromkeys(
     ["out_of_memory", "has_stack", "lost_peer", "killed_from_outside", "unkillable"], False
 )
