@@ -5,6 +5,7 @@ Each rank proves the token in turn, waits for the others, passes a barrier, leav
 
 import hmac
 import json
+import os
 import selectors
 import socket
 import struct
@@ -13,8 +14,8 @@ from collections.abc import Iterator
 
 HEADER = struct.Struct("<IBQQQ")
 JSON, STORE, GOODBYE = range(3)
-OPEN, DATA, CLOSE, ADMITTED, BARRIER, PASSED = 1, 2, 3, 5, 8, 9
-CHALLENGE, WELCOME = 2, 4
+OPEN, DATA, CLOSE, ADMITTED, BARRIER, PASSED, CHALLENGED = 1, 2, 3, 5, 8, 9, 10
+WELCOME = 4
 FOREVER = 2**64 - 1
 MEMBERS_ID, BARRIER_ID = 1, 2
 ENDING: dict[str, object] = {"code": 0, "signal": None, "summary": "", "message": ""}
@@ -136,16 +137,17 @@ class Node:
 
     def start(self, rank: int) -> None:
         self.tell({"Rank": {"Started": {"rank": rank, "pid": 1}}})
-        self.to_store(struct.pack("<BI", OPEN, rank), data(rank, self.claim(rank)))
+        claim, challenge = self.claim(rank), os.urandom(16)
+        opening = struct.pack("<BIBI", OPEN, rank, CHALLENGED, rank) + challenge
+        self.to_store(opening, data(rank, claim))
+        proof = hmac.digest(self.token, blob(b"client") + blob(claim) + blob(challenge), "sha256")
+        self.to_store(data(rank, b"PCST\3" + blob(proof)))
 
     def answer(self, rank: int, reply: bytes | None) -> None:
         """A rank's number is its stream's."""
         if reply is None:
             self.to_store(struct.pack("<BI", CLOSE, rank))
             self.tell({"Rank": {"Ended": {"rank": rank, "pid": 1, **ENDING}}})
-        elif reply.startswith(b"PCST") and reply[4] == CHALLENGE:
-            covered = blob(b"client") + blob(self.claim(rank)) + blob(reply[9:])
-            self.to_store(data(rank, b"PCST\3" + blob(hmac.digest(self.token, covered, "sha256"))))
         elif reply.startswith(b"PCST"):
             assert reply[4] == WELCOME, reply
             self.to_store(data(rank, request(MEMBERS_ID, 16, struct.pack("<Q", FOREVER))))

@@ -84,6 +84,10 @@ impl Service {
         Ok((reader.u8()?, Reader(reader.blob()?)))
     }
 
+    pub fn challenge(&self, nonce: &Nonce) -> Vec<u8> {
+        self.message(CHALLENGE, &[nonce])
+    }
+
     /// Tells the client why it is not served; its call fails with the same kind and message.
     pub fn refusal(&self, why: &Error) -> Vec<u8> {
         self.message(REFUSAL, &[&[why.kind as u8], why.message.as_bytes()])
@@ -193,6 +197,12 @@ impl Server {
         Self { service, token, transcript: Transcript::default() }
     }
 
+    /// For a client whose hello someone else has answered with this challenge.
+    pub fn challenged(mut self, nonce: Option<Nonce>) -> Self {
+        self.transcript.challenge = nonce;
+        self
+    }
+
     /// A client with a token would find this out alone, but only after it had been given a place.
     pub fn check_token_is_shared(&self, client_has_one: bool) -> Result<()> {
         if client_has_one && self.token.is_none() {
@@ -216,9 +226,12 @@ impl Server {
                     );
                 }
                 self.transcript.hello = message.to_vec();
+                if self.transcript.challenge.is_some() {
+                    return Ok(Step::Send(Vec::new()));
+                }
                 if token.is_some() {
                     let nonce = self.transcript.challenge.insert(random_bytes()?);
-                    return Ok(Step::Send(self.service.message(CHALLENGE, &[nonce])));
+                    return Ok(Step::Send(self.service.challenge(nonce)));
                 }
             }
             (PROOF, Some(token)) if self.transcript.challenge.is_some() => {

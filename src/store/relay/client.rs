@@ -5,9 +5,9 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::cutter::{Cut, Cutter};
-use super::rounds::{RoundName, Rounds};
-use crate::net::Output;
+use super::rounds::{Released, RoundName, Rounds};
 use crate::net::codec::{Reader, Writer};
+use crate::net::{Output, random_bytes};
 use crate::store::request::Reply;
 use crate::store::wire::native::requests::{self, Message};
 use crate::store::wire::native::{LENGTH_LEN, NO_ID, SERVICE, replies};
@@ -33,6 +33,7 @@ pub struct Client {
     pub silent_checks: u32,
     requests: Cutter,
     replies: Cutter,
+    has_spoken: bool,
     has_welcome: bool,
     /// The last of a reply that has come in part. A byte of it is a sign of life.
     kept_back: Bytes,
@@ -51,6 +52,7 @@ impl Client {
             silent_checks: 0,
             requests: Cutter::new(SMALL_REQUEST),
             replies: Cutter::new(SMALL_REPLY),
+            has_spoken: false,
             has_welcome: false,
             kept_back: Bytes::new(),
             passed: Vec::new(),
@@ -71,6 +73,13 @@ impl Client {
     pub fn hear_client(&mut self, mut input: Bytes, rounds: &mut Rounds, now: Instant) {
         self.silent_checks = 0;
         while let Some(cut) = self.requests.next(&mut input) {
+            if !std::mem::replace(&mut self.has_spoken, true)
+                && matches!(&cut, Cut::Start { bytes, .. } if bytes.starts_with(&SERVICE.magic))
+                && let Ok(nonce) = random_bytes()
+            {
+                self.to_client.raw(&SERVICE.challenge(&nonce));
+                rounds.released.push(Released::Challenge(self.stream, nonce));
+            }
             match (cut, self.job) {
                 (Cut::Start { bytes, is_whole }, Some(job)) => {
                     self.pass_on(job, bytes, is_whole, rounds, now)

@@ -59,7 +59,7 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// For the `ranks` of one node, in one attempt.
+    /// For the `ranks` of one node, in one attempt. The server must have a token.
     pub fn start(address: SocketAddr, node: u32, ranks: u32, attempt: u32) -> Result<Self> {
         let (listeners, address) = listen(&address.into(), &ServerOptions::default())?;
         let poller = Poller::new()?;
@@ -229,6 +229,9 @@ impl Relay {
         for released in std::mem::take(&mut self.rounds.released) {
             match released {
                 Released::Bytes(stream, bytes) => self.queue(stream, &bytes),
+                Released::Challenge(stream, it) => {
+                    self.streams.send(&Entry::Challenged(stream, it))
+                }
                 Released::Barrier(name, arrivals) => self.send_barrier(name, arrivals),
             }
         }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use crate::net::Nonce;
 use crate::net::codec::Reader;
 use crate::store::reduce::{Partial, Reduction};
 use crate::store::request::{Collective, Request, WHOLE_JOB};
@@ -29,6 +30,7 @@ pub struct RoundName {
 /// What is to go to the server.
 pub enum Released {
     Bytes(Stream, Bytes),
+    Challenge(Stream, Nonce),
     /// Of the whole job.
     Barrier(Bytes, Vec<Arrival>),
 }

@@ -12,7 +12,7 @@ use nix::poll::{PollFd, PollFlags};
 use super::rounds::RoundName;
 use super::*;
 use crate::net::stream::Blocking;
-use crate::net::{Output, handshake};
+use crate::net::{Output, Token, handshake};
 use crate::store::reduce::{Operation, Reduction, Type};
 use crate::store::request::{Claim, Collective, Reply, Request};
 use crate::store::wire::native::{replies, requests::Message};
@@ -24,6 +24,10 @@ use crate::{Kind, sys};
 const RANKS_ON_A_NODE: u32 = 3;
 const WORLD_SIZE: u32 = 3 * RANKS_ON_A_NODE;
 const SECOND: Duration = Duration::from_secs(1);
+
+fn token() -> Option<Token> {
+    Token::new("secret")
+}
 
 fn patient() -> Deadline {
     Deadline::after(SECOND * 60)
@@ -60,7 +64,11 @@ impl Cluster {
                 theirs[node as usize - 1].waker.set();
             }
         };
-        let options = ServerOptions { to_relays: Some(Arc::new(to_relays)), ..Default::default() };
+        let options = ServerOptions {
+            token: token(),
+            to_relays: Some(Arc::new(to_relays)),
+            ..Default::default()
+        };
         let server = Server::start("127.0.0.1:0", options).unwrap();
         let (mut addresses, mut threads) = (vec![server.address().to_owned()], Vec::new());
         for (node, (link, received)) in (1..).zip(links.iter().cloned().zip(receivers)) {
@@ -98,8 +106,13 @@ impl Cluster {
     }
 
     fn join(&self, rank: u32, heartbeat_timeout: Option<Duration>) -> Store {
-        let options =
-            StoreOptions { rank, world_size: WORLD_SIZE, heartbeat_timeout, ..Default::default() };
+        let options = StoreOptions {
+            rank,
+            world_size: WORLD_SIZE,
+            heartbeat_timeout,
+            token: token(),
+            ..Default::default()
+        };
         Store::connect(self.address_for(rank), &options, patient()).unwrap()
     }
 
@@ -108,7 +121,7 @@ impl Cluster {
         let socket = TcpStream::connect(self.address_for(rank)).unwrap();
         let claim = Claim { rank, world_size: WORLD_SIZE, heartbeat_timeout, ..Claim::default() };
         let link = Blocking { socket: socket.as_fd(), deadline: patient(), cancel: None };
-        handshake::Client::new(&SERVICE, None, &claim.encode()).unwrap().run(&link).unwrap();
+        handshake::Client::new(&SERVICE, token(), &claim.encode()).unwrap().run(&link).unwrap();
         socket
     }
 
@@ -143,6 +156,16 @@ fn sum(store: &Store, mine: u64, deadline: Deadline) -> Result<u64> {
     let reduction = Reduction::new(Operation::Sum, Type::Uint64, 1)?;
     let total = store.allreduce("sum", reduction, &mine.to_le_bytes(), deadline)?;
     Ok(u64::from_le_bytes(total[..].try_into().unwrap()))
+}
+
+#[test]
+fn the_server_checks_the_answer_to_a_relays_challenge() {
+    let cluster = Cluster::new();
+    for (token, reason) in [("guess", "wrong token"), ("", "needs a token")] {
+        let options = StoreOptions { token: Token::new(token), ..Default::default() };
+        let why = Store::connect(cluster.address_for(4), &options, patient()).err().unwrap();
+        assert!(why.kind == Kind::Refused && why.message.contains(reason), "{why}");
+    }
 }
 
 #[test]

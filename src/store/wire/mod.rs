@@ -61,7 +61,7 @@ pub trait Protocol: Send {
 /// `None` closes the connection. Only the native protocol can prove a token.
 pub fn detect(first_byte: u8, token: Option<&Token>) -> Option<Box<dyn Protocol>> {
     match first_byte {
-        native::FIRST_BYTE => Some(Box::new(native::Session::new(token.cloned()))),
+        native::FIRST_BYTE => Some(Box::new(native::Session::new(token.cloned(), None))),
         torch::FIRST_BYTE if token.is_none() => Some(Box::new(torch::Session::default())),
         torch::FIRST_BYTE => {
             log::info!("the store has a token, so it turned away what may be a PyTorch client");

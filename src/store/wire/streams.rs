@@ -11,8 +11,8 @@ use bytes::Bytes;
 
 use super::native::requests::{Message, take_list};
 use super::native::{put_duration, take_duration};
-use crate::net::Output;
 use crate::net::codec::{Reader, Writer};
+use crate::net::{Nonce, Output};
 use crate::store::request::{Collective, Request, WHOLE_JOB};
 use crate::{Result, bail};
 
@@ -31,6 +31,8 @@ const PIECES_COMPARED: usize = 8;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Entry {
     Open(Stream),
+    /// The relay has answered the hello that follows, to spare the server a round trip.
+    Challenged(Stream, Nonce),
     Data(Vec<Stream>, Bytes),
     Close(Stream),
     /// The stream's bytes are piling up unread, or no longer are.
@@ -75,6 +77,7 @@ mod tag {
     pub const CREDIT: u8 = 7;
     pub const BARRIER: u8 = 8;
     pub const PASSED: u8 = 9;
+    pub const CHALLENGED: u8 = 10;
 }
 
 /// One end, with no I/O. The streams' queues are its owner's.
@@ -122,6 +125,7 @@ impl Streams {
         let out = self.packet();
         match *entry {
             Entry::Open(stream) => out.u8(tag::OPEN).u32(stream),
+            Entry::Challenged(stream, nonce) => out.u8(tag::CHALLENGED).u32(stream).raw(&nonce),
             Entry::Data(ref streams, ref bytes) => {
                 let out = out.u8(tag::DATA).u32(streams.len() as u32);
                 let out = streams.iter().fold(out, |out, stream| out.u32(*stream));
@@ -202,6 +206,7 @@ impl Streams {
         while !f.0.is_empty() {
             match f.u8()? {
                 tag::OPEN => entries.push(Entry::Open(f.u32()?)),
+                tag::CHALLENGED => entries.push(Entry::Challenged(f.u32()?, f.array()?)),
                 tag::DATA => {
                     let streams = take_list(&mut f, Reader::u32)?;
                     entries.push(Entry::Data(streams, packet.slice_ref(f.blob()?)));

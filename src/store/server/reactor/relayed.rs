@@ -8,6 +8,7 @@ use bytes::Bytes;
 use super::Reactor;
 use crate::store::server::connection::{Connection, RelayId, Route};
 use crate::store::state::{Batch, BatchedArrival, ClientId};
+use crate::store::wire::native::Session;
 use crate::store::wire::streams::{Arrival, Entry, Stream, Streams};
 use crate::sys::clock::Instant;
 
@@ -68,6 +69,13 @@ impl Reactor {
                 self.relay(id)
                     .into_iter()
                     .for_each(|it| it.clients.extend(Some(stream).zip(client)));
+            }
+            Entry::Challenged(stream, nonce) => {
+                let session = Session::new(self.options.token.clone(), Some(nonce));
+                if let Some(connection) = client_of(self, stream).and_then(|it| self.connection(it))
+                {
+                    connection.protocol.get_or_insert(Box::new(session));
+                }
             }
             Entry::Data(streams, bytes) => {
                 for stream in streams {

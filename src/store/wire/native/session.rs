@@ -4,7 +4,7 @@ use super::requests::Message;
 use super::{LENGTH_LEN, NO_ID, SERVICE, frame_len, replies};
 use crate::net::codec::{Reader, Writer};
 use crate::net::handshake::{self, Step};
-use crate::net::{Output, Token};
+use crate::net::{Nonce, Output, Token};
 use crate::store::limits::{Limits, MAX_KEYS, max_payload};
 use crate::store::request::{Claim, Reply};
 use crate::store::wire::{Context, Flow, Protocol};
@@ -27,8 +27,10 @@ fn largest_frame(limits: &Limits) -> usize {
 }
 
 impl Session {
-    pub fn new(token: Option<Token>) -> Self {
-        Self { handshake: Some(Box::new(handshake::Server::new(&SERVICE, token))), skipping: 0 }
+    /// `challenge` is that which the client's relay has sent it.
+    pub fn new(token: Option<Token>, challenge: Option<Nonce>) -> Self {
+        let handshake = handshake::Server::new(&SERVICE, token).challenged(challenge);
+        Self { handshake: Some(Box::new(handshake)), skipping: 0 }
     }
 
     fn shake_hands(&mut self, input: &[u8], context: &mut Context<'_>) -> Result<Flow> {

@@ -156,7 +156,7 @@ proptest! {
     ) {
         let now = Instant::now();
         let mut state = State::new(Settings { world_size, supervised, ..Settings::default() });
-        let (client, mut session) = (state.connect(now), Session::new(None));
+        let (client, mut session) = (state.connect(now), Session::new(None, None));
         let greeting = Claim { world_size, ..Claim::default() }.encode();
         let hello = handshake::Client::new(&SERVICE, None, &greeting).unwrap();
         let output = &mut Output::default();
