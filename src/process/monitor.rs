@@ -31,6 +31,8 @@ const ORPHANS_KEPT: usize = 16384;
 #[derive(Default)]
 struct Global {
     monitor: Mutex<Weak<Monitor>>,
+    /// What the last monitor left at work. The next takes it over, so that there is one backlog.
+    lingering: Mutex<Weak<Core>>,
     /// The pid of each `Starting`. Locked while an orphan is reaped.
     starting: Mutex<Vec<Arc<AtomicI32>>>,
     /// The latest that were reaped, last.
@@ -153,17 +155,8 @@ impl Monitor {
         if let Some(monitor) = current.upgrade() {
             return Ok(monitor);
         }
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(Into::into);
-        let epoll =
-            epoll.and_then(|epoll| fd::above_stdio(epoll.0)).doing("creating an epoll set")?;
-        let core = Core {
-            epoll: Epoll(epoll),
-            wake: Event::new()?,
-            table: Mutex::default(),
-            forwarded: Condvar::default(),
-        };
-        core.listen(&core.wake, WAKE)?;
-        let monitor = Arc::new(Self(Arc::new(core)));
+        let lingering = std::mem::take(&mut *GLOBAL.get().lingering.lock()).upgrade();
+        let monitor = Arc::new(Self(lingering.map_or_else(Core::new, Ok)?));
         *current = Arc::downgrade(&monitor);
         Ok(monitor)
     }
@@ -173,14 +166,31 @@ impl Drop for Monitor {
     /// The thread stays on for output that is still waiting, or a child that SIGKILL has not ended.
     fn drop(&mut self) {
         let mut table = self.0.table.lock();
-        let ending = table.is_idle() && !IS_MONITOR_THREAD.get();
-        let thread = table.thread.take().filter(|_| ending);
+        if !table.is_idle() {
+            *GLOBAL.get().lingering.lock() = Arc::downgrade(&self.0);
+            return;
+        }
+        let thread = table.thread.take().filter(|_| !IS_MONITOR_THREAD.get());
         drop(table);
         thread.into_iter().for_each(Thread::join);
     }
 }
 
 impl Core {
+    fn new() -> Result<Arc<Self>> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(Into::into);
+        let epoll =
+            epoll.and_then(|epoll| fd::above_stdio(epoll.0)).doing("creating an epoll set")?;
+        let core = Self {
+            epoll: Epoll(epoll),
+            wake: Event::new()?,
+            table: Mutex::default(),
+            forwarded: Condvar::default(),
+        };
+        core.listen(&core.wake, WAKE)?;
+        Ok(Arc::new(core))
+    }
+
     fn listen(&self, fd: impl AsFd, token: u64) -> Result<()> {
         self.epoll
             .add(fd, EpollEvent::new(EpollFlags::EPOLLIN, token))

@@ -107,6 +107,21 @@ TEST(a_stalled_stderr_hides_no_exit_and_loses_nothing) {
   pcoord_process_destroy(quiet);
 }
 
+TEST(children_that_have_ended_share_16_mib_for_a_stalled_stderr) {
+  enum { KEPT = 16 << 20, SLACK = 256 << 10 };
+  int errors = capture(STDERR_FILENO);
+  int descriptors = open_descriptor_count();
+  for (int i = 0; i < 300; i++) run(shell("head -c 60000 /dev/zero >&2"), PCOORD_OK);
+  int kept_open = open_descriptor_count() - descriptors;
+  static char bytes[2 * KEPT];
+  ssize_t total = 0;
+  while (total < KEPT) total += read(errors, bytes + total, KEPT - total);
+  spawn(shell("printf . >&2"));
+  while (bytes[total - 1] != '.') total += read(errors, bytes + total, SLACK);
+  restore_stderr();
+  CHECK(total < KEPT + SLACK && kept_open < 10);
+}
+
 TEST(a_broken_stderr_raises_no_sigpipe) {
   signal(SIGPIPE, SIG_DFL);
   close(capture(STDERR_FILENO));
