@@ -156,7 +156,8 @@ mod tests {
         for list in ["", " ,", "n[3-1]", "n[a-c]", "n[1-5:2]", "n[]", "n[1-2", "n]", "n[[1]]"] {
             assert_eq!(expand(list).unwrap_err().kind, Kind::Invalid, "{list}");
         }
-        for list in ["n[0-18446744073709551615]", "a[1-999]b[1-999]"] {
+        assert_eq!(expand("n[1-131072]").unwrap()[MOST_HOSTS - 1], "n131072");
+        for list in ["n[0-131072]", "n[0-18446744073709551615]", "a[1-999]b[1-999]"] {
             assert_eq!(expand(list).unwrap_err().kind, Kind::Limit, "{list}");
         }
     }

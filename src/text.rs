@@ -100,5 +100,6 @@ mod tests {
         assert_eq!(numbered("rank", [3]), "rank 3");
         assert_eq!(numbered("rank", [0, 1, 2, 5, 7, 8]), "ranks 0-2, 5, 7-8");
         assert_eq!(numbered("node", []), "no node");
+        assert!(numbered("rank", (0..33).map(|run| 2 * run)).ends_with("60, 62 and 1 more"));
     }
 }

@@ -196,7 +196,7 @@ mod tests {
             inbox.add_notice(Event::notice(EventKind::Left, 1, "", serial));
         }
         let kept: Vec<_> = std::iter::from_fn(|| inbox.take()).map(|event| event.missed).collect();
-        assert!(kept.len() <= MOST_NOTICES);
+        assert!((MOST_NOTICES / 2..=MOST_NOTICES).contains(&kept.len()));
         assert!(kept.into_iter().eq(inbox.forgotten..count));
     }
 }

@@ -22,7 +22,16 @@ fn values_are_bytes_of_any_length() {
             assert_eq!(reader.get(key, soon()).unwrap(), value);
             assert_eq!(reader.try_get(key, soon()).unwrap().unwrap(), value);
         }
-        assert_fails(writer.set([b'k'; 8193], b"", soon()), Kind::Limit, "8193 bytes");
+    }
+}
+
+#[test]
+fn the_longest_key_holds_8_mib() {
+    for (site, longest) in Site::and_torch().into_iter().zip([8192, 8191]) {
+        let (store, key, value) = (site.keys_only(), vec![b'k'; longest + 1], vec![7; 8 << 20]);
+        store.set(&key[1..], &value, soon()).unwrap();
+        assert!(store.get(&key[1..], soon()).unwrap() == value);
+        assert_fails(store.set(&key, b"", soon()), Kind::Limit, &format!("{} bytes", key.len()));
     }
 }
 

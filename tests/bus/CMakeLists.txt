@@ -1,5 +1,8 @@
 pcoord_cases(bus SOURCES delivery.c handlers.c peers.c ranks.c VARIANTS local tcp)
 pcoord_cases(bus_options SOURCES options.c)
+pcoord_cases(bus_sizes SOURCES sizes.c)
+set_tests_properties(bus_sizes.an_event_has_1_gib bus_sizes.a_queue_has_1_gib
+                     PROPERTIES RESOURCE_LOCK memory)
 pcoord_cases(bus_outages SOURCES outages.c proxy.c VARIANTS tcp)
 
 pcoord_example(bus_exchange.c)

@@ -1,4 +1,7 @@
 pcoord_cases(channel SOURCES support.c turns.c endings.c waiting.c VARIANTS shm tcp)
+set_tests_properties(channel.a_message_has_1_gib_under_a_limit_of_16.shm
+                     channel.a_message_has_1_gib_under_a_limit_of_16.tcp
+                     PROPERTIES RESOURCE_LOCK memory)
 pcoord_cases(channel_transport SOURCES support.c addresses.c faulty_peers.c)
 set_tests_properties(channel_transport.another_user_is_refused PROPERTIES SKIP_RETURN_CODE 77)
 

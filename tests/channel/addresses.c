@@ -28,6 +28,16 @@ TEST(a_taken_name_is_in_use) {
   pcoord_channel_destroy(first);
 }
 
+TEST(a_name_has_64_bytes) {
+  char address[128];
+  pcoord_channel_t *trainer;
+  snprintf(address, sizeof address, "shm://%065d", getpid());
+  CHECK_ERROR(pcoord_channel_listen(address, NULL, &trainer), PCOORD_ERR_INVALID, "up to 64");
+  snprintf(address, sizeof address, "shm://%064d", getpid());
+  CHECK_OK(pcoord_channel_listen(address, NULL, &trainer));
+  close_pair((pair_t){trainer, open_simulator(trainer, NULL)});
+}
+
 TEST(bad_arguments_are_named) {
   pcoord_channel_t *channel;
   CHECK_ERROR(pcoord_channel_listen(NULL, NULL, &channel), PCOORD_ERR_INVALID, "address");

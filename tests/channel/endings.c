@@ -211,14 +211,17 @@ TEST(watching_a_replacement_forgets_the_one_that_was_killed) {
 
 TEST(simulators_that_came_and_went_are_heard_in_order) {
   pcoord_channel_t *trainer = open_trainer(NULL);
-  const char *const texts[] = {"a", "b", "c"};
-  for (int i = 0; i < 3; i++) {
-    pcoord_channel_t *simulator = open_simulator(trainer, NULL);
-    CHECK_OK(send_text(simulator, texts[i]));
+  pcoord_channel_t *simulator;
+  for (int i = 0; i < 16; i++) {
+    simulator = open_simulator(trainer, NULL);
+    CHECK_OK(send_text(simulator, (char[]){'a' + i, 0}));
     pcoord_channel_destroy(simulator);
   }
-  for (int i = 0; i < 3; i++) {
-    expect_text(trainer, texts[i]);
+  CHECK_ERROR(
+      pcoord_channel_connect(pcoord_channel_address(trainer), NULL, PATIENCE_MS, &simulator),
+      PCOORD_ERR_REFUSED, "yet to hear 16");
+  for (int i = 0; i < 16; i++) {
+    expect_text(trainer, (char[]){'a' + i, 0});
     CHECK_STATUS(receive(trainer, PATIENCE_MS), PCOORD_DONE);
   }
   pcoord_channel_destroy(trainer);

@@ -55,6 +55,15 @@ TEST(strangers_do_not_keep_the_simulator_out) {
   close_pair((pair_t){trainer, simulator});
 }
 
+TEST(a_channel_keeps_the_latest_32_handshakes) {
+  pcoord_channel_t *trainer = listen_on_loopback();
+  int silent[33];
+  for (int i = 0; i < 33; i++) silent[i] = dial(trainer);
+  CHECK_EQ(read(silent[0], &(char){0}, 1), 0);
+  CHECK_EQ(say_hello(silent[1], 1), WELCOME);
+  pcoord_channel_destroy(trainer);
+}
+
 TEST(a_bad_frame_ends_only_that_session) {
   pcoord_channel_t *trainer = listen_on_loopback();
   const unsigned char frames[][9] = {{1, 0, 0, 0, 0, 0, 0, 0, 0x7f}, {77}};

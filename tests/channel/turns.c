@@ -1,4 +1,5 @@
 // Messages, turns and limits.
+#include <pthread.h>
 #include <signal.h>
 
 #include "support.h"
@@ -33,6 +34,30 @@ TEST(messages_of_every_size_make_the_round_trip) {
   pcoord_process_destroy(simulator);
   pcoord_channel_destroy(trainer);
   free(bytes);
+}
+
+static void *send_1_gib(void *channel) {
+  char *bytes = calloc(1024, MIB);
+  bytes[1024 * MIB - 1] = 'z';
+  CHECK_OK(pcoord_channel_send(channel, bytes, 1024 * MIB, PATIENCE_MS));
+  return NULL;
+}
+
+TEST(a_message_has_1_gib_under_a_limit_of_16) {
+  pcoord_channel_options_t options = PCOORD_OPTIONS(pcoord_channel_options_t);
+  pcoord_channel_t *refused;
+  options.max_message = ((size_t)16 << 30) + 1;
+  CHECK_ERROR(pcoord_channel_listen("shm://", &options, &refused), PCOORD_ERR_LIMIT, "max_message");
+  options.max_message--;
+  pair_t pair = open_pair(&options);
+  pthread_t thread;
+  pthread_create(&thread, NULL, send_1_gib, pair.simulator);
+  const void *data;
+  size_t len;
+  CHECK_OK(pcoord_channel_recv(pair.trainer, PATIENCE_MS, &data, &len));
+  CHECK(len == 1024 * MIB && ((const char *)data)[len - 1] == 'z');
+  pthread_join(thread, NULL);
+  close_pair(pair);
 }
 
 TEST(no_wake_up_is_lost) {
@@ -152,6 +177,18 @@ TEST(a_frozen_peer_cannot_hold_a_large_send) {
   pcoord_channel_destroy(trainer);
   pcoord_process_destroy(simulator);
   free(bytes);
+}
+
+TEST(a_channel_takes_2_or_3_descriptors_and_listeners_share_4) {
+  int before = open_descriptor_count();
+  pair_t pair = open_pair(NULL);
+  CHECK_OK(send_text(pair.simulator, "here"));
+  expect_text(pair.trainer, "here");
+  // This waits for the thread that accepts to finish its turn.
+  pcoord_channel_t *lonely = open_trainer(NULL);
+  CHECK_EQ(open_descriptor_count() - before, 2 + 3 + 2 + 4);
+  pcoord_channel_destroy(lonely);
+  close_pair(pair);
 }
 
 TEST(nothing_is_left_open) {

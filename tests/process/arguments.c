@@ -1,6 +1,7 @@
 // What spawn is given, and the ways in which a child fails to start.
 #include <errno.h>
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -131,4 +132,17 @@ TEST(a_program_is_found_on_the_childs_path_and_from_its_cwd) {
   options = program("./where", NULL);
   options.cwd = "tools";
   CHECK_CONTAINS(output_of(options), "/tools\n");
+}
+
+TEST(an_argument_has_128_kib_and_all_a_quarter_of_the_stack) {
+  static char longest[(128 << 10) + 1];
+  memset(longest, 'x', 128 << 10);
+  refused(program("true", longest), PCOORD_ERR_LIMIT, "too long");
+  CHECK_EQ(setrlimit(RLIMIT_STACK, &(struct rlimit){2 << 20, 2 << 20}), 0);
+  const char *fits = longest + 1, *argv[] = {"true", fits, fits, fits, fits, NULL};
+  pcoord_spawn_options_t options = program("true", NULL);
+  options.argv = argv;
+  refused(options, PCOORD_ERR_LIMIT, "too long");
+  argv[4] = longest + (32 << 10);
+  run(options, PCOORD_OK);
 }

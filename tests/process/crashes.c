@@ -90,7 +90,7 @@ TEST(a_stack_overflow_names_the_function_that_recursed) {
   CHECK_EQ(setrlimit(RLIMIT_STACK, &limit), 0);
   const char *stack = stack_of(worker(&overflow), SIGSEGV);
   CHECK_CONTAINS(stack, " recurse");
-  CHECK_CONTAINS(stack, "stack overflow");
+  CHECK_CONTAINS(stack, "deeper than 128 frames: a stack overflow");
   CHECK(strlen(stack) < 2000);
 }
 

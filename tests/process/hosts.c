@@ -115,6 +115,14 @@ TEST(closed_standard_streams_stay_closed_and_a_file_in_their_place_is_not_writte
   pcoord_process_destroy(waiting);
 }
 
+TEST(a_child_takes_5_descriptors_and_all_share_2) {
+  int before = open_descriptor_count();
+  for (int count = 1; count <= 3; count++) {
+    spawn(program("sleep", "1000"));
+    CHECK_EQ(open_descriptor_count() - before, 2 + 5 * count);
+  }
+}
+
 TEST(running_out_of_descriptors_is_an_error_that_leaks_nothing) {
   int descriptors = open_descriptor_count(), refusals = 0;
   struct rlimit limit;

@@ -36,6 +36,29 @@ TEST(a_worker_turns_input_into_output) {
   CHECK(!how->output);
 }
 
+TEST(by_default_an_output_has_64_mib) {
+  static char input[(64 << 20) + 1];
+  input[0] = 1;
+  pcoord_spawn_options_t options = worker(&reverse);
+  options.input = input;
+  options.input_len = sizeof input;
+  CHECK_CONTAINS(run(options, PCOORD_ERR_FAILED)->message, "max_output is 67108864");
+  options.input_len--;
+  const pcoord_exit_t *how = run(options, PCOORD_OK);
+  CHECK(how->output_len == 64 << 20 && ((const char *)how->output)[how->output_len - 1] == 1);
+}
+
+static char longest_name[257];
+static const pcoord_worker_t long_named = {sizeof long_named, longest_name, reverse_run, NULL,
+                                           NULL};
+
+BEFORE_MAIN(register_long_named) {
+  memset(longest_name, 'n', 256);
+  CHECK_OK(pcoord_register(&long_named));
+}
+
+TEST(a_name_has_256_bytes) { run(worker(&long_named), PCOORD_OK); }
+
 WORKER(returner) { return atoi(task->input); }
 
 TEST(what_a_worker_returns_is_its_exit_code_and_never_wraps_to_success) {

@@ -37,6 +37,10 @@ export PCOORD_STORE
 fails "needs a token" keys
 PCOORD_TOKEN=other fails "wrong token" keys
 same "$(pcoord keys --token-file token)" ""
+printf %-4096s secret >longest
+pcoord keys --token-file longest
+echo >>longest
+fails "4096 bytes" keys --token-file longest
 for saved in '\xef\xbb\xbfsecret\r\n' 'secret \n \n' secret; do
   printf %b "$saved" >edited
   pcoord keys --token-file edited

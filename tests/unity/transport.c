@@ -139,6 +139,14 @@ static int thread_count(void) {
   return count;
 }
 
+TEST(a_listener_takes_3_descriptors_and_so_does_the_thread) {
+  int before = open_descriptor_count();
+  for (int count = 1; count <= 2; count++) {
+    listen_for_unity(0);
+    CHECK_EQ(open_descriptor_count() - before, 3 + 3 * count);
+  }
+}
+
 TEST(one_thread_serves_all_simulators) {
   enum { COUNT = 16 };
   int before = thread_count();

@@ -217,3 +217,19 @@ impl Behavior {
         (0..self.acting).map(action).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_has_268_million_values() {
+        let mut behavior = Behavior { mask_size: 1 << 27, ..Behavior::default() };
+        let mut room = MOST_VALUES_IN_A_STEP;
+        behavior.read(&[Agent::default(), Agent::default()], Layout::default(), &mut room).unwrap();
+        assert_eq!(behavior.masks.len(), 1 << 28);
+        behavior.mask_size = 1;
+        let refusal = behavior.read(&[Agent::default()], Layout::default(), &mut room).unwrap_err();
+        assert_eq!(refusal.kind, Kind::Limit);
+    }
+}

@@ -84,6 +84,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_step_has_3_mib_of_records() {
+        let (mut records, payload) = (Vec::new(), vec![7; (3 << 20) - RECORD_HEADER_LEN + 1]);
+        assert_eq!(append(&mut records, ENGINE_SETTINGS, &payload).unwrap_err().kind, Kind::Limit);
+        append(&mut records, ENGINE_SETTINGS, &payload[1..]).unwrap();
+        assert!(parse(&records.into()).unwrap()[0].payload == payload[1..]);
+    }
+
+    #[test]
     fn records_round_trip_and_a_cut_one_is_refused() {
         let channel = parse_uuid("A1D8F7B7-cec8-50f9-b78b-d3e165a78520").unwrap();
         assert_eq!(channel.to_string(), "a1d8f7b7-cec8-50f9-b78b-d3e165a78520");

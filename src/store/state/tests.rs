@@ -6,7 +6,7 @@ use super::scans::SLICE;
 use super::{Action, ClientId, Settings, State};
 use crate::store::census::{Entry, Summary};
 use crate::store::change::{Change, ChangeKind};
-use crate::store::limits::{Limits, MAX_PARKED, MAX_WATCHES};
+use crate::store::limits::{Limits, MAX_PARKED, MAX_WATCHES, MAX_WORLD_SIZE};
 use crate::store::reduce::{Operation, Partial, Reduction, Type};
 use crate::store::request::{Claim, Collective, Reply, Request, WHOLE_JOB, group_prefix};
 use crate::store::status::{EventKind, Interest, JobStatus, MemberState, Verdict};
@@ -496,6 +496,36 @@ fn watches_share_one_backlog_and_are_bounded_in_number() {
     rig.park(client, &Request::Changes { watch: 0 });
     rig.call(client, &Request::Unwatch { watch: 0 });
     assert!(matches!(&rig.answers()[..], [(_, Err(error))] if error.kind == Kind::Closed));
+}
+
+#[test]
+fn by_default_a_backlog_has_32_mib() {
+    let mut rig = Rig::new(0, Settings::default());
+    let (client, value) = (rig.launcher, &vec![0; (1 << 20) - 128 - 1]);
+    rig.watch(client, 0, b"k");
+    for (writes, kept) in [(32, 32), (33, 1)] {
+        (0..writes).for_each(|_| _ = rig.call(client, &Request::Set { key: b"k", value }));
+        let changes = rig.changes(client, 0);
+        assert_eq!((changes.len(), changes[0] == Change::MISSED), (kept, writes > kept));
+    }
+}
+
+#[test]
+fn a_status_lists_fewer_rounds_of_a_larger_job() {
+    let mut rig = Rig::new(MAX_WORLD_SIZE / 4, Settings::default());
+    let (client, collective) = (rig.join(0), Collective::Barrier);
+    for name in b"abcde".chunks(1) {
+        rig.park(client, &Request::Arrive { group: WHOLE_JOB, name, collective, data: b"" });
+    }
+    assert_eq!(rig.state.outline(0).rounds.len(), 4);
+}
+
+#[test]
+fn the_reason_for_an_abort_is_cut_at_4_kib() {
+    let mut rig = Rig::new(1, Settings::default());
+    let client = rig.join(0);
+    rig.call(client, &Request::Abort { code: 1, message: &"#".repeat(4097) });
+    assert_eq!(rig.refused(client, &BARRIER).message.matches('#').count(), 4096);
 }
 
 #[test]
