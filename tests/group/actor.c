@@ -106,6 +106,12 @@ static void set_to_life(const char *key) {
   must(pcoord_store_set(store(), key, value, (size_t)len, TIMEOUT_MS));
 }
 
+static void upload(size_t len) {
+  void *value = calloc(len, 1);
+  must(pcoord_store_set(store(), "large", value, len, TIMEOUT_MS));
+  free(value);
+}
+
 // Listens for a simulator, which dies with no goodbye.
 static void lose_simulator(void) {
   pcoord_channel_t *channel;
@@ -151,6 +157,7 @@ static void act(const char *verb, const char *text) {
   ON("lose-simulator") lose_simulator();
   ON("lose-own-store") lose_own_store();
   ON("set") set_to_life(text);
+  ON("upload") upload((size_t)number << 20);
   ON("get") print_value(text, TIMEOUT_MS);
   ON("peek") print_value(text, 0);
   ON("steps") take_steps(number);

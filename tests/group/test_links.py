@@ -1,7 +1,9 @@
 """A node whose connection to node 0 goes through a proxy, which breaks it."""
 
 import contextlib
+import os
 import select
+import signal
 import socket
 import struct
 import threading
@@ -35,8 +37,9 @@ class Proxy:
                 select.select(watched, [], [], 0.01)
 
     def accept(self):
-        near = self.listener.accept()[0]
-        far = socket.create_connection(("127.0.0.1", self.target), PATIENCE)
+        with self.listener.accept()[0] as caller:
+            far = socket.create_connection(("127.0.0.1", self.target), PATIENCE)
+            near = caller.dup()
         self.peers |= {near: far, far: near}
         self.calls += 1
 
@@ -112,6 +115,21 @@ class Links(NodesTest):
         for node, other in zip(nodes, (1, 0), strict=True):
             self.assertEqual(node.ends_with(1).cause["node"], other)
             self.assertIn(f"node {other} (host", node.report["ranks"][1 - other]["message"])
+
+    def test_a_launcher_that_was_frozen_names_itself_though_it_was_never_told(self):
+        for victim in (0, 1):
+            nodes = self.pair("--node-timeout", "2s", *actor("pid hang"))
+            pids = [node.pids(1)[rank] for rank, node in enumerate(nodes)]
+            supervisor = nodes[victim].supervisor(pids[victim])
+            os.kill(supervisor, signal.SIGSTOP)
+            try:
+                self.proxy.answers_to_drop = 1 << 30
+                self.proxy.cut()
+                self.assertEqual(nodes[1 - victim].ends_with(1).cause["node"], victim)
+            finally:
+                os.kill(supervisor, signal.SIGCONT)
+            self.assertEqual(nodes[victim].ends_with(1).cause["node"], victim)
+            self.proxy.answers_to_drop = 0
 
     def test_a_launcher_that_is_started_again_takes_its_place_in_the_meeting(self):
         first = self.node(0, "true", of=3)

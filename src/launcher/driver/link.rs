@@ -6,8 +6,9 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use bytes::Bytes;
+use nix::poll::PollFlags;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::launcher::clock::now;
 use crate::launcher::machines::Moment;
@@ -17,9 +18,10 @@ use crate::net::Output;
 use crate::net::codec::{Reader, Writer};
 use crate::net::framing::{Frame, Framing, Input, Length};
 use crate::net::handshake::Service;
+use crate::net::stream::wait_ready;
 use crate::store::wire::streams::Packet;
 use crate::text::malformed;
-use crate::{Kind, Result, bail};
+use crate::{Deadline, Kind, Result, bail};
 
 pub static SERVICE: Service = Service { magic: *b"PCLN", version: 2, name: "launcher" };
 
@@ -128,6 +130,19 @@ impl Link {
             self.was_reset |= cause.kind() != std::io::ErrorKind::BrokenPipe;
         }
         !self.output.is_empty()
+    }
+
+    /// Sends what is left, until the peer hangs up. A close would drop that at the peer's next byte.
+    pub fn await_end(&mut self, until: Deadline) {
+        while !until.expired() {
+            let room = if self.flush() { PollFlags::POLLOUT } else { PollFlags::empty() };
+            let is_ready = |it| wait_ready(it, PollFlags::POLLIN | room, until, None).is_ok();
+            if !self.stream.as_ref().is_some_and(is_ready)
+                || self.read::<IgnoredAny>(&mut Vec::new()) != Ok(true)
+            {
+                break;
+            }
+        }
     }
 
     /// What has come. It reads only so much, so that a busy peer delays no heartbeat.

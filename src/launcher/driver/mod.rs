@@ -186,7 +186,9 @@ impl<'a> Driver<'a> {
                 Action::Agent(A::LoseStore(why)) => {
                     self.store.lose_server(&Kind::PeerLost.error(why))
                 }
-                Action::Agent(A::Close) => self.network.close(COORDINATOR),
+                Action::Agent(A::Close { is_node_zero_there }) => {
+                    self.network.hang_up(is_node_zero_there)
+                }
                 Action::Agent(A::Prepare(plan)) => self.start_executor(plan)?,
                 Action::Agent(A::Ranks(mut command)) => {
                     if let agent::RankCommand::Order(RankOrder::StartAll(attempt)) = &mut command {

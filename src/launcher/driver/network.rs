@@ -30,6 +30,9 @@ const MAILBOX: u64 = COORDINATOR - 1;
 const ACCEPTOR: u64 = COORDINATOR - 2;
 const RELAY: u64 = COORDINATOR - 3;
 
+/// How long an agent that is done waits for its goodbye to arrive.
+const PARTING_TIME: Duration = Duration::from_secs(2);
+
 pub enum News {
     Event(Event),
     Packet(ConnectionId, Bytes),
@@ -47,6 +50,8 @@ pub struct Network {
     /// Those that wait for the coordinator's answer.
     callers: HashMap<ConnectionId, Box<Caller>>,
     links: HashMap<ConnectionId, Link>,
+    /// An agent's, after its goodbye.
+    parting: Option<Link>,
     /// Links that may have something to send.
     dirty: Vec<ConnectionId>,
     /// It starts as that of the agent in this process.
@@ -69,6 +74,7 @@ impl Network {
             poller,
             callers: HashMap::new(),
             links: HashMap::new(),
+            parting: None,
             dirty: Vec::new(),
             last_id: 0,
             ends: None,
@@ -238,13 +244,18 @@ impl Network {
         }
     }
 
-    pub fn close(&mut self, id: ConnectionId) {
+    pub fn close(&mut self, id: ConnectionId) -> Option<Link> {
         self.send(id, Outgoing::goodbye());
         self.flush(id);
-        self.links.remove(&id).and_then(|link| link.stream).inspect(|it| self.poller.remove(it));
-        if id == COORDINATOR {
-            self.cancel.iter().for_each(|cancel| cancel.set());
-        }
+        let link = self.links.remove(&id)?;
+        link.stream.iter().for_each(|it| self.poller.remove(it));
+        Some(link)
+    }
+
+    /// Ends an agent's link, and its calls.
+    pub fn hang_up(&mut self, is_node_zero_there: bool) {
+        self.parting = self.close(COORDINATOR).filter(|_| is_node_zero_there);
+        self.cancel.iter().for_each(|cancel| cancel.set());
     }
 }
 
@@ -254,8 +265,10 @@ fn outcome<M>(failure: Option<String>) -> Incoming<M> {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        let ids: Vec<_> = self.links.keys().copied().chain([COORDINATOR]).collect();
-        ids.into_iter().for_each(|id| self.close(id));
+        self.parting.iter_mut().for_each(|link| link.await_end(Deadline::after(PARTING_TIME)));
+        self.hang_up(false);
+        let ids: Vec<_> = self.links.keys().copied().collect();
+        ids.into_iter().for_each(|id| drop(self.close(id)));
     }
 }
 

@@ -11,6 +11,7 @@ use super::peer::Peer;
 use super::policy::{self, Loss, Policy};
 use super::settings::Settings;
 use super::timers::JoinWait;
+use crate::launcher::layout::Layout;
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
 use crate::text::printable;
@@ -48,7 +49,10 @@ pub enum Action {
     Send(Note),
     /// Call node 0 again until the link has a new connection or is closed. With node 0's timeout.
     Redial(Duration),
-    Close,
+    /// If node 0 is there, it hangs up in turn.
+    Close {
+        is_node_zero_there: bool,
+    },
     /// For the ranks' store.
     LoseStore(String),
     /// It comes once, before any command for the ranks.
@@ -87,6 +91,7 @@ pub struct Agent {
     settings: Settings,
     phase: Phase,
     plan: Option<Plan>,
+    whole_layout: Option<Layout>,
     /// The ranks that are not running, with how they ended.
     idle: BTreeMap<u32, Ending>,
     interrupted: Option<i32>,
@@ -102,6 +107,7 @@ impl Agent {
             },
             settings,
             plan: None,
+            whole_layout: None,
             idle: BTreeMap::new(),
             interrupted: None,
             actions: VecDeque::new(),
@@ -243,6 +249,7 @@ impl Agent {
     fn obey(&mut self, order: Order, now: Moment) {
         match (order, &self.plan) {
             (Order::Heartbeat, _) => {}
+            (Order::Layout(layout), _) => self.whole_layout = Some(layout),
             (Order::Plan(plan), None) => self.take_plan(plan, now),
             (Order::Ranks(order), Some(_)) if self.is_possible(order) => self.command(order),
             (Order::Announce(text), _) => self.actions.push_back(Action::Announce(printable(text))),
@@ -258,7 +265,8 @@ impl Agent {
         }
     }
 
-    fn take_plan(&mut self, plan: Plan, now: Moment) {
+    fn take_plan(&mut self, mut plan: Plan, now: Moment) {
+        plan.layout = self.whole_layout.take().unwrap_or(plan.layout);
         if !plan.layout.is_in_order() || plan.ranks().len() != self.settings.greeting.ranks as usize
         {
             return self.lose_coordinator("it sent a plan that does not fit this node".into(), now);
@@ -300,8 +308,9 @@ impl Agent {
 
     fn lose_coordinator(&mut self, why: String, now: Moment) {
         match (&self.phase, &self.plan) {
-            (Phase::Connected { coordinator, .. }, Some(_)) => {
-                self.go_alone(0, why, coordinator.last_heard, now)
+            (Phase::Connected { coordinator, .. }, Some(plan)) => {
+                let (culprit, why) = coordinator.own_fault().map_or((0, why), |it| (plan.node, it));
+                self.go_alone(culprit, why, coordinator.last_heard, now)
             }
             _ => self.finish(Report::of_launcher(format!(
                 "node 0 at {} was lost before the job began: {why}",
@@ -317,7 +326,7 @@ impl Agent {
         let summary = loss.summary(&plan.layout);
         let policy = Policy::alone(plan.layout.clone(), plan.node, loss, now);
         self.phase = Phase::Alone(Box::new(policy));
-        self.actions.push_back(Action::Close);
+        self.actions.push_back(Action::Close { is_node_zero_there: false });
         self.decide_alone(now);
         self.actions.push_back(Action::LoseStore(summary));
         if let Some(signal) = self.interrupted {
@@ -347,7 +356,7 @@ impl Agent {
         match self.phase {
             Phase::Finishing(_) | Phase::Finished(_) => return,
             Phase::Connecting { .. } | Phase::Connected { .. } => {
-                self.actions.push_back(Action::Close)
+                self.actions.push_back(Action::Close { is_node_zero_there: self.plan.is_some() })
             }
             Phase::Alone(_) => {}
         }

@@ -48,6 +48,8 @@ pub struct Welcome {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     Heartbeat,
+    /// Of all nodes. It comes before the plan, to a node that writes a report.
+    Layout(Layout),
     Plan(Plan),
     Ranks(RankOrder),
     Announce(String),

@@ -86,7 +86,7 @@ impl Node {
                 Some(agent::Action::Send(note)) => {
                     coordinator.handle(arrived(Incoming::Message(note, now)), now)
                 }
-                Some(agent::Action::Close) => {
+                Some(agent::Action::Close { .. }) => {
                     coordinator.handle(arrived(Incoming::Closed("it has ended".into())), now)
                 }
                 Some(action) => return Some(Action::Agent(action)),

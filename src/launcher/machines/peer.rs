@@ -22,6 +22,9 @@ pub struct Peer {
     /// When it is lost, if its connection was closed in good order.
     pub lost_at: Option<Moment>,
     pub last_heard: Moment,
+    looked_at: Moment,
+    /// When this process last ran again after a pause beyond the timeout.
+    woke_at: Option<Moment>,
     /// Our clock minus the peer's in ns, and the peer's reading at the time. It is the least seen,
     /// since a message is only ever late.
     lead: Option<(i128, Moment)>,
@@ -34,11 +37,21 @@ impl Peer {
             silence.interval = pace.heartbeat;
             silence
         });
-        Self { pace, silence, broken: None, lost_at: None, last_heard: now, lead: None }
+        Self {
+            pace,
+            silence,
+            broken: None,
+            lost_at: None,
+            last_heard: now,
+            looked_at: now,
+            woke_at: None,
+            lead: None,
+        }
     }
 
     /// The error says why the peer is lost.
     pub fn receive<M>(&mut self, incoming: Incoming<M>, now: Moment) -> Result<Option<M>, String> {
+        self.note_time(now);
         let message = match incoming {
             Incoming::Closed(why) => return Err(why),
             Incoming::Broken { why, was_closed } => {
@@ -65,6 +78,7 @@ impl Peer {
 
     /// Call it with each heartbeat that is sent, and at `lost_at`. The error says why the peer is lost.
     pub fn check(&mut self, now: Moment) -> Result<(), String> {
+        self.note_time(now);
         let is_silent = self.silence.as_mut().is_some_and(|silence| silence.has_expired(now));
         let silence = || {
             format!(
@@ -80,6 +94,19 @@ impl Peer {
             _ if is_silent => Err(silence()),
             _ => Ok(()),
         }
+    }
+
+    fn note_time(&mut self, now: Moment) {
+        let gap = now.saturating_sub(std::mem::replace(&mut self.looked_at, now));
+        if self.pace.is_some_and(|pace| gap > pace.timeout) {
+            self.woke_at = Some(now);
+        }
+    }
+
+    /// Why a lost peer must have given us up, though its last words did not get through.
+    pub fn own_fault(&self) -> Option<String> {
+        self.woke_at.filter(|at| self.broken.is_some() && self.last_sent() < *at)?;
+        Some(format!("its launcher did not run for over {}", show_duration(self.pace?.timeout)))
     }
 
     /// Whether it has missed a heartbeat, by the latest `check`.

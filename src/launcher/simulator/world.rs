@@ -272,7 +272,7 @@ impl World {
                 self.send(node, UP, Payload::Note(Incoming::Message(note, now)))
             }
             Action::Agent(A::Redial(_)) => self.after(Duration::ZERO, node, Step::Call),
-            Action::Agent(A::Close) => self.hang_up(node, true),
+            Action::Agent(A::Close { .. }) => self.hang_up(node, true),
             Action::Agent(A::Prepare(plan)) => {
                 self.hosts[node].has_plan = true;
                 assert_eq!(

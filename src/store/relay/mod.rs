@@ -163,8 +163,9 @@ impl Relay {
             let Some(Connection { client, .. }) = self.connections.get_mut(&stream) else {
                 continue;
             };
-            // While it is not read from, its heartbeats and pings are not either.
-            if client.takes_requests() {
+            // While it is not read from, its heartbeats and pings are not either. Then only
+            // replies that it leaves unread count against it.
+            if client.takes_requests() || !client.to_client.is_empty() {
                 client.silent_checks += 1;
             } else {
                 client.show_life();
@@ -248,9 +249,11 @@ impl Relay {
     }
 
     fn take_turns(&mut self) {
-        self.touched.extend(self.streams.take_turns(|stream, most| {
-            self.connections.get_mut(&stream)?.client.to_server.take_piece(most)
-        }));
+        self.touched.extend(
+            self.streams.take_turns(&mut self.connections, |connections, stream| {
+                Some(&mut connections.get_mut(&stream)?.client.to_server)
+            }),
+        );
     }
 
     fn send_barrier(&mut self, name: Bytes, arrivals: Vec<Arrival>) {
@@ -273,12 +276,12 @@ impl Relay {
             return;
         };
         let is_closed = client.to_client.is_finished();
-        // Reading finds out about a failure too, after it has taken in the client's last requests.
-        if socket
-            .as_ref()
-            .is_none_or(|it| client.to_client.flush_about(SENT_IN_A_TURN, it).is_err())
-        {
-            client.to_client.clear();
+        match socket.as_ref().map(|it| client.to_client.flush_about(SENT_IN_A_TURN, it)) {
+            // It has made room, so it is alive.
+            Some(Ok(1..)) if interest.contains(EpollFlags::EPOLLOUT) => client.silent_checks = 0,
+            Some(Ok(_)) => {}
+            // Reading finds out about a failure too, after it has taken in the last requests.
+            _ => client.to_client.clear(),
         }
         let has_gone = socket.is_none() && client.to_server.is_empty();
         if has_gone || is_closed && client.to_client.is_empty() {

@@ -293,6 +293,17 @@ fn the_relay_finds_a_frozen_rank() {
 }
 
 #[test]
+fn it_does_so_too_when_both_directions_of_the_ranks_stream_are_full() {
+    let cluster = Cluster::new();
+    let (witness, mut frozen) = (cluster.join(0, None), cluster.join_bare(7, Some(SECOND * 2)));
+    witness.set("large", &vec![1; 4 << 20], patient()).unwrap();
+    let get = Message::Call(Request::Get { key: b"large" }, None).encode(1);
+    spawn(move || frozen.write_all(&get.repeat(1 << 20)));
+    let error = witness.get("never", patient()).unwrap_err();
+    assert!(error.message.contains("no heartbeat for 2 s"), "{error}");
+}
+
+#[test]
 fn an_outage_beyond_the_heartbeat_timeout_loses_no_rank_and_no_request() {
     let cluster = Cluster::new();
     let (sender, reader) = (cluster.join(3, Some(SECOND * 2)), cluster.join(6, Some(SECOND * 2)));

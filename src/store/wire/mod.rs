@@ -4,6 +4,7 @@ pub mod cupy;
 pub mod native;
 pub mod streams;
 pub mod torch;
+mod window;
 
 use std::time::Duration;
 

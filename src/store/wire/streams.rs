@@ -11,9 +11,11 @@ use bytes::Bytes;
 
 use super::native::requests::{Message, take_list};
 use super::native::{put_duration, take_duration};
+use super::window::{CREDIT_STEP, Window};
 use crate::net::codec::{Reader, Writer};
 use crate::net::{Nonce, Output};
 use crate::store::request::{Collective, Request, WHOLE_JOB};
+use crate::sys::clock::Instant;
 use crate::{Result, bail};
 
 /// The relay numbers its connections.
@@ -21,8 +23,9 @@ pub type Stream = u32;
 /// In parts, so that a value is not copied for each node that gets it.
 pub type Packet = Vec<Bytes>;
 
-/// What may be on its way at once. Anything else on the link waits behind no more than this.
-const WINDOW: usize = 1 << 20;
+/// A stream with no more than this to send need not wait for the window, up to a total.
+const SMALL_QUEUE: usize = 4 << 10;
+const BEYOND_WINDOW: usize = 256 << 10;
 const FULL_PACKET: usize = 64 << 10;
 const PIECES: (usize, usize) = (4 << 10, 64 << 10);
 /// A piece is compared with this many of those before it.
@@ -90,8 +93,8 @@ pub struct Streams {
     held: BTreeSet<Stream>,
     open_packet: Output,
     packets: Vec<Packet>,
-    /// Bytes that the other end has not credited, and that we have not.
-    in_flight: usize,
+    window: Window,
+    /// What we have taken and not credited.
     uncredited: usize,
 }
 
@@ -112,7 +115,7 @@ impl Streams {
 
     fn seal(&mut self) {
         if !self.open_packet.is_empty() {
-            self.in_flight += self.open_packet.len();
+            self.window.note_sent(self.open_packet.len(), Instant::now);
             self.packets.push(take(&mut self.open_packet).into_parts());
         }
     }
@@ -158,37 +161,52 @@ impl Streams {
         self.ready.push(stream);
     }
 
-    /// Sends what the window allows. `next` takes up to so many bytes from a stream's queue.
-    /// Returns the streams that had a turn.
-    pub fn take_turns(
+    /// Sends what the window allows from the streams' `queues`. Returns those that had a turn.
+    pub fn take_turns<Q>(
         &mut self,
-        mut next: impl FnMut(Stream, usize) -> Option<Bytes>,
+        queues: &mut Q,
+        queue_of: impl Fn(&mut Q, Stream) -> Option<&mut Output>,
     ) -> Vec<Stream> {
         self.ready.sort_unstable();
         self.ready.dedup();
         self.ready.retain(|stream| !self.held.contains(stream));
-        let served = if self.in_flight < WINDOW { self.ready.clone() } else { Vec::new() };
+        let (size, mut served) = (self.window.size, Vec::new());
         // A turn is never cut short, or the streams of a broadcast would fall out of step.
-        while !self.ready.is_empty() && self.in_flight + self.open_packet.len() < WINDOW {
-            let most = (WINDOW / self.ready.len()).clamp(PIECES.0, PIECES.1);
+        while !self.ready.is_empty() {
+            let longest_queue = match self.window.in_flight + self.open_packet.len() {
+                used if used < size => usize::MAX,
+                used if used < size + BEYOND_WINDOW => SMALL_QUEUE,
+                _ => 0,
+            };
+            let most = (size / 4 / self.ready.len()).clamp(PIECES.0, PIECES.1);
             let mut pieces: Vec<(Vec<Stream>, Bytes)> = Vec::new();
             self.ready.retain(|&stream| {
-                let Some(piece) = next(stream, most) else { return false };
+                let Some(queue) = queue_of(queues, stream) else { return false };
+                if queue.len() > longest_queue {
+                    return true;
+                }
+                served.push(stream);
+                let Some(piece) = queue.take_piece(most) else { return false };
                 let mut earlier = pieces.iter_mut().rev().take(PIECES_COMPARED);
                 match earlier.find(|(_, it)| std::ptr::eq(&it[..], &piece[..]) || *it == piece) {
                     Some((streams, _)) => streams.push(stream),
                     None => pieces.push((vec![stream], piece)),
                 }
-                true
+                !queue.is_empty()
             });
+            if pieces.is_empty() {
+                break;
+            }
             pieces.into_iter().for_each(|(streams, bytes)| self.send(&Entry::Data(streams, bytes)));
         }
+        served.sort_unstable();
+        served.dedup();
         served
     }
 
     /// All that is to go on the link now.
     pub fn take_packets(&mut self) -> Vec<Packet> {
-        if self.uncredited >= WINDOW / 4 {
+        if self.uncredited >= CREDIT_STEP {
             let credit = take(&mut self.uncredited);
             self.packet().u8(tag::CREDIT).u64(credit as u64);
         }
@@ -236,7 +254,7 @@ impl Streams {
                 tag::PASSED => {
                     entries.push(Entry::Passed(take_list(&mut f, |f| Ok((f.u32()?, f.u32()?)))?))
                 }
-                tag::CREDIT => self.in_flight = self.in_flight.saturating_sub(f.u64()? as usize),
+                tag::CREDIT => self.window.note_credit(f.u64()? as usize, Instant::now()),
                 tag => bail!(Protocol, "a packet has an entry of the unknown kind {tag}"),
             }
         }
@@ -246,6 +264,7 @@ impl Streams {
 
 #[cfg(test)]
 mod tests {
+    use super::super::window::LARGEST as WINDOW;
     use super::*;
 
     /// Sends each stream's queue across. Returns the bytes that crossed, and what arrived in order.
@@ -254,7 +273,7 @@ mod tests {
         let (mut crossed, mut arrived) = (0, Vec::new());
         (0..queues.len() as u32).for_each(|stream| sender.note_ready(stream));
         while queues.iter().any(|queue| !queue.is_empty()) {
-            sender.take_turns(|stream, most| queues[stream as usize].take_piece(most));
+            sender.take_turns(&mut queues, |queues, stream| queues.get_mut(stream as usize));
             let packets: Vec<Bytes> =
                 sender.take_packets().into_iter().map(|it| it.concat().into()).collect();
             let burst: usize = packets.iter().map(Bytes::len).sum();
@@ -294,8 +313,14 @@ mod tests {
 
     #[test]
     fn a_small_reply_does_not_wait_for_a_large_one() {
-        let (_, arrived) = cross(vec![queue(0, &value(5 * WINDOW)), queue(1, &value(9))]);
-        assert_eq!(arrived.iter().position(|(stream, _)| *stream == 1), Some(1));
+        let (mut sender, mut queues) =
+            (Streams::new(0), [value(WINDOW), value(9)].map(|it| queue(0, &it)));
+        let mut turns_after = |stream| {
+            sender.note_ready(stream);
+            sender.take_turns(&mut queues, |queues, stream| queues.get_mut(stream as usize))
+        };
+        assert_eq!([0, 0, 1].map(&mut turns_after), [vec![0], vec![], vec![1]]);
+        assert!(!queues[0].is_empty() && queues[1].is_empty());
     }
 
     #[test]
@@ -305,7 +330,7 @@ mod tests {
             receiver.send(&Entry::Hold(7, is_held));
             sender.note_ready(7);
             sender.receive(&receiver.take_packets().concat().concat().into()).unwrap();
-            sender.take_turns(|_, _| None)
+            sender.take_turns(&mut Output::default(), |queue, _| Some(queue))
         };
         assert_eq!([turns_after(true), turns_after(false)], [vec![], vec![7]]);
         receiver.send(&Entry::Open(1));

@@ -31,6 +31,9 @@ const SLOW_DELIVERY: Duration = Duration::from_secs(3);
 /// How much longer it may take after a signal.
 const HURRIED_DELIVERY: Duration = Duration::from_secs(2);
 
+/// With more launchers than this that write a report, node 0 says what that costs.
+const MANY_REPORTS: usize = 256;
+
 /// Never used twice. A link has that of its first connection.
 pub type ConnectionId = u64;
 
@@ -246,10 +249,18 @@ impl Coordinator {
 
     fn begin(&mut self, now: Moment) {
         let layout = self.members.number_nodes();
+        let writers: Vec<_> =
+            self.members.connected.keys().copied().filter(|it| self.needs_all(*it)).collect();
+        if writers.len() > MANY_REPORTS {
+            self.actions.push_back(Action::Announce(format!(
+                "{} other launchers have --report, and each must be sent every rank: give it to one",
+                writers.len() - 1
+            )));
+        }
+        self.actions.push_back(Action::Send(writers, Order::Layout(layout.clone())));
         for (node, ranks_in_role) in (0..).zip(self.members.ranks_in_roles()) {
             let Settings { run_id, seed, master_addr, .. } = self.settings.clone();
-            let is_whole = self.members.connection_of(node).is_some_and(|it| self.needs_all(it));
-            let layout = if is_whole { layout.clone() } else { layout.part_for(node) };
+            let layout = layout.part_for(node);
             let plan = Plan { layout, node, ranks_in_role, run_id, seed, master_addr };
             self.send(node, Order::Plan(plan));
         }
@@ -323,7 +334,8 @@ impl Coordinator {
     fn lose(&mut self, connection: ConnectionId, why: String) {
         let Some(Member { greeting, peer }) = self.close(connection) else { return };
         if let (Phase::Running(job), Some(node)) = (&mut self.phase, greeting.node) {
-            let loss = Loss { node, culprit: node, why, last_heard: peer.last_heard };
+            let (culprit, why) = peer.own_fault().map_or((node, why), |why| (0, why));
+            let loss = Loss { node, culprit, why, last_heard: peer.last_heard };
             job.from_nodes.push_back((node, NodeLost(loss)));
         }
     }

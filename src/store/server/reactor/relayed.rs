@@ -177,8 +177,8 @@ impl Reactor {
                 else {
                     continue;
                 };
-                let served = streams.take_turns(|stream, most| {
-                    self.connections[*clients.get(&stream)?].as_mut()?.output.take_piece(most)
+                let served = streams.take_turns(&mut self.connections, |connections, stream| {
+                    Some(&mut connections[*clients.get(&stream)?].as_mut()?.output)
                 });
                 let served: Vec<_> =
                     served.iter().filter_map(|it| clients.get(it).copied()).collect();
