@@ -64,6 +64,7 @@ interop: configure
 # SEED=N replays one run, and prints its every step.
 simulate:
 	SEEDS=$(or $(SEEDS),10000) cargo test --locked --lib launcher::simulator -- --nocapture
+	$(if $(SEED),,cargo test --locked --lib the_largest_world -- --ignored)
 	$(if $(SEED),,python3 tests/simulator/planted_bugs.py)
 
 soak: configure

@@ -249,5 +249,12 @@ mod tests {
         assert!(text.len() < 5000 && !text.contains('\x1b'), "{text}");
         assert_eq!(text.lines().count(), 2 + 10);
         assert!(text.ends_with("\n    early\n    99%\n    last"), "{text}");
+
+        let stack = format!("{}\n", "x".repeat(401)).repeat(25);
+        let shown = Cause { stack, ..Cause::default() }.with_stack(String::new());
+        assert_eq!(
+            shown,
+            format!("\n  stack:{}", format!("\n    {}...", "x".repeat(400)).repeat(24))
+        );
     }
 }

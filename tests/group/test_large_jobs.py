@@ -53,6 +53,37 @@ class LargeJobs(NodesTest):
         status = json.loads(self.pcoord("status", "--json", nodes[5].pid).stdout)
         self.assertEqual(len(status["jobs"][0]["ranks"]), 2 * NODES)
 
+    def test_a_wait_lists_the_first_of_many_absent_ranks(self):
+        job, waits = self.launch("-n", 34, *actor("join 0=say:up 0=barrier:sync hang")), []
+        job.expect("] up")
+        while not waits:
+            status = json.loads(self.pcoord("status", "--json", job.pid).stdout)
+            waits = status["jobs"][0]["ranks"][0]["waiting_on"]
+        self.assertEqual((waits[0]["absent"], waits[0]["absent_count"]), ([*range(1, 33)], 33))
+
+    def test_a_report_keeps_the_latest_of_many_restarts(self):
+        job = self.launch(
+            "--max-restarts", 33, "--backoff", 0, *shell("exit $((PCOORD_ATTEMPT + 1))")
+        )
+        self.assertEqual(
+            [it["code"] for it in job.ends_with(34).report["retried"]], [*range(2, 34)]
+        )
+
+    def test_only_the_first_lines_about_single_ranks_go_to_every_node(self):
+        nodes = [self.node(0, "true"), self.node(1, "-n", 20, *actor("report:unheeded"))]
+        self.assertEqual([len(it.ends_with(0).find("unheeded")) for it in nodes], [16, 20])
+
+    def test_only_the_cause_keeps_a_long_message(self):
+        job = self.launch("-n", 2, *actor(f"join ignore-term barrier:a fail:{'x' * 600}"))
+        self.assertEqual(job.ends_with(1).cause["message"], "x" * 600)
+        self.assertEqual(job.report["ranks"][1 - job.cause["rank"]]["message"], "x" * 512 + "...")
+
+    def test_a_node_takes_4096_ranks_and_gives_terminals_to_256(self):
+        self.launch("-n", 256, *shell("test -t 1")).ends_with(0)
+        self.launch("-n", 257, *shell("test ! -t 1")).ends_with(0)
+        self.assertEqual(len(self.launch("-n", 4096, "true").ends_with(0).outcomes), 4096)
+        self.assertIn("the limit is 4096", self.pcoord("run", "-n", 4097, "true").stderr)
+
     def test_a_launcher_that_lacks_descriptors_names_a_number_that_is_enough(self):
         def needed(launcher):
             return re.search(

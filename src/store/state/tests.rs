@@ -626,3 +626,14 @@ fn a_status_says_since_when_a_rank_has_known_of_losses() {
     let status = rig.state.status(told, rig.now).unwrap();
     assert_eq!(status.members[0].told, Some(latest_run));
 }
+
+#[test]
+#[ignore = "it takes half a minute, so `make simulate` runs it"]
+fn the_largest_world_passes_a_barrier() {
+    let mut rig = Rig::new(MAX_WORLD_SIZE, Settings::default());
+    let ranks: Vec<_> = (0..MAX_WORLD_SIZE).map(|rank| rig.join(rank)).collect();
+    ranks[1..].iter().for_each(|rank| rig.park(*rank, &BARRIER));
+    let last = rig.call(ranks[0], &BARRIER);
+    let outcomes = rig.answers().into_iter().map(|(_, outcome)| outcome).chain(last);
+    assert_eq!(outcomes.filter(|it| *it == Ok(Reply::Done)).count(), ranks.len());
+}

@@ -9,7 +9,7 @@ class SlowLink(NodesTest):
         run(*"ip link set lo mtu 1500".split())
         run(*"tc qdisc add dev lo root tbf rate 20mbit burst 16k latency 2s".split())
         self.addCleanup(run, *"tc qdisc del dev lo root".split())
-        script = actor("join barrier:up 2=upload:200 3=meet-within:1000 hang")
+        script = actor("join barrier:up 2=upload:200 3=sleep:700 3=meet-within:1000 hang")
         for node in self.nodes("-n", 2, *script):
             self.assertIn("waiting for ranks 0-2 of 4", node.ends_with(1).cause["message"])
             self.assertNotIn("to take the report", node.text)

@@ -89,6 +89,13 @@ class Footprint(Case):
         self.assertEqual(awaited.result(PATIENCE), b"v")
         self.assertEqual(sum(mentions), 1)
 
+    def test_a_value_has_up_to_256_mib(self):
+        store, value = self.connect(Redis(self).address), b"x" * (256 << 20)
+        store.set("k", value)
+        self.assertTrue(store.get("k") == value)
+        with fails(self, "LIMIT", f"{len(value) + 1} bytes"):
+            store.set("k", value + b"x")
+
     def test_rounds_leave_nothing_behind(self):
         def run(store):
             for step in range(100):
