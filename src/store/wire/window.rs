@@ -60,8 +60,7 @@ mod tests {
         for _ in 0..20 {
             let len = window.size;
             window.note_sent(len, || now);
-            now =
-                now + Duration::from_micros((len as u64 * 8 / megabits).max(round_trip_ms * 1000));
+            now += Duration::from_micros((len as u64 * 8 / megabits).max(round_trip_ms * 1000));
             window.note_credit(len, now);
         }
         window.size
