@@ -127,7 +127,7 @@ impl State {
         }
 
         let order = job.groups.get(&group).map(|group| group.order_of(rank));
-        let data = self.memory.keep(data)?;
+        let data = self.with_room(|this| this.memory.keep(data))?;
         let awaited = Awaited::Round { key: key.clone(), place };
         let waiter = self.park(caller, awaited, name.len() + data.len())?;
         let rounds = &mut self.jobs[caller.job].rounds;

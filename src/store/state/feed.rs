@@ -63,11 +63,19 @@ impl Feed {
                 self.changes.push_back(change);
             }
             _ => {
-                while self.drop_oldest(memory) {}
+                self.clear(memory);
                 self.start += 1;
             }
         }
         self.drop_unwanted(memory);
+    }
+
+    /// Its watches that had changes to fetch fall behind. False if there were none.
+    pub fn clear(&mut self, memory: &mut Memory) -> bool {
+        let changes = std::mem::take(&mut self.changes);
+        self.start += changes.len() as u64;
+        memory.give_back(std::mem::take(&mut self.bytes));
+        !changes.is_empty()
     }
 
     /// What a watch has not had yet, if there is anything. Moves its place.

@@ -36,11 +36,11 @@ impl State {
     }
 
     fn make_group(&mut self, job: JobId, ranks: Vec<u32>) -> Result<u32> {
-        let job = &mut self.jobs[job];
-        let id = job.last_group.checked_add(1).ok_or_else(|| {
+        let id = self.jobs[job].last_group.checked_add(1).ok_or_else(|| {
             Kind::Limit.error(format!("the job has made {} subgroups, the limit", u32::MAX))
         })?;
-        self.memory.take(ENTRY_COST * ranks.len())?;
+        self.with_room(|this| this.memory.take(ENTRY_COST * ranks.len()))?;
+        let job = &mut self.jobs[job];
         job.last_group = id;
         for rank in &ranks {
             job.roster.members.entry(*rank).and_modify(|member| member.groups.push(id));

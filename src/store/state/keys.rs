@@ -43,12 +43,15 @@ impl State {
     /// Stores a value, and wakes only watches.
     pub(super) fn write(&mut self, job: JobId, key: &[u8], value: Value) -> Result<()> {
         let values = &mut self.jobs[job].values;
-        let new = cost(key, &value.bytes);
-        if let Some(held) = values.get_mut(key) {
-            self.memory.exchange(cost(key, &held.bytes), new)?;
+        let held = values.get_mut(key);
+        let old = held.as_ref().map_or(0, |held| cost(key, &held.bytes));
+        if let Err(lack) = self.memory.exchange(old, cost(key, &value.bytes)) {
+            self.drop_backlogs(lack)?;
+            return self.write(job, key, value);
+        }
+        if let Some(held) = held {
             *held = value;
         } else {
-            self.memory.take(new)?;
             values.insert(Bytes::copy_from_slice(key), value);
         }
         self.note_change(job, key, None);
@@ -56,7 +59,8 @@ impl State {
     }
 
     pub(super) fn set(&mut self, job: JobId, key: &[u8], value: &[u8]) -> Result<()> {
-        self.write(job, key, Value::new(self.memory.keep(value)?))?;
+        let value = self.with_room(|this| this.memory.keep(value))?;
+        self.write(job, key, Value::new(value))?;
         self.wake(job, key, |_| true);
         Ok(())
     }
@@ -141,6 +145,15 @@ impl State {
     }
 
     pub(super) fn set_many(&mut self, job: JobId, pairs: &[(&[u8], &[u8])]) -> Result<()> {
+        self.with_room(|this| this.store_many(job, pairs))?;
+        for (key, _) in pairs {
+            self.note_change(job, key, None);
+            self.wake(job, key, |_| true);
+        }
+        Ok(())
+    }
+
+    fn store_many(&mut self, job: JobId, pairs: &[(&[u8], &[u8])]) -> Result<()> {
         let bytes = pairs.iter().map(|(key, value)| key.len() + value.len()).sum();
         self.memory.prepare_entries(pairs.len(), bytes)?;
         let latest: HashMap<&[u8], &[u8]> = pairs.iter().copied().collect();
@@ -151,10 +164,6 @@ impl State {
         self.memory.exchange(old, new)?;
         for (key, value) in copies {
             self.jobs[job].values.insert(key.into(), Value::new(value));
-        }
-        for (key, _) in pairs {
-            self.note_change(job, key, None);
-            self.wake(job, key, |_| true);
         }
         Ok(())
     }
@@ -170,10 +179,12 @@ impl State {
             return self.set(job, key, more);
         };
         within("the whole value", held.bytes.len() + more.len(), self.settings.limits.max_value)?;
-        self.memory.take(more.len())?;
-        if let Err(error) = extend(&mut held.bytes, more) {
-            self.memory.give_back(more.len());
-            return Err(error);
+        let grown = self.memory.take(more.len()).and_then(|()| {
+            extend(&mut held.bytes, more).inspect_err(|_| self.memory.give_back(more.len()))
+        });
+        if let Err(lack) = grown {
+            self.drop_backlogs(lack)?;
+            return self.append(job, key, more);
         }
         held.cupy_integer = false;
         self.note_change(job, key, Some(more.len()));
@@ -210,7 +221,7 @@ impl State {
         item: &[u8],
         front: bool,
     ) -> Result<()> {
-        let item = self.memory.keep(item)?;
+        let item = self.with_room(|this| this.memory.keep(item))?;
         let oldest_taker =
             self.jobs[job].waiting_on.get(name).into_iter().flatten().find_map(|id| {
                 match self.waiters[id].awaited {
@@ -228,7 +239,7 @@ impl State {
                 .try_reserve(1)
                 .map_err(|_| allocate::no_memory(2 * queue.len() * size_of::<Bytes>()))?;
         }
-        self.memory.take(cost(name, &item))?;
+        self.with_room(|this| this.memory.take(cost(name, &item)))?;
         let queue = self.jobs[job].queues.entry(Bytes::copy_from_slice(name)).or_default();
         if front {
             queue.push_front(item);

@@ -637,3 +637,27 @@ fn the_largest_world_passes_a_barrier() {
     let outcomes = rig.answers().into_iter().map(|(_, outcome)| outcome).chain(last);
     assert_eq!(outcomes.filter(|it| *it == Ok(Reply::Done)).count(), ranks.len());
 }
+
+#[test]
+fn no_request_fails_for_memory_that_a_backlog_holds() {
+    const MEMORY: usize = 1 << 20;
+    let (key, value) = (&b"k"[..], &vec![0; MEMORY * 6 / 10][..]);
+    let gather = Collective::Allgather { len: value.len() as _ };
+    for request in [
+        Request::Set { key, value },
+        Request::MultiSet { pairs: vec![(key, value)] },
+        Request::Append { key, value },
+        Request::CompareSet { key, expected: Some(b""), desired: value },
+        Request::QueuePush { name: key, value, front: false },
+        Request::Arrive { group: WHOLE_JOB, name: key, collective: gather, data: value },
+    ] {
+        let limits = Limits { max_memory: MEMORY, ..Limits::default() };
+        let mut rig = Rig::new(2, Settings { limits, ..Settings::default() });
+        let (watcher, writer) = (rig.launcher, rig.join(0));
+        rig.watch(watcher, 0, b"w");
+        rig.call(writer, &Request::Set { key, value: b"" });
+        rig.call(writer, &Request::Set { key: b"w", value: &value[..MEMORY * 3 / 10] });
+        assert_eq!(rig.call(writer, &request).and_then(Result::err), None);
+        assert_eq!(rig.changes(watcher, 0), [Change::MISSED]);
+    }
+}

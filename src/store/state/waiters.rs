@@ -99,7 +99,7 @@ impl State {
         // A full store must still report losses, and a watch has paid already.
         let free = awaited.is_in_background();
         let cost = if free { 0 } else { ENTRY_COST + names + held };
-        self.memory.take(cost)?;
+        self.with_room(|this| this.memory.take(cost))?;
 
         let waiter = self.next_waiter;
         self.next_waiter += 1;

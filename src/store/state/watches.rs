@@ -11,7 +11,7 @@ use crate::store::change::{Change, ChangeKind};
 use crate::store::limits::{BACKLOG_SHARE, MAX_WATCHES};
 use crate::store::request::{Reply, is_hidden};
 use crate::sys::allocate;
-use crate::{Result, bail};
+use crate::{Error, Result, bail};
 
 pub(super) struct Watcher {
     prefix: Bytes,
@@ -26,17 +26,17 @@ fn cost(prefix: &[u8]) -> usize {
 
 impl State {
     pub(super) fn watch(&mut self, caller: Caller, watch: u64, prefix: &[u8]) -> Result<()> {
-        let watches = &mut self.clients[caller.client].watches;
+        let watches = &self.clients[caller.client].watches;
         if watches.contains_key(&watch) {
             bail!(Invalid, "this connection has a watch numbered {watch} already");
         }
         if watches.len() >= MAX_WATCHES {
             bail!(Limit, "{MAX_WATCHES} watches are open on one connection, the limit");
         }
-        self.memory.take(cost(prefix))?;
+        self.with_room(|this| this.memory.take(cost(prefix)))?;
         let prefix = Bytes::copy_from_slice(prefix);
         let place = self.jobs[caller.job].feeds.entry(prefix.clone()).or_default().enter();
-        watches.insert(watch, Watcher { prefix, place });
+        self.clients[caller.client].watches.insert(watch, Watcher { prefix, place });
         Ok(())
     }
 
@@ -88,6 +88,20 @@ impl State {
             Awaited::Changes { watch, .. } => Some(watch),
             _ => None,
         }
+    }
+
+    /// Runs a step that fails only for lack of memory, and then changes nothing.
+    #[inline]
+    pub(super) fn with_room<T>(&mut self, step: impl Fn(&mut Self) -> Result<T>) -> Result<T> {
+        step(self).or_else(|lack| self.drop_backlogs(lack).and_then(|()| step(self)))
+    }
+
+    /// No request fails for memory that slow watches hold. Fails with `lack` if they hold none.
+    #[cold]
+    pub(super) fn drop_backlogs(&mut self, lack: Error) -> Result<()> {
+        let feeds = self.jobs.iter_mut().flat_map(|(_, job)| job.feeds.values_mut());
+        let held_any = feeds.fold(false, |any, feed| feed.clear(&mut self.memory) | any);
+        if held_any { Ok(()) } else { Err(lack) }
     }
 
     /// For every change to a key, once it is made. `appended` is how many bytes an append added.
