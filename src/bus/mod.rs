@@ -296,7 +296,7 @@ impl Bus {
         self.handlers.wake();
         self.running.leave(linger, || {
             if let Some(membership) = self.membership.lock().take() {
-                membership.resign();
+                membership.resign(&self.node.me);
             }
         })
     }

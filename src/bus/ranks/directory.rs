@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use crate::bus::dial::ROUND_TRIP;
+use crate::bus::format::greeting::Greeting;
 use crate::bus::format::roster::{self, Record};
 use crate::bus::options::Topology;
 use crate::net::codec::{Reader, Writer};
@@ -19,6 +20,19 @@ const MOST_RANKS_ASKED: usize = 64;
 
 fn key(kind: &str, number: impl std::fmt::Display, name: &[u8]) -> Vec<u8> {
     [format!("\0bus/{kind}/{number}/").as_bytes(), name].concat()
+}
+
+/// Holds the instance of the rank's latest node that has left this bus. A peer whose link is down
+/// looks here, since the roster grows with the job.
+fn departure_key(node: &Greeting) -> Vec<u8> {
+    key("left", node.id, &node.bus)
+}
+
+/// For each of these nodes, whether it has shut down.
+pub fn have_left(store: &Store, nodes: &[&Greeting], deadline: Deadline) -> Result<Vec<bool>> {
+    let keys: Vec<_> = nodes.iter().map(|node| departure_key(node)).collect();
+    let latest = nodes.iter().zip(store.get_many(&keys, deadline)?);
+    Ok(latest.map(|(node, held)| held.as_deref() == Some(&node.instance.to_le_bytes())).collect())
 }
 
 pub struct Directory {
@@ -76,7 +90,15 @@ impl Directory {
         self.store.set(key("opened", self.rank, &self.name), &count, soon(deadline))
     }
 
-    pub fn publish(&self, record: &Record, deadline: Deadline) -> Result<()> {
+    pub fn leave(&self, me: &Greeting, deadline: Deadline) -> Result<()> {
+        self.publish(
+            &Record { rank: me.id, instance: me.instance, ..Record::default() },
+            deadline,
+        )?;
+        self.store.set(departure_key(me), &me.instance.to_le_bytes(), soon(deadline))
+    }
+
+    fn publish(&self, record: &Record, deadline: Deadline) -> Result<()> {
         self.store.append(self.key("roster"), &record.encode(), soon(deadline))?;
         if self.topology == Topology::Star && self.rank == 0 {
             self.store.set(self.key("centre"), &record.encode(), soon(deadline))?;

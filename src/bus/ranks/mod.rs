@@ -73,31 +73,30 @@ fn open(options: &Options, place: Place<'_>, deadline: Deadline) -> Result<Bus> 
     let bus = Bus::start(options, Greeting { call, ..me }, token, listeners)?;
     bus.node.outbox.lock().known.extend(&missing);
     let follower = Follower::start(feed, &bus.node)?;
-    let departure = Record { rank, instance: bus.node.me.instance, ..Record::default() };
     let listening = Record {
+        rank,
+        instance: bus.node.me.instance,
         local_name: bus.node.me.local_name.clone(),
         address: if is_local { String::new() } else { bus.address.clone() },
-        ..departure.clone()
     };
     directory.enter(&listening, deadline)?;
     let (running, feed) = (&bus.running, &*follower.feed);
     Linking { running, directory: &mut directory, feed, missing, failure: None }.run(deadline)?;
     feed.is_linked.store(true, SeqCst);
     let counted = directory.count_as_opened(deadline);
-    *bus.membership.lock() = Some(Membership { directory, departure, _follower: follower });
+    *bus.membership.lock() = Some(Membership { directory, _follower: follower });
     counted.map(|()| bus)
 }
 
 /// A node's standing in its job.
 pub struct Membership {
     directory: Directory,
-    departure: Record,
     _follower: Follower,
 }
 
 impl Membership {
-    /// Tells ranks that are restarted later not to wait for this one.
-    pub fn resign(self) {
-        let _ = self.directory.publish(&self.departure, Deadline::EXPIRED);
+    /// Tells ranks that missed its goodbye, or are restarted later, not to wait for this one.
+    pub fn resign(self, me: &Greeting) {
+        let _ = self.directory.leave(me, Deadline::EXPIRED);
     }
 }

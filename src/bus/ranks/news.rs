@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::directory::have_left;
 use crate::bus::dial::ROUND_TRIP;
 use crate::bus::event::EventKind;
+use crate::bus::mend::MOMENT;
 use crate::bus::node::Node;
 use crate::bus::options::Topology;
 use crate::bus::wire::Wire;
@@ -62,6 +64,7 @@ impl Feed {
         Ok(this)
     }
 
+    /// Reads on the caller's thread, and leaves the acting to the feed's.
     pub fn catch_up(&self, deadline: Deadline) -> Result<()> {
         let mut silences = 0;
         loop {
@@ -72,6 +75,7 @@ impl Feed {
                 Err(why) if why.kind == Kind::Timeout => {
                     silences += 1;
                     if !answer_by.expired() || silences == MOST_SILENCES || deadline.expired() {
+                        self.interrupt();
                         return Ok(());
                     }
                 }
@@ -134,19 +138,38 @@ impl Feed {
                 let mut waiting = self.waiting.lock();
                 waiting.insert(self.store.view("")?).clone()
             };
-            let is_missed = || centre(node).is_some_and(|wire| wire.is_missed.load(SeqCst));
+            // After the view is in place, so that no interruption goes unnoticed.
+            self.act(node);
             let is_calm = self.topology.is_leaf(self.rank) && self.is_linked.load(SeqCst);
-            let outcome = if is_calm && !is_missed() {
+            let outcome = if self.look_for_missed_peers(node) {
+                self.read(&view, Deadline::after(MOMENT))
+            } else if is_calm {
                 self.read_losses(&view, node, &mut losses_from)
             } else {
                 self.read(&view, Deadline::Never)
             };
             match outcome {
                 Err(why) if why.kind == Kind::Closed && self.waiting.lock().is_none() => {}
+                Err(why) if why.kind == Kind::Timeout => {}
                 outcome => outcome?,
             }
-            self.act(node);
         }
+    }
+
+    /// A rank may leave the bus unheard and stay in the job, which then has no event to tell of it.
+    /// False if no link is missed.
+    fn look_for_missed_peers(&self, node: &Node) -> bool {
+        let is_missed = |wire: &&Arc<Wire>| wire.is_missed.load(SeqCst);
+        let wires = Vec::from_iter(node.members.lock().by_id.values().filter(is_missed).cloned());
+        if wires.is_empty() {
+            return false;
+        }
+        let peers = Vec::from_iter(wires.iter().map(|wire| &wire.peer));
+        let left = have_left(&self.store, &peers, Deadline::after(MOMENT)).unwrap_or_default();
+        for (wire, _) in wires.iter().zip(left).filter(|(_, has_left)| *has_left) {
+            wire.sever(Kind::PeerLost.error("it shut down, and its goodbye did not arrive"));
+        }
+        true
     }
 
     fn act(&self, node: &Node) {
@@ -194,12 +217,10 @@ pub struct Follower {
 impl Follower {
     pub fn start(feed: Feed, node: &Arc<Node>) -> Result<Self> {
         let feed = Arc::new(feed);
-        if feed.topology.is_leaf(feed.rank) {
-            let feed = Arc::downgrade(&feed);
-            let _ = node
-                .on_outage
-                .set(Box::new(move || feed.upgrade().iter().for_each(|it| it.interrupt())));
-        }
+        let weak = Arc::downgrade(&feed);
+        let _ = node
+            .on_outage
+            .set(Box::new(move || weak.upgrade().iter().for_each(|it| it.interrupt())));
         node.members.lock().goings = Some(HashMap::new());
         let captured = (feed.clone(), node.clone());
         let thread = thread::spawn("pcoord-watch", move || {

@@ -152,6 +152,21 @@ fn old_news_of_a_loss_spares_the_replacement() {
 }
 
 #[test]
+fn a_loss_that_another_thread_has_read_is_acted_on() {
+    let star = Star::new();
+    let ((centre, _), (leaf, _)) = (star.join(0), star.join(1));
+    let (centre, _frozen) = link(&centre, &leaf);
+    let feed = centre.membership.lock().as_ref().unwrap()._follower.feed.clone();
+    // This holds the feed's thread between two reads.
+    let members = centre.node.members.lock();
+    star.see_off(2);
+    star.lose(1);
+    feed.catch_up(soon()).unwrap();
+    drop(members);
+    assert_eq!(next_from(&centre, 1).data(), b"rank 1 was lost: it froze");
+}
+
+#[test]
 fn a_leaf_whose_centre_was_lost_before_it_came_fetches_little() {
     let star = Star::new();
     let (_centre, (leaf, fetched)) = (star.join(0), star.join(1));
