@@ -1,5 +1,6 @@
 //! Calling another node, on the caller's own thread.
 
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
@@ -44,7 +45,8 @@ pub fn attach(running: &RunningNode, target: &BusAddress, deadline: Deadline) ->
 pub fn call(running: &RunningNode, target: &BusAddress, deadline: Deadline) -> Result<()> {
     let node = &running.node;
     node.check_open()?;
-    let (socket, transport, peer) = connect(node, target, deadline)?;
+    let (socket, address, peer) = connect(node, target, deadline)?;
+    let transport = address.map_or(Transport::Local, |_| Transport::Tcp);
     node.check_peer(&peer, Some(transport))?;
     let (noun, id, instance) = (node.noun, peer.id, peer.instance);
     // The peer may call us meanwhile, and that link serves as well as ours.
@@ -55,7 +57,8 @@ pub fn call(running: &RunningNode, target: &BusAddress, deadline: Deadline) -> R
     if is_settled(&node.members.lock()) == Some(true) {
         return Ok(());
     }
-    let link = PeerLink::new(node, socket, transport, peer, None)?;
+    let mut link = PeerLink::new(node, socket, transport, peer, None)?;
+    link.address = address;
     let wire = link.wire.clone();
     running.add(link);
     let outcome = |members: &Members| match is_settled(members) {
@@ -80,11 +83,12 @@ pub fn call(running: &RunningNode, target: &BusAddress, deadline: Deadline) -> R
     })
 }
 
+/// Also returns the address that answered, unless the connection is local.
 fn connect(
     node: &Node,
     target: &BusAddress,
     deadline: Deadline,
-) -> Result<(OwnedFd, Transport, Greeting)> {
+) -> Result<(OwnedFd, Option<SocketAddr>, Greeting)> {
     let address = match target {
         BusAddress::Tcp(address) => address,
         BusAddress::Local(name) => {
@@ -93,10 +97,12 @@ fn connect(
                 bail!(Refused, "the listener {} belongs to another user", quoted(name));
             }
             let peer = greet(node, &stream, deadline)?;
-            return Ok((stream.into(), Transport::Local, peer));
+            return Ok((stream.into(), None, peer));
         }
     };
     let stream = tcp::connect_once(address, deadline, Some(node.closed.as_fd()))?;
+    // A socket forgets this when it is reset.
+    let Ok(address) = stream.peer_addr() else { bail!(Unreachable, "{address} hung up") };
     tcp::detect_dead_host(&stream, PATIENCE_WITH_A_HOST).doing("setting keep-alive")?;
     let peer = greet(node, &stream, deadline)?;
     if node.me.transport.allows(Transport::Local) && !peer.local_name.is_empty() {
@@ -106,7 +112,7 @@ fn connect(
             outcome => return outcome,
         }
     }
-    Ok((stream.into(), Transport::Tcp, peer))
+    Ok((stream.into(), Some(address), peer))
 }
 
 fn greet(node: &Node, socket: impl AsFd, deadline: Deadline) -> Result<Greeting> {

@@ -8,6 +8,7 @@
 //! The lower id speaks first so that, when two nodes call each other at once, one of them chooses.
 
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -73,10 +74,12 @@ pub struct PeerLink {
     pub wire: Arc<Wire>,
     /// The wire's, to read without its lock.
     pub socket: Option<Arc<OwnedFd>>,
-    /// The ticks of the node's thread that have passed before it was active, or since its goodbye.
+    /// The ticks of the node's thread that have passed before it was active, or since a goodbye.
     pub ticks_waited: u32,
     stage: Stage,
     pub is_caller: bool,
+    /// Where to call again. Only at the end that called, over TCP.
+    pub address: Option<SocketAddr>,
     rings: Option<Rings>,
     other_end: Option<OtherEnd>,
     /// Received and not yet acted on.
@@ -87,6 +90,8 @@ pub struct PeerLink {
     chunk: usize,
     pub peer_is_leaving: bool,
     pub has_said_goodbye: bool,
+    /// The peer is reported to have left. The link is kept only to repeat our answer to its goodbye.
+    pub has_parted: bool,
 }
 
 impl PeerLink {
@@ -125,6 +130,7 @@ impl PeerLink {
             ticks_waited: 0,
             stage: Stage::Greeted,
             is_caller,
+            address: None,
             rings,
             other_end: None,
             input: Vec::new(),
@@ -133,6 +139,7 @@ impl PeerLink {
             chunk: 0,
             peer_is_leaving: false,
             has_said_goodbye: false,
+            has_parted: false,
         };
         if is_caller {
             let needs_lifeline = link.can_resume() && node.me.generation.is_none();
@@ -156,6 +163,12 @@ impl PeerLink {
 
     pub fn can_resume(&self) -> bool {
         !self.is_local() && self.wire.peer.call.is_some()
+    }
+
+    /// Whether the peer stays, and is not known to have all our events.
+    pub fn may_lack_events(&self, node: &Node) -> bool {
+        let is_unfinished = || node.outbox.lock().is_unfinished(self.wire.peer.id);
+        !self.peer_is_leaving && (is_unfinished() || !self.wire.is_confirmed())
     }
 
     /// The bytes that the peer has taken, and those that it has sent.
@@ -271,6 +284,14 @@ impl PeerLink {
             match self.act_on_input(node) {
                 Ok(None) if is_drained => return Pause::Drained,
                 Ok(None) => {}
+                Ok(Some(Pause::Ended(Ending::Left))) if self.can_resume() => {
+                    // A break may have swallowed its first acknowledgement, for which `attach` waits.
+                    self.wire.acknowledged.fetch_max(self.is_active().into(), Release);
+                    self.report(node, Ending::Left);
+                    (self.has_parted, self.peer_is_leaving, self.ticks_waited) = (true, true, 0);
+                    self.wire.send(Control::Farewell);
+                    return Pause::TurnIsOver;
+                }
                 Ok(Some(pause)) => return pause,
                 Err(why) => return self.refuse(why),
             }
@@ -302,6 +323,9 @@ impl PeerLink {
             Some(ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted) => Break::Reset,
             Some(_) => Break::Silence,
         };
+        if self.has_parted && how == Break::Closed {
+            return Pause::Ended(Ending::Released);
+        }
         let why = match failure.filter(|_| how != Break::Closed) {
             Some(cause) => broken(&cause),
             None if self.peer_is_leaving => {
@@ -383,6 +407,12 @@ impl PeerLink {
                 return Ok(Some(Ending::Lost(why.context("it ended the link"))));
             }
             (Control::Refusal(why), ..) => return Ok(Some(Ending::Lost(why))),
+            (Control::Farewell, ..) if self.has_said_goodbye => return Ok(Some(Ending::Released)),
+            (Control::Goodbye, Stage::Enlisted | Stage::Active, _) => {
+                return Ok(Some(Ending::Left));
+            }
+            // Its id may be another link's by now.
+            (control, ..) if self.has_parted && !matches!(control, Control::Data(_)) => {}
             (Control::Offer, Stage::Greeted, _) => self.accept_offer(node)?,
             (Control::Subscriptions { version, patterns }, Stage::Enlisted | Stage::Active, _) => {
                 if self.is_active() {
@@ -422,22 +452,22 @@ impl PeerLink {
                 node.outbox.lock().to(id).map(Outlet::close);
                 node.wakers.wake_all();
             }
-            (Control::Goodbye, Stage::Enlisted | Stage::Active, _) => {
-                if self.can_resume() {
-                    self.wire.send(Control::Farewell);
-                }
-                return Ok(Some(Ending::Left));
-            }
-            (Control::Farewell, ..) if self.has_said_goodbye => return Ok(Some(Ending::Released)),
             _ => bail!(Protocol, "a message came out of order"),
         }
         Ok(None)
     }
 
     pub fn end(self, node: &Node, ending: Ending) {
+        self.wire.hang_up();
+        self.report(node, ending);
+    }
+
+    /// Takes the peer out of the node, and tells the node's callers.
+    fn report(&self, node: &Node, ending: Ending) {
         let (noun, id) = (node.noun, self.wire.peer.id);
         let (kind, text) = match ending {
-            Ending::Released => return self.wire.hang_up(),
+            _ if self.has_parted => return,
+            Ending::Released => return,
             Ending::Left if self.wire.fault.get().is_none_or(|why| why.kind == Kind::PeerLost) => {
                 (EventKind::Left, format!("{noun} {id} left"))
             }
@@ -449,7 +479,6 @@ impl PeerLink {
                 (EventKind::Lost, format!("{noun} {id} was lost: {why}"))
             }
         };
-        self.wire.hang_up();
         let mut members = node.members.lock();
         if self.is_enlisted() {
             members.by_id.remove(&id);

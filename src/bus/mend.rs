@@ -9,7 +9,6 @@
 //! tell of a death: the job, or else a lifeline, which is a second connection that carries nothing.
 
 use std::io::ErrorKind;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -63,9 +62,9 @@ struct Outage {
 /// Each of its errors is the reason to lose the peer.
 pub struct Mender {
     token: Token,
-    /// Only at the end that calls.
-    address: Option<SocketAddr>,
     call: Option<Redial>,
+    /// An earlier one, which may only have a long way to go. Of the two, the first to connect goes on.
+    slow_call: Option<Redial>,
     /// Of the latest call that was answered, since an abandoned one may arrive after its successor.
     serial: u64,
     lifeline: Option<OwnedFd>,
@@ -83,11 +82,10 @@ pub struct Mender {
 impl Mender {
     /// For a link that has a connection and may be resumed.
     pub fn new(token: Token, link: &PeerLink) -> Self {
-        let peer = link.socket.as_ref().and_then(|it| SockRef::from(it).peer_addr().ok());
         Self {
             token,
-            address: peer.and_then(|peer| peer.as_socket()).filter(|_| link.is_caller),
             call: None,
+            slow_call: None,
             serial: link.wire.peer.call.map_or(0, |call| call.serial),
             lifeline: None,
             wants_lifeline: false,
@@ -118,7 +116,7 @@ impl Mender {
             self.waited = Duration::ZERO;
         }
         self.waited += std::mem::take(&mut self.silent);
-        self.hang_up_call();
+        self.call.take().into_iter().chain(self.slow_call.take()).for_each(abort);
         link.disconnect().into_iter().for_each(abort);
         self.outage = Some(Outage { how, why, doubted: Duration::ZERO });
         self.check_patience(site)?;
@@ -131,8 +129,12 @@ impl Mender {
         if !site.link.is_active() {
             return Ok(false);
         }
-        if self.call.as_mut().is_some_and(|call| call.is_overdue_after(CHECK)) {
-            self.hang_up_call();
+        self.slow_call.take_if(|call| call.is_hopeless_after(CHECK)).into_iter().for_each(abort);
+        if let Some(call) = self.call.take_if(|call| call.is_overdue_after(CHECK)) {
+            match self.slow_call {
+                None if !call.is_connected => self.slow_call = Some(call),
+                _ => abort(call),
+            }
             site.link.note_lifeline_tried(site.node);
         }
         let seems_gone = self.seems_gone(site);
@@ -155,7 +157,12 @@ impl Mender {
             }
         }
         self.dial(site);
-        Ok(is_busy || self.call.is_some())
+        Ok(is_busy || self.call.is_some() || self.slow_call.is_some())
+    }
+
+    /// Whether the link is down with no sign that its peer has gone.
+    pub fn is_cut_off(&self, site: &Site<'_>) -> bool {
+        self.outage.is_some() && site.link.wire.fault.get().is_none() && !self.seems_gone(site)
     }
 
     fn seems_gone(&self, Site { node, link, .. }: &Site<'_>) -> bool {
@@ -183,7 +190,7 @@ impl Mender {
 
     /// Begins the call that is due, if this end makes it. One that fails to is left to the next check.
     fn dial(&mut self, site: &mut Site<'_>) {
-        let Some(address) = self.address.filter(|_| self.call.is_none()) else { return };
+        let Some(address) = site.link.address.filter(|_| self.call.is_none()) else { return };
         let purpose = match self.outage {
             Some(_) => Purpose::Resume { received: site.link.head },
             None if std::mem::take(&mut self.wants_lifeline) => Purpose::Lifeline,
@@ -194,10 +201,6 @@ impl Mender {
         if self.call.is_none() {
             site.link.note_lifeline_tried(site.node);
         }
-    }
-
-    fn hang_up_call(&mut self) {
-        self.call.take().into_iter().for_each(abort);
     }
 
     fn watch(&self, site: &Site<'_>, socket: impl AsFd, role: usize) -> Result<()> {
@@ -222,9 +225,13 @@ impl Mender {
     }
 
     fn advance_call(&mut self, site: &mut Site<'_>) -> Result<()> {
-        let Some(answer) = self.call.as_mut().and_then(|call| call.advance().transpose()) else {
-            return Ok(());
-        };
+        if let Some(call) = self.slow_call.take_if(|call| call.is_picked_up()) {
+            self.call.replace(call).into_iter().for_each(abort);
+        }
+        let Some(call) = &mut self.call else { return Ok(()) };
+        let answer = call.advance();
+        self.slow_call.take_if(|_| call.is_connected).into_iter().for_each(abort);
+        let Some(answer) = answer.transpose() else { return Ok(()) };
         let Some(call) = self.call.take() else { return Ok(()) };
         let peer = &site.link.wire.peer;
         let purpose = answer.and_then(|answer| match answer.call {

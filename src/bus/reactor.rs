@@ -35,9 +35,11 @@ const MOST_PENDING: usize = 512;
 /// unfinished work is looked at. Nothing ticks in an idle node.
 const TICK: Duration = Duration::from_millis(50);
 const TIME_FOR_A_HANDSHAKE: Duration = Duration::from_secs(30);
-/// For a link to start after that. Counted in ticks, so that a suspension of any length costs one.
+/// For a link to start after that, or to close after its peer has left. Counted in ticks, so that a
+/// suspension of any length costs one.
 const TICKS_TO_START: u32 = 600;
-/// For the answer to a goodbye, from a peer that has all our events but may be stopped.
+/// For the answer to a goodbye, from a peer that has all our events but may be stopped, and for
+/// our own answer to arrive.
 const TICKS_TO_ANSWER: u32 = (MOMENT.as_millis() / TICK.as_millis()) as u32;
 
 /// What callers ask of the thread.
@@ -117,6 +119,8 @@ struct Reactor {
     next_tick: Deadline,
     next_check: Deadline,
     leave_by: Option<Deadline>,
+    /// Peers whose links were given up during the shutdown, and that may live on without our events.
+    cut_off: BTreeSet<u32>,
 }
 
 impl Reactor {
@@ -148,6 +152,7 @@ impl Reactor {
             next_tick: Deadline::Never,
             next_check: Deadline::Never,
             leave_by: None,
+            cut_off: BTreeSet::new(),
         };
         this.watch(&this.node.batcher.timer, TIMER, Interest::READABLE)
             .doing("watching a timer")?;
@@ -241,12 +246,13 @@ impl Reactor {
         else {
             return;
         };
-        match step(mender, &mut Site { node, registry, link, link_count }) {
-            Ok(()) => self.check_soon(),
-            // Only its answer may have been lost.
-            Err(_) if link.has_said_goodbye => self.end(token, Ending::Released),
-            Err(why) => self.end(token, Ending::Lost(why)),
+        let site = &mut Site { node, registry, link, link_count };
+        let Err(why) = step(mender, site) else { return self.check_soon() };
+        if node.check_open().is_err() && mender.is_cut_off(site) && link.may_lack_events(node) {
+            self.cut_off.insert(link.wire.peer.id);
         }
+        let ending = if link.has_said_goodbye { Ending::Released } else { Ending::Lost(why) };
+        self.end(token, ending);
     }
 
     fn tick(&mut self) {
@@ -257,8 +263,9 @@ impl Reactor {
         }
         for link in self.links.values_mut() {
             link.wire.flush();
-            link.ticks_waited += u32::from(link.has_said_goodbye || !link.is_active());
-            if !link.is_active() {
+            let is_in_passing = !link.is_active() || link.has_parted;
+            link.ticks_waited += u32::from(link.has_said_goodbye || is_in_passing);
+            if is_in_passing {
                 self.next_tick = Deadline::after(TICK);
                 if link.ticks_waited >= TICKS_TO_START {
                     link.wire.sever(Kind::PeerLost.error("it did not finish linking in time"));
@@ -357,7 +364,7 @@ impl Reactor {
         let mut pause = link.receive(&self.node, &mut self.scratch, is_healthy);
         link.wire.go_on();
         let has_started = link.is_active() && !was_active;
-        if link.head != before {
+        if link.head != before || link.has_parted {
             self.tick_soon();
         }
         if has_started {
@@ -395,7 +402,8 @@ impl Reactor {
     fn enlist(&mut self, token: Token) -> Pause {
         let (node, wire) = (self.node.clone(), self.links[&token].wire.clone());
         let (noun, me, peer, id) = (node.noun, node.me.id, &wire.peer, wire.peer.id);
-        let is_rival = |link: &PeerLink| link.is_enlisted() && link.wire.peer.id == id;
+        let is_rival =
+            |link: &PeerLink| link.is_enlisted() && !link.has_parted && link.wire.peer.id == id;
         if let Some(rival) = self.links.iter().find(|(_, link)| is_rival(link)).map(|(t, _)| *t) {
             // It may have ended already.
             self.serve(rival, false);
@@ -405,7 +413,9 @@ impl Reactor {
                 let why = "its connection ended, and a new link has replaced it";
                 self.end(rival, Ending::Lost(Kind::PeerLost.error(why)));
             }
-            if let Some(PeerLink { wire: old, .. }) = self.links.get(&rival) {
+            if let Some(PeerLink { wire: old, .. }) =
+                self.links.get(&rival).filter(|it| is_rival(it))
+            {
                 if old.peer.instance == peer.instance && me < id {
                     let why = Kind::PeerLost.error("it is linked already");
                     return Pause::Ended(Ending::Lost(why));
@@ -429,6 +439,7 @@ impl Reactor {
     fn say_goodbyes(&mut self) {
         self.links.retain(|token, link| {
             if !link.has_said_goodbye
+                && !link.has_parted
                 && !self.node.outbox.lock().is_unfinished(link.wire.peer.id)
                 && link.wire.flush()
             {
@@ -441,10 +452,14 @@ impl Reactor {
                     && link.wire.unanswered_for(&self.node.alarm).is_none()
             };
             // Otherwise the peer confirms.
-            let is_done = link.has_said_goodbye
-                && link.wire.flush()
-                && link.wire.is_confirmed()
-                && (!link.can_resume() || has_arrived());
+            let is_done = if link.has_parted {
+                link.ticks_waited >= TICKS_TO_ANSWER
+            } else {
+                link.has_said_goodbye
+                    && link.wire.flush()
+                    && link.wire.is_confirmed()
+                    && (!link.can_resume() || has_arrived())
+            };
             if is_done {
                 link.wire.hang_up();
                 self.menders.remove(token);
@@ -454,10 +469,9 @@ impl Reactor {
     }
 
     fn check_delivery(&self) -> Result<()> {
-        let mut outbox = self.node.outbox.lock();
-        let wires = self.links.values().filter(|link| !link.peer_is_leaving).map(|link| &link.wire);
-        let short = wires.filter(|wire| outbox.is_unfinished(wire.peer.id) || !wire.is_confirmed());
-        let ids: BTreeSet<_> = short.map(|wire| wire.peer.id).collect();
+        let short = self.links.values().filter(|link| link.may_lack_events(&self.node));
+        let mut ids = self.cut_off.clone();
+        ids.extend(short.map(|link| link.wire.peer.id));
         if ids.is_empty() {
             return Ok(());
         }

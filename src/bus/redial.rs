@@ -17,15 +17,17 @@ use crate::{Result, bail};
 
 /// After this a new call is quicker than TCP's next attempt.
 const TIME_TO_CONNECT: Duration = Duration::from_secs(1);
+/// For each step of a call, so this is the longest round trip over which a link can be resumed.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(4);
 
 pub struct Redial {
     pub purpose: Purpose,
     socket: Socket,
     handshake: Client,
-    is_connected: bool,
+    pub is_connected: bool,
     output: Vec<u8>,
     input: Vec<u8>,
+    /// Since its last step.
     waited: Duration,
 }
 
@@ -61,7 +63,7 @@ impl Redial {
             };
             match outcome {
                 Ok(0) => bail!(Unreachable, "the connection closed"),
-                Ok(_) => {}
+                Ok(_) => self.waited = Duration::ZERO,
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
                 Err(cause) => bail!(Unreachable, "{}", describe(&cause)),
@@ -72,6 +74,16 @@ impl Redial {
     pub fn is_overdue_after(&mut self, more: Duration) -> bool {
         self.waited += more;
         self.waited > if self.is_connected { TIME_TO_ANSWER } else { TIME_TO_CONNECT }
+    }
+
+    /// For a call that goes on beside a newer one.
+    pub fn is_hopeless_after(&mut self, more: Duration) -> bool {
+        self.waited += more;
+        self.waited > TIME_TO_ANSWER
+    }
+
+    pub fn is_picked_up(&self) -> bool {
+        self.socket.peer_addr().is_ok()
     }
 
     pub fn into_socket(self) -> OwnedFd {

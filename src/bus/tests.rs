@@ -242,3 +242,31 @@ fn a_call_to_resume_that_is_stale_or_a_strangers_leaves_the_link_alone() {
     assert_eq!(next_from(&peer, 0).name(), b"still");
     assert!(Arc::ptr_eq(&before, &socket()));
 }
+
+#[test]
+fn a_caller_calls_again_after_a_reset_that_its_thread_was_too_late_for() {
+    let (callee, caller) = (open(0, Transport::Tcp, &[]), open(1, Transport::Tcp, &[]));
+    std::thread::scope(|scope| {
+        // This holds the caller's thread, which then has yet to see the link.
+        let outbox = caller.node.outbox.lock();
+        caller.node.wake_reactor();
+        scope.spawn(|| caller.attach(&callee.address, soon()).unwrap());
+        let members = |ready: fn(&Members) -> bool| loop {
+            if let Some(members) = Some(callee.node.members.lock()).filter(|it| ready(it)) {
+                break members;
+            }
+            std::thread::yield_now();
+        };
+        let wire = members(|it| !it.by_id.is_empty()).by_id[&1].clone();
+        socket2::SockRef::from(&wire.socket().unwrap()).set_linger(Some(Duration::ZERO)).unwrap();
+        wire.sever(Kind::PeerLost.error("reset"));
+        drop(members(|it| it.by_id.is_empty()));
+        // The last owner closes the socket.
+        while Arc::strong_count(&wire) > 1 {
+            std::thread::yield_now();
+        }
+        drop((wire, outbox));
+    });
+    let news = next_from(&caller, 0);
+    assert!(news.data().ends_with(b"it no longer has the link"), "{news:?}");
+}

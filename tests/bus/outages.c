@@ -145,6 +145,69 @@ TEST(a_listeners_last_events_outlast_an_outage) { leave_in_an_outage(0, 5); }
 
 TEST(a_goodbye_alone_outlasts_an_outage) { leave_in_an_outage(0, 0); }
 
+static void lose_the_answer_to_a_goodbye(uint32_t id) {
+  pair_t pair = proxied_pair(0, 0);
+  pcoord_bus_t *leaver = id ? pair.b : pair.a, *other = id ? pair.a : pair.b;
+  proxy_swallow_from(other == pair.b);
+  CHECK_OK(emit_numbered(leaver, 0, 100, 0));
+  pthread_t leaving;
+  pthread_create(&leaving, NULL, shut_down, leaver);
+  expect_numbered(other, 0, 100);
+  expect_news(other, PCOORD_EVENT_LEFT, id, "left");
+  proxy_go_down();
+  // The link that is kept for the answer must neither stand in a successor's way nor touch it.
+  pcoord_bus_t *successor = id ? open_node(node_options(id)) : NULL;
+  if (successor) attach(successor, other);
+  proxy_await_calls(MANY_CALLS);
+  proxy_come_back();
+  CHECK_OK(status_of(leaving));
+  if (successor) {
+    expect_news(other, PCOORD_EVENT_JOINED, id, "joined");
+    emit(other, "welcome");
+    expect_message(successor, 0, "welcome");
+  }
+  const pcoord_event_t *event;
+  CHECK_STATUS(pcoord_bus_recv(other, 0, &event), PCOORD_ERR_TIMEOUT);
+  pcoord_bus_destroy(successor);
+  close_pair(pair);
+}
+
+TEST(the_answer_to_a_callers_goodbye_outlasts_an_outage) { lose_the_answer_to_a_goodbye(1); }
+
+TEST(the_answer_to_a_listeners_goodbye_outlasts_an_outage) { lose_the_answer_to_a_goodbye(0); }
+
+static void *shut_down_in_vain(void *bus) {
+  CHECK_ERROR(pcoord_bus_shutdown(bus, PCOORD_FOREVER), PCOORD_ERR_TIMEOUT, "reached node 0");
+  return NULL;
+}
+
+// Node 1 leaves, and its event and its goodbye get no further than the proxy.
+static pthread_t leave_unheard(pair_t pair) {
+  proxy_swallow();
+  CHECK_OK(emit_numbered(pair.b, 0, 100, 0));
+  pthread_t leaving;
+  pthread_create(&leaving, NULL, shut_down_in_vain, pair.b);
+  // The event with its name and two headers, and two messages of 5 bytes.
+  proxy_await_swallowed(100 + strlen("numbered") + 10 + 5 + 2 * 5);
+  proxy_go_down();
+  return leaving;
+}
+
+TEST(a_shutdown_that_gives_a_link_up_says_so) {
+  pair_t pair = proxied_pair(PCOORD_FOREVER, 100);
+  pthread_join(leave_unheard(pair), NULL);
+  close_pair(pair);
+}
+
+TEST(a_shutdown_whose_peer_has_given_the_link_up_says_so) {
+  pair_t pair = proxied_pair(100, PCOORD_FOREVER);
+  pthread_t leaving = leave_unheard(pair);
+  expect_news(pair.a, PCOORD_EVENT_LOST, 1, "not back within");
+  proxy_come_back();
+  pthread_join(leaving, NULL);
+  close_pair(pair);
+}
+
 TEST(a_shutdown_that_an_outage_outlasts_says_so) {
   pair_t pair = proxied_pair(0, 0);
   proxy_go_down();

@@ -17,7 +17,9 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 // The two ends of a connection are at `index` and `index ^ 1`.
 static struct pollfd slots[SLOTS];
 static struct sockaddr_in callee;
-static bool is_down, is_swallowing, resets;
+static bool is_down, resets;
+// Bit 0 for what callers send, and bit 1 for the answers.
+static int swallowing;
 static size_t most, until_cut, swallowed;
 static int cuts, calls, connections;
 
@@ -59,7 +61,7 @@ static void forward(int index) {
   char bytes[16 << 10];
   ssize_t len = recv(slots[index].fd, bytes, sizeof bytes, MSG_DONTWAIT);
   if (len <= 0) return end(index, len < 0);
-  if (is_swallowing) {
+  if (swallowing >> index % 2 & 1) {
     swallowed += len;
     return;
   }
@@ -124,10 +126,9 @@ int proxy_cuts(void) {
   return count;
 }
 
-void proxy_swallow(void) { DO((is_swallowing = true, swallowed = 0), true); }
+void proxy_swallow(void) { DO((swallowing = 3, swallowed = 0), true); }
+void proxy_swallow_from(bool caller) { DO((swallowing = caller ? 1 : 2, swallowed = 0), true); }
 void proxy_await_swallowed(size_t bytes) { DO(0, swallowed >= bytes); }
-void proxy_go_down(void) {
-  DO((is_down = true, is_swallowing = false, calls = 0), connections == 0);
-}
+void proxy_go_down(void) { DO((is_down = true, swallowing = 0, calls = 0), connections == 0); }
 void proxy_await_calls(int turned_away) { DO(0, calls >= turned_away); }
 void proxy_come_back(void) { DO(is_down = false, true); }

@@ -14,6 +14,8 @@ int proxy_cuts(void);
 
 // Takes all that is sent, and passes none of it on.
 void proxy_swallow(void);
+// The same for what one end sends.
+void proxy_swallow_from(bool caller);
 void proxy_await_swallowed(size_t bytes);
 
 // Resets every connection, and each new one until `proxy_come_back`.
