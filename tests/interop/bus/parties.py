@@ -108,6 +108,15 @@ class Filter:
     def calls(self):
         return int(re.search(r"packets (\d+)", self.nft("list chain inet outage now"))[1])
 
+    def slow_calls(self):
+        """Each connection takes TCP three attempts, as long as over a round trip of 2 or 3 s."""
+        rule = "add rule inet outage old tcp flags == syn"
+        for name in ("once", "twice"):
+            self.nft(f"add set inet outage {name} {{ type inet_service; flags dynamic; }}")
+        self.nft(f"{rule} tcp sport @twice accept")
+        self.nft(f"{rule} tcp sport @once add @twice {{ tcp sport }} drop")
+        self.nft(f"{rule} add @once {{ tcp sport }} drop")
+
     def drop_for_good(self):
         """Today's connections, so that TCP cannot be what mends a link."""
         for line in run("ss", "-Htn").splitlines():

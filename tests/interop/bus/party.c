@@ -86,6 +86,8 @@ int main(int argc, char **argv) {
       take(first);
     } else if (!strcmp(line, "leave\n")) {
       check(pcoord_bus_shutdown(bus, PATIENCE_MS));
+    } else if (sscanf(line, "leave %ld", &first) == 1) {
+      if (pcoord_bus_shutdown(bus, first)) fputs(pcoord_last_error(), answers);
     } else {
       return 2;
     }

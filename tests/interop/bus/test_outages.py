@@ -1,5 +1,6 @@
 """Links whose packets the kernel drops or rejects for a while."""
 
+import itertools
 import re
 import signal
 import tempfile
@@ -59,6 +60,27 @@ class Outages(Case):
         eventually(lambda: network.calls() >= 2)
         network.end()
         self.all_do(ranks, "take", 1000)
+
+    def test_a_link_comes_back_although_every_call_is_slow(self):
+        pair = self.pair(timeout_ms=20000)
+        network = Filter(self)
+        network.drop_for_good()
+        network.slow_calls()
+        self.exchange(pair)
+
+    def test_a_rank_that_leaves_unheard_and_stays_in_its_job_is_not_waited_for(self):
+        for topology, leaver in itertools.product(("mesh", "star"), (0, 1)):
+            with self.subTest(topology, leaver=leaver):
+                ranks = self.job([{}, {}])
+                self.all_do(ranks, "open", topology, 0, 600000)
+                network = Filter(self)
+                network.begin("reject with tcp reset")
+                self.all_do(ranks, "emit", 1, 8)
+                self.assertRegex(ranks[leaver].ask("leave", 0), "may not have reached")
+                self.assertRegex(
+                    ranks[1 - leaver].ask("take", 1), f"{leaver} was lost: it shut down"
+                )
+                self.doCleanups()
 
     def test_silence_beyond_the_timeout_loses_an_idle_peer_and_a_busy_one(self):
         pair = self.pair(timeout_ms=100)
