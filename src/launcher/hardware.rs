@@ -157,28 +157,23 @@ pub fn make_room_for(local_ranks: u32, connections: u32) -> u64 {
     needed
 }
 
-/// Makes room, and fails if this launcher is sure to run out.
-pub fn check_room_for(local_ranks: u32, other_nodes: u32) -> Result<()> {
+/// Makes room, and fails if this launcher is sure to run out. If it only may, that is a warning.
+pub fn check_room_for(local_ranks: u32, other_nodes: u32) -> Result<Option<String>> {
     /// The fewest that a launcher has open, and for each rank; and enough for those.
     const LEAST: (u64, u64) = (16, 2);
     const ENOUGH: (u64, u64) = (64, 8);
     make_room_for(local_ranks, other_nodes);
     let count = |(own, each)| own + each * u64::from(local_ranks) + u64::from(other_nodes);
-    match getrlimit(Resource::RLIMIT_NOFILE) {
-        Ok((limit, _)) if limit < count(LEAST) => {
-            let nodes = if other_nodes > 0 {
-                format!(" and {other_nodes} other nodes")
-            } else {
-                String::new()
-            };
-            bail!(
-                Limit,
-                "this launcher needs {} file descriptors for its ranks{nodes}, but its limit is {limit}: raise it with ulimit -n",
-                count(ENOUGH)
-            )
-        }
-        _ => Ok(()),
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
+    let nodes = if other_nodes > 0 { format!(" and {other_nodes} other nodes") } else { "".into() };
+    let advice = format!(
+        "{} file descriptors for its ranks{nodes}, but its limit is {limit}: raise it with ulimit -n",
+        count(ENOUGH)
+    );
+    if limit < count(LEAST) {
+        bail!(Limit, "this launcher needs {advice}");
     }
+    Ok((limit < count(ENOUGH)).then(|| format!("this launcher may need {advice}")))
 }
 
 #[cfg(test)]

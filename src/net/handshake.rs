@@ -58,7 +58,12 @@ impl Service {
     pub fn message_len(&self, input: &[u8]) -> Result<usize> {
         if !self.magic.starts_with(&input[..input.len().min(self.magic.len())]) {
             let start = quoted(&input[..input.len().min(32)]);
-            bail!(Protocol, "the peer is not a pcoord {}: it sent {start}", self.name);
+            let hint = if input.starts_with(b"PCLN") {
+                ", as a launcher's meeting point does"
+            } else {
+                ""
+            };
+            bail!(Protocol, "the peer is not a pcoord {}: it sent {start}{hint}", self.name);
         }
         Ok(FRAMING.frame_len(input)?.unwrap_or(HEADER_LEN))
     }

@@ -93,6 +93,7 @@ class LargeJobs(NodesTest):
         script = actor("join barrier:a")
         enough = needed(self.launch("-n", 30, *script, prefix=with_descriptors(64)))
         self.launch("-n", 30, *script, prefix=with_descriptors(enough)).ends_with(0)
+        self.launch("-n", 30, *script, prefix=with_descriptors(128)).expect(f"may need {enough} ")
 
         enough = needed(self.node(0, *script, of=70, prefix=with_descriptors(64)))
         for node in self.nodes(*script, of=70, report=False, prefix=with_descriptors(enough)):

@@ -100,6 +100,19 @@ class Links(NodesTest):
             self.assertEqual(node.ends_with(0).report["restarts"], 0)
         self.assertGreater(self.proxy.calls, 20)
 
+    def test_both_sides_tell_of_an_outage_and_of_its_end(self):
+        done = self.folder / "done"
+        nodes = self.pair("--node-timeout", "10s", *actor(f"join count-until:{done}"))
+        nodes[1].expect("round")
+        with self.proxy.lock:
+            for node, other in zip(nodes, (1, 0), strict=True):
+                node.expect(f"node {other}: out of reach, and lost if that lasts 10 s")
+        for node, other in zip(nodes, (1, 0), strict=True):
+            node.expect(f"node {other}: in reach again")
+        done.touch()
+        for node in nodes:
+            node.ends_with(0)
+
     def test_a_node_whose_welcome_was_lost_is_not_taken_for_a_second(self):
         self.proxy.answers_to_drop = 3
         for node in self.pair(*actor("join barrier:a")):
@@ -145,6 +158,8 @@ class Links(NodesTest):
         flags = ["--no-torch-store", "--torch-port", 12345]
         for node in self.pair(*flags, *shell("echo port $MASTER_PORT")):
             self.assertEqual(node.ends_with(0).find(r"port (\d+)"), ["12345"])
+        refused = self.node(0, *flags[:2], self.port, "true").ends_with(1)
+        self.assertIn("is the meeting port", refused.text)
         self.assertIn("--no-torch-store", self.pcoord("run", *flags[1:], "true").stderr)
 
 

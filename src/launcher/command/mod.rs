@@ -46,7 +46,7 @@ pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
     config.writes_report = report_path.is_some();
     config.launcher_group = Some(getpgrp());
     config.check()?;
-    check_room_for(config.ranks, 0)?;
+    check_room_for(config.ranks, 0)?.inspect(|warning| say(warning));
     config.warnings.iter().for_each(|warning| say(warning));
     let report_file = report_path.as_deref().map(create_report).transpose()?;
     sys::this_process::keep_exit_statuses();

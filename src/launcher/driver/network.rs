@@ -94,8 +94,16 @@ impl Network {
 
     pub fn listen(&mut self, listener: TcpListener, config: &Config) -> Result<()> {
         let Some(cluster) = &config.cluster else { return Ok(()) };
-        hardware::check_room_for(config.ranks, cluster.nodes - 1)?;
-        self.bound = Some(listener.local_addr().doing("reading the launcher's address")?);
+        let warning = hardware::check_room_for(config.ranks, cluster.nodes - 1)?;
+        let warning = warning.map(|it| Event::Coordinator(coordinator::Event::Warning(it)));
+        self.news.extend(warning.map(News::Event));
+        let port = self
+            .bound
+            .insert(listener.local_addr().doing("reading the launcher's address")?)
+            .port();
+        if config.torch_port == Some(port) {
+            bail!(Invalid, "--torch-port {port} is the meeting port, where this launcher listens");
+        }
         self.cancel = None;
         let terms = Terms {
             service: &SERVICE,

@@ -209,6 +209,8 @@ impl Agent {
                 if is_due {
                     *due = now + *interval;
                 }
+                let news = coordinator.news_of_outage();
+                self.actions.extend(news.map(|news| Action::Announce(format!("node 0: {news}"))));
                 // TCP would try again too, but at intervals that double.
                 if coordinator.is_overdue() && !std::mem::replace(is_redialling, true) {
                     self.actions.extend(coordinator.pace.map(|pace| Action::Redial(pace.timeout)));

@@ -22,6 +22,8 @@ pub struct Peer {
     /// When it is lost, if its connection was closed in good order.
     pub lost_at: Option<Moment>,
     pub last_heard: Moment,
+    /// The user has been told so.
+    is_out_of_reach: bool,
     looked_at: Moment,
     /// When this process last ran again after a pause beyond the timeout.
     woke_at: Option<Moment>,
@@ -43,6 +45,7 @@ impl Peer {
             broken: None,
             lost_at: None,
             last_heard: now,
+            is_out_of_reach: false,
             looked_at: now,
             woke_at: None,
             lead: None,
@@ -113,6 +116,19 @@ impl Peer {
     pub fn is_overdue(&self) -> bool {
         self.broken.is_some()
             || self.silence.as_ref().is_some_and(|it| it.spent() >= it.interval * 3 / 2)
+    }
+
+    /// For the user, when a silence has grown long, and when it has ended.
+    pub fn news_of_outage(&mut self) -> Option<String> {
+        let (silence, timeout) = (self.silence.as_ref()?.spent(), self.pace?.timeout);
+        let is_out = self.is_overdue() && silence >= timeout / 4;
+        match (std::mem::replace(&mut self.is_out_of_reach, is_out), is_out) {
+            (false, true) => {
+                Some(format!("out of reach, and lost if that lasts {}", show_duration(timeout)))
+            }
+            (true, false) => Some("in reach again".to_owned()),
+            _ => None,
+        }
     }
 
     /// When the latest message was sent, on our clock.

@@ -7,7 +7,7 @@ mod stall;
 mod stores;
 mod unwatched;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 pub use stores::{StoreCommand, StoreEvent, Told};
@@ -46,6 +46,7 @@ pub enum Event {
     /// Why the other nodes may be unable to reach the meeting point.
     Hint(&'static str),
     CannotAccept(String),
+    Warning(String),
     /// This process was asked to end. While the job runs, its agent says so as any other does.
     Interrupt {
         signal: i32,
@@ -134,6 +135,7 @@ impl Coordinator {
             (Event::Arrived(connection, incoming), _) => self.receive(connection, incoming, now),
             (Event::Store(event), Phase::Running(job)) => job.hear_stores(event, now),
             (Event::Hint(why), _) => self.hint = format!("; {why}"),
+            (Event::Warning(text), _) => self.actions.push_back(Action::Announce(text)),
             (Event::CannotAccept(why), _) if !self.has_failed_to_accept => {
                 self.has_failed_to_accept = true;
                 self.actions.push_back(Action::Announce(why));
@@ -321,9 +323,21 @@ impl Coordinator {
             self.lose(connection, why);
         }
         self.send_to_all(Order::Heartbeat);
+        self.explain_outages();
         if let Phase::Running(job) = &mut self.phase {
             job.has_overdue_node = self.members.connected.values().any(|it| it.peer.is_overdue());
         }
+    }
+
+    fn explain_outages(&mut self) {
+        let mut nodes_by_news = BTreeMap::<_, BTreeSet<_>>::new();
+        for Member { greeting, peer } in self.members.connected.values_mut() {
+            if let Some((news, node)) = peer.news_of_outage().zip(greeting.node) {
+                nodes_by_news.entry(news).or_default().insert(node);
+            }
+        }
+        let line = |(news, nodes)| Action::Announce(format!("{}: {news}", numbered("node", nodes)));
+        self.actions.extend(nodes_by_news.into_iter().map(line));
     }
 
     fn close(&mut self, connection: ConnectionId) -> Option<Member> {
