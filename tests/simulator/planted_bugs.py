@@ -38,8 +38,8 @@ BUGS = {
     ),
     "an agent never gives up on a silent coordinator": (
         "agent.rs",
-        "match coordinator.check(now)",
-        "match coordinator.check(now).or(Ok::<_, String>(()))",
+        "|| coordinator.check(now)",
+        "|| coordinator.check(now).or(Ok::<_, String>(()))",
         "the job ends",
     ),
 }
