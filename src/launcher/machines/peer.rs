@@ -108,7 +108,9 @@ impl Peer {
 
     /// Why a lost peer must have given us up, though its last words did not get through.
     pub fn own_fault(&self) -> Option<String> {
-        self.woke_at.filter(|at| self.broken.is_some() && self.last_sent() < *at)?;
+        // An orderly close would have come behind them.
+        let was_reset = self.broken.is_some() && self.lost_at.is_none();
+        self.woke_at.filter(|at| was_reset && self.last_sent() < *at)?;
         Some(format!("its launcher did not run for over {}", show_duration(self.pace?.timeout)))
     }
 

@@ -103,6 +103,10 @@ impl World {
             CauseKind::Launcher => self.any_harm(|it| it.silences() || it.interrupts()),
             _ if cause.pid.is_some_and(|pid| self.hits.contains_key(&pid)) => true,
             CauseKind::Stalled => self.harmed(node, Fault::silences),
+            // The store has named it, and its node was lost before it could tell the pid.
+            CauseKind::Unresponsive | CauseKind::Aborted if cause.pid.is_none() => {
+                !self.hears_coordinator(node) && self.hits.values().any(|hit| *hit == node)
+            }
             // A peer that failed in turn is all that is known where news of the hit cannot get.
             CauseKind::Exit => self
                 .hits

@@ -57,7 +57,8 @@ impl World {
         let node = self.layout.node_of(rank) as usize;
         let pause = &self.hosts[node].pause;
         let paused_since = Some(pause.start).filter(|_| self.now < pause.end + SECOND / 10);
-        let cut_off_since = self.hosts[node].cut_off_since.filter(|_| self.is_cut_off(node));
+        let latest_cut = self.hosts[node].cut_off_since.max(self.hosts[0].cut_off_since);
+        let cut_off_since = latest_cut.filter(|_| self.is_cut_off(node));
         let since = process.frozen_since.or(paused_since).or(cut_off_since);
         let idle = since.map_or(Duration::ZERO, |at| self.now - at);
         let (state, idle_ms) = (MemberState::Connected, idle.as_millis() as u64);

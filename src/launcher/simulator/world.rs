@@ -91,7 +91,7 @@ pub struct World {
     is_over: bool,
     /// A partition, however brief, can keep a frozen node from learning why its peer left.
     pub farewells_unread: i32,
-    /// Node 0 was told to end while the report was on its way.
+    /// Node 0 was told to end before the job began, or while the report was on its way.
     pub was_hurried: bool,
     is_traced: bool,
 }
@@ -353,7 +353,7 @@ impl World {
                 self.vanish(node, closes_sockets);
             }
             Fault::Interrupt(signal) => {
-                self.was_hurried |= node == 0 && self.is_over;
+                self.was_hurried |= node == 0 && (self.is_over || !host.has_plan);
                 self.tell_agent(node, agent::Event::Interrupt { signal, grace: None })
             }
             Fault::Rank(local, hit) => {

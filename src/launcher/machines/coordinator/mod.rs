@@ -348,7 +348,10 @@ impl Coordinator {
     fn lose(&mut self, connection: ConnectionId, why: String) {
         let Some(Member { greeting, peer }) = self.close(connection) else { return };
         if let (Phase::Running(job), Some(node)) = (&mut self.phase, greeting.node) {
-            let (culprit, why) = peer.own_fault().map_or((node, why), |why| (0, why));
+            // A node that is still there was suspended with us.
+            let mut others = self.members.connected.values().filter(|it| it.peer.pace.is_some());
+            let own_fault = peer.own_fault().filter(|_| others.all(|it| it.peer.broken.is_some()));
+            let (culprit, why) = own_fault.map_or((node, why), |why| (0, why));
             let loss = Loss { node, culprit, why, last_heard: peer.last_heard };
             job.from_nodes.push_back((node, NodeLost(loss)));
         }
