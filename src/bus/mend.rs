@@ -15,7 +15,6 @@ use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
-use socket2::SockRef;
 
 use super::format::greeting::{Call, Purpose};
 use super::link::{Break, PeerLink};
@@ -296,5 +295,5 @@ impl Mender {
 
 /// Closes with a reset, since an orderly close would say that this process has gone.
 fn abort(socket: impl AsFd) {
-    let _ = SockRef::from(&socket).set_linger(Some(Duration::ZERO));
+    tcp::reset_when_closed(&socket, true);
 }

@@ -20,7 +20,7 @@ impl Poller {
     }
 
     pub fn add(&self, fd: impl AsFd, key: u64, interest: EpollFlags) -> Result<()> {
-        self.0.add(fd, EpollEvent::new(interest, key)).doing("watching a socket")
+        self.0.add(fd, EpollEvent::new(interest, key)).doing("watching a descriptor")
     }
 
     pub fn change(&self, fd: impl AsFd, key: u64, interest: EpollFlags) {

@@ -186,6 +186,11 @@ pub fn ends(stream: &TcpStream) -> Result<(IpAddr, SocketAddr)> {
     ends.doing("reading a socket's address")
 }
 
+/// An orderly close says that a process has gone. A reset says only that the connection has.
+pub fn reset_when_closed(socket: &impl AsFd, resets: bool) {
+    let _ = SockRef::from(socket).set_linger(resets.then_some(Duration::ZERO));
+}
+
 /// Makes the kernel end an idle connection whose peer's host has been silent for about `patience`.
 pub fn detect_dead_host(stream: &impl AsFd, patience: Duration) -> io::Result<()> {
     let period = (patience / 4).clamp(Duration::from_secs(1), Duration::from_secs(32767));

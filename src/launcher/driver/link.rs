@@ -3,7 +3,6 @@
 //! After the handshake each frame is `length:u32 kind:u8 number:u64 received:u64 clock_ns:u64 body`.
 
 use std::net::TcpStream;
-use std::time::Duration;
 
 use bytes::Bytes;
 use nix::poll::PollFlags;
@@ -19,6 +18,7 @@ use crate::net::codec::{Reader, Writer};
 use crate::net::framing::{Frame, Framing, Input, Length};
 use crate::net::handshake::Service;
 use crate::net::stream::wait_ready;
+use crate::net::tcp::reset_when_closed;
 use crate::store::wire::streams::Packet;
 use crate::text::malformed;
 use crate::{Deadline, Kind, Result, bail};
@@ -85,11 +85,6 @@ pub struct Link {
     was_reset: bool,
     /// Whether the poller has been told that output is waiting.
     pub awaits_room: bool,
-}
-
-/// An orderly close says that a launcher has gone. This one only says that the connection has.
-pub fn reset_when_closed(stream: &TcpStream, resets: bool) {
-    let _ = socket2::SockRef::from(stream).set_linger(resets.then_some(Duration::ZERO));
 }
 
 impl Default for Link {

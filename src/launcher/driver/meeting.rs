@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::poll::PollFlags;
 
-use super::link::{SERVICE, reset_when_closed};
+use super::link::SERVICE;
 use super::network::Network;
 use crate::error::Doing;
 use crate::launcher::Shared;
@@ -264,12 +264,12 @@ fn shake_hands(
     cancel: Option<BorrowedFd<'_>>,
 ) -> Result<(TcpStream, Welcome)> {
     // Node 0 may have welcomed a call that we give up, and must then wait for the next.
-    reset_when_closed(&stream, true);
+    tcp::reset_when_closed(&stream, true);
     let client = handshake::Client::new(&SERVICE, token, greeting)?;
     let deadline = Deadline::after(handshake_time(timeout));
     let answer = client.run(&Blocking { socket: stream.as_fd(), deadline, cancel })?;
     let welcome = serde_json::from_slice(&answer)
         .map_err(|error| Kind::Protocol.error(malformed("welcome", &error)))?;
-    reset_when_closed(&stream, false);
+    tcp::reset_when_closed(&stream, false);
     Ok((stream, welcome))
 }

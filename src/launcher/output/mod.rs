@@ -17,19 +17,19 @@ use std::sync::{Arc, OnceLock};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::PollTimeout;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::epoll::EpollFlags;
 
 use super::config::{Config, Lines};
 use super::machines::Moment;
 use super::mailbox::Mailbox;
 use crate::error::Doing;
+use crate::net::Poller;
 use crate::process::{self, Child, Stdio};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event;
 use crate::sys::fd::FileId;
 use crate::sys::sync::Mutex;
-use crate::{Result, sys};
+use crate::{Deadline, Result, sys};
 use colours::ColourFilter;
 use labels::{Screen, SourceId};
 use routes::Route;
@@ -59,7 +59,7 @@ pub struct Output {
 }
 
 struct Shared {
-    epoll: Epoll,
+    poller: Poller,
     wake: Event,
     flushed: Event,
     untold_loss: AtomicBool,
@@ -95,7 +95,7 @@ impl Output {
         }
         let state = State { screens, timestamps: config.timestamps, ..State::default() };
         let shared = Arc::new(Shared {
-            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).doing("creating an epoll set")?,
+            poller: Poller::new()?,
             wake: Event::new()?,
             flushed: Event::new()?,
             untold_loss: AtomicBool::new(false),
@@ -256,22 +256,17 @@ impl Drop for Output {
 
 impl Shared {
     fn watch(&self, fd: impl AsFd, id: SourceId) -> Result<()> {
-        self.epoll
-            .add(fd, EpollEvent::new(EpollFlags::EPOLLIN, id))
-            .doing("watching a rank's output")
+        self.poller.add(fd, id, EpollFlags::EPOLLIN)
     }
 
     fn run(&self, driver: Option<Mailbox>) {
-        let mut events = [EpollEvent::empty(); 64];
         let mut writer = Writer::new(driver);
         let mut next_due: Option<Instant> = None;
         loop {
-            let millis = next_due.map(|due| (due - Instant::now()).as_millis() + 1);
-            let timeout = PollTimeout::from(millis.map(|millis| millis as u16));
-            let ready = self.epoll.wait(&mut events, timeout).unwrap_or(0);
+            let ready = self.poller.wait(next_due.map_or(Deadline::Never, Deadline::At));
             let mut state = self.state.lock();
-            for event in &events[..ready] {
-                match event.data() {
+            for (source, _) in ready {
+                match source {
                     LAUNCHER => _ = self.wake.clear(),
                     id => _ = self.read(&mut state, id),
                 }
@@ -326,7 +321,7 @@ impl Shared {
     fn remove(&self, state: &mut State, id: SourceId) {
         let Some(stream) = state.streams.get_mut(&id) else { return };
         // A child between clone and exec has a copy, so closing alone might not end the watch.
-        let _ = self.epoll.delete(&stream.fd);
+        self.poller.remove(&stream.fd);
         let mut rest = stream.held.take();
         let unfinished_code = stream.filter.as_mut().map(ColourFilter::finish).unwrap_or_default();
         state.unwritten.extend(stream.logs.iter_mut().map(|log| log.entry(&unfinished_code, true)));
