@@ -113,7 +113,7 @@ class Outages(Case):
         hosts, ranks = [], []
         for index, name in enumerate(("alpha", "beta")):
             hosts.append(Host(name, f"10.78.0.{index + 1}", folder / "hosts", folder))
-            self.addCleanup(hosts[-1].kill)
+            self.addCleanup(hosts[-1].remove)
             flags = ["--nnodes", 2, "--node-rank", index, "--master-addr", "10.78.0.1", "-n", 1]
             launcher = [*hosts[-1].enter, PCOORD, "run", *flags, "--"]
             ranks.append(

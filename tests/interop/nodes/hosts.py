@@ -54,6 +54,14 @@ class Host:
         with self.holder:
             self.holder.kill()
 
+    def remove(self):
+        """Unsent bytes keep a dead host on the bridge, where it claims its successor's address."""
+        self.kill()
+        # The cable may have gone with the host.
+        subprocess.run(
+            ["ip", "link", "del", self.cable], env=PATH, capture_output=True, check=False
+        )
+
 
 class HostsTest(LaunchTest):
     def make_hosts(self, names=("alpha", "beta"), known_to=("", "")):
@@ -64,5 +72,5 @@ class HostsTest(LaunchTest):
             # As on Debian, a host's own name is a loopback address.
             hosts_file.write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n{known}\n")
             hosts.append(Host(name, f"10.78.0.{index + 1}", hosts_file, self.folder))
-            self.addCleanup(hosts[-1].kill)
+            self.addCleanup(hosts[-1].remove)
         return hosts

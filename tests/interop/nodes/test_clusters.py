@@ -11,7 +11,7 @@ class Clusters(LaunchTest):
         hosts_file = self.folder / f"hosts-{name}"
         hosts_file.write_text(f"127.0.0.1 localhost\n{known}\n")
         host = Host(name, address, hosts_file, self.folder)
-        self.addCleanup(host.kill)
+        self.addCleanup(host.remove)
         return host
 
     def hosts(self, known=""):

@@ -51,14 +51,17 @@ class Firewalls(HostsTest):
         timeouts = ["--node-timeout", "8s", "--progress-timeout", "5s", "--heartbeat-timeout", "5s"]
         nodes = self.start(*timeouts, *actor(f"join count-until:{done}"))
         nodes[0].expect("round")
+        began = time.monotonic()
         for host in self.hosts:
             host.filter(rule)
         # The outage itself. TCP's next try would come after 13 s.
         time.sleep(7)
         self.close_other_ports()
+        outage = time.monotonic() - began
         done.touch()
-        for node in nodes:
-            node.ends_with(0)
+        for number, node in enumerate(nodes):
+            with self.subTest(node=number, outage=outage):
+                node.ends_with(0)
 
     def test_dropped_packets_cost_nothing(self):
         self.check_outage_costs_nothing("drop")
