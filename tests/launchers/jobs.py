@@ -37,7 +37,8 @@ class Command:
         self.process = subprocess.Popen(
             [str(word) for word in words],
             env=inherited | {name: str(value) for name, value in variables.items()},
-            stdin=subprocess.PIPE,
+            # Hydra fails if its input closes just as the job ends, as `finish` would have it.
+            stdin=subprocess.DEVNULL if HYDRA[0] in words else subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
