@@ -1,22 +1,50 @@
 //! `pcoord_job_*`.
 
 use std::ffi::{CString, c_char, c_void};
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
 
 use super::args::{self, Out, UserPointer};
 use super::barrier;
 use super::options::{self, Options};
 use super::status::pcoord_status_t;
 use super::store::pcoord_store_t;
-use crate::job::Job;
+use crate::job::{Generation, Job};
+use crate::sys::sync::Mutex;
 use crate::text;
+
+/// In place of a rank: none.
+pub const PCOORD_NO_RANK: u32 = u32::MAX;
+/// In place of a step: this rank holds no whole state.
+pub const PCOORD_NO_STEP: u64 = u64::MAX;
+
+/// Verdict bit: every rank voted ok, so apply the step.
+pub const PCOORD_VERDICT_COMMIT: u32 = 1;
+/// Verdict bit: a rank is lost, leaving or waiting to come in, so call pcoord_job_rejoin.
+pub const PCOORD_VERDICT_REJOIN: u32 = 2;
+/// Verdict bit: a rank called pcoord_job_request_stop.
+pub const PCOORD_VERDICT_STOP: u32 = 4;
 
 /// This process as one rank of a job, under any launcher or none. Thread-safe.
 pub struct pcoord_job_t {
     pub(crate) job: Job,
+    present: ArcSwap<Lent>,
+    /// Pointers into these have been given out.
+    earlier: Mutex<Vec<Arc<Lent>>>,
+    launcher: CString,
+}
+
+/// What the job lends out for one generation.
+struct Lent {
     store: pcoord_store_t,
     info: pcoord_job_info_t,
-    _launcher: CString,
 }
+
+// SAFETY: the one pointer leads to the job's text, which never changes.
+unsafe impl Send for Lent {}
+// SAFETY: as above.
+unsafe impl Sync for Lent {}
 
 /// Options for pcoord_job_join.
 #[repr(C)]
@@ -37,7 +65,8 @@ pub struct pcoord_job_info_t {
     pub rank: u32,
     pub world_size: u32,
     /// Distinct among the ranks on this node. The rank's GPU is this modulo cudaGetDeviceCount,
-    /// since a launcher may show each rank only its own.
+    /// since a launcher may show each rank only its own. No rejoin changes it, so after one it may
+    /// be local_size or more.
     pub local_rank: u32,
     pub local_size: u32,
     pub node_rank: u32,
@@ -48,14 +77,24 @@ pub struct pcoord_job_info_t {
     pub restarts: u32,
     /// "pcoord", "slurm", "openmpi", "hydra", "torchrun", "env" or "none".
     pub launcher: *const c_char,
+    /// 0 at first. It rises with each rejoin or restart, not always by 1, and never repeats.
+    pub generation: u64,
+    /// The highest step that a member brought; 0 if all are new.
+    pub step: u64,
+    /// The lowest rank that brought it; PCOORD_NO_RANK if all are new.
+    pub donor: u32,
+    /// How many ranks are new or brought less; 0 if there is no donor.
+    pub stale_ranks: u32,
+    /// This process in the generation before, or PCOORD_NO_RANK.
+    pub previous_rank: u32,
+    /// 0 if all ranks were started together.
+    pub previous_world_size: u32,
 }
 
-impl pcoord_job_t {
-    fn new(job: Job) -> Self {
-        let info = job.info;
-        let launcher = text::c_string(job.launcher);
+impl Lent {
+    fn new(Generation { info, lineage, store, .. }: &Generation, launcher: &CString) -> Self {
         Self {
-            store: pcoord_store_t::of_job(job.store.clone()),
+            store: pcoord_store_t::of_job(store.clone()),
             info: pcoord_job_info_t {
                 rank: info.rank,
                 world_size: info.world_size,
@@ -66,17 +105,30 @@ impl pcoord_job_t {
                 attempt: info.attempt,
                 restarts: info.restarts,
                 launcher: launcher.as_ptr(),
+                generation: lineage.generation,
+                step: lineage.step,
+                donor: lineage.donor.unwrap_or(PCOORD_NO_RANK),
+                stale_ranks: lineage.stale_ranks,
+                previous_rank: lineage.previous_rank(info.rank).unwrap_or(PCOORD_NO_RANK),
+                previous_world_size: lineage.previous_world_size,
             },
-            _launcher: launcher,
-            job,
         }
+    }
+}
+
+impl pcoord_job_t {
+    fn new(job: Job) -> Self {
+        let launcher = text::c_string(job.launcher);
+        let present = ArcSwap::from_pointee(Lent::new(&job.generation(), &launcher));
+        Self { job, present, earlier: Mutex::default(), launcher }
     }
 }
 
 /// Joins the job that the launcher started this process in; with no launcher, as rank 0 of 1.
 ///
-/// Blocks until every rank has joined; a rank restarted singly does not wait. `options` may be
-/// NULL. Free `*out` with pcoord_job_destroy.
+/// Blocks until every rank has joined; a rank restarted singly does not wait, and a newcomer under
+/// `--restart rejoin` waits until it has come in. `options` may be NULL.
+/// Free `*out` with pcoord_job_destroy.
 ///
 /// PCOORD_ERR_TIMEOUT lists the absent ranks; PCOORD_ERR_PEER_LOST names one that ended without
 /// joining; PCOORD_ERR_UNREACHABLE if the store was not found; PCOORD_ERR_REFUSED if this rank is
@@ -98,22 +150,23 @@ pub unsafe extern "C" fn pcoord_job_join(
     })
 }
 
-/// This rank's place in the job. Owned by the job, and never changes. NULL if `job` is NULL.
+/// This rank's place in the present generation. Owned by the job, and never changes: after a rejoin
+/// this gives another pointer. NULL if `job` is NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_job_info(job: *const pcoord_job_t) -> *const pcoord_job_info_t {
     barrier::value("pcoord_job_info", std::ptr::null(), || {
         // SAFETY: the header's contract.
-        Ok(&raw const unsafe { args::handle(job, "job") }?.info)
+        Ok(&raw const unsafe { args::handle(job, "job") }?.present.load().info)
     })
 }
 
-/// The job's store, with this rank as a member. It holds nothing from an earlier attempt.
+/// The job's store, with this rank as a member. It holds nothing from an earlier generation.
 /// Owned by the job: do not destroy it. NULL if `job` is NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_job_store(job: *mut pcoord_job_t) -> *mut pcoord_store_t {
     barrier::value("pcoord_job_store", std::ptr::null_mut(), || {
         // SAFETY: the header's contract.
-        Ok((&raw const unsafe { args::handle(job, "job") }?.store).cast_mut())
+        Ok((&raw const unsafe { args::handle(job, "job") }?.present.load().store).cast_mut())
     })
 }
 
@@ -123,7 +176,7 @@ pub unsafe extern "C" fn pcoord_job_store(job: *mut pcoord_job_t) -> *mut pcoord
 pub unsafe extern "C" fn pcoord_job_progress(job: *mut pcoord_job_t, step: u64) {
     barrier::value("pcoord_job_progress", (), || {
         // SAFETY: the header's contract.
-        unsafe { args::handle(job, "job") }?.job.store.progress(step);
+        unsafe { args::handle(job, "job") }?.job.generation().store.progress(step);
         Ok(())
     })
 }
@@ -139,7 +192,7 @@ pub unsafe extern "C" fn pcoord_job_pause(
     barrier::status("pcoord_job_pause", || {
         // SAFETY: the header's contract.
         let job = unsafe { args::handle(job, "job") }?;
-        job.job.store.pause(args::timeout(duration_ms, "duration_ms")?);
+        job.job.generation().store.pause(args::timeout(duration_ms, "duration_ms")?);
         Ok(())
     })
 }
@@ -176,6 +229,79 @@ pub unsafe extern "C" fn pcoord_job_should_stop(
     })
 }
 
+/// One vote on one step, by all ranks. It also counts as pcoord_job_progress. `*verdict` gets
+/// PCOORD_VERDICT_* bits, and is 0 on any error.
+///
+/// The step of a false vote is ignored. With nobody lost it gives a verdict of 0, and the next vote
+/// may be on the same step or a later one. A lost peer or store is no error: it gives REJOIN alone,
+/// as does every vote after a REJOIN. STOP, and a REJOIN for a drain or a newcomer, come only beside
+/// COMMIT, and STOP then comes with every later COMMIT.
+///
+/// PCOORD_ERR_TIMEOUT names the absent ranks: repeat the same call, or rejoin. PCOORD_ERR_INVALID
+/// if ranks voted ok on different steps, or another thread is in this call or in a rejoin.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pcoord_job_agree(
+    job: *mut pcoord_job_t,
+    step: u64,
+    ok: bool,
+    timeout_ms: i64,
+    verdict: *mut u32,
+) -> pcoord_status_t {
+    barrier::status("pcoord_job_agree", || {
+        // SAFETY: the header's contract.
+        let (verdict, job) = unsafe {
+            Out::new(verdict, "verdict")?.set(0);
+            (Out::new(verdict, "verdict")?, args::handle(job, "job")?)
+        };
+        verdict.set(job.job.agree(step, ok, args::deadline(timeout_ms, "timeout_ms")?)?.bits());
+        Ok(())
+    })
+}
+
+/// Enters the next generation, bringing `step`: the last step that this rank has applied, or
+/// PCOORD_NO_STEP if it holds no whole state, which makes it new. A newcomer also stays new until
+/// it brings at least the step of the generation that it came into. One that was left out with its
+/// block of `--rank-multiple` ranks must have voted ok since, too.
+///
+/// Unless it follows a REJOIN verdict, it first revokes the present generation: the others' waits
+/// and collectives end with PCOORD_ERR_PEER_LOST, and their peer-lost callbacks run. This rank's
+/// callback has run for the earlier losses before the call goes on.
+///
+/// Afterwards pcoord_job_info and pcoord_job_store give new pointers. The old ones stay valid: the
+/// old info is unchanged, and calls on the old store, its views and its subgroups fail at once with
+/// PCOORD_ERR_CLOSED. The new store is empty.
+///
+/// PCOORD_DONE: this node is drained or the job is over; exit with 0. After PCOORD_ERR_TIMEOUT,
+/// repeat the same call. PCOORD_ERR_UNSUPPORTED after a loss, but under `--restart rejoin`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pcoord_job_rejoin(
+    job: *mut pcoord_job_t,
+    step: u64,
+    timeout_ms: i64,
+) -> pcoord_status_t {
+    barrier::status_or_done("pcoord_job_rejoin", || {
+        // SAFETY: the header's contract.
+        let job = unsafe { args::handle(job, "job") }?;
+        let publish = |next: &Generation| {
+            let before = job.present.swap(Arc::new(Lent::new(next, &job.launcher)));
+            job.earlier.lock().push(before);
+        };
+        let step = Some(step).filter(|step| *step != PCOORD_NO_STEP);
+        Ok(job.job.rejoin(step, args::deadline(timeout_ms, "timeout_ms")?, publish)?.then_some(()))
+    })
+}
+
+/// What `rank` of this generation was in the one before. PCOORD_NO_RANK if it has come in since, if
+/// there is no such rank, or if `job` is NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pcoord_job_previous_rank(job: *const pcoord_job_t, rank: u32) -> u32 {
+    barrier::value("pcoord_job_previous_rank", PCOORD_NO_RANK, || {
+        // SAFETY: the header's contract.
+        let generation = unsafe { args::handle(job, "job") }?.job.generation();
+        Ok(generation.lineage.previous_rank(rank).unwrap_or(PCOORD_NO_RANK))
+    })
+}
+
 /// Ends the whole job, with this rank and `message` as the cause. Every rank's waits and
 /// collectives fail with PCOORD_ERR_PEER_LOST from now on. `pcoord run` stops the ranks, does not
 /// restart them, and exits with `code`, which must be from 1 to 255.
@@ -197,9 +323,11 @@ pub unsafe extern "C" fn pcoord_job_abort(
     })
 }
 
-/// Sets the function that is called when a rank is lost or aborts; `rank` is UINT32_MAX if the
-/// store itself is lost. It runs on a library thread, which it may block: the place for
-/// `ncclCommAbort`. `why` is valid during the call. Earlier losses are replayed.
+/// Sets the function that is called when a rank is lost, aborts or revokes the generation; `rank`
+/// is UINT32_MAX if the store itself is lost.
+/// It runs on a library thread, which it may block: the place for
+/// `ncclCommAbort`. `why` is valid during the call. Earlier losses of this generation are replayed,
+/// and the callback is kept through rejoins.
 ///
 /// It replaces the previous callback, and NULL unregisters; both wait for a running call.
 #[unsafe(no_mangle)]

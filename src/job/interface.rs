@@ -157,6 +157,29 @@ fn parse_subnet(text: &str) -> Option<(IpAddr, u32)> {
     Some((network.parse().ok()?, prefix_len.parse().ok()?))
 }
 
+/// The address to give peers: the user's choice, or else one that has been seen to work.
+pub(super) fn host_ip(
+    chosen: Option<IpAddr>,
+    toward_store: IpAddr,
+    is_one_node: bool,
+    proven: Option<IpAddr>,
+) -> Result<IpAddr> {
+    match chosen {
+        Some(ip) => Ok(ip),
+        None if is_one_node && toward_store.is_loopback() => Ok(toward_store),
+        None if is_one_node => Ok(Ipv4Addr::LOCALHOST.into()),
+        None => {
+            let interfaces = Interfaces::of_this_host()?;
+            let mut candidates = [proven, Some(toward_store)]
+                .into_iter()
+                .flatten()
+                .chain(interfaces.outward().map(|each| each.ip));
+            let usable = candidates.find(|&ip| !ip.is_loopback() && interfaces.has(ip));
+            Ok(usable.unwrap_or(interfaces.loopback()))
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

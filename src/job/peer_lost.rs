@@ -1,4 +1,4 @@
-//! The one listener that a job tells of lost ranks.
+//! The one listener that a job tells of lost ranks, in whichever generation.
 
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
@@ -8,37 +8,73 @@ use crate::Result;
 use crate::store::{Interest, Store, Watch};
 use crate::sys::sync::{Condvar, Mutex};
 
+type Listener = Arc<dyn Fn(u32, &str) + Send + Sync>;
+
 #[derive(Default)]
-pub struct PeerLostListener {
-    watch: Mutex<Option<Watch>>,
+pub struct PeerLostListener(Arc<(Mutex<State>, Condvar)>);
+
+#[derive(Default)]
+struct State {
+    listener: Option<Listener>,
+    /// `None` between generations.
+    store: Option<Store>,
+    /// Dropping it waits for its callback, which takes the lock. So it is taken out first.
+    watch: Option<Watch>,
     /// The threads that are in the listener. One that unregisters itself outlives its watch.
-    callers: Arc<(Mutex<Vec<ThreadId>>, Condvar)>,
+    callers: Vec<ThreadId>,
 }
 
 impl PeerLostListener {
-    pub fn set(&self, store: &Store, listener: impl Fn(u32, &str) + Send + 'static) -> Result<()> {
-        let callers = self.callers.clone();
+    pub fn set(&self, listener: Listener) -> Result<()> {
+        self.watch(|state| state.listener = Some(listener))
+    }
+
+    pub fn resume(&self, store: &Store) -> Result<()> {
+        self.watch(|state| state.store = Some(store.clone()))
+    }
+
+    fn watch(&self, change: impl FnOnce(&mut State)) -> Result<()> {
+        let mut state = self.0.0.lock();
+        change(&mut state);
+        let (Some(listener), Some(store)) = (state.listener.clone(), &state.store) else {
+            return Ok(());
+        };
+        let shared = Arc::downgrade(&self.0);
         let watch = store.watch(Interest::Losses, move |event| {
-            let ((threads, returned), me) = (&*callers, thread::current().id());
-            threads.lock().push(me);
-            listener(event.rank.unwrap_or(THE_STORE), &event.why);
-            threads.lock().retain(|thread| *thread != me);
-            returned.notify_all();
+            let Some(shared) = shared.upgrade() else { return };
+            let ((state, returned), me) = (&*shared, thread::current().id());
+            let mut before = state.lock();
+            if before.listener.as_ref().is_some_and(|it| Arc::ptr_eq(it, &listener)) {
+                before.callers.push(me);
+                drop(before);
+                listener(event.rank.unwrap_or(THE_STORE), &event.why);
+                state.lock().callers.retain(|thread| *thread != me);
+                returned.notify_all();
+            }
         })?;
-        let raced = self.watch.lock().replace(watch);
-        drop(raced);
+        let raced = state.watch.replace(watch);
+        drop((state, raced));
         Ok(())
+    }
+
+    fn take_watch(&self, change: impl FnOnce(&mut State)) -> Option<Watch> {
+        let mut state = self.0.0.lock();
+        change(&mut state);
+        state.watch.take()
+    }
+
+    /// Lets the listener hear of the losses so far, and of no more until `resume`.
+    pub fn pause(&self) {
+        self.take_watch(|state| state.store = None).into_iter().for_each(Watch::finish);
     }
 
     /// Waits for a running listener, unless this is called from one.
     pub fn clear(&self) {
-        // Dropping a watch waits for its callback, which may call us, so the lock is released first.
-        let watch = self.watch.lock().take();
-        drop(watch);
-        let ((threads, returned), me) = (&*self.callers, thread::current().id());
-        let mut threads = threads.lock();
-        while !threads.is_empty() && !threads.contains(&me) {
-            returned.wait(&mut threads);
+        drop(self.take_watch(|state| state.listener = None));
+        let ((state, returned), me) = (&*self.0, thread::current().id());
+        let mut state = state.lock();
+        while !state.callers.is_empty() && !state.callers.contains(&me) {
+            returned.wait(&mut state);
         }
     }
 }

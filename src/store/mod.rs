@@ -13,6 +13,7 @@ pub mod request;
 mod server;
 pub mod state;
 mod status;
+pub mod vote;
 pub mod wire;
 mod wording;
 

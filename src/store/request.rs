@@ -9,10 +9,13 @@ use super::census;
 use super::change::Change;
 use super::reduce::Reduction;
 use super::status::{Event, Interest, JobStatus, Verdict};
+use super::vote::Ballot;
 use crate::{Error, Kind, Result};
 
 /// The group that holds every rank of the job.
 pub const WHOLE_JOB: u32 = 0;
+/// The code of an abort that ends a generation, and not the job.
+pub const REVOKED: i32 = i32::MIN;
 
 /// One operation. Keys and names are whole: a view's prefix is already in them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -156,6 +159,8 @@ pub enum Collective {
     /// Every rank brings its `census::Entry`. Replies `Value`: this rank's `census::Summary`.
     /// A rank of the first release brings its entry to an `Allgather`, and gets them all.
     Census,
+    /// Replies `Done` for a commit and nothing else, or `Number`: the bits of the `Decision`.
+    Vote(Ballot),
 }
 
 impl Collective {
@@ -169,8 +174,14 @@ impl Collective {
             Self::Split { .. } => Self::Split { color: None, key: 0 },
             Self::AllreducePart { reduction, .. } => Self::Allreduce(reduction),
             Self::Census => Self::Allgather { len: census::ENTRY_LEN as u64 },
+            Self::Vote(_) => Self::Vote(Ballot { step: None, wants_stop: false }),
             _ => self,
         }
+    }
+
+    /// Whether a round in which all ask just this need only be counted.
+    pub fn is_countable(self) -> bool {
+        matches!(self, Self::Barrier | Self::Vote(Ballot { step: Some(_), wants_stop: false }))
     }
 
     pub fn reduction(self) -> Option<Reduction> {

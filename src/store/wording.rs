@@ -51,7 +51,11 @@ pub const ALL_RANKS: &str = "all ranks to join";
 
 /// Such as `barrier "sync"` or `queue "work"`.
 pub fn named(kind: &str, name: &[u8]) -> String {
-    format!("{kind} {}", quoted(name))
+    if name == super::vote::ROUND { "vote".to_owned() } else { format!("{kind} {}", quoted(name)) }
+}
+
+pub fn revocation() -> String {
+    "it has revoked this generation, to rejoin".to_owned()
 }
 
 pub fn timed_out(awaited: impl Display) -> Error {

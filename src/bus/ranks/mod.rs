@@ -37,7 +37,8 @@ struct Place<'a> {
 impl Bus {
     /// Opens this rank's node. Returns once it is linked to every live neighbour.
     pub fn in_job(options: &Options, job: &Job, deadline: Deadline) -> Result<Self> {
-        let (Job { store, info, .. }, token, host_ip) = (job, job.token.clone(), job.host_ip);
+        let (generation, token) = (job.generation(), job.token.clone());
+        let (store, info, host_ip) = (&generation.store, generation.info, generation.host_ip);
         let place = Place { store, rank: info.rank, world_size: info.world_size, token, host_ip };
         open(options, place, deadline)
     }

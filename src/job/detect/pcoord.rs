@@ -20,6 +20,11 @@ pub const NODE_RANK: &str = "PCOORD_NODE_RANK";
 pub const NODE_COUNT: &str = "PCOORD_NODE_COUNT";
 pub const ATTEMPT: &str = "PCOORD_ATTEMPT";
 pub const RESTARTS: &str = "PCOORD_RESTARTS";
+pub const GENERATION: &str = "PCOORD_GENERATION";
+/// The local socket on which the launcher answers its ranks.
+pub const AGENT: &str = "PCOORD_AGENT";
+/// Set under `--restart rejoin`, where the variables above hold only until the first rejoin.
+pub const REJOIN: &str = "PCOORD_REJOIN";
 /// The launcher's own store. It is also in `STORE`, unless the user has named another.
 pub const LAUNCHER_STORE: &str = "PCOORD_LAUNCHER_STORE";
 /// Where the launcher keeps the user's `TOKEN`, since it sets that to its own.
@@ -56,6 +61,24 @@ fn read(variables: &Variables) -> Result<Launch> {
         carrier: Some(Carrier::Supervisor(own_store(variables).unwrap_or_default().to_owned())),
         known_address: Err(Kind::Invalid.error("pcoord run hosts the store")),
     })
+}
+
+/// How a rank reaches its launcher.
+pub struct AgentWay {
+    pub socket: String,
+    pub rejoins: bool,
+    /// That in which the rank was started.
+    pub generation: u64,
+}
+
+impl AgentWay {
+    pub fn read(variables: &Variables) -> Result<Option<Self>> {
+        let Some(socket) = variables.get(AGENT) else { return Ok(None) };
+        let generation = variables.get(GENERATION).and_then(|text| text.parse().ok());
+        let generation = generation
+            .ok_or_else(|| Kind::Invalid.error(format!("{GENERATION} is not a number")))?;
+        Ok(Some(Self { socket: socket.to_owned(), rejoins: variables.has(REJOIN), generation }))
+    }
 }
 
 /// A run id that the user chose may be used again, but the token is new for each run.

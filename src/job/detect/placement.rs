@@ -1,6 +1,6 @@
 //! A rank's place in its job, as far as a launcher's variables give it.
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::variables::{Number, Variables};
 use crate::{Result, bail};
@@ -9,7 +9,7 @@ use crate::{Result, bail};
 const UNKNOWN_SIZE: u32 = u32::MAX;
 
 /// What is `None` is worked out when the ranks meet, which gives a `Placement<u32>`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement<Count = Option<u32>> {
     pub rank: u32,
     #[serde(serialize_with = "null_if_unknown")]

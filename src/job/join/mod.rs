@@ -12,24 +12,30 @@ mod rank_nodes;
 mod search;
 mod store_exchange;
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use connect::JobConnection;
 pub use explain::Explanation;
-use plan::Plan;
+use plan::{Plan, Route};
 use rank_nodes::{RankNodes, Unnumbered};
 
-use super::Job;
+use super::agent::Question;
+use super::detect::pcoord::AgentWay;
 use super::detect::{Placement, Variables, error_file};
-use super::interface::Interfaces;
-use crate::store::Store;
+use super::generation::{Lineage, Standing};
+use super::interface::host_ip;
+use super::rejoin::{Host, Progress, through_agent};
+use super::{Generation, Job, TIME_TO_FINISH};
+use crate::net::Token;
+use crate::store::Server;
+use crate::sys::fork::ProcessLocal;
+use crate::sys::sync::Mutex;
 use crate::{Deadline, Error, Kind, Result};
 
 /// Bounds even a join with no deadline, which a firewall would otherwise hang in silence.
 const TIME_TO_REACH_A_LIVE_STORE: Duration = Duration::from_secs(60);
-/// For what is left once nobody need be waited for: a rank that fails there fails all the others.
-const TIME_TO_FINISH: Duration = Duration::from_secs(2);
 
 impl Job {
     /// Returns once every rank has joined. `store` overrides `PCOORD_STORE` and the launcher's.
@@ -40,16 +46,83 @@ impl Job {
         log::info!("the launcher is {launcher}: {}", plan.reasons.join("; "));
         let of_this_rank =
             |error: Error| error.context(format_args!("rank {rank} of {world_size} ({launcher})"));
-        let mut connection = connect::to_job(&plan, route, deadline).map_err(of_this_rank)?;
-        let formed = form(&plan, &mut connection, deadline);
+        let job = match (&plan.agent, route) {
+            (Some(way), _) if way.rejoins => Self::come_in(&plan, way, deadline),
+            (_, route) => Self::meet(&plan, route, deadline),
+        };
+        let job = job.map_err(of_this_rank)?;
+        let Generation { info, host_ip, .. } = **job.generation();
+        log::info!("rank {} has joined; its address for peers is {host_ip}", info.rank);
+        Ok(job)
+    }
+
+    /// With the ranks that were started beside this one.
+    fn meet(plan: &Plan, route: Route, deadline: Deadline) -> Result<Self> {
+        let host = match (&plan.agent, &route, &plan.outside) {
+            (Some(way), ..) => Host::Launcher(plan.agent_at(way)?, plan.terms()),
+            (None, Route::Supervisor(_), None) => Host::Nobody,
+            _ => Host::Ranks,
+        };
+        let mut connection = connect::to_job(plan, route, deadline)?;
+        let formed = form(plan, &mut connection, deadline);
         if let (Err(error), Some(host)) = (&formed, &connection.host) {
             host.give_up(error);
         }
-        let (info, host_ip) = formed.map_err(of_this_rank)?;
-        log::info!("rank {rank} has joined; its address for peers is {host_ip}");
-        let JobConnection { store, token, host, .. } = connection;
-        let (server, (peer_lost, stop_requested)) = (host.map(|it| it.server), Default::default());
-        Ok(Self { peer_lost, info, launcher, store, server, token, host_ip, stop_requested })
+        let ((info, host_ip), JobConnection { store, token, .. }) = (formed?, &connection);
+        // Another launcher does not know of the rejoins in its earlier attempts.
+        let number = plan.agent.as_ref().map_or(u64::from(info.attempt) << 32, |it| it.generation);
+        let first = Generation {
+            info,
+            lineage: Lineage::of_a_start(number),
+            store: store.clone(),
+            host_ip,
+        };
+        Self::new(plan, first, host, token.clone(), connection.host.map(|it| it.server))
+    }
+
+    /// Under `--restart rejoin`, where the launcher gives each process its place when it has one.
+    fn come_in(plan: &Plan, way: &AgentWay, deadline: Deadline) -> Result<Self> {
+        let (agent, terms) = (plan.agent_at(way)?, plan.terms());
+        let (mut after, mut loss) =
+            (None, Kind::Closed.error("the job has ended without this rank"));
+        let first = loop {
+            let question = Question::Enter { after, step: None };
+            let next = through_agent::enter(&agent, question, &terms, deadline)?.ok_or(loss)?;
+            if next.lineage.previous_world_size > 0 {
+                break next;
+            }
+            match next.store.wait_for_members(deadline) {
+                Ok(()) => break next,
+                Err(error) if error.kind == Kind::PeerLost => loss = error,
+                Err(error) => return Err(error),
+            }
+            after = Some(next.lineage.generation);
+        };
+        Self::new(plan, first, Host::Launcher(agent, terms), plan.token.clone(), None)
+    }
+
+    fn new(
+        plan: &Plan,
+        first: Generation,
+        host: Host,
+        token: Option<Token>,
+        server: Option<Server>,
+    ) -> Result<Self> {
+        let (peer_lost, stop_requested, is_stopping, is_closed) = Default::default();
+        let job = Self {
+            peer_lost,
+            launcher: plan.launcher,
+            progress: Mutex::new(Progress::new(Standing::New(first.lineage.step))),
+            generation: ArcSwap::from_pointee(first),
+            server,
+            token,
+            host: ProcessLocal::new(host),
+            stop_requested,
+            is_stopping,
+            is_closed,
+        };
+        job.peer_lost.resume(&job.generation().store)?;
+        Ok(job)
     }
 }
 
@@ -94,7 +167,7 @@ fn form(
     // Our own launcher says everything, and a rank that it restarts has nobody to count with.
     if plan.launcher == "pcoord" && given.is_stated_in_full() {
         let info = RankNodes::default().complete(given);
-        return Ok((info, host_ip(plan, store, info.node_count == 1, None)?));
+        return Ok((info, host_ip(plan.chosen_ip, store.local_ip(), info.node_count == 1, None)?));
     }
     let unnumbered = match plan.launcher {
         "torchrun" => Unnumbered::enter(store, given, deadline)?,
@@ -104,29 +177,8 @@ fn form(
     let counted = unnumbered.map(|ranks| ranks.local_rank(store, deadline)).transpose()?;
     let given = &Placement { local_rank: given.local_rank.or(counted), ..*given };
     let proven = nodes.proven_address(store, *dialled, deadline)?;
-    Ok((nodes.complete(given), host_ip(plan, store, nodes.is_one_node(), proven)?))
-}
-
-/// The address to give peers: the user's choice, or else one that has been seen to work.
-fn host_ip(
-    plan: &Plan,
-    store: &Store,
-    is_one_node: bool,
-    proven: Option<IpAddr>,
-) -> Result<IpAddr> {
-    let toward_store = store.local_ip();
-    match plan.chosen_ip {
-        Some(ip) => Ok(ip),
-        None if is_one_node && toward_store.is_loopback() => Ok(toward_store),
-        None if is_one_node => Ok(Ipv4Addr::LOCALHOST.into()),
-        None => {
-            let interfaces = Interfaces::of_this_host()?;
-            let mut candidates = [proven, Some(toward_store)]
-                .into_iter()
-                .flatten()
-                .chain(interfaces.outward().map(|each| each.ip));
-            let usable = candidates.find(|&ip| !ip.is_loopback() && interfaces.has(ip));
-            Ok(usable.unwrap_or(interfaces.loopback()))
-        }
-    }
+    Ok((
+        nodes.complete(given),
+        host_ip(plan.chosen_ip, store.local_ip(), nodes.is_one_node(), proven)?,
+    ))
 }

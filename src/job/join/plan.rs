@@ -5,12 +5,16 @@ use std::time::Duration;
 
 use super::pmi_exchange::PmiChannel;
 use super::pmi_port;
+use crate::job::agent::{Agent, Asker};
+use crate::job::detect::pcoord::AgentWay;
 use crate::job::detect::{
     self, Carrier, Detection, KnownAddress, Placement, PmiServer, Variables, pcoord,
 };
 use crate::job::interface::{self, Interfaces};
+use crate::job::rejoin::through_agent::Terms;
 use crate::net::{Address, Token};
 use crate::store::StoreOptions;
+use crate::sys::event::Event;
 use crate::units::parse_duration;
 use crate::{Deadline, Kind, Result, bail};
 
@@ -45,6 +49,8 @@ pub struct Plan {
     pub chosen_ip: Option<IpAddr>,
     pub chosen_port: Option<u16>,
     pub heartbeat_timeout: Option<Duration>,
+    /// If a launcher of ours hosts the store, and brings generations together.
+    pub agent: Option<AgentWay>,
 }
 
 impl Plan {
@@ -75,6 +81,14 @@ impl Plan {
         if launch.placement.restarts > 0 && outside.is_some_and(|it| it.starts_with("redis://")) {
             bail!(Unsupported, "a job on Redis cannot restart one rank alone: restart them all");
         }
+        let agent = supervisor.map(|_| AgentWay::read(variables)).transpose()?.flatten();
+        if outside.is_some() && agent.as_ref().is_some_and(|way| way.rejoins) {
+            bail!(
+                Unsupported,
+                "--restart rejoin needs the launcher's own store, and another is named"
+            );
+        }
+        let agent = agent.filter(|_| outside.is_none());
         let token = match (supervisor, outside) {
             (Some(_), None) => variables.get(pcoord::TOKEN),
             _ => pcoord::users_token(variables),
@@ -122,8 +136,24 @@ impl Plan {
             chosen_ip,
             chosen_port,
             heartbeat_timeout,
+            agent,
         };
         Ok((plan, route))
+    }
+
+    pub fn agent_at(&self, way: &AgentWay) -> Result<Agent> {
+        let Placement { local_rank, attempt, restarts, .. } = self.placement;
+        let asker = Asker { local_rank: local_rank.unwrap_or(0), attempt, restarts };
+        Ok(Agent {
+            socket: way.socket.clone(),
+            token: self.token.clone(),
+            asker,
+            closed: Event::new()?,
+        })
+    }
+
+    pub fn terms(&self) -> Terms {
+        Terms { member: self.member(self.token.clone()), chosen_ip: self.chosen_ip }
     }
 
     /// This rank as a member of the job's store.

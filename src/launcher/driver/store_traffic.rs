@@ -32,7 +32,7 @@ impl StoreTraffic {
     pub fn begin(&mut self, attempt: &mut Attempt, network: &Network) -> Result<()> {
         let Some((address, node, ranks)) = self.place else { return Ok(()) };
         self.relay = None;
-        let relay = self.relay.insert(Relay::start(address, node, ranks, attempt.number)?);
+        let relay = self.relay.insert(Relay::start(address, node, ranks, attempt.number.into())?);
         attempt.store_port = relay.address.port();
         network.watch_relay(relay)
     }

@@ -65,6 +65,7 @@ impl Stores {
         let mut options = ServerOptions {
             token: Some(token.clone()),
             supervised: true,
+            generation: number.into(),
             restart_ranks: config.rules.restart == Restart::Failed,
             observer: Some(Arc::new(observer(shared.tasks.clone()))),
             to_relays: Some(Arc::new(move |packets| mailbox.post(Input::ForRelays(packets)))),

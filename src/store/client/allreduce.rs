@@ -24,7 +24,7 @@ impl Store {
             bail!(Invalid, "the array has {} bytes, and a {reduction} takes {len}", mine.len());
         }
         // Remembered, so that a call that is repeated after a stall resumes the same collective.
-        if self.server_lacks_allreduce().load(SeqCst) {
+        if self.server_is_first_release().load(SeqCst) {
             return self.allreduce_by_allgather(name, reduction, mine, deadline);
         }
         let (is_native, size) = (self.backend().is_native(), self.world_size() as usize);
@@ -35,7 +35,7 @@ impl Store {
                 .finish_here(name, reduction.of((0..size).map(|rank| &all[rank * len..][..len]))),
             Ok(_) => Err(Reply::unexpected()),
             Err(error) if is_native && error.kind == Kind::Unsupported => {
-                self.server_lacks_allreduce().store(true, SeqCst);
+                self.server_is_first_release().store(true, SeqCst);
                 self.allreduce_by_allgather(name, reduction, mine, deadline)
             }
             Err(error) => Err(error),

@@ -92,6 +92,11 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// Only for the store of a generation that is over.
+    fn why_ended(&self) -> Option<Error> {
+        None
+    }
+
     fn restarts(&self) -> u32 {
         0
     }

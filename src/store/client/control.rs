@@ -1,5 +1,7 @@
 //! Job control: progress, status, stopping, and news of other ranks.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use super::Store;
@@ -69,9 +71,20 @@ impl Store {
         callback: impl FnMut(&Event) + Send + 'static,
     ) -> Result<Watch> {
         let view = self.view("")?;
-        let watched = view.clone();
-        let thread = sys::thread::spawn("pcoord-watch", move || watched.relay(interest, callback))?;
-        Ok(Watch { _watcher: ProcessLocal::new(Watcher { view, thread: Some(thread) }) })
+        let is_finishing = Arc::new(AtomicBool::new(false));
+        let relay =
+            Relay { store: self.clone(), view: view.clone(), is_finishing: is_finishing.clone() };
+        let thread =
+            Some(sys::thread::spawn("pcoord-watch", move || relay.run(interest, callback))?);
+        Ok(Watch(ProcessLocal::new(Watcher { view, is_finishing, thread })))
+    }
+
+    /// The first few. It waits for none.
+    pub fn events_so_far(&self, interest: Interest) -> Result<Vec<Event>> {
+        match self.events(0, interest, Deadline::EXPIRED) {
+            Err(error) if error.kind == Kind::Timeout => Ok(Vec::new()),
+            outcome => outcome.map(|(events, _)| events),
+        }
     }
 
     /// Waits for events numbered `from` or later. Also returns the number after the last of them.
@@ -91,33 +104,56 @@ impl Store {
         }
         Ok((events, next))
     }
+}
 
-    fn relay(&self, interest: Interest, mut callback: impl FnMut(&Event)) {
+/// A watch's thread.
+struct Relay {
+    store: Store,
+    /// Its shutdown ends the wait.
+    view: Store,
+    is_finishing: Arc<AtomicBool>,
+}
+
+impl Relay {
+    fn run(&self, interest: Interest, mut callback: impl FnMut(&Event)) {
+        let is_wanted = || !self.view.is_closed() || self.is_finishing.load(SeqCst);
         let mut from = 0;
         let error = loop {
-            match self.events(from, interest, Deadline::Never) {
+            let outcome = match self.view.events(from, interest, Deadline::Never) {
+                Err(_) if self.is_finishing.load(SeqCst) => {
+                    self.store.events(from, interest, Deadline::EXPIRED)
+                }
+                outcome => outcome,
+            };
+            match outcome {
                 Ok((events, next)) => {
-                    events.iter().take_while(|_| !self.is_closed()).for_each(&mut callback);
+                    events.iter().take_while(|_| is_wanted()).for_each(&mut callback);
                     from = next;
                 }
                 Err(error) => break error,
             }
         };
-        if matches!(error.kind, Kind::PeerLost | Kind::Protocol) && !self.is_closed() {
+        if matches!(error.kind, Kind::PeerLost | Kind::Protocol) && is_wanted() {
             callback(&Event { kind: EventKind::StoreLost, rank: None, why: error.to_string() });
-        } else if error.kind != Kind::Closed {
+        } else if error.kind != Kind::Closed && !self.view.is_closed() {
             log::warn!("the job's ranks cannot be watched: {error}");
         }
     }
 }
 
 /// Dropping it stops the callbacks, and waits for one that is running on another thread.
-pub struct Watch {
-    _watcher: ProcessLocal<Watcher>,
+pub struct Watch(ProcessLocal<Watcher>);
+
+impl Watch {
+    /// As dropping it, but the events that the store has already are passed on first.
+    pub fn finish(self) {
+        self.0.get().iter().for_each(|watcher| watcher.is_finishing.store(true, SeqCst));
+    }
 }
 
 struct Watcher {
     view: Store,
+    is_finishing: Arc<AtomicBool>,
     thread: Option<Thread>,
 }
 

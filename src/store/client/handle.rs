@@ -6,7 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use arc_swap::{ArcSwap, Guard};
+
 use super::backend::{Backend, Call, StoreOptions, name_the_object};
+use super::ended::Ended;
 use super::scheme;
 use super::unconfirmed::Unconfirmed;
 use crate::net::stream::cancelled;
@@ -20,10 +23,11 @@ pub struct Store(Arc<Handle>);
 
 /// Leaves the job when no handle needs it any more.
 struct Session {
-    backend: Box<dyn Backend>,
+    backend: ArcSwap<Box<dyn Backend>>,
     unconfirmed: Arc<Unconfirmed>,
-    among_ranks: bool,
-    server_lacks_allreduce: AtomicBool,
+    /// What the first of a job's generations connected with.
+    origin: Arc<(String, StoreOptions)>,
+    server_is_first_release: AtomicBool,
     /// A fork may find the lock of `unconfirmed` held.
     process: ProcessLocal,
 }
@@ -38,11 +42,11 @@ impl Session {
         {
             return Ok(reply);
         }
-        self.backend.call(request, call)
+        self.backend.load().call(request, call)
     }
 
     fn wake(&self) {
-        self.backend.wake();
+        self.backend.load().wake();
         if self.process.is_here() {
             self.unconfirmed.wake();
         }
@@ -51,7 +55,7 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.backend.shutdown();
+        self.backend.load().shutdown();
     }
 }
 
@@ -83,11 +87,11 @@ impl Handle {
     fn shutdown(&self) {
         let already = self.closed.swap(true, Ordering::SeqCst);
         if let Role::Connection = self.role {
-            self.session.backend.shutdown();
+            self.session.backend.load().shutdown();
         }
         self.session.wake();
         if matches!(self.role, Role::Subgroup) && !already {
-            self.session.backend.release(self.membership.group);
+            self.session.backend.load().release(self.membership.group);
         }
     }
 }
@@ -109,12 +113,28 @@ impl std::fmt::Debug for Store {
 impl Store {
     /// Retries until the deadline, since a client may start before its server.
     pub fn connect(address: &str, options: &StoreOptions, deadline: Deadline) -> Result<Self> {
+        Self::open(Arc::new((address.to_owned(), options.clone())), options, deadline)
+    }
+
+    /// The same member on the same server, in a job that is named for this generation.
+    pub fn connect_anew(&self, generation: u64, deadline: Deadline) -> Result<Self> {
+        let origin = self.0.session.origin.clone();
+        let options =
+            StoreOptions { job: format!("{}#{generation}", origin.1.job), ..origin.1.clone() };
+        Self::open(origin, &options, deadline)
+    }
+
+    fn open(
+        origin: Arc<(String, StoreOptions)>,
+        options: &StoreOptions,
+        deadline: Deadline,
+    ) -> Result<Self> {
         options.claim().check()?;
         let session = Arc::new(Session {
-            backend: scheme::connect(address, options, deadline)?,
+            backend: ArcSwap::from_pointee(scheme::connect(&origin.0, options, deadline)?),
             unconfirmed: Arc::default(),
-            among_ranks: options.among_ranks,
-            server_lacks_allreduce: AtomicBool::new(false),
+            origin,
+            server_is_first_release: AtomicBool::new(false),
             process: ProcessLocal::new(()),
         });
         let rank = if options.world_size == 0 { 0 } else { options.rank };
@@ -149,6 +169,7 @@ impl Store {
 
     /// A handle that puts `prefix` before every key, queue and collective's name.
     pub fn view(&self, prefix: impl AsRef<[u8]>) -> Result<Self> {
+        self.check_not_ended()?;
         if self.is_closed() {
             return Err(cancelled());
         }
@@ -176,6 +197,18 @@ impl Store {
         self.0.shutdown();
     }
 
+    /// Leaves the job and frees the connection. Calls through any handle on it say `why` from now on.
+    pub fn end(&self, why: String) {
+        let ended = Ended { why: Kind::Closed.error(why), local_ip: self.local_ip() };
+        self.0.session.backend.swap(Arc::new(Box::new(ended))).shutdown();
+        self.0.session.wake();
+    }
+
+    /// Why it has ended, if it has.
+    pub fn check_not_ended(&self) -> Result<()> {
+        self.backend().why_ended().map_or(Ok(()), Err)
+    }
+
     /// In this handle's subgroup, if it has one.
     pub fn rank(&self) -> u32 {
         self.0.membership.rank
@@ -199,13 +232,13 @@ impl Store {
         self.0.membership
     }
 
-    pub(super) fn backend(&self) -> &dyn Backend {
-        &*self.0.session.backend
+    pub(super) fn backend(&self) -> Guard<Arc<Box<dyn Backend>>> {
+        self.0.session.backend.load()
     }
 
     /// Set once a native server has said so, for every handle on the connection.
-    pub(super) fn server_lacks_allreduce(&self) -> &AtomicBool {
-        &self.0.session.server_lacks_allreduce
+    pub(super) fn server_is_first_release(&self) -> &AtomicBool {
+        &self.0.session.server_is_first_release
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -238,13 +271,14 @@ impl Store {
             if error.kind == Kind::PeerLost {
                 self.note_loss();
             }
-            name_the_object(error, request)
+            let ending = self.backend().why_ended().filter(|_| error.kind == Kind::Closed);
+            name_the_object(ending.unwrap_or(error), request)
         })
     }
 
     /// If this process now fails, its launcher should blame whoever was lost.
     pub(super) fn note_loss(&self) {
-        if self.0.session.among_ranks {
+        if self.0.session.origin.1.among_ranks {
             crate::process::note_peer_lost();
         }
     }

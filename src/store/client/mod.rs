@@ -5,6 +5,7 @@ pub mod backend;
 mod collectives;
 mod control;
 pub(crate) mod cupy;
+mod ended;
 mod handle;
 pub(crate) mod interrupt;
 mod key_watch;
@@ -16,6 +17,7 @@ pub(crate) mod redis;
 mod scheme;
 pub(crate) mod torch;
 mod unconfirmed;
+mod voting;
 
 pub use backend::StoreOptions;
 pub use control::Watch;

@@ -19,6 +19,7 @@ use nix::sys::epoll::EpollFlags;
 
 use self::client::Client;
 use self::rounds::{Released, Rounds};
+use super::request::Collective;
 use super::server::{ServerOptions, listen};
 use super::state::{CHECKS_PER_TIMEOUT, SILENT_CHECKS_BORNE};
 use super::wire::native::SERVICE;
@@ -59,8 +60,8 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// For the `ranks` of one node, in one attempt. The server must have a token.
-    pub fn start(address: SocketAddr, node: u32, ranks: u32, attempt: u32) -> Result<Self> {
+    /// For the `ranks` of one node, in one generation. The server must have a token.
+    pub fn start(address: SocketAddr, node: u32, ranks: u32, generation: u64) -> Result<Self> {
         let (listeners, address) = listen(&address.into(), &ServerOptions::default())?;
         let poller = Poller::new()?;
         for (key, listener) in (LISTENERS..).zip(&listeners) {
@@ -76,7 +77,7 @@ impl Relay {
             touched: BTreeSet::new(),
             checks: BTreeSet::new(),
             rounds: Rounds::new(node, ranks),
-            streams: Streams::new(attempt),
+            streams: Streams::new(generation),
             scratch: Vec::new(),
         })
     }
@@ -233,7 +234,9 @@ impl Relay {
                 Released::Challenge(stream, it) => {
                     self.streams.send(&Entry::Challenged(stream, it))
                 }
-                Released::Barrier(name, arrivals) => self.send_barrier(name, arrivals),
+                Released::Arrivals(name, collective, all) => {
+                    self.send_arrivals(name, collective, all)
+                }
             }
         }
         self.take_turns();
@@ -256,16 +259,16 @@ impl Relay {
         );
     }
 
-    fn send_barrier(&mut self, name: Bytes, arrivals: Vec<Arrival>) {
+    fn send_arrivals(&mut self, name: Bytes, collective: Collective, arrivals: Vec<Arrival>) {
         self.take_turns();
         let is_next = |it: &Arrival| {
             self.connections.get(&it.stream).is_some_and(|it| it.client.to_server.is_empty())
         };
         match arrivals.iter().all(is_next) {
-            true => self.streams.send(&Entry::Barrier(name, arrivals)),
-            false => {
-                arrivals.into_iter().for_each(|it| self.queue(it.stream, &it.frame(&name).into()))
-            }
+            true => self.streams.send(&Entry::Arrivals(name, collective, arrivals)),
+            false => arrivals
+                .into_iter()
+                .for_each(|it| self.queue(it.stream, &it.frame(&name, collective).into())),
         }
     }
 

@@ -31,8 +31,8 @@ pub struct RoundName {
 pub enum Released {
     Bytes(Stream, Bytes),
     Challenge(Stream, Nonce),
-    /// Of the whole job.
-    Barrier(Bytes, Vec<Arrival>),
+    /// At a round of the whole job, and all countable.
+    Arrivals(Bytes, Collective, Vec<Arrival>),
 }
 
 struct Held {
@@ -80,7 +80,7 @@ impl Held {
             return None;
         };
         let is_sound = match collective {
-            Collective::Barrier => data.is_empty(),
+            Collective::Barrier | Collective::Vote(_) => data.is_empty(),
             Collective::Allreduce(it) => it.check().is_ok() && data.len() == it.array_len(),
             _ => true,
         };
@@ -165,13 +165,17 @@ impl Rounds {
         for Held { timeout, since, .. } in &mut held {
             *timeout = timeout.map(|timeout| timeout.saturating_sub(now - *since));
         }
-        if *group == WHOLE_JOB && held.iter().all(|it| it.collective == Collective::Barrier) {
+        let first = held[0].collective;
+        if *group == WHOLE_JOB
+            && first.is_countable()
+            && held.iter().all(|it| it.collective == first)
+        {
             let arrivals = held.iter().map(|&Held { stream, id, timeout, .. }| Arrival {
                 stream,
                 id,
                 timeout,
             });
-            return self.released.push(Released::Barrier(name.clone(), arrivals.collect()));
+            return self.released.push(Released::Arrivals(name.clone(), first, arrivals.collect()));
         }
         if let Some(reduction) = round.reduction {
             self.serial += 1;

@@ -370,7 +370,7 @@ fn a_nodes_arrivals_wait_for_each_other_but_not_for_long() {
         rounds.arrive(stream, 9, name, Message::Call(request, None).encode(9).into(), true, now);
     };
     let released = |rounds: &mut Rounds| -> Vec<usize> {
-        let count = |it| if let Released::Barrier(_, arrivals) = it { arrivals.len() } else { 0 };
+        let count = |it| if let Released::Arrivals(.., arrivals) = it { arrivals.len() } else { 0 };
         rounds.released.drain(..).map(count).collect()
     };
     (1..=3).for_each(|stream| arrive(&mut rounds, stream));

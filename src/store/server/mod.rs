@@ -56,6 +56,8 @@ pub struct ServerOptions {
     pub restart_ranks: bool,
     /// Handed to every client.
     pub attempt: u32,
+    /// Packets from the relays of any other are dropped.
+    pub generation: u64,
     pub observer: Option<Observer>,
     pub to_relays: Option<ToRelays>,
 }
@@ -85,6 +87,14 @@ impl ServerInlet {
         let request = Request::Settle { rank, verdict };
         self.visit(job, move |state, client, now| {
             state.request(client, 0, &request, None, now).transpose()
+        });
+    }
+
+    /// The job's next commit comes with a call to rejoin.
+    pub fn call_for_rejoin(&self, job: &str) {
+        self.visit(job, |state, client, _| {
+            state.call_for_rejoin(client);
+            Ok(())
         });
     }
 

@@ -1,4 +1,4 @@
-//! A node's arrivals at a barrier of the whole job, which are only counted while all goes well.
+//! A node's arrivals at a barrier or a vote of the whole job, which are only counted while all goes well.
 //!
 //! Whatever needs to know who waits, such as a timeout, a loss or a status, first turns them into
 //! ordinary arrivals.
@@ -28,11 +28,12 @@ pub struct Batch {
     pub at: Instant,
 }
 
-/// A job has one such barrier at a time.
+/// A job has one such round at a time.
 pub(super) struct Batched {
     /// Its clients are marked with this.
     serial: u64,
     key: RoundKey,
+    collective: Collective,
     batches: Vec<Batch>,
     count: usize,
     due: Option<Instant>,
@@ -41,17 +42,29 @@ pub(super) struct Batched {
 impl State {
     /// Gives the batch back if its arrivals must be served one by one. Otherwise the answer is
     /// [`Action::Passed`], or an [`Action::Answer`] for each.
-    pub fn arrive_together(&mut self, name: &Bytes, batch: Batch) -> Option<Batch> {
+    pub fn arrive_together(
+        &mut self,
+        name: &Bytes,
+        collective: Collective,
+        batch: Batch,
+    ) -> Option<Batch> {
         self.now = batch.at;
         let job_id = batch.arrivals.first().and_then(|first| self.clients[first.client].job);
-        let Some(job_id) = job_id.filter(|job| self.may_batch(*job, name)) else {
+        let Some(job_id) = job_id.filter(|job| self.may_batch(*job, name, collective)) else {
             return Some(batch);
         };
         let job = &mut self.jobs[job_id];
         let batched = job.batched.get_or_insert_with(|| {
             self.next_waiter += 1;
             let key = RoundKey { group: WHOLE_JOB, name: Bytes::copy_from_slice(name) };
-            Batched { serial: self.next_waiter, key, batches: Vec::new(), count: 0, due: None }
+            Batched {
+                serial: self.next_waiter,
+                key,
+                collective,
+                batches: Vec::new(),
+                count: 0,
+                due: None,
+            }
         });
         let round = job.rounds.get(&batched.key);
         let is_new = |arrival: &BatchedArrival| {
@@ -77,14 +90,17 @@ impl State {
         None
     }
 
-    fn may_batch(&self, job: JobId, name: &Bytes) -> bool {
+    fn may_batch(&self, job: JobId, name: &Bytes, collective: Collective) -> bool {
         let job = &self.jobs[job];
         let round = job.rounds.get(&RoundKey { group: WHOLE_JOB, name: name.clone() });
         job.roster.connected == job.roster.world_size
             && job.roster.abort.is_none()
             && name.len() <= self.settings.limits.max_key
-            && job.batched.as_ref().is_none_or(|batched| batched.key.name == name)
-            && round.is_none_or(|round| round.is_a_barrier())
+            && job
+                .batched
+                .as_ref()
+                .is_none_or(|it| it.key.name == name && it.collective == collective)
+            && round.is_none_or(|round| round.holds_only(collective))
     }
 
     /// Comes before each request.
@@ -95,7 +111,7 @@ impl State {
             Request::Arrive { group: WHOLE_JOB, name, collective, .. }
                 if batched.key.name == name =>
             {
-                collective != Collective::Barrier
+                collective != batched.collective
                     || self.clients[caller.client].batch_serial == batched.serial
             }
             Request::Status | Request::Member { .. } | Request::Abort { .. } => true,
@@ -109,10 +125,13 @@ impl State {
     /// Comes after each arrival.
     pub(super) fn pass_if_all_are_here(&mut self, job_id: JobId) {
         let job = &self.jobs[job_id];
-        let Some(Batched { key, count, .. }) = &job.batched else { return };
+        let Some(Batched { key, collective, count, .. }) = &job.batched else { return };
         let others = job.rounds.get(key).map(|round| &round.arrivals);
         if count + others.map_or(0, |it| it.len()) < job.roster.world_size as usize {
             return;
+        }
+        if *collective != Collective::Barrier && !job.roster.is_quiet() {
+            return self.unbatch(job_id);
         }
         let waiters: Vec<_> =
             others.iter().flat_map(|it| it.values().map(|it| it.waiter)).collect();
@@ -128,14 +147,12 @@ impl State {
     }
 
     pub(super) fn unbatch(&mut self, job: JobId) {
-        let Some(Batched { key, batches, .. }) = self.take_batches(job) else { return };
+        let Some(Batched { key, collective, batches, .. }) = self.take_batches(job) else { return };
         for Batch { arrivals, at, .. } in batches {
             for BatchedArrival { client, id, timeout, .. } in arrivals {
                 let due = timeout.and_then(|timeout| at.checked_add(timeout));
                 let caller = Caller { client, id, job, rank: self.clients[client].rank, due };
-                if let Err(why) =
-                    self.arrive(caller, WHOLE_JOB, &key.name, Collective::Barrier, &[])
-                {
+                if let Err(why) = self.arrive(caller, WHOLE_JOB, &key.name, collective, &[]) {
                     self.actions.push_back(Action::Answer { client, id, outcome: Err(why) });
                 }
             }

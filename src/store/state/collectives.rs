@@ -146,6 +146,7 @@ impl State {
         let outcome = match (round.mismatch(), round.arrivals[&0].collective) {
             (Some(mismatch), _) => Err(Kind::Invalid.error(mismatch)),
             (None, Collective::Barrier) => Ok(Reply::Done),
+            (None, Collective::Vote(_)) => self.jobs[job].roster.count_votes(round.ballots()),
             (None, Collective::Broadcast { root, .. }) => {
                 root_place = Some(root);
                 Ok(Reply::Value(round.arrivals[&root].data.clone()))

@@ -8,7 +8,7 @@ use super::waiters::Awaited;
 use super::{Action, Caller, ClientId, JobId, Settings, State, Timer};
 use super::{CHECKS_PER_TIMEOUT, SILENT_CHECKS_BORNE};
 use crate::store::limits::{Limits, checked_heartbeat_timeout, kept_reason};
-use crate::store::request::{Claim, Reply, WHOLE_JOB, Welcome};
+use crate::store::request::{Claim, REVOKED, Reply, WHOLE_JOB, Welcome};
 use crate::store::status::{Abort, EventKind, MemberState, MemberStatus, Verdict};
 use crate::store::wording;
 use crate::sys::clock::Instant;
@@ -272,15 +272,26 @@ impl State {
         self.obstruct(waiters, by);
     }
 
+    /// The next commit in this client's job comes with a call to rejoin.
+    pub fn call_for_rejoin(&mut self, client: ClientId) {
+        if let Some(job) = self.clients[client].job {
+            self.jobs[job].roster.wants_rejoin = true;
+        }
+    }
+
     pub(super) fn abort(&mut self, caller: Caller, code: i32, message: &str) {
         let Caller { job, rank, .. } = caller;
         let roster = &mut self.jobs[job].roster;
-        if roster.abort.is_some() {
+        if roster.abort.as_ref().is_some_and(|(first, _)| first.code != REVOKED || code == REVOKED)
+        {
             return;
         }
         let message = kept_reason(message).to_owned();
         let who = rank.map_or_else(wording::launcher, |rank| roster.members[&rank].title(rank));
-        let why = wording::aborted(who, printable(&message));
+        let why = match code {
+            REVOKED => format!("{who}: {}", wording::revocation()),
+            _ => wording::aborted(who, printable(&message)),
+        };
         let obstacle = Obstacle { rank, why };
         roster.abort = Some((Abort { rank, code, message }, obstacle.clone()));
         self.fail_waits(job, &obstacle);

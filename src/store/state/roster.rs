@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::ClientId;
 use super::rank_set::RankSet;
-use crate::store::request::Claim;
+use crate::Result;
+use crate::store::request::{Claim, Reply};
 use crate::store::status::{Abort, Event, MemberState, MemberStatus};
+use crate::store::vote::{Ballot, Decision};
 use crate::store::wording;
 use crate::sys::clock::Instant;
 
@@ -68,6 +70,8 @@ pub(super) struct Roster {
     /// The members have been told of the first loss or abort.
     pub alerted: bool,
     pub stop_step: Option<u64>,
+    /// The launcher has a rank to let in or out at the next commit.
+    pub wants_rejoin: bool,
     /// One more than the highest step at which a rank was told to go on.
     first_uncleared_step: u64,
 }
@@ -122,6 +126,29 @@ impl Roster {
             self.first_uncleared_step = self.first_uncleared_step.max(step.saturating_add(1));
         }
         stop
+    }
+
+    /// Whether a commit would come with no other news.
+    pub fn is_quiet(&self) -> bool {
+        !self.wants_rejoin && self.stop_step.is_none()
+    }
+
+    pub fn count_votes(
+        &mut self,
+        mut ballots: impl Iterator<Item = Ballot> + Clone,
+    ) -> Result<Reply> {
+        let mut decision = Decision::count(ballots.clone())?;
+        if decision.stop {
+            self.stop_step = self.stop_step.or(ballots.find_map(|ballot| ballot.step));
+        }
+        if decision.commit {
+            (decision.rejoin, decision.stop) = (self.wants_rejoin, self.stop_step.is_some());
+        }
+        Ok(if decision == Decision::COMMIT {
+            Reply::Done
+        } else {
+            Reply::Number(decision.bits().into())
+        })
     }
 
     pub fn refusal(&self, claim: &Claim) -> Option<String> {

@@ -9,6 +9,7 @@ use super::rank_set::RankSet;
 use crate::store::limits::{MOST_RUNS_SEARCHED, max_payload, within};
 use crate::store::reduce::{Partial, Reduction};
 use crate::store::request::Collective;
+use crate::store::vote::Ballot;
 use crate::store::wording::{self, Elsewhere};
 use crate::sys::allocate;
 use crate::{Result, bail};
@@ -34,6 +35,8 @@ pub(super) struct Round {
     /// What the first rank asked for, and whether any has asked for something else since.
     opened_as: Collective,
     disputed: bool,
+    /// All have asked for exactly that.
+    is_uniform: bool,
     /// The places whose calls disagree with that of the next lower arrival.
     dissenters: BTreeSet<u32>,
     /// By place in the group.
@@ -55,6 +58,7 @@ impl Round {
             size,
             opened_as,
             disputed,
+            is_uniform: true,
             dissenters,
             arrivals,
             came,
@@ -66,6 +70,7 @@ impl Round {
 
     pub fn add(&mut self, place: u32, arrival: Arrival) {
         self.disputed |= !arrival.collective.agrees_with(self.opened_as);
+        self.is_uniform &= arrival.collective == self.opened_as;
         if let Some(order) = arrival.order {
             self.present.insert(order);
         }
@@ -98,8 +103,15 @@ impl Round {
         }
     }
 
-    pub fn is_a_barrier(&self) -> bool {
-        self.opened_as == Collective::Barrier && !self.disputed
+    pub fn holds_only(&self, collective: Collective) -> bool {
+        self.opened_as == collective && self.is_uniform
+    }
+
+    pub fn ballots(&self) -> impl Iterator<Item = Ballot> + Clone {
+        self.arrivals.values().filter_map(|arrival| match arrival.collective {
+            Collective::Vote(ballot) => Some(ballot),
+            _ => None,
+        })
     }
 
     pub fn title(&self, key: &RoundKey) -> String {

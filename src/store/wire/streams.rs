@@ -15,6 +15,7 @@ use super::window::{CREDIT_STEP, Window};
 use crate::net::codec::{Reader, Writer};
 use crate::net::{Nonce, Output};
 use crate::store::request::{Collective, Request, WHOLE_JOB};
+use crate::store::vote::Ballot;
 use crate::sys::clock::Instant;
 use crate::{Result, bail};
 
@@ -48,8 +49,9 @@ pub enum Entry {
     },
     /// The relay's word on that heartbeat.
     Silent(Stream),
-    /// Arrivals at the whole job's barrier of this name, each behind all that its stream has sent.
-    Barrier(Bytes, Vec<Arrival>),
+    /// Countable arrivals at the whole job's round of this name, each behind all that its stream
+    /// has sent.
+    Arrivals(Bytes, Collective, Vec<Arrival>),
     /// The reply `Done` for each of these streams and request ids.
     Passed(Vec<(Stream, u32)>),
 }
@@ -63,9 +65,8 @@ pub struct Arrival {
 
 impl Arrival {
     /// As its client sent it.
-    pub fn frame(self, name: &[u8]) -> Vec<u8> {
-        let request =
-            Request::Arrive { group: WHOLE_JOB, name, collective: Collective::Barrier, data: &[] };
+    pub fn frame(self, name: &[u8], collective: Collective) -> Vec<u8> {
+        let request = Request::Arrive { group: WHOLE_JOB, name, collective, data: &[] };
         Message::Call(request, self.timeout).encode(self.id)
     }
 }
@@ -81,13 +82,14 @@ mod tag {
     pub const BARRIER: u8 = 8;
     pub const PASSED: u8 = 9;
     pub const CHALLENGED: u8 = 10;
+    pub const VOTE: u8 = 11;
 }
 
 /// One end, with no I/O. The streams' queues are its owner's.
 #[derive(Default)]
 pub struct Streams {
-    /// Packets of an earlier attempt may still be on the link.
-    attempt: u32,
+    /// Packets of an earlier generation may still be on the link. These are the number's low bits.
+    generation: u32,
     /// Those that may have something to send, and those that the other end holds.
     ready: Vec<Stream>,
     held: BTreeSet<Stream>,
@@ -99,8 +101,8 @@ pub struct Streams {
 }
 
 impl Streams {
-    pub fn new(attempt: u32) -> Self {
-        Self { attempt, ..Self::default() }
+    pub fn new(generation: u64) -> Self {
+        Self { generation: generation as u32, ..Self::default() }
     }
 
     fn packet(&mut self) -> &mut Output {
@@ -108,7 +110,7 @@ impl Streams {
             self.seal();
         }
         if self.open_packet.is_empty() {
-            self.open_packet.u32(self.attempt);
+            self.open_packet.u32(self.generation);
         }
         &mut self.open_packet
     }
@@ -141,8 +143,14 @@ impl Streams {
                 out
             }
             Entry::Silent(stream) => out.u8(tag::SILENT).u32(stream),
-            Entry::Barrier(ref name, ref arrivals) => {
-                out.u8(tag::BARRIER).blob(name).u32(arrivals.len() as u32);
+            Entry::Arrivals(ref name, collective, ref arrivals) => {
+                match collective {
+                    Collective::Vote(Ballot { step: Some(step), .. }) => {
+                        out.u8(tag::VOTE).u64(step)
+                    }
+                    _ => out.u8(tag::BARRIER),
+                };
+                out.blob(name).u32(arrivals.len() as u32);
                 for Arrival { stream, id, timeout } in arrivals {
                     put_duration(out.u32(*stream).u32(*id), *timeout);
                 }
@@ -217,7 +225,7 @@ impl Streams {
     /// The entries that are the owner's to act on.
     pub fn receive(&mut self, packet: &Bytes) -> Result<Vec<Entry>> {
         let (mut f, mut entries) = (Reader(packet), Vec::new());
-        if f.u32()? != self.attempt {
+        if f.u32()? != self.generation {
             return Ok(entries);
         }
         self.uncredited += packet.len();
@@ -244,12 +252,18 @@ impl Streams {
                     heartbeat_timeout: take_duration(&mut f)?,
                 }),
                 tag::SILENT => entries.push(Entry::Silent(f.u32()?)),
-                tag::BARRIER => {
+                kind @ (tag::BARRIER | tag::VOTE) => {
+                    let collective = match kind {
+                        tag::VOTE => {
+                            Collective::Vote(Ballot { step: Some(f.u64()?), wants_stop: false })
+                        }
+                        _ => Collective::Barrier,
+                    };
                     let name = packet.slice_ref(f.blob()?);
                     let arrival = |f: &mut Reader<'_>| {
                         Ok(Arrival { stream: f.u32()?, id: f.u32()?, timeout: take_duration(f)? })
                     };
-                    entries.push(Entry::Barrier(name, take_list(&mut f, arrival)?));
+                    entries.push(Entry::Arrivals(name, collective, take_list(&mut f, arrival)?));
                 }
                 tag::PASSED => {
                     entries.push(Entry::Passed(take_list(&mut f, |f| Ok((f.u32()?, f.u32()?)))?))
@@ -324,7 +338,7 @@ mod tests {
     }
 
     #[test]
-    fn a_held_stream_waits_and_an_old_attempts_packet_is_ignored() {
+    fn a_held_stream_waits_and_an_old_generations_packet_is_ignored() {
         let (mut sender, mut receiver) = (Streams::new(1), Streams::new(1));
         let mut turns_after = |is_held| {
             receiver.send(&Entry::Hold(7, is_held));

@@ -6,6 +6,7 @@ use std::mem::take;
 use bytes::Bytes;
 
 use super::Reactor;
+use crate::store::request::Collective;
 use crate::store::server::connection::{Connection, RelayId, Route};
 use crate::store::state::{Batch, BatchedArrival, ClientId};
 use crate::store::wire::native::Session;
@@ -27,7 +28,7 @@ pub(super) struct Relay {
 impl Reactor {
     /// Serves a relay's packet. With none, the relay has gone.
     pub fn hear_relay(&mut self, id: RelayId, packet: Option<&Bytes>) {
-        let streams = Streams::new(self.options.attempt);
+        let streams = Streams::new(self.options.generation);
         let new = || Box::new(Relay { streams, clients: BTreeMap::new(), dirty: false });
         self.relays.entry(id).or_insert_with(new);
         match packet.zip(self.relay(id)).map(|(packet, relay)| relay.streams.receive(packet)) {
@@ -97,12 +98,20 @@ impl Reactor {
                     self.carry_out_actions();
                 }
             }
-            Entry::Barrier(name, arrivals) => self.arrive_together(id, &name, arrivals),
+            Entry::Arrivals(name, collective, all) => {
+                self.arrive_together(id, &name, collective, all)
+            }
             _ => {}
         }
     }
 
-    fn arrive_together(&mut self, relay: RelayId, name: &Bytes, arrivals: Vec<Arrival>) {
+    fn arrive_together(
+        &mut self,
+        relay: RelayId,
+        name: &Bytes,
+        collective: Collective,
+        arrivals: Vec<Arrival>,
+    ) {
         let clients = &self.relays[&relay].clients;
         let known = arrivals.into_iter().filter_map(|Arrival { stream, id, timeout }| {
             Some(BatchedArrival { client: *clients.get(&stream)?, id, stream, timeout })
@@ -114,14 +123,14 @@ impl Reactor {
                 .is_some_and(|it| it.input.is_empty() && !it.scanning)
         };
         let rest = match batch.arrivals.iter().all(is_next) {
-            true => self.state.arrive_together(name, batch),
+            true => self.state.arrive_together(name, collective, batch),
             false => Some(batch),
         };
         self.carry_out_actions();
         for BatchedArrival { client, id, stream, timeout } in
             rest.into_iter().flat_map(|it| it.arrivals)
         {
-            self.digest(client, &Arrival { stream, id, timeout }.frame(name));
+            self.digest(client, &Arrival { stream, id, timeout }.frame(name, collective));
             self.report_on(client);
         }
     }

@@ -8,6 +8,7 @@ use crate::store::limits::MAX_KEYS;
 use crate::store::reduce::{Operation, Reduction, Type};
 use crate::store::request::{Collective, Request};
 use crate::store::status::{Interest, Verdict};
+use crate::store::vote::Ballot;
 use crate::{Kind, Result, bail};
 
 mod tag {
@@ -184,6 +185,7 @@ fn put_collective(out: &mut Vec<u8>, collective: Collective) -> &mut Vec<u8> {
             put_reduction(out.u8(6), reduction).u32(source).u64(serial)
         }
         Collective::Census => out.u8(7),
+        Collective::Vote(ballot) => ballot.put(out.u8(8)),
     }
 }
 
@@ -275,6 +277,7 @@ fn take_collective(f: &mut Reader<'_>) -> Result<Collective> {
             serial: f.u64()?,
         },
         7 => Collective::Census,
+        8 => Collective::Vote(Ballot::take(f)?),
         kind => bail!(Unsupported, "this store's release of pcoord has no collective {kind}"),
     })
 }

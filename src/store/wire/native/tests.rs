@@ -52,6 +52,10 @@ fn messages() -> Vec<Message<'static>> {
             b"\x01\0\0\0\x04\0\x01four",
         ),
         arrive(Collective::Census, b"thirteen long"),
+        arrive(
+            Collective::Vote(crate::store::vote::Ballot { step: Some(7), wants_stop: true }),
+            b"",
+        ),
         Request::Member { rank: 1 },
         Request::Watch { watch: 1, prefix: b"k" },
         Request::Changes { watch: 1 },

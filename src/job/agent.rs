@@ -1,0 +1,81 @@
+//! What a rank asks of its own node's launcher, which outlives any generation's store.
+//!
+//! Each question is one handshake on a local socket: the greeting asks, and the welcome answers.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::detect::Placement;
+use super::generation::Lineage;
+use crate::net::handshake::{Client, Service};
+use crate::net::stream::Blocking;
+use crate::net::{Token, local};
+use crate::store::limits::GRACE;
+use crate::sys::event::Event;
+use crate::text::malformed;
+use crate::{Deadline, Kind, Result};
+
+pub static SERVICE: Service = Service { magic: *b"PCAG", version: 1, name: "launcher" };
+
+/// A scheduler's signal reaches all processes of a job within this time.
+pub const SIGNAL_SPREAD: Duration = Duration::from_millis(250);
+
+/// Which of the processes that the launcher has started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Asker {
+    pub local_rank: u32,
+    pub attempt: u32,
+    pub restarts: u32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Question {
+    /// For a place in a generation later than `after`, or with none in any.
+    Enter { after: Option<u64>, step: Option<u64> },
+    /// Whether this rank's request to stop is for the whole job, and not its node's drain.
+    Stop,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Enter(Box<Entry>),
+    /// Its node is drained, or the job is over.
+    Done,
+    /// A rank is lost, and the job is not one that goes on.
+    Unsupported,
+    /// The launcher has given this process up.
+    Replaced,
+    Stop(bool),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub placement: Placement<u32>,
+    pub lineage: Lineage,
+    pub store: String,
+}
+
+/// A rank's way to its launcher.
+pub struct Agent {
+    pub socket: String,
+    pub token: Option<Token>,
+    pub asker: Asker,
+    /// Ends every question.
+    pub closed: Event,
+}
+
+impl Agent {
+    pub fn ask(&self, question: Question, deadline: Deadline) -> Result<Answer> {
+        let stream = local::connect_once(&self.socket)?;
+        let greeting = serde_json::to_vec(&(self.asker, question)).unwrap_or_default();
+        let (deadline, cancel) = (deadline.at_least(GRACE), Some(self.closed.as_fd()));
+        let answer = Client::new(&SERVICE, self.token.clone(), &greeting)?.run(&Blocking {
+            socket: stream.as_fd(),
+            deadline,
+            cancel,
+        })?;
+        serde_json::from_slice(&answer).map_err(|it| Kind::Protocol.error(malformed("answer", &it)))
+    }
+}
