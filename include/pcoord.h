@@ -549,6 +549,21 @@ void pcoord_watch_destroy(pcoord_watch_t *watch);
 
 // ---- Job: this process as one rank ----
 
+// In place of a rank: none.
+#define PCOORD_NO_RANK UINT32_MAX
+
+// In place of a step: this rank holds no whole state.
+#define PCOORD_NO_STEP UINT64_MAX
+
+// Verdict bit: every rank voted ok, so apply the step.
+#define PCOORD_VERDICT_COMMIT 1
+
+// Verdict bit: a rank is lost, leaving or waiting to come in, so call pcoord_job_rejoin.
+#define PCOORD_VERDICT_REJOIN 2
+
+// Verdict bit: a rank called pcoord_job_request_stop.
+#define PCOORD_VERDICT_STOP 4
+
 // This process as one rank of a job, under any launcher or none. Thread-safe.
 typedef struct pcoord_job_t pcoord_job_t;
 
@@ -564,7 +579,8 @@ typedef struct pcoord_job_info_t {
   uint32_t rank;
   uint32_t world_size;
   // Distinct among the ranks on this node. The rank's GPU is this modulo cudaGetDeviceCount,
-  // since a launcher may show each rank only its own.
+  // since a launcher may show each rank only its own. No rejoin changes it, so after one it may
+  // be local_size or more.
   uint32_t local_rank;
   uint32_t local_size;
   uint32_t node_rank;
@@ -575,12 +591,25 @@ typedef struct pcoord_job_info_t {
   uint32_t restarts;
   // "pcoord", "slurm", "openmpi", "hydra", "torchrun", "env" or "none".
   const char *launcher;
+  // 0 at first. It rises with each rejoin or restart, not always by 1, and never repeats.
+  uint64_t generation;
+  // The highest step that a member brought; 0 if all are new.
+  uint64_t step;
+  // The lowest rank that brought it; PCOORD_NO_RANK if all are new.
+  uint32_t donor;
+  // How many ranks are new or brought less; 0 if there is no donor.
+  uint32_t stale_ranks;
+  // This process in the generation before, or PCOORD_NO_RANK.
+  uint32_t previous_rank;
+  // 0 if all ranks were started together.
+  uint32_t previous_world_size;
 } pcoord_job_info_t;
 
 // Joins the job that the launcher started this process in; with no launcher, as rank 0 of 1.
 //
-// Blocks until every rank has joined; a rank restarted singly does not wait. `options` may be
-// NULL. Free `*out` with pcoord_job_destroy.
+// Blocks until every rank has joined; a rank restarted singly does not wait, and a newcomer under
+// `--restart rejoin` waits until it has come in. `options` may be NULL.
+// Free `*out` with pcoord_job_destroy.
 //
 // PCOORD_ERR_TIMEOUT lists the absent ranks; PCOORD_ERR_PEER_LOST names one that ended without
 // joining; PCOORD_ERR_UNREACHABLE if the store was not found; PCOORD_ERR_REFUSED if this rank is
@@ -589,10 +618,11 @@ pcoord_status_t pcoord_job_join(const pcoord_job_options_t *options,
                                 int64_t timeout_ms,
                                 pcoord_job_t **out);
 
-// This rank's place in the job. Owned by the job, and never changes. NULL if `job` is NULL.
+// This rank's place in the present generation. Owned by the job, and never changes: after a rejoin
+// this gives another pointer. NULL if `job` is NULL.
 const pcoord_job_info_t *pcoord_job_info(const pcoord_job_t *job);
 
-// The job's store, with this rank as a member. It holds nothing from an earlier attempt.
+// The job's store, with this rank as a member. It holds nothing from an earlier generation.
 // Owned by the job: do not destroy it. NULL if `job` is NULL.
 pcoord_store_t *pcoord_job_store(pcoord_job_t *job);
 
@@ -619,6 +649,43 @@ pcoord_status_t pcoord_job_should_stop(pcoord_job_t *job,
                                        int64_t timeout_ms,
                                        bool *stop);
 
+// One vote on one step, by all ranks. It also counts as pcoord_job_progress. `*verdict` gets
+// PCOORD_VERDICT_* bits, and is 0 on any error.
+//
+// The step of a false vote is ignored. With nobody lost it gives a verdict of 0, and the next vote
+// may be on the same step or a later one. A lost peer or store is no error: it gives REJOIN alone,
+// as does every vote after a REJOIN. STOP, and a REJOIN for a drain or a newcomer, come only beside
+// COMMIT, and STOP then comes with every later COMMIT.
+//
+// PCOORD_ERR_TIMEOUT names the absent ranks: repeat the same call, or rejoin. PCOORD_ERR_INVALID
+// if ranks voted ok on different steps, or another thread is in this call or in a rejoin.
+pcoord_status_t pcoord_job_agree(pcoord_job_t *job,
+                                 uint64_t step,
+                                 bool ok,
+                                 int64_t timeout_ms,
+                                 uint32_t *verdict);
+
+// Enters the next generation, bringing `step`: the last step that this rank has applied, or
+// PCOORD_NO_STEP if it holds no whole state, which makes it new. A newcomer also stays new until
+// it brings at least the step of the generation that it came into. One that was left out with its
+// block of `--rank-multiple` ranks must have voted ok since, too.
+//
+// Unless it follows a REJOIN verdict, it first revokes the present generation: the others' waits
+// and collectives end with PCOORD_ERR_PEER_LOST, and their peer-lost callbacks run. This rank's
+// callback has run for the earlier losses before the call goes on.
+//
+// Afterwards pcoord_job_info and pcoord_job_store give new pointers. The old ones stay valid: the
+// old info is unchanged, and calls on the old store, its views and its subgroups fail at once with
+// PCOORD_ERR_CLOSED. The new store is empty.
+//
+// PCOORD_DONE: this node is drained or the job is over; exit with 0. After PCOORD_ERR_TIMEOUT,
+// repeat the same call. PCOORD_ERR_UNSUPPORTED after a loss, but under `--restart rejoin`.
+pcoord_status_t pcoord_job_rejoin(pcoord_job_t *job, uint64_t step, int64_t timeout_ms);
+
+// What `rank` of this generation was in the one before. PCOORD_NO_RANK if it has come in since, if
+// there is no such rank, or if `job` is NULL.
+uint32_t pcoord_job_previous_rank(const pcoord_job_t *job, uint32_t rank);
+
 // Ends the whole job, with this rank and `message` as the cause. Every rank's waits and
 // collectives fail with PCOORD_ERR_PEER_LOST from now on. `pcoord run` stops the ranks, does not
 // restart them, and exits with `code`, which must be from 1 to 255.
@@ -629,9 +696,11 @@ pcoord_status_t pcoord_job_abort(pcoord_job_t *job,
                                  const char *message,
                                  int64_t timeout_ms);
 
-// Sets the function that is called when a rank is lost or aborts; `rank` is UINT32_MAX if the
-// store itself is lost. It runs on a library thread, which it may block: the place for
-// `ncclCommAbort`. `why` is valid during the call. Earlier losses are replayed.
+// Sets the function that is called when a rank is lost, aborts or revokes the generation; `rank`
+// is UINT32_MAX if the store itself is lost.
+// It runs on a library thread, which it may block: the place for
+// `ncclCommAbort`. `why` is valid during the call. Earlier losses of this generation are replayed,
+// and the callback is kept through rejoins.
 //
 // It replaces the previous callback, and NULL unregisters; both wait for a running call.
 pcoord_status_t pcoord_job_on_peer_lost(pcoord_job_t *job,

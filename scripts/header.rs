@@ -8,7 +8,7 @@ const PARTS: &[(&str, &[&str])] = &[
     ("Server: hosts a store", &["server_"]),
     ("Store: keys, queues and collectives", &["store_", "buffer", "no_color", "reduce_", "type_"]),
     ("Watch: changes to keys", &["watch_", "change_", "store_watch"]),
-    ("Job: this process as one rank", &["job_"]),
+    ("Job: this process as one rank", &["job_", "no_rank", "no_step", "verdict_"]),
     ("Workers: run in a pool or as a child", &["task_", "worker_", "register", "dispatch"]),
     ("Pool", &["pool_", "result_", "bottleneck_"]),
     ("Loader: epochs of batches", &["loader_", "source_", "batch_", "bad_"]),
