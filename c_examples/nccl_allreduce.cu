@@ -20,7 +20,8 @@ __global__ void add_samples(float *sums, const float *batch, int count) {
 }
 
 float sum_over_all_ranks(pcoord::Job &job) {
-  pcoord::nccl::Communicator comm(job);
+  pcoord::nccl::Communicator comm;
+  comm.connect(job);
 
   // Workers are started by exec, never by fork, so they are safe beside a live CUDA context.
   pcoord::LoaderOptions options;

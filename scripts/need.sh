@@ -97,6 +97,11 @@ install_cuda() {
   ln -sf libcudart.so.13 "$tools/cuda/nvidia/cu13/lib/libcudart.so"
 }
 
+# The last NCCL without non-blocking communicators.
+install_old_nccl() {
+  pip_into old_nccl --no-deps nvidia-nccl-cu11==2.13.4
+}
+
 # ThreadSanitizer needs Rust's standard library rebuilt from its source.
 install_rust_src() {
   conda_into rust_src --no-deps rust-src=1.95.0

@@ -1,193 +1,146 @@
 // NCCL communicators from a job, and pinned arenas. Link NCCL and the CUDA runtime.
 #pragma once
 
-#include <cuda_runtime_api.h>
-#include <nccl.h>
-
-#include <algorithm>
-#include <condition_variable>
-#include <pcoord.hpp>
-#include <thread>
+#include "nccl/connect.hpp"
 
 namespace pcoord::nccl {
 
-inline void check(cudaError_t status, const char *call) {
-  if (status == cudaSuccess) return;
-  throw Error(PCOORD_ERR_SYSTEM, std::string(call) + ": " + cudaGetErrorString(status));
-}
+namespace detail {
+// The communicator whose handle this thread took last.
+inline thread_local std::weak_ptr<State> last_used;
+}  // namespace detail
 
+// Throws an NCCL call's failure. ncclInProgress is none: this then waits until the Communicator
+// whose handle this thread took last is ready for the next call.
 inline void check(ncclResult_t status, const char *call) {
-  if (status == ncclSuccess) return;
-  throw Error(PCOORD_ERR_SYSTEM, std::string(call) + ": " + ncclGetErrorString(status) +
-                                     " (NCCL_DEBUG=WARN says more)");
+  if (library::in_progress(status)) {
+    if (auto state = detail::last_used.lock())
+      state->ready_handle(detail::Deadline(default_timeout));
+  } else if (status != ncclSuccess) {
+    throw detail::failure_of(status, call);
+  }
 }
 
-// Makes this rank's GPU the calling thread's device, and returns it: the one at its local rank, or
-// the only one where the launcher shows each rank just its own.
-inline int select_device(const Job &job) {
-  int count = 0;
-  cudaError_t status = cudaGetDeviceCount(&count);
-  if (status != cudaSuccess || count == 0) {
-    throw Error(PCOORD_ERR_NOT_FOUND, std::string("no GPU can be used: ") +
-                                          cudaGetErrorString(status ? status : cudaErrorNoDevice));
-  }
-  int device = count == 1 ? 0 : static_cast<int>(job.local_rank());
-  if (device >= count) {
-    throw Error(PCOORD_ERR_LIMIT, "this host has " + std::to_string(job.info().local_size) +
-                                      " ranks, but only " + std::to_string(count) + " GPUs");
-  }
-  check(cudaSetDevice(device), "cudaSetDevice");
-  return device;
-}
-
-// An ncclComm_t that is aborted when one of its ranks is lost, so that no kernel waits for ever.
-// Its end also aborts, so synchronize first.
+// An ncclComm_t that is stopped when a rank is lost, so that no kernel waits for ever.
+// Its end aborts it, so synchronize first.
 class Communicator {
  public:
-  // Every rank of the job calls this.
+  // A non-blocking communicator, the kind that NCCL can stop at any time. Call `connect` next.
+  Communicator() = default;
+
+  // A blocking communicator, connected at once. Every rank of the job calls this.
   explicit Communicator(const Job &job, Timeout timeout = default_timeout)
       : Communicator(job, job.store(), timeout) {}
 
-  // Every member of a subgroup, as StoreRef::split gives it, calls this.
+  // The same for every member of a subgroup, as StoreRef::split gives it.
   Communicator(const Job &job, const StoreRef &group, Timeout timeout = default_timeout)
-      : device_(select_device(job)), state_(std::make_shared<State>()) {
-    std::vector<uint32_t> members = group.allgather("pcoord/nccl/members", job.rank(), timeout);
-    size_ = static_cast<int>(group.world_size());
-    rank_ = static_cast<int>(group.rank());
+      : blocking_(true) {
+    select_device(job);
+    start(job, group, group.allgather("pcoord/nccl/members", job.rank(), timeout), timeout);
+  }
 
-    ncclUniqueId id{};
-    if (rank_ == 0) check(ncclGetUniqueId(&id), "ncclGetUniqueId");
-    group.broadcast("pcoord/nccl/id", 0, id, timeout);
+  // Every rank calls this at its start and after each rejoin, while no other thread uses the
+  // communicator. NCCL's ranks are then the job's. Returns the NCCL calls that it took, for a log.
+  // After a failure it may be called again.
+  std::string connect(const Job &job, Timeout timeout = default_timeout) {
+    return connect(job, job.store(), timeout);
+  }
 
-    losses_ = job.on_peer_lost([state = state_, members](uint32_t rank, std::string_view why) {
-      if (rank == store_rank || std::count(members.begin(), members.end(), rank)) {
-        state->abort(Error(PCOORD_ERR_PEER_LOST, "NCCL was aborted: " + std::string(why)));
-      }
-    });
-    initialize(id, timeout);
+  // The same for every member of a subgroup of the present generation.
+  std::string connect(const Job &job, const StoreRef &group, Timeout timeout = default_timeout) {
+    return start(job, group, {}, timeout);
   }
 
   int device() const noexcept { return device_; }
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return size_; }
 
-  // Throws PCOORD_ERR_PEER_LOST once aborted. An abort frees the communicator, so fetch it for each
+  // Throws PCOORD_ERR_PEER_LOST after a loss. A loss may free the handle, so fetch it for each
   // call, or better, use `call`.
   ncclComm_t get() const {
-    std::lock_guard lock(state_->mutex);
-    if (state_->failure) throw *state_->failure;
-    return state_->comm;
+    detail::Deadline deadline(default_timeout);
+    return stop_on_error([&] { return lend(deadline); });
   }
 
-  // Runs `ncclResult_t enqueue(ncclComm_t)` and throws its failure. An abort waits for it to
-  // return, unless it is stuck.
+  // Runs `ncclResult_t enqueue(ncclComm_t)`, throws its failure, and waits until its work is on the
+  // stream. On a non-blocking communicator each NCCL call or group may give ncclInProgress, so
+  // `enqueue` must pass all but the last to `check`.
   template <class Enqueue>
-  void call(Enqueue &&enqueue) const {
-    std::lock_guard in_use(state_->in_use);
-    ncclResult_t status = enqueue(get());
-    get();
-    check(status, "NCCL");
+  void call(Enqueue &&enqueue, Timeout timeout = default_timeout) const {
+    detail::Deadline deadline(timeout);
+    auto await_ready = [&] { return state_->ready_handle(deadline); };
+    stop_on_error(await_ready);
+    {
+      detail::State::InUse in_use(*state_, deadline);
+      ncclResult_t status = enqueue(lend(deadline));
+      state_->throw_if_stopped();
+      if (!library::in_progress(status)) check(status, "NCCL");
+    }
+    stop_on_error(await_ready);
   }
 
-  // Waits for the stream. After a lost peer, an NCCL error or the timeout, it aborts the
-  // communicator and throws: an aborted collective's output is not its result.
+  // Waits for the stream. After a lost peer, an NCCL error or the timeout, it stops the
+  // communicator and throws: a stopped collective's output is not its result.
   void synchronize(cudaStream_t stream, Timeout timeout = default_timeout) const {
-    auto start = std::chrono::steady_clock::now();
-    try {
-      for (cudaError_t status; (status = cudaStreamQuery(stream)) != cudaSuccess;) {
+    detail::Deadline deadline(timeout);
+    stop_on_error([&] {
+      for (;; deadline.pause()) {
+        state_->ready_handle(deadline);
+        cudaError_t status = cudaStreamQuery(stream);
+        // An error or a loss also ends the stream's work, so look once more.
+        if (status == cudaSuccess) return state_->ready_handle(deadline);
         if (status != cudaErrorNotReady) check(status, "cudaStreamQuery");
-        call([](ncclComm_t comm) {
-          ncclResult_t error = ncclSuccess, query = ncclCommGetAsyncError(comm, &error);
-          return query != ncclSuccess ? query : error;
-        });
-        auto waited = std::chrono::steady_clock::now() - start;
-        if (timeout.ms() != PCOORD_FOREVER && Timeout(waited).ms() > timeout.ms()) {
+        if (deadline.passed()) {
           throw Error(PCOORD_ERR_TIMEOUT, "the stream's NCCL work did not finish in time");
         }
-        // Never adds more than about 1% to the wait.
-        std::this_thread::sleep_for(
-            std::min<decltype(waited)>(waited / 128, std::chrono::milliseconds(5)));
-      }
-    } catch (const Error &error) {
-      state_->abort(error);
-    }
-    get();
-  }
-
- private:
-  struct State {
-    std::timed_mutex in_use;
-    std::mutex mutex;
-    std::condition_variable settled;
-    ncclComm_t comm = nullptr;
-    std::optional<Error> failure;
-
-    ~State() {
-      // ncclCommDestroy would wait for the peers, with nobody left to notice if one of them died.
-      if (comm) ncclCommAbort(comm);
-    }
-
-    void abort(const Error &why) {
-      std::unique_lock lock(mutex);
-      if (!failure) failure = why;
-      ncclComm_t doomed = std::exchange(comm, nullptr);
-      lock.unlock();
-      settled.notify_all();
-      // A call that is stuck inside NCCL returns only because of the abort.
-      std::unique_lock idle(in_use, std::chrono::seconds(1));
-      if (doomed) ncclCommAbort(doomed);
-    }
-  };
-
-  // ncclCommInitRank cannot be interrupted, so a thread that we can abandon waits for it.
-  void initialize(ncclUniqueId id, Timeout timeout) {
-    std::thread starter([state = state_, device = device_, size = size_, rank = rank_, id] {
-      try {
-        ncclComm_t comm = nullptr;
-        check(cudaSetDevice(device), "cudaSetDevice");
-        check(ncclCommInitRank(&comm, size, id, rank), "ncclCommInitRank");
-        std::lock_guard lock(state->mutex);
-        state->failure ? void(ncclCommAbort(comm)) : void(state->comm = comm);
-        state->settled.notify_all();
-      } catch (const Error &error) {
-        state->abort(error);
       }
     });
-    std::unique_lock lock(state_->mutex);
-    auto settled = [&] { return state_->comm || state_->failure; };
-    if (timeout.ms() == PCOORD_FOREVER) {
-      state_->settled.wait(lock, settled);
-    } else if (!state_->settled.wait_for(lock, std::chrono::milliseconds(timeout.ms()), settled)) {
-      state_->failure = Error(PCOORD_ERR_TIMEOUT, "ncclCommInitRank did not return in time");
-    }
-    bool started = state_->comm != nullptr;
-    lock.unlock();
-    started ? starter.join() : starter.detach();
-    get();
-  }
-
-  int device_, rank_ = 0, size_ = 0;
-  std::shared_ptr<State> state_;
-  Subscription losses_;
-};
-
-// Page-locks a Pool's or a Loader's arena, so that cudaMemcpyAsync from it does not wait.
-// It must go before the pool does: declare it afterwards.
-class PinnedArena {
- public:
-  template <class PoolOrLoader>
-  explicit PinnedArena(const PoolOrLoader &owner) {
-    Span<std::byte> arena = owner.arena();
-    check(cudaHostRegister(arena.data(), arena.size(), cudaHostRegisterPortable),
-          "cudaHostRegister");
-    base_.reset(arena.data());
+    state_->unfinished = false;
   }
 
  private:
-  struct Unpin {
-    void operator()(void *base) const noexcept { cudaHostUnregister(base); }
-  };
-  std::unique_ptr<void, Unpin> base_;
+  std::string start(const Job &job, const StoreRef &group, std::vector<uint32_t> ranks,
+                    Timeout timeout) {
+    device_ = select_device(job);
+    losses_.reset();
+    detail::Member old = state_->begin({job.handle(), job.generation(), device_, ranks});
+    try {
+      losses_ = job.on_peer_lost([state = state_](uint32_t rank, std::string_view why) {
+        state->stop_for_loss(rank, why);
+      });
+      detail::Connector connector(*state_, group, device_, blocking_, timeout);
+      state_->finish(connector.connect(job, std::move(old)));
+      rank_ = static_cast<int>(group.rank());
+      size_ = static_cast<int>(group.world_size());
+      return connector.summary();
+    } catch (const Error &error) {
+      state_->give_up(error);
+      throw;
+    }
+  }
+
+  ncclComm_t lend(const detail::Deadline &deadline) const {
+    detail::last_used = state_;
+    state_->unfinished = true;
+    return state_->ready_handle(deadline);
+  }
+
+  // Throws the first failure, once the work is stopped.
+  template <class Body>
+  ncclComm_t stop_on_error(Body body) const {
+    try {
+      return body();
+    } catch (const Error &error) {
+      state_->stop_for_error(error);
+      state_->throw_if_stopped();
+      throw;
+    }
+  }
+
+  bool blocking_ = false;
+  int device_ = 0, rank_ = 0, size_ = 0;
+  std::shared_ptr<detail::State> state_ = detail::State::make();
+  Subscription losses_;
 };
 
 }  // namespace pcoord::nccl
