@@ -1242,6 +1242,9 @@ void pcoord_process_destroy(pcoord_process_t *process);
 // Restart only the rank that failed, while the others carry on with the same store.
 #define PCOORD_RESTART_FAILED 1
 
+// The others go on with pcoord_job_rejoin, and the rank that failed is restarted as a newcomer.
+#define PCOORD_RESTART_REJOIN 2
+
 // Put "[RANK] " in front of each line that a rank writes.
 #define PCOORD_GROUP_LABEL_OUTPUT 1
 
@@ -1287,7 +1290,7 @@ typedef struct pcoord_group_options_t {
   uint32_t flags;
   // One of PCOORD_RESTART_*.
   uint32_t restart;
-  // For the whole group, under either policy.
+  // For the whole group, under any policy.
   uint32_t max_restarts;
   // The first restart is immediate. The second waits this long, by default 100 ms, and each
   // later one twice as long, up to a minute.
@@ -1302,6 +1305,12 @@ typedef struct pcoord_group_options_t {
   size_t no_retry_count;
   // If set, each rank's output is also appended to rank-N.out and rank-N.err in this folder.
   const char *log_dir;
+  // These three are for PCOORD_RESTART_REJOIN. The fewest ranks to go on with. Default: all.
+  uint32_t min_ranks;
+  // Ranks leave and enter in aligned blocks of so many. Default: 1.
+  uint32_t rank_multiple;
+  // How long a survivor may take to rejoin, and the group may have too few ranks. Default: 10 min.
+  int64_t rejoin_timeout_ms;
 } pcoord_group_options_t;
 
 // How one rank's last process ended.
@@ -1321,7 +1330,7 @@ typedef struct pcoord_rank_exit_t {
 typedef struct pcoord_group_report_t {
   // The first cause; NULL if no rank failed.
   const pcoord_rank_exit_t *cause;
-  // `rank_count` pointers, in rank order.
+  // `rank_count` pointers, in the rank order of the last generation.
   const pcoord_rank_exit_t *const *ranks;
   uint32_t rank_count;
   // Restarts that were used.

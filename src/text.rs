@@ -84,6 +84,11 @@ pub fn numbered_ranges(noun: &str, ranges: impl IntoIterator<Item = (u32, u32)>)
     if more > 0 { format!("{list} and {more} more") } else { list }
 }
 
+/// "1 rank", "2 ranks".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

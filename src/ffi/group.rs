@@ -23,6 +23,8 @@ use crate::{Result, bail, text};
 pub const PCOORD_RESTART_ALL: u32 = 0;
 /// Restart only the rank that failed, while the others carry on with the same store.
 pub const PCOORD_RESTART_FAILED: u32 = 1;
+/// The others go on with pcoord_job_rejoin, and the rank that failed is restarted as a newcomer.
+pub const PCOORD_RESTART_REJOIN: u32 = 2;
 
 /// Put "[RANK] " in front of each line that a rank writes.
 pub const PCOORD_GROUP_LABEL_OUTPUT: u32 = 1;
@@ -69,7 +71,7 @@ pub struct pcoord_group_options_t {
     pub flags: u32,
     /// One of PCOORD_RESTART_*.
     pub restart: u32,
-    /// For the whole group, under either policy.
+    /// For the whole group, under any policy.
     pub max_restarts: u32,
     /// The first restart is immediate. The second waits this long, by default 100 ms, and each
     /// later one twice as long, up to a minute.
@@ -84,6 +86,12 @@ pub struct pcoord_group_options_t {
     pub no_retry_count: usize,
     /// If set, each rank's output is also appended to rank-N.out and rank-N.err in this folder.
     pub log_dir: *const c_char,
+    /// These three are for PCOORD_RESTART_REJOIN. The fewest ranks to go on with. Default: all.
+    pub min_ranks: u32,
+    /// Ranks leave and enter in aligned blocks of so many. Default: 1.
+    pub rank_multiple: u32,
+    /// How long a survivor may take to rejoin, and the group may have too few ranks. Default: 10 min.
+    pub rejoin_timeout_ms: i64,
 }
 
 // SAFETY: pointers and integers with no padding, and zero is each one's default.
@@ -110,7 +118,7 @@ pub struct pcoord_rank_exit_t {
 pub struct pcoord_group_report_t {
     /// The first cause; NULL if no rank failed.
     pub cause: *const pcoord_rank_exit_t,
-    /// `rank_count` pointers, in rank order.
+    /// `rank_count` pointers, in the rank order of the last generation.
     pub ranks: *const *const pcoord_rank_exit_t,
     pub rank_count: u32,
     /// Restarts that were used.
@@ -208,6 +216,7 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
     let restart = match options.restart {
         PCOORD_RESTART_ALL => Restart::All,
         PCOORD_RESTART_FAILED => Restart::Failed,
+        PCOORD_RESTART_REJOIN => Restart::Rejoin,
         other => bail!(Invalid, "options.restart is {other}, not one of PCOORD_RESTART_*"),
     };
     if options.backoff_ms < 0 {
@@ -216,6 +225,7 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
     let backoff = optional_duration(options.backoff_ms, "options.backoff_ms")?;
     let grace = optional_duration(options.grace_ms, "options.grace_ms")?;
     let progress = optional_duration(options.progress_timeout_ms, "options.progress_timeout_ms")?;
+    let rejoin = optional_duration(options.rejoin_timeout_ms, "options.rejoin_timeout_ms")?;
     let (codes, count) = (options.no_retry_codes, options.no_retry_count);
     let (is_labelled, defaults) = (flags & PCOORD_GROUP_LABEL_OUTPUT != 0, Rules::default());
     // SAFETY: the caller's contract covers every pointer in the options.
@@ -236,6 +246,9 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
                 no_retry_codes: args::array(codes, count, "options.no_retry_codes")?.to_vec(),
                 grace: grace.unwrap_or(defaults.grace),
                 progress_timeout: progress.filter(|timeout| *timeout != Duration::MAX),
+                min_ranks: Some(options.min_ranks).filter(|ranks| *ranks > 0),
+                rank_multiple: options.rank_multiple.max(1),
+                rejoin_timeout: rejoin.unwrap_or(defaults.rejoin_timeout),
                 ..defaults
             },
             ..Config::new(target(options)?, options.ranks)

@@ -46,10 +46,10 @@ pub fn run(input: &[u8]) {
     }
     let variables = Variables::from_iter(variables);
     let config = Config { variables, ..Config::new(Target::Program(Vec::new()), 1) };
-    if let Some(cluster) =
-        accepted(Choices::default().apply(config)).and_then(|config| config.cluster)
+    if let Some(Config { cluster: Some(cluster), rules, .. }) =
+        accepted(Choices::default().apply(config))
     {
-        assert!(cluster.node_rank.is_none_or(|node| node < cluster.nodes));
+        assert!(rules.has_range() || cluster.node_rank.is_none_or(|node| node < rules.most_nodes));
         assert_ne!(cluster.meeting_point.port(), 0);
     }
 }

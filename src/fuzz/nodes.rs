@@ -27,10 +27,25 @@ pub fn run(input: &[u8]) {
         framed.u32(line.len() as u32).u8(0).u64(number).u64(0).u64(0).raw(line);
     }
     let stream = if matches!(input, [b'{' | b'"', ..]) { &framed } else { input };
-    let restart = if input.len().is_multiple_of(2) { Restart::All } else { Restart::Failed };
-    let rules = Rules { restart, max_restarts: 2, ..Rules::default() };
-    let greeting = Greeting { node: Some(1), nodes: 2, ranks: 2, ..Greeting::default() };
-    let settings = Settings { rules, greeting, join_timeout: SECOND, ..Settings::default() };
+    let restart = [Restart::All, Restart::Failed, Restart::Rejoin][input.len() % 3];
+    let least_nodes = if restart == Restart::Failed { 2 } else { 1 + input.len() as u32 % 2 };
+    let rules = Rules {
+        restart,
+        max_restarts: 2,
+        least_nodes,
+        most_nodes: 2,
+        rejoin_timeout: SECOND,
+        ..Rules::default()
+    };
+    let greeting =
+        Greeting { node: Some(1), nodes: (least_nodes, 2), ranks: 2, ..Greeting::default() };
+    let settings = Settings {
+        rules,
+        greeting,
+        join_timeout: SECOND,
+        last_call: SECOND,
+        ..Settings::default()
+    };
 
     let welcomed = agent::Event::Welcomed(Welcome { pace: None });
     let orders = [welcomed].into_iter().chain(read_to_the_end(stream).map(agent::Event::Arrived));
@@ -94,7 +109,7 @@ fn answer(node: &mut Node, ranks: &mut std::ops::Range<u32>, now: Moment) {
     loop {
         match node.next_action(now) {
             Some(Action::Agent(agent::Action::Prepare(plan))) => {
-                *ranks = plan.ranks();
+                *ranks = plan.slots();
                 assert!(ranks.clone().all(|rank| plan.layout.node_of(rank) == plan.node));
             }
             Some(Action::Agent(agent::Action::Announce(text))) => assert_printable(&text),
@@ -110,7 +125,7 @@ fn answer(node: &mut Node, ranks: &mut std::ops::Range<u32>, now: Moment) {
             }
             Some(Action::Coordinator(coordinator::Action::Store(command))) => {
                 answers.extend(match command {
-                    StoreCommand::Settle { .. } => None,
+                    StoreCommand::Settle { .. } | StoreCommand::CallForRejoin => None,
                     StoreCommand::Examine { .. } => {
                         Some(store(StoreEvent::Told(Default::default())))
                     }

@@ -13,6 +13,7 @@ use super::routing::Routing;
 use crate::job::detect::Variables;
 use crate::net::{Address, Token};
 use crate::process::{Command, Surroundings};
+use crate::text::counted;
 use crate::{Result, bail};
 
 #[derive(Clone, Debug)]
@@ -85,7 +86,6 @@ pub enum Hosting {
 /// How the launchers of several nodes find each other.
 #[derive(Clone, Debug)]
 pub struct Cluster {
-    pub nodes: u32,
     /// Node 0 is chosen by `hosting`, whatever this says.
     pub node_rank: Option<u32>,
     pub hosting: Hosting,
@@ -94,6 +94,8 @@ pub struct Cluster {
     pub local_addr: Option<String>,
     pub token: Option<Token>,
     pub join_timeout: Duration,
+    /// How long a job with a range waits for more than its fewest nodes.
+    pub last_call: Duration,
     /// A node that is silent for this long is lost. Node 0's value holds for all.
     pub node_timeout: Duration,
 }
@@ -186,6 +188,50 @@ impl Config {
             || matches!(self.target, Target::Python(_)) && !is_watched
     }
 
+    /// Node 0 checks a fixed job of several nodes, once it knows all their ranks.
+    fn check_sizes(&self) -> Result<()> {
+        let Rules { restart, least_nodes, most_nodes, min_ranks, rank_multiple, .. } = self.rules;
+        if restart == Restart::Failed && self.rules.has_range() {
+            bail!(
+                Invalid,
+                "--restart failed keeps every rank's number, so --nnodes cannot be a range: write --restart rejoin"
+            );
+        }
+        if !self.rules.is_elastic() && (min_ranks.is_some() || rank_multiple != 1) {
+            bail!(
+                Invalid,
+                "--min-ranks and --rank-multiple need --restart rejoin, or a range in --nnodes"
+            );
+        }
+        if most_nodes > 1 && !self.rules.has_range() {
+            return Ok(());
+        }
+        let (least, most) =
+            (min_ranks.unwrap_or(least_nodes * self.ranks), most_nodes * self.ranks);
+        if least > most {
+            bail!(
+                Invalid,
+                "--min-ranks is {least}, but the job has at most {}",
+                counted(most as usize, "rank")
+            );
+        }
+        // Under --restart all, whole nodes come and go.
+        let sizes = (1..=most_nodes).map(|nodes| nodes * self.ranks);
+        let fits = match restart {
+            Restart::Rejoin => most / rank_multiple * rank_multiple >= least,
+            _ => sizes
+                .skip(least_nodes as usize - 1)
+                .any(|it| it >= least && it % rank_multiple == 0),
+        };
+        if !fits {
+            bail!(
+                Invalid,
+                "no size that the job may have, from {least} to {most} ranks, is a multiple of --rank-multiple {rank_multiple}"
+            );
+        }
+        Ok(())
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         if !matches!(self.target, Target::Worker { .. }) {
             Command::program(self.target.argv())?.env_entries(&self.env)?;
@@ -195,7 +241,7 @@ impl Config {
         }
         match self.ranks {
             0 => bail!(Invalid, "ranks is 0; a group needs at least one"),
-            1..=MOST_RANKS_ON_A_NODE => Ok(()),
+            1..=MOST_RANKS_ON_A_NODE => self.check_sizes(),
             ranks => bail!(Limit, "{ranks} ranks on one node; the limit is {MOST_RANKS_ON_A_NODE}"),
         }
     }

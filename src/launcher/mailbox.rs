@@ -9,7 +9,10 @@ use std::sync::mpsc::Sender;
 use super::machines::coordinator::StoreCommand;
 use super::machines::message::Welcome;
 use super::machines::{self, Moment, agent};
+use super::ranks::Place;
 use super::status::Snapshot;
+use crate::job::agent::Answer;
+use crate::net::Caller;
 use crate::process::Exit;
 use crate::store::wire::streams::Packet;
 use crate::store::{Notice, RelayId, ServerInlet};
@@ -21,8 +24,9 @@ use crate::{Error, Result};
 /// For the driver.
 pub enum Input {
     Event(machines::Event),
-    Connected(TcpStream, Welcome),
-    /// A new attempt's server, and what a server has for the other nodes' relays.
+    /// With the identity that called, which may be an earlier one of this launcher.
+    Connected(TcpStream, Welcome, String),
+    /// A new generation's server, and what a server has for the other nodes' relays.
     Server(ServerInlet),
     ForRelays(Vec<(RelayId, Packet)>),
     /// This launcher has turned out to be node 0.
@@ -36,14 +40,17 @@ pub enum Input {
 
 /// For the executor.
 pub enum Task {
+    Begin(Box<Place>),
     Ranks(agent::RankCommand),
+    /// It goes behind `Begin`, so that a rank's output is labelled anew before it knows its number.
+    Answer(Box<Caller>, Answer),
     Store(StoreCommand),
     Notice(Notice, Moment),
     /// A caller at the meeting point that is no launcher, with its first bytes.
     TorchClient(OwnedFd, Vec<u8>),
     /// A rank's own process has ended.
     Exited {
-        rank: u32,
+        slot: u32,
         exit: Arc<Exit>,
     },
     /// A child of this process was stopped by a signal.

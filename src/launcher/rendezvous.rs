@@ -10,9 +10,8 @@ use crate::{Error, Result, bail};
 /// torchrun's default, and so ours once either factor is given.
 const KEEP_ALIVE: (Duration, u32) = (Duration::from_secs(5), 3);
 const C10D_JOIN_TIMEOUT: Duration = Duration::from_secs(600);
-/// They tune torchrun's own store, or a job that changes its size.
-const WITHOUT_EFFECT: [&str; 5] =
-    ["close_timeout", "heartbeat_timeout", "last_call_timeout", "rank", "use_libuv"];
+/// They tune torchrun's own store.
+const WITHOUT_EFFECT: [&str; 4] = ["close_timeout", "heartbeat_timeout", "rank", "use_libuv"];
 
 #[derive(Clone, Debug, Default)]
 pub struct Rendezvous {
@@ -27,6 +26,7 @@ pub struct RendezvousOptions {
     timeout: Option<Duration>,
     join_timeout: Option<Duration>,
     read_timeout: Option<Duration>,
+    last_call: Option<Duration>,
     keep_alive: Option<(Duration, u32)>,
     is_host: Option<bool>,
     store_type: Option<String>,
@@ -58,6 +58,7 @@ impl RendezvousOptions {
             "timeout" => self.timeout = Some(seconds()?),
             "join_timeout" => self.join_timeout = Some(seconds()?),
             "read_timeout" => self.read_timeout = Some(seconds()?),
+            "last_call_timeout" => self.last_call = Some(parse_duration(value)?),
             "keep_alive_interval" => self.keep_alive.get_or_insert(KEEP_ALIVE).0 = seconds()?,
             "keep_alive_max_attempt" => match value.parse() {
                 Ok(count @ 1..) => self.keep_alive.get_or_insert(KEEP_ALIVE).1 = count,
@@ -111,6 +112,10 @@ impl Rendezvous {
     pub(super) fn node_timeout(&self) -> Option<Duration> {
         let (interval, attempts) = self.options.keep_alive.filter(|_| self.is_c10d())?;
         Some(interval.saturating_mul(attempts))
+    }
+
+    pub(super) fn last_call(&self) -> Option<Duration> {
+        self.options.last_call
     }
 
     pub(super) fn is_host(&self) -> Option<bool> {

@@ -24,11 +24,24 @@ pub struct Report {
     pub cause: Option<Cause>,
     pub ranks: Vec<RankReport>,
     pub restarts: u32,
-    /// The failures that were answered with a restart, latest last.
+    /// The failures that the job went on after, latest last.
     pub retried: Vec<Cause>,
+    /// Each after the first, latest last.
+    #[serde(default)]
+    pub generations: Vec<GenerationReport>,
     /// What the text says of the other ranks. It passes between nodes, and is not in the JSON file.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) consequences: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GenerationReport {
+    pub generation: u64,
+    pub world_size: u32,
+    pub step: u64,
+    pub cause: String,
+    /// Without progress, until it began.
+    pub seconds: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -124,7 +137,8 @@ impl Report {
     /// Enough for the text and the exit code. It does not grow with the job.
     pub(super) fn summary(&self) -> Self {
         let (cause, consequences) = (self.cause.clone(), self.consequences.clone());
-        Self { cause, ranks: Vec::new(), retried: Vec::new(), consequences, ..*self }
+        let (ranks, retried, generations) = Default::default();
+        Self { cause, ranks, retried, generations, consequences, ..*self }
     }
 
     /// Empty for a success, and when the reader of the output has merely had enough.
@@ -202,6 +216,11 @@ impl Cause {
                 printable(format!("{}: {}", self.summary, cut(message, MESSAGE_BYTES_SHOWN)))
             }
         }
+    }
+
+    pub(super) fn is_of_same_process(&self, other: &Self) -> bool {
+        self.pid.is_some()
+            && (self.node, self.pid, &self.summary) == (other.node, other.pid, &other.summary)
     }
 
     pub(super) fn with_stack(&self, mut heading: String) -> String {

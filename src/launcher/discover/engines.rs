@@ -23,7 +23,7 @@ impl Choices {
             return Ok(());
         }
         fill(&mut self.nodes, env, "PET_NNODES")?;
-        if self.node_count()? > 1 {
+        if self.node_range()?.1 > 1 {
             fill(&mut self.node_rank, env, "PET_NODE_RANK")?;
         }
         if self.master_addr.is_none() {
@@ -50,7 +50,8 @@ impl Choices {
         }
         self.nodes.get_or_insert(nodes.to_string());
         // With another count, the user is joining steps or splitting one, and the numbers are not ours.
-        if nodes == 1 || self.node_count()? != nodes {
+        let (least, most) = self.node_range()?;
+        if most == 1 || nodes == 1 && tasks > 1 || nodes < least || least == most && nodes != most {
             return Ok(false);
         }
         self.node_rank = self.node_rank.or(step.node.map(|node| node.value));
@@ -72,7 +73,8 @@ impl Choices {
     /// Pod 3 of the Job "train" has the host name "train-3", and is "train-3.SUBDOMAIN" to the others.
     pub(super) fn read_indexed_job(&mut self, env: &Variables) -> Result<()> {
         let index = read::<u32>(env, "JOB_COMPLETION_INDEX")?;
-        let Some(index) = index.filter(|_| self.node_count().is_ok_and(|nodes| nodes > 1)) else {
+        let Some(index) = index.filter(|_| self.node_range().is_ok_and(|(_, most)| most > 1))
+        else {
             return Ok(());
         };
         self.node_rank.get_or_insert(index);

@@ -18,6 +18,7 @@ use engines::{read, users_master};
 pub(super) const MOST_NODES: u32 = 16_384;
 const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
 const NODE_TIMEOUT: Duration = Duration::from_secs(20);
+const LAST_CALL: Duration = Duration::from_secs(30);
 /// torchrun's defaults, with `--master-addr` and with `--rdzv-endpoint`.
 const MASTER_PORT: u16 = 29_500;
 const RENDEZVOUS_PORT: u16 = 29_400;
@@ -35,6 +36,7 @@ pub struct Choices {
     pub run_id: Option<String>,
     pub join_timeout: Option<Duration>,
     pub node_timeout: Option<Duration>,
+    pub last_call: Option<Duration>,
     pub rendezvous: Rendezvous,
 }
 
@@ -44,7 +46,7 @@ impl Choices {
         let mut all = self.clone();
         let _ = all.read_kubeflow(env);
         let xpus = all.ranks.filter(|ranks| *ranks == RankCount::PerXpu).map(RankCount::resolve);
-        let errors = xpus.into_iter().chain([all.node_count()]).filter_map(Result::err);
+        let errors = xpus.into_iter().filter_map(Result::err);
         let errors =
             errors.filter(|error| error.kind == Kind::Unsupported).map(|it| it.to_string());
         errors.chain(self.rendezvous.refusals().filter(|_| !self.standalone)).collect()
@@ -61,11 +63,18 @@ impl Choices {
         if is_engines {
             self.read_indexed_job(env)?;
         }
-        let nodes = self.node_count()?;
-        if self.standalone && nodes > 1 {
-            bail!(Invalid, "--standalone means one node, but --nnodes is {nodes}");
+        let (least, nodes) = self.node_range()?;
+        if self.standalone && least > 1 {
+            bail!(
+                Invalid,
+                "--standalone means one node, but --nnodes is {}",
+                self.nodes.unwrap_or_default()
+            );
         }
-        if let Some(rank) = self.node_rank.take_if(|rank| *rank >= nodes)
+        let nodes = if self.standalone { 1 } else { nodes };
+        (config.rules.least_nodes, config.rules.most_nodes) = (least, nodes);
+        // With a range, a higher number is a spare's.
+        if let Some(rank) = self.node_rank.take_if(|rank| *rank >= nodes && least == nodes)
             && !self.rendezvous.is_c10d()
         {
             bail!(
@@ -89,7 +98,7 @@ impl Choices {
         }
         match nodes {
             1 => config.may_move_master_port = self.choose_lone_master()?,
-            _ => config.cluster = Some(self.cluster(nodes, is_rank_binding, env)?),
+            _ => config.cluster = Some(self.cluster(is_rank_binding, env)?),
         }
         Ok(Config {
             ranks: self.ranks.unwrap_or(RankCount::Exactly(1)).resolve()?,
@@ -114,11 +123,10 @@ impl Choices {
         Ok(())
     }
 
-    fn cluster(&self, nodes: u32, is_rank_binding: bool, env: &Variables) -> Result<Cluster> {
+    fn cluster(&self, is_rank_binding: bool, env: &Variables) -> Result<Cluster> {
         let rendezvous = &self.rendezvous;
         let by_rank = self.node_rank.filter(|_| is_rank_binding).map(|rank| rank == 0);
         Ok(Cluster {
-            nodes,
             node_rank: self.node_rank,
             hosting: match rendezvous.is_host().or(by_rank) {
                 Some(true) => Hosting::Yes,
@@ -131,6 +139,7 @@ impl Choices {
                 .filter(|host| rendezvous.is_c10d() && !host.contains('%')),
             token: env.get(pcoord::TOKEN).and_then(Token::new),
             join_timeout: self.join_timeout.or(rendezvous.join_timeout()).unwrap_or(JOIN_TIMEOUT),
+            last_call: self.last_call.or(rendezvous.last_call()).unwrap_or(LAST_CALL),
             node_timeout: self.node_timeout.or(rendezvous.node_timeout()).unwrap_or(NODE_TIMEOUT),
         })
     }
@@ -149,15 +158,16 @@ impl Choices {
         Ok(false)
     }
 
-    fn node_count(&self) -> Result<u32> {
-        let Some(text) = &self.nodes else { return Ok(1) };
+    /// The fewest and the most.
+    fn node_range(&self) -> Result<(u32, u32)> {
+        let Some(text) = &self.nodes else { return Ok((1, 1)) };
         let (least, most) = text.split_once(':').unwrap_or((text, text));
         match (least.trim().parse::<u32>(), most.trim().parse::<u32>()) {
-            (Ok(least @ 1..=MOST_NODES), Ok(most)) if least == most => Ok(least),
-            (Ok(least), Ok(most)) if least < most => {
+            (Ok(least @ 1..), Ok(most @ ..=MOST_NODES)) if least <= most => Ok((least, most)),
+            (Ok(least), Ok(most)) if least > most => {
                 bail!(
-                    Unsupported,
-                    "--nnodes {least}:{most} is a range, but a job has a fixed size: write --nnodes {most}"
+                    Invalid,
+                    "--nnodes {least}:{most} has its minimum above its maximum: write MIN:MAX"
                 )
             }
             _ => bail!(

@@ -6,11 +6,13 @@ use crate::launcher::Target;
 fn resolved(choices: Choices, variables: &str) -> String {
     let pairs = variables.split_whitespace().filter_map(|pair| pair.split_once('='));
     let config = Config { variables: pairs.collect(), ..Config::new(Target::Program(vec![]), 1) };
-    match choices.apply(config).map(|config| config.cluster) {
-        Ok(Some(cluster)) => {
-            format!("{} {:?} {}", cluster.nodes, cluster.node_rank, cluster.meeting_point)
+    match choices.apply(config) {
+        Ok(Config { cluster: Some(cluster), rules, .. }) => {
+            let least =
+                if rules.has_range() { format!("{}:", rules.least_nodes) } else { String::new() };
+            format!("{least}{} {:?} {}", rules.most_nodes, cluster.node_rank, cluster.meeting_point)
         }
-        Ok(None) => "alone".to_owned(),
+        Ok(_) => "alone".to_owned(),
         Err(error) => error.to_string(),
     }
 }
@@ -32,6 +34,7 @@ fn engines_need_no_flags() {
             "PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=j-node-0-0.j PET_MASTER_PORT=29501",
             "2 Some(1) j-node-0-0.j:29501",
         ),
+        ("PET_NNODES=2:4 PET_NODE_RANK=5 PET_RDZV_ENDPOINT=m", "2:4 Some(5) m:29400"),
         ("PET_NNODES=2:2 PET_NODE_RANK=0 MASTER_ADDR=m MASTER_PORT=23456", "2 Some(0) m:23456"),
         ("JOB_COMPLETION_INDEX=5 HOSTNAME=sweep-5", "alone"),
         (&format!("{SRUN} PCOORD_RANK=0"), "alone"),
@@ -63,7 +66,7 @@ fn each_back_end_has_timeouts_of_its_own_and_our_flags_win() {
             join_timeout: flag.map(Duration::from_secs),
             ..nodes("2")
         };
-        let cluster = choices.cluster(2, false, &Variables::default()).unwrap();
+        let cluster = choices.cluster(false, &Variables::default()).unwrap();
         (cluster.join_timeout.as_secs(), cluster.node_timeout.as_secs())
     };
     let all = "timeout=7, join_timeout=9,keep_alive_interval=30";
@@ -89,7 +92,7 @@ fn contradictions_are_named() {
         (Choices::default(), &*SRUN.replace("TASKS=3", "TASKS=6"), "--ntasks-per-node=1"),
         (Choices::default(), "PET_NNODES=2 PET_NODE_RANK=x", "PET_NODE_RANK"),
         (Choices::default(), "PET_NNODES=2 PET_NODE_RANK=2", "at least 3"),
-        (nodes("1:4"), "", "fixed size"),
+        (nodes("4:1"), "", "minimum above its maximum"),
         (nodes("2"), "PET_MASTER_ADDR=m:1", "--master-port"),
         (nodes("0"), "", "from 1 to"),
         (nodes("2"), "", "--master-addr"),

@@ -6,6 +6,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use super::stores::Stores;
+use crate::job::agent::Answer;
 use crate::launcher::machines::agent::{Event, RankCommand};
 use crate::launcher::machines::message::RankOrder;
 use crate::launcher::mailbox::Task;
@@ -18,7 +19,7 @@ use crate::sys::clock::Instant;
 /// The longest sleep while a timer is set. So a gap of over two means that the job was suspended.
 const LOOK: Duration = Duration::from_millis(100);
 
-pub fn run(starter: &Arc<Starter>, mut stores: Stores, tasks: Receiver<Task>) {
+pub fn run(starter: &Arc<Starter>, mut stores: Stores, tasks: &Receiver<Task>) {
     let (shared, mut ranks) = (&starter.shared, Ranks::new(starter));
     let mut terminal = shared.config.launcher_group.map(Terminal::new);
     let (mut is_finishing, mut woke_at) = (false, Instant::now());
@@ -36,17 +37,24 @@ pub fn run(starter: &Arc<Starter>, mut stores: Stores, tasks: Receiver<Task>) {
                 is_finishing |= matches!(command, RankCommand::Finish);
                 ranks.execute(command);
             }
+            Ok(Task::Begin(place)) => ranks.begin(*place),
+            Ok(Task::Answer(caller, mut answer)) => {
+                if let (Answer::Enter(entry), Some(place)) = (&mut answer, &ranks.place) {
+                    entry.store = place.store.to_string();
+                }
+                let _ = caller.welcome(&serde_json::to_vec(&answer).unwrap_or_default());
+            }
             Ok(Task::Store(command)) => stores.execute(command),
             Ok(Task::Notice(notice, at)) => stores.pass_on(notice, at),
             Ok(Task::TorchClient(socket, start)) => stores.serve_torch_client(socket, start),
-            Ok(Task::Exited { rank, exit }) => {
+            Ok(Task::Exited { slot, exit }) => {
                 if terminal.as_mut().is_some_and(|terminal| took_ctrl_c(terminal, &exit)) {
                     let signal = libc::SIGINT;
                     let stop = RankOrder::Stop { signal, interrupted: true, spared: None };
                     shared.mailbox.tell_agent(Event::Interrupt { signal, grace: None });
                     ranks.execute(RankCommand::Order(stop));
                 }
-                ranks.look_at(rank);
+                ranks.look_at(slot);
             }
             Ok(Task::Stopped { pid, signal }) => {
                 terminal.iter_mut().for_each(|terminal| terminal.answer_stop(pid, signal))

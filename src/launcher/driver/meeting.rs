@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::poll::PollFlags;
 
 use super::link::SERVICE;
-use super::network::Network;
+use super::network::{LOOPBACK, Network};
 use crate::error::Doing;
 use crate::launcher::Shared;
 use crate::launcher::config::{Cluster, Config, Hosting};
@@ -17,13 +17,13 @@ use crate::launcher::machines::settings::Settings;
 use crate::launcher::machines::timers::{handshake_time, interval_for};
 use crate::launcher::machines::{self, agent, coordinator};
 use crate::launcher::mailbox::{Input, Mailbox};
+use crate::launcher::report::Report;
 use crate::net::stream::{self, Blocking, wait_ready};
 use crate::net::{self, Address, Backoff, Token, handshake, is_loopback, tcp};
 use crate::sys::event::Event;
 use crate::text::{malformed, printable};
 use crate::{Deadline, Kind, Result, bail};
 
-pub const LOOPBACK: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 /// For one call, so that a host that was still booting is soon tried again.
 const CALL_TIME: Duration = Duration::from_secs(5);
 
@@ -32,10 +32,19 @@ const FIRST_BYTES_TIME: Duration = Duration::from_millis(200);
 /// How long a launcher that was given another number leaves the meeting point to one that was given 0.
 const YIELD_TIME: Duration = Duration::from_secs(5);
 
-/// Begins to listen or to call. One that calls may yet turn out to be node 0.
-pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Settings, Network)> {
+/// Begins to listen or to call. One that calls may yet turn out to be node 0, unless it comes back
+/// after being `left_out`: with that report, and so much time.
+pub fn begin(
+    config: &Config,
+    mailbox: &Mailbox,
+    left_out: Option<(Report, Duration)>,
+) -> Result<(Settings, Network)> {
     let host = nix::unistd::gethostname().doing("reading the host name")?;
-    let cluster = config.cluster.as_ref();
+    let cluster = config.cluster.clone().map(|cluster| match left_out {
+        Some((_, join_timeout)) => Cluster { hosting: Hosting::No, join_timeout, ..cluster },
+        None => cluster,
+    });
+    let cluster = cluster.as_ref();
     let greeting = Greeting {
         identity: net::random_hex()?,
         is_returning: false,
@@ -43,7 +52,7 @@ pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Settings, Network)> 
         // Node 0 is whoever hosts.
         node: cluster.and_then(|cluster| cluster.node_rank).filter(|rank| *rank > 0),
         may_be_renumbered: cluster.is_some_and(|it| it.hosting == Hosting::IfAtMeetingPoint),
-        nodes: cluster.map_or(1, |cluster| cluster.nodes),
+        nodes: (config.rules.least_nodes, config.rules.most_nodes),
         ranks: config.ranks,
         host: printable(host.as_encoded_bytes()),
         role: config.role.clone(),
@@ -66,6 +75,8 @@ pub fn begin(config: &Config, mailbox: &Mailbox) -> Result<(Settings, Network)> 
         rules: config.rules.clone(),
         greeting,
         join_timeout: cluster.map_or(Duration::MAX, |cluster| cluster.join_timeout),
+        last_call: cluster.map_or(Duration::ZERO, |cluster| cluster.last_call),
+        left_out: left_out.map(|(report, _)| report),
         node_timeout: cluster.map(|cluster| cluster.node_timeout),
         meeting_point: cluster.map(|it| it.meeting_point.to_string()).unwrap_or_default(),
         run_id: config.run_id.clone().map_or_else(net::random_hex, Ok)?,
@@ -183,7 +194,8 @@ impl<'a> Candidate<'a> {
 
 /// Calls node 0 on a thread, since a name look-up cannot be interrupted, until the event is set.
 fn call(cluster: Cluster, greeting: &Greeting, mailbox: &Mailbox) -> Result<Arc<Event>> {
-    let greeting = serde_json::to_vec(greeting).unwrap_or_default();
+    let (identity, greeting) =
+        (greeting.identity.clone(), serde_json::to_vec(greeting).unwrap_or_default());
     let cancel = Arc::new(Event::new()?);
     let theirs = cancel.clone();
     mailbox.spawn("pcoord-call", move |mailbox| {
@@ -194,7 +206,9 @@ fn call(cluster: Cluster, greeting: &Greeting, mailbox: &Mailbox) -> Result<Arc<
                 break explain_reach(&cluster, mailbox);
             }
             let error = match call_once(&candidate, &greeting, &theirs) {
-                Ok((stream, welcome)) => break mailbox.post(Input::Connected(stream, welcome)),
+                Ok((stream, welcome)) => {
+                    break mailbox.post(Input::Connected(stream, welcome, identity));
+                }
                 Err(error) => error,
             };
             let is_final = !matches!(
@@ -235,7 +249,8 @@ pub fn redial(
     mailbox: &Mailbox,
 ) -> Result<()> {
     let greeting = Greeting { is_returning: true, ..greeting.clone() };
-    let greeting = serde_json::to_vec(&greeting).unwrap_or_default();
+    let (identity, greeting) =
+        (greeting.identity.clone(), serde_json::to_vec(&greeting).unwrap_or_default());
     let call = move |mailbox: &Mailbox| {
         let (mut backoff, cancel) = (Backoff::default(), Some(cancel.as_fd()));
         loop {
@@ -245,7 +260,9 @@ pub fn redial(
             match stream
                 .and_then(|stream| shake_hands(stream, token.clone(), &greeting, timeout, cancel))
             {
-                Ok((stream, welcome)) => break mailbox.post(Input::Connected(stream, welcome)),
+                Ok((stream, welcome)) => {
+                    break mailbox.post(Input::Connected(stream, welcome, identity));
+                }
                 Err(error) if error.kind == Kind::Closed => break,
                 Err(_) if next_call.expired() => {}
                 Err(_) if backoff.pause(next_call, cancel) || next_call.expired() => {}

@@ -3,6 +3,7 @@
 //! This thread sends the heartbeats, so nothing on it may block. Starting a process, reading /proc,
 //! calling a store, looking up a name and writing output each happen on another.
 
+mod askers;
 mod executor;
 pub mod link;
 mod meeting;
@@ -17,21 +18,23 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
 
+use super::Restart;
 use super::Shared;
 use super::clock::now;
-use super::machines::message::{Greeting, Plan, RankOrder};
+use super::machines::generation::Part;
+use super::machines::message::{Greeting, Plan};
 use super::machines::{Action, Event, Node, agent, coordinator};
 use super::mailbox::{Input, Mailbox, Task};
 use super::output::{Output, say};
-use super::ranks::Starter;
+use super::ranks::{Place, Starter};
 use super::report::Report;
 use super::status::Snapshot;
-use crate::net::Address;
+use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, sys};
+use askers::Askers;
 use link::Outgoing;
-use meeting::LOOPBACK;
-use network::{COORDINATOR, Network, News};
+use network::{COORDINATOR, LOOPBACK, Network, News};
 use store_traffic::StoreTraffic;
 use stores::Stores;
 
@@ -42,7 +45,16 @@ pub(super) fn run(shared: &Arc<Shared>, task_queue: Receiver<Task>) {
     let mut driver = None;
     let drive = || {
         Output::start(&shared.config, &shared.mailbox, &shared.output)?;
-        driver.insert(Driver::new(shared, task_queue)?).run()
+        let (task_queue, mut left_out) = (Arc::new(Mutex::new(task_queue)), None);
+        loop {
+            let driver = driver.insert(Driver::new(shared, task_queue.clone(), left_out)?);
+            let report = driver.run()?;
+            let time = driver.node.time_to_return().filter(|_| !driver.was_interrupted);
+            let Some(time) = time else { return Ok(report) };
+            let why = report.cause.as_ref().map(|cause| cause.headline()).unwrap_or_default();
+            shared.announce(&format!("{why}; this node's ranks were killed, and it joins afresh"));
+            left_out = Some((report, time));
+        }
     };
     let report = sys::thread::catch_panic(drive).flatten().unwrap_or_else(|error| {
         let _ = shared.started.set(Err(error.clone()));
@@ -86,23 +98,30 @@ struct Driver<'a> {
     greeting: Greeting,
     network: Network,
     store: StoreTraffic,
-    /// Until the executor takes it.
-    task_queue: Option<Receiver<Task>>,
+    /// Once there is a plan, if the job has generations.
+    askers: Option<Askers>,
+    /// The executor holds it for as long as it runs.
+    task_queue: Arc<Mutex<Receiver<Task>>>,
     executor: Option<Thread>,
     inquirers: Vec<Sender<Snapshot>>,
     was_interrupted: bool,
 }
 
 impl<'a> Driver<'a> {
-    fn new(shared: &'a Arc<Shared>, task_queue: Receiver<Task>) -> Result<Self> {
-        let (settings, network) = meeting::begin(&shared.config, &shared.mailbox)?;
+    fn new(
+        shared: &'a Arc<Shared>,
+        task_queue: Arc<Mutex<Receiver<Task>>>,
+        left_out: Option<(Report, Duration)>,
+    ) -> Result<Self> {
+        let (settings, network) = meeting::begin(&shared.config, &shared.mailbox, left_out)?;
         Ok(Self {
             shared,
             greeting: settings.greeting.clone(),
             node: Node::new(settings, network.is_node_zero(), now()),
             network,
             store: StoreTraffic::default(),
-            task_queue: Some(task_queue),
+            askers: None,
+            task_queue,
             executor: None,
             inquirers: Vec::new(),
             was_interrupted: false,
@@ -119,13 +138,23 @@ impl<'a> Driver<'a> {
             self.store.flush(&mut self.network);
             let until = Deadline::within(self.node.next_timer().map(|it| it.saturating_sub(now())));
             let (mut has_mail, mut relay_at) = (false, self.store.next_timer());
-            for news in self.network.wait(until.min(relay_at)) {
+            let mut askers_at = self.askers.as_ref().map_or(Deadline::Never, Askers::next_timer);
+            for news in self.network.wait(until.min(relay_at).min(askers_at)) {
                 match news {
                     News::Event(event) => self.handle(event)?,
                     News::Packet(link, packet) => self.store.receive(link, packet)?,
                     News::Mail => has_mail = true,
                     News::Relay => relay_at = Deadline::EXPIRED,
+                    News::Askers => askers_at = Deadline::EXPIRED,
                 }
+            }
+            for event in self
+                .askers
+                .as_mut()
+                .filter(|_| askers_at.expired())
+                .map_or(Vec::new(), Askers::advance)
+            {
+                self.handle(Event::Agent(event))?;
             }
             let inputs = if has_mail { self.shared.mailbox.take() } else { Default::default() };
             // A rank's last requests go before the news of its exit.
@@ -146,7 +175,9 @@ impl<'a> Driver<'a> {
     fn take(&mut self, input: Input) -> Result<Option<Report>> {
         match input {
             Input::Event(event) => self.handle(event)?,
-            Input::Connected(stream, welcome) if !self.network.has_hung_up() => {
+            Input::Connected(stream, welcome, identity)
+                if identity == self.greeting.identity && !self.network.has_hung_up() =>
+            {
                 self.network.connect(COORDINATOR, stream);
                 self.handle(Event::Agent(agent::Event::Welcomed(welcome)))?;
             }
@@ -190,11 +221,13 @@ impl<'a> Driver<'a> {
                     self.network.hang_up(is_node_zero_there)
                 }
                 Action::Agent(A::Prepare(plan)) => self.start_executor(plan)?,
-                Action::Agent(A::Ranks(mut command)) => {
-                    if let agent::RankCommand::Order(RankOrder::StartAll(attempt)) = &mut command {
-                        self.store.begin(attempt, &self.network)?;
-                    }
-                    self.give(Task::Ranks(command))
+                Action::Agent(A::Begin(part)) => self.begin(*part)?,
+                Action::Agent(A::Ranks(command)) => self.give(Task::Ranks(command)),
+                Action::Agent(A::Answer(call, answer)) => {
+                    let caller = self.askers.as_mut().and_then(|askers| askers.take(call));
+                    caller
+                        .into_iter()
+                        .for_each(|caller| self.give(Task::Answer(caller, answer.clone())))
                 }
                 Action::Agent(A::Status(snapshot)) => {
                     self.inquirers.drain(..).for_each(|it| drop(it.send(snapshot.clone())))
@@ -237,26 +270,42 @@ impl<'a> Driver<'a> {
     fn start_executor(&mut self, plan: Plan) -> Result<()> {
         let shared = self.shared.clone();
         let token = meeting::ranks_token(&shared.config, &plan)?;
-        let (own, coordinator) = self.network.ends.unwrap_or((LOOPBACK, LOOPBACK));
-        self.store.prepare(&plan, own);
-        let meeting_point = self.network.bound;
+        if plan.restart != Restart::Failed {
+            let askers = self.askers.insert(Askers::listen(token.clone())?);
+            self.network.watch_askers(askers)?;
+        }
+        let socket = self.askers.as_ref().map(|askers| askers.socket.clone());
+        let (meeting_point, tasks) = (self.network.bound, self.task_queue.clone());
         self.network.torch_clients = shared.config.torch_store.then(|| shared.tasks.clone());
-        let tasks = self.task_queue.take().expect("a node gets one plan");
         // The set-up looks up a name and reads /sys, so it is the executor's work too.
         let run = move |mailbox: &Mailbox| {
             let (master_addr, master) = match shared.config.cluster {
-                Some(_) => {
-                    let reached = Address::from(coordinator).host();
-                    (plan.master_addr.clone().unwrap_or(reached), LOOPBACK)
+                Some(_) => (plan.master_addr.clone(), LOOPBACK),
+                None => {
+                    let (name, address) = meeting::lone_master(&shared);
+                    (Some(name), address)
                 }
-                None => meeting::lone_master(&shared),
             };
-            match Starter::new(shared, plan, own, master_addr, token).map(Arc::new) {
-                Ok(it) => executor::run(&it, Stores::new(it.clone(), meeting_point, master), tasks),
+            match Starter::new(shared, plan, socket, master_addr, token).map(Arc::new) {
+                Ok(it) => executor::run(
+                    &it,
+                    Stores::new(it.clone(), meeting_point, master),
+                    &tasks.lock(),
+                ),
                 Err(error) => mailbox.post(Input::Failed(error)),
             }
         };
         self.executor = Some(self.shared.mailbox.spawn("pcoord-ranks", run)?);
+        Ok(())
+    }
+
+    fn begin(&mut self, part: Part) -> Result<()> {
+        let (mut store, node_zero) = self.network.ends();
+        store.set_port(match self.network.is_node_zero() {
+            true => part.ports.store,
+            false => self.store.start_relay(&part, store, &self.network)?,
+        });
+        self.give(Task::Begin(Box::new(Place { part, store, node_zero })));
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 //! link to node 0.
 
 use std::collections::HashMap;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -23,12 +23,14 @@ use crate::net::{Acceptor, Arrival, Caller, Poller, Terms, handshake};
 use crate::text::malformed;
 use crate::{Deadline, Error, Kind, Result, bail, sys};
 
+pub const LOOPBACK: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 /// An agent's one link.
 pub const COORDINATOR: ConnectionId = ConnectionId::MAX;
 /// The poller's other keys.
 const MAILBOX: u64 = COORDINATOR - 1;
 const ACCEPTOR: u64 = COORDINATOR - 2;
 const RELAY: u64 = COORDINATOR - 3;
+const ASKERS: u64 = COORDINATOR - 4;
 
 /// How long an agent that is done waits for its goodbye to arrive.
 const PARTING_TIME: Duration = Duration::from_secs(2);
@@ -36,9 +38,10 @@ const PARTING_TIME: Duration = Duration::from_secs(2);
 pub enum News {
     Event(Event),
     Packet(ConnectionId, Bytes),
-    /// The mailbox or the relay is readable.
+    /// One of these three is readable.
     Mail,
     Relay,
+    Askers,
 }
 
 pub struct Network {
@@ -94,7 +97,7 @@ impl Network {
 
     pub fn listen(&mut self, listener: TcpListener, config: &Config) -> Result<()> {
         let Some(cluster) = &config.cluster else { return Ok(()) };
-        let warning = hardware::check_room_for(config.ranks, cluster.nodes - 1)?;
+        let warning = hardware::check_room_for(config.ranks, config.rules.most_nodes - 1)?;
         let warning = warning.map(|it| Event::Coordinator(coordinator::Event::Warning(it)));
         self.news.extend(warning.map(News::Event));
         let port = self
@@ -122,6 +125,16 @@ impl Network {
         self.poller.add(relay, RELAY, EpollFlags::EPOLLIN)
     }
 
+    pub fn watch_askers(&self, askers: impl AsFd) -> Result<()> {
+        self.poller.add(askers, ASKERS, EpollFlags::EPOLLIN)
+    }
+
+    /// This node's address and node 0's. Before any other node has come, those of the listener.
+    pub fn ends(&self) -> (SocketAddr, SocketAddr) {
+        let own = self.bound.filter(|it| !it.ip().is_unspecified()).unwrap_or(LOOPBACK);
+        self.ends.unwrap_or((own, own))
+    }
+
     /// Sends what has gathered, and sleeps until something is ready or it is `until`.
     pub fn wait(&mut self, until: Deadline) -> Vec<News> {
         std::mem::take(&mut self.dirty).into_iter().for_each(|id| self.flush(id));
@@ -131,6 +144,7 @@ impl Network {
             match key {
                 MAILBOX => self.news.push(News::Mail),
                 RELAY => self.news.push(News::Relay),
+                ASKERS => self.news.push(News::Askers),
                 ACCEPTOR => accept_at = Deadline::EXPIRED,
                 id => {
                     self.dirty.extend(events.contains(EpollFlags::EPOLLOUT).then_some(id));

@@ -6,35 +6,33 @@ use bytes::Bytes;
 
 use super::link::Outgoing;
 use super::network::{COORDINATOR, Network};
-use crate::launcher::machines::message::{Attempt, Plan};
+use crate::launcher::machines::generation::Part;
 use crate::store::{Relay, RelayId, ServerInlet};
 use crate::{Deadline, Error, Result};
 
 #[derive(Default)]
 pub struct StoreTraffic {
-    /// The present attempt's.
+    /// The present generation's.
     pub server: Option<ServerInlet>,
     for_server: Vec<(RelayId, Option<Bytes>)>,
     relay: Option<Relay>,
-    /// Where a relay listens, this node's number and its count of ranks. Node 0 needs no relay.
-    place: Option<(SocketAddr, u32, u32)>,
     has_warned: bool,
 }
 
 impl StoreTraffic {
-    /// `own` is this node's end of its link. A rank offers its peers the address of its store.
-    pub fn prepare(&mut self, plan: &Plan, mut own: SocketAddr) {
-        own.set_port(0);
-        self.place = (plan.node > 0).then(|| (own, plan.node, plan.ranks().len() as u32));
-    }
-
-    /// Gives the attempt the port of this node's store.
-    pub fn begin(&mut self, attempt: &mut Attempt, network: &Network) -> Result<()> {
-        let Some((address, node, ranks)) = self.place else { return Ok(()) };
+    /// Starts the generation's relay at `own`, this node's end of its link, and returns its port. A
+    /// rank offers its peers the address of its store.
+    pub fn start_relay(
+        &mut self,
+        part: &Part,
+        mut own: SocketAddr,
+        network: &Network,
+    ) -> Result<u16> {
         self.relay = None;
-        let relay = self.relay.insert(Relay::start(address, node, ranks, attempt.number.into())?);
-        attempt.store_port = relay.address.port();
-        network.watch_relay(relay)
+        own.set_port(0);
+        let relay = Relay::start(own, part.node_rank, part.local_size(), part.lineage.generation)?;
+        network.watch_relay(&relay)?;
+        Ok(self.relay.insert(relay).address.port())
     }
 
     pub fn receive(&mut self, link: RelayId, packet: Bytes) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Carries out the coordinator's commands for the stores.
 //!
-//! Each attempt has two servers: the job's own store, and PyTorch's. They share nothing, so the one
+//! There are two servers: the job's own store, and PyTorch's. They share nothing, so the one
 //! that has no authentication exposes none of the job's keys.
 
 use std::collections::{HashMap, HashSet};
@@ -9,11 +9,11 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use super::meeting::LOOPBACK;
+use super::network::LOOPBACK;
 use crate::error::Doing;
 use crate::launcher::clock::{moment_of, now};
 use crate::launcher::machines::coordinator::{self, StoreCommand, StoreEvent, Told};
-use crate::launcher::machines::message::Attempt;
+use crate::launcher::machines::generation::Ports;
 use crate::launcher::machines::policy::Accusation;
 use crate::launcher::machines::{Event, Moment};
 use crate::launcher::mailbox::{Input, Task};
@@ -21,8 +21,10 @@ use crate::launcher::ranks::Starter;
 use crate::launcher::report::CauseKind;
 use crate::launcher::{Restart, hardware};
 use crate::net::{Address, tcp};
+use crate::store::request::REVOKED;
 use crate::store::{
-    EventKind, JobStatus, MemberState, MemberStatus, Notice, Server, ServerOptions, Verdict,
+    EventKind, JobStatus, MemberState, MemberStatus, Notice, Server, ServerInlet, ServerOptions,
+    Verdict,
 };
 use crate::sys::sync::Mutex;
 use crate::{Kind, Result};
@@ -37,7 +39,9 @@ pub struct Stores {
     /// Where PyTorch's store listens itself.
     torch_address: SocketAddr,
     /// The job's and PyTorch's. Only node 0 ever starts them.
-    servers: Option<(Server, Option<Server>)>,
+    server: Option<Server>,
+    torch_server: Option<Server>,
+    ports: Ports,
     /// For each replaced rank, the pid and claim number of the last member before the replacement.
     replaced: HashMap<u32, (u32, u32)>,
 }
@@ -48,24 +52,30 @@ impl Stores {
         meeting_point: Option<SocketAddr>,
         torch_address: SocketAddr,
     ) -> Self {
-        Self { starter, meeting_point, torch_address, servers: None, replaced: HashMap::new() }
+        let (server, torch_server, ports, replaced) = Default::default();
+        Self { starter, meeting_point, torch_address, server, torch_server, ports, replaced }
     }
 
-    fn start(&mut self, number: u32) -> Result<Attempt> {
-        // The old servers go first, since PyTorch's may have a fixed port.
-        (self.servers, self.replaced) = Default::default();
-        let Starter { shared, plan, token, .. } = &*self.starter;
-        let (config, world_size) = (&shared.config, plan.layout.world_size());
+    fn start(
+        &mut self,
+        generation: u64,
+        attempt: u32,
+        world_size: u32,
+        is_rejoin: bool,
+    ) -> Result<Ports> {
+        (self.server, self.replaced) = Default::default();
+        let Starter { shared, token, .. } = &*self.starter;
+        let config = &shared.config;
         if config.owns_process {
             // Each rank may call PyTorch's store.
             hardware::make_room_for(config.ranks, world_size);
         }
-        let common = || ServerOptions { world_size, attempt: number, ..Default::default() };
+        let common = || ServerOptions { world_size, attempt, ..Default::default() };
         let mailbox = shared.mailbox.clone();
         let mut options = ServerOptions {
             token: Some(token.clone()),
             supervised: true,
-            generation: number.into(),
+            generation,
             restart_ranks: config.rules.restart == Restart::Failed,
             observer: Some(Arc::new(observer(shared.tasks.clone()))),
             to_relays: Some(Arc::new(move |packets| mailbox.post(Input::ForRelays(packets)))),
@@ -78,6 +88,12 @@ impl Stores {
         any_port.set_port(0);
         let native = Server::start(&any_port.to_string(), options)?;
         shared.mailbox.post(Input::Server(native.inlet()?));
+        self.ports.store = self.server.insert(native).local_addr().port();
+        if is_rejoin {
+            return Ok(self.ports);
+        }
+        // The old one goes first, since it may have a fixed port.
+        self.torch_server = None;
         let serve_torch = |address: SocketAddr| match config.torch_store {
             true => Server::start(&address.to_string(), common())
                 .map(|server| (server.local_addr().port(), Some(server)))
@@ -101,32 +117,28 @@ impl Stores {
                 }
                 outcome => outcome?,
             };
-        let attempt = Attempt {
-            number,
-            store_port: native.local_addr().port(),
-            master_port: self
-                .meeting_point
-                .filter(|_| torch.is_some())
-                .map_or(port, |it| it.port()),
-            torch_store: torch.is_some(),
-            max_restarts: config.rules.max_restarts,
-        };
-        self.servers = Some((native, torch));
-        Ok(attempt)
+        self.ports.master =
+            self.meeting_point.filter(|_| torch.is_some()).map_or(port, |it| it.port());
+        (self.ports.has_torch_store, self.torch_server) = (torch.is_some(), torch);
+        Ok(self.ports)
     }
 
     pub fn serve_torch_client(&self, socket: OwnedFd, start: Vec<u8>) {
-        if let Some((_, Some(server))) = &self.servers {
+        if let Some(server) = &self.torch_server {
             server.take_over(socket, start);
         }
     }
 
+    fn inlet(&self) -> Option<ServerInlet> {
+        self.server.as_ref()?.inlet().ok()
+    }
+
     fn status(&self) -> Option<JobStatus> {
-        self.servers.as_ref()?.0.status(JOB).ok()
+        self.server.as_ref()?.status(JOB).ok()
     }
 
     fn member(&self, rank: u32) -> Option<MemberStatus> {
-        Some(self.servers.as_ref()?.0.member(JOB, rank).ok()?.0)
+        Some(self.server.as_ref()?.member(JOB, rank).ok()?.0)
     }
 
     fn tell(&self, event: StoreEvent) {
@@ -138,11 +150,13 @@ impl Stores {
 
     pub fn execute(&mut self, command: StoreCommand) {
         let answer = match command {
-            StoreCommand::Start { attempt } => {
-                StoreEvent::Started(self.start(attempt).map_err(|error| {
-                    let _ = self.starter.shared.started.set(Err(error.clone()));
-                    error.to_string()
-                }))
+            StoreCommand::Start { generation, attempt, world_size, is_rejoin } => {
+                StoreEvent::Started(self.start(generation, attempt, world_size, is_rejoin).map_err(
+                    |error| {
+                        let _ = self.starter.shared.started.set(Err(error.clone()));
+                        error.to_string()
+                    },
+                ))
             }
             StoreCommand::Replace { rank } => {
                 // The store announces a loss that we settled too, perhaps after the replacement began.
@@ -151,10 +165,13 @@ impl Stores {
             }
             StoreCommand::Settle { rank, lost } => {
                 let verdict = lost.map_or(Verdict::Left, Verdict::Lost);
-                if let Some(Ok(server)) = self.servers.as_ref().map(|it| it.0.inlet()) {
-                    server.settle(JOB, rank, verdict);
-                }
-                return;
+                return self
+                    .inlet()
+                    .into_iter()
+                    .for_each(|it| it.settle(JOB, rank, verdict.clone()));
+            }
+            StoreCommand::CallForRejoin => {
+                return self.inlet().iter().for_each(|it| it.call_for_rejoin(JOB));
             }
             StoreCommand::Examine { failed } => {
                 let told = |member: MemberStatus| {
@@ -187,7 +204,8 @@ impl Stores {
 
     fn accuse(&self, rank: u32, kind: EventKind, at: Moment) -> Option<StoreEvent> {
         let (kind, summary, message, code) = if kind == EventKind::Aborted {
-            let abort = self.servers.as_ref()?.0.member(JOB, rank).ok()?.1?;
+            let abort =
+                self.server.as_ref()?.member(JOB, rank).ok()?.1.filter(|it| it.code != REVOKED)?;
             (CauseKind::Aborted, "aborted the job", abort.message, Some(abort.code))
         } else {
             let lost = self.member(rank).filter(|member| member.state == MemberState::Lost)?;

@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use super::Moment;
 use super::ending::Ending;
+use super::generation::Part;
 use super::message::{Incoming, Note, Order, Plan, RankEvent, RankOrder, Welcome};
 use super::peer::Peer;
-use super::policy::{self, Loss, Policy};
-use super::settings::Settings;
+use super::policy::{self, Evidence, Loss, Policy, Process};
+use super::questions::{CallId, Questions};
+use super::settings::{Restart, Settings};
 use super::timers::JoinWait;
+use crate::job::agent::{Answer, Asker, Question, SIGNAL_SPREAD};
 use crate::launcher::layout::Layout;
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
@@ -32,6 +35,8 @@ pub enum Event {
     },
     Arrived(Incoming<Order>),
     Rank(RankEvent),
+    /// Each gets one `Answer`, unless the node ends first.
+    Asked(CallId, Asker, Question),
     /// The answer to `RankCommand::Finish`.
     RanksGone,
     /// Stop the whole job with this signal, and perhaps with another grace.
@@ -57,7 +62,10 @@ pub enum Action {
     LoseStore(String),
     /// It comes once, before any command for the ranks.
     Prepare(Plan),
+    /// It comes before the commands and answers that belong to it.
+    Begin(Box<Part>),
     Ranks(RankCommand),
+    Answer(CallId, Answer),
     Announce(String),
     Status(Snapshot),
 }
@@ -87,14 +95,28 @@ enum Phase {
     Finished(Box<Report>),
 }
 
+/// What a scheduler's SIGTERM to a rank may lead to, before the launcher's own has come.
+enum Held {
+    Ending(Ending),
+    StopRequest(CallId),
+}
+
 pub struct Agent {
     settings: Settings,
     phase: Phase,
     plan: Option<Plan>,
     whole_layout: Option<Layout>,
-    /// The ranks that are not running, with how they ended.
+    /// The slots where nothing runs, with how their last processes ended.
     idle: BTreeMap<u32, Ending>,
+    questions: Questions,
+    /// With when each is taken for what it seems.
+    held: VecDeque<(Moment, Held)>,
     interrupted: Option<i32>,
+    is_draining: bool,
+    /// It has lost a job whose nodes come and go.
+    is_left_out: bool,
+    /// This attempt's ranks have been told to stop.
+    is_stopping: bool,
     actions: VecDeque<Action>,
 }
 
@@ -109,13 +131,19 @@ impl Agent {
             plan: None,
             whole_layout: None,
             idle: BTreeMap::new(),
+            questions: Questions::default(),
+            held: VecDeque::new(),
             interrupted: None,
+            is_draining: false,
+            is_left_out: false,
+            is_stopping: false,
             actions: VecDeque::new(),
         }
     }
 
     pub fn next_action(&mut self) -> Option<Action> {
-        self.actions.pop_front()
+        let answer = || self.questions.answers.pop().map(|(call, it)| Action::Answer(call, it));
+        self.actions.pop_front().or_else(answer)
     }
 
     pub(super) fn settings_while_calling(&self) -> Option<&Settings> {
@@ -128,15 +156,21 @@ impl Agent {
         Some(report)
     }
 
+    pub fn time_to_return(&self) -> Option<Duration> {
+        let is_wanted = self.is_left_out && self.interrupted.is_none() && !self.is_draining;
+        self.plan.as_ref().filter(|plan| is_wanted && plan.node > 0).map(|plan| plan.rejoin_timeout)
+    }
+
     pub fn next_timer(&self) -> Option<Moment> {
-        match &self.phase {
+        let own = match &self.phase {
             Phase::Connecting { wait, .. } => Some(wait.next_timer()),
             Phase::Connected { heartbeat, coordinator, .. } => {
                 heartbeat.map(|(due, _)| due.min(coordinator.lost_at.unwrap_or(due)))
             }
             Phase::Alone(policy) => policy.next_timer(),
-            Phase::Finishing(_) | Phase::Finished(_) => None,
-        }
+            Phase::Finishing(_) | Phase::Finished(_) => return None,
+        };
+        own.into_iter().chain(self.held.front().map(|(until, _)| *until)).min()
     }
 
     pub fn handle(&mut self, event: Event, now: Moment) {
@@ -162,11 +196,25 @@ impl Agent {
                     Err(why) => self.lose_coordinator(why, now),
                 }
             }
-            (Event::Rank(event), _) => {
-                if let RankEvent::Ended(ending) = &event {
-                    self.idle.insert(ending.rank, ending.clone());
+            (Event::Rank(RankEvent::Ended(ending)), _) => {
+                let may_be_drain = ending.succeeded() || ending.died_of(libc::SIGTERM);
+                match may_be_drain && self.may_be_drained() {
+                    true => self.held.push_back((now + SIGNAL_SPREAD, Held::Ending(ending))),
+                    false => self.report_ending(ending, now),
                 }
+            }
+            // A stack may be for this launcher's earlier part in the job.
+            (Event::Rank(event), _)
+                if self.plan.as_ref().is_some_and(|it| it.slots().contains(&event.slot())) =>
+            {
                 self.tell(Note::Rank(event), now)
+            }
+            (Event::Asked(call, asker, Question::Enter { after, step }), _) => {
+                let news = self.questions.enter(call, asker, after, step);
+                news.into_iter().for_each(|event| self.tell(Note::Rank(event), now));
+            }
+            (Event::Asked(call, _, Question::Stop), _) => {
+                self.held.push_back((now + SIGNAL_SPREAD, Held::StopRequest(call)))
             }
             (Event::RanksGone, Phase::Finishing(report)) => {
                 self.phase = Phase::Finished(report.clone())
@@ -227,7 +275,38 @@ impl Agent {
             }
             _ => {}
         }
+        while let Some((_, held)) = {
+            let may_be_drained = self.may_be_drained();
+            self.held.pop_front_if(|(until, _)| *until <= now || !may_be_drained)
+        } {
+            match held {
+                Held::Ending(ending) => self.report_ending(ending, now),
+                Held::StopRequest(call) => {
+                    let answer = Answer::Stop(!self.is_draining || self.is_stopping);
+                    self.actions.push_back(Action::Answer(call, answer))
+                }
+            }
+        }
         self.decide_alone(now);
+    }
+
+    /// Node 0 cannot leave a job, since it has the coordinator.
+    fn can_drain(&self) -> bool {
+        let (least, most) = self.settings.greeting.nodes;
+        least < most
+            && matches!(self.phase, Phase::Connected { .. })
+            && self.plan.as_ref().is_some_and(|plan| plan.node > 0)
+            && self.interrupted.is_none()
+    }
+
+    fn may_be_drained(&self) -> bool {
+        self.can_drain() && !self.is_draining && !self.is_stopping
+    }
+
+    fn report_ending(&mut self, ending: Ending, now: Moment) {
+        self.questions.end(ending.slot);
+        self.idle.insert(ending.slot, ending.clone());
+        self.tell(Note::Rank(RankEvent::Ended(ending)), now)
     }
 
     fn awaited(&self) -> String {
@@ -236,7 +315,18 @@ impl Agent {
 
     fn fail_to_join(&mut self, why: &str) {
         let text = format!("joining node 0 at {}: {why}", self.settings.meeting_point);
-        self.finish(Report::of_launcher(text));
+        self.finish_without_plan(text);
+    }
+
+    fn finish_without_plan(&mut self, why: String) {
+        let report = match self.settings.left_out.take() {
+            Some(mut report) => {
+                report.consequences.push(format!("this node did not get back in: {why}"));
+                report
+            }
+            None => Report::of_launcher(why),
+        };
+        self.finish(report);
     }
 
     /// Tells whoever decides for this node.
@@ -252,16 +342,21 @@ impl Agent {
         match (order, &self.plan) {
             (Order::Heartbeat, _) => {}
             (Order::Layout(layout), _) => self.whole_layout = Some(layout),
-            (Order::Plan(plan), None) => self.take_plan(plan, now),
+            (Order::Plan(plan), None) => self.take_plan(*plan, now),
+            (Order::Generation(part), Some(_)) => {
+                self.actions.push_back(Action::Begin(part.clone()));
+                self.questions.begin(*part);
+            }
+            (Order::Dismiss { slot, answer }, _) => self.questions.dismiss(slot, answer),
             (Order::Ranks(order), Some(_)) if self.is_possible(order) => self.command(order),
             (Order::Announce(text), _) => self.actions.push_back(Action::Announce(printable(text))),
             (Order::Status(snapshot), _) => self.actions.push_back(Action::Status(snapshot)),
             (Order::Excluded(why), Some(plan)) => self.go_alone(plan.node, why, Moment::ZERO, now),
-            (Order::Excluded(why), None) => self.finish(Report::of_launcher(format!(
+            (Order::Excluded(why), None) => self.finish_without_plan(format!(
                 "this node was taken for lost before the job began: {why}"
-            ))),
+            )),
             (Order::Finish(report), _) => self.finish(*report),
-            (Order::Plan(_) | Order::Ranks(_), _) => {
+            (Order::Plan(_) | Order::Generation(_) | Order::Ranks(_), _) => {
                 self.lose_coordinator("it sent an order that does not fit this node".into(), now)
             }
         }
@@ -269,30 +364,43 @@ impl Agent {
 
     fn take_plan(&mut self, mut plan: Plan, now: Moment) {
         plan.layout = self.whole_layout.take().unwrap_or(plan.layout);
-        if !plan.layout.is_in_order() || plan.ranks().len() != self.settings.greeting.ranks as usize
+        if !plan.layout.is_in_order() || plan.slots().len() != self.settings.greeting.ranks as usize
         {
             return self.lose_coordinator("it sent a plan that does not fit this node".into(), now);
         }
-        if plan.layout.node_count() > 1 {
+        if plan.layout.node_count() > 1 && !plan.is_late {
             self.actions.push_back(Action::Announce(plan.layout.listing_for(plan.node)));
         }
-        self.idle = plan.ranks().map(|rank| (rank, Ending::unstarted(rank))).collect();
+        self.idle = plan.slots().map(|slot| (slot, Ending::unstarted(slot))).collect();
+        self.questions = Questions::new(plan.slots());
         self.actions.push_back(Action::Prepare(self.plan.insert(plan).clone()));
     }
 
     /// No rank runs twice, whatever the coordinator says.
     fn is_possible(&self, order: RankOrder) -> bool {
+        let has_part = self.questions.part.is_some();
         match order {
-            RankOrder::StartAll(_) => self.idle.len() == self.settings.greeting.ranks as usize,
-            RankOrder::Restart { rank, .. } => self.idle.contains_key(&rank),
+            RankOrder::StartAll => {
+                has_part && self.idle.len() == self.settings.greeting.ranks as usize
+            }
+            RankOrder::Restart { slot, .. } => has_part && self.idle.contains_key(&slot),
             _ => true,
         }
     }
 
     fn command(&mut self, order: RankOrder) {
         match order {
-            RankOrder::StartAll(_) => self.idle.clear(),
-            RankOrder::Restart { rank, .. } => drop(self.idle.remove(&rank)),
+            RankOrder::StartAll => {
+                for slot in std::mem::take(&mut self.idle).into_keys() {
+                    self.questions.start(slot, 0, self.questions.rank(slot));
+                }
+                self.is_stopping = false;
+            }
+            RankOrder::Restart { slot, restarts, rank } => {
+                self.idle.remove(&slot);
+                self.questions.start(slot, restarts, rank);
+            }
+            RankOrder::Stop { .. } => self.is_stopping = true,
             _ => {}
         }
         self.actions.push_back(Action::Ranks(RankCommand::Order(order)));
@@ -301,6 +409,10 @@ impl Agent {
     fn interrupt(&mut self, signal: i32, grace: Option<Duration>, now: Moment) {
         if self.plan.is_none() {
             return self.finish(Report::of_early_signal(signal));
+        }
+        if signal == libc::SIGTERM && self.can_drain() {
+            self.is_draining = true;
+            return self.tell(Note::Draining, now);
         }
         self.interrupted.get_or_insert(signal);
         self.actions.extend(grace.map(RankCommand::SetGrace).map(Action::Ranks));
@@ -314,10 +426,10 @@ impl Agent {
                 let (culprit, why) = coordinator.own_fault().map_or((0, why), |it| (plan.node, it));
                 self.go_alone(culprit, why, coordinator.last_heard, now)
             }
-            _ => self.finish(Report::of_launcher(format!(
+            _ => self.finish_without_plan(format!(
                 "node 0 at {} was lost before the job began: {why}",
                 self.settings.meeting_point
-            ))),
+            )),
         }
     }
 
@@ -326,7 +438,22 @@ impl Agent {
         let Some(plan) = &self.plan else { return };
         let loss = Loss { node: 0, culprit, why, last_heard };
         let summary = loss.summary(&plan.layout);
-        let policy = Policy::alone(plan.layout.clone(), plan.node, loss, now);
+        let (least, most) = self.settings.greeting.nodes;
+        self.is_left_out = least < most || plan.restart == Restart::Rejoin;
+        let mut evidence = Evidence { layout: plan.layout.clone(), ..Evidence::default() };
+        let member = |(rank, slot)| (rank, Process::started(slot, 0));
+        if self.is_left_out {
+            let own = plan.slots().filter_map(|slot| self.questions.rank(slot).zip(Some(slot)));
+            evidence.members = own.map(member).collect();
+            evidence.world_size = self.questions.part.as_ref().map_or(0, |part| part.world_size);
+        } else {
+            evidence.members = plan.layout.known_slots().map(|slot| member((slot, slot))).collect();
+            evidence.world_size = plan.layout.slot_count();
+        }
+        // The job may have gone on, so these ranks must save nothing.
+        let is_fenced = self.is_left_out && self.interrupted.is_none();
+        let signal = if is_fenced { libc::SIGKILL } else { libc::SIGTERM };
+        let policy = Policy::alone(evidence, plan.slots(), loss, signal, now);
         self.phase = Phase::Alone(Box::new(policy));
         self.actions.push_back(Action::Close { is_node_zero_there: false });
         self.decide_alone(now);
@@ -348,7 +475,10 @@ impl Agent {
                     self.obey(Order::Announce(text), now)
                 }
                 Some(policy::Action::Finish(report)) => self.finish(*report),
-                Some(policy::Action::StartAll { .. } | policy::Action::Settle { .. }) => {}
+                Some(policy::Action::Dismiss { slot, answer }) => {
+                    self.questions.dismiss(slot, answer)
+                }
+                Some(_) => {}
                 None => break,
             }
         }

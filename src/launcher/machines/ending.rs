@@ -8,7 +8,7 @@ use super::Moment;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ending {
-    pub rank: u32,
+    pub slot: u32,
     /// 0 if it could not be started.
     pub pid: i32,
     pub code: Option<i32>,
@@ -38,8 +38,8 @@ pub struct Ending {
 
 impl Ending {
     /// For a rank that the job ended before.
-    pub fn unstarted(rank: u32) -> Self {
-        Self { rank, stopped_with: Some(libc::SIGTERM), at: Moment::MAX, ..Self::default() }
+    pub fn unstarted(slot: u32) -> Self {
+        Self { slot, stopped_with: Some(libc::SIGTERM), at: Moment::MAX, ..Self::default() }
     }
 
     pub fn succeeded(&self) -> bool {
@@ -50,11 +50,14 @@ impl Ending {
         self.pid == 0
     }
 
+    pub fn died_of(&self, signal: i32) -> bool {
+        self.signal == Some(signal) || self.code == Some(128 + signal)
+    }
+
     /// A scheduler's signal may reach a rank just before it reaches the launcher.
     pub fn credit_to_interruption(&mut self, signal: i32, at: Moment) {
         const SPREAD: Duration = Duration::from_secs(1);
-        let died_of_it = self.signal == Some(signal) || self.code == Some(128 + signal);
-        if died_of_it && signal != libc::SIGKILL && at.saturating_sub(self.at) < SPREAD {
+        if self.died_of(signal) && signal != libc::SIGKILL && at.saturating_sub(self.at) < SPREAD {
             self.stopped_with = Some(signal);
         }
     }

@@ -2,12 +2,16 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Moment;
 use super::ending::Ending;
+use super::generation::Part;
+use super::settings::Restart;
 use super::timers::Pace;
+use crate::job::agent::Answer;
 use crate::launcher::layout::Layout;
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
@@ -22,7 +26,8 @@ pub struct Greeting {
     pub node: Option<u32>,
     /// If another has that number already.
     pub may_be_renumbered: bool,
-    pub nodes: u32,
+    /// The two ends of `--nnodes`.
+    pub nodes: (u32, u32),
     pub ranks: u32,
     pub host: String,
     pub role: String,
@@ -50,8 +55,14 @@ pub enum Order {
     Heartbeat,
     /// Of all nodes. It comes before the plan, to a node that writes a report.
     Layout(Layout),
-    Plan(Plan),
+    Plan(Box<Plan>),
+    Generation(Box<Part>),
     Ranks(RankOrder),
+    /// The last answer to a process that waits for a generation.
+    Dismiss {
+        slot: u32,
+        answer: Answer,
+    },
     Announce(String),
     Status(Snapshot),
     /// The coordinator has taken this node for lost, for this reason.
@@ -59,13 +70,17 @@ pub enum Order {
     Finish(Box<Report>),
 }
 
-/// A node's part in the job. It holds for all attempts.
+/// A node's part in the job. It holds for all generations.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub layout: Layout,
     pub node: u32,
-    /// How many ranks have this node's role: on the nodes before it, and in all.
-    pub ranks_in_role: (u32, u32),
+    /// The job had begun without it.
+    pub is_late: bool,
+    /// These are from node 0's rules.
+    pub restart: Restart,
+    pub max_restarts: u32,
+    pub rejoin_timeout: Duration,
     pub run_id: String,
     /// The ranks' token is made from this, and from the launchers' token if they have one.
     pub seed: String,
@@ -74,56 +89,51 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn ranks(&self) -> Range<u32> {
-        self.layout.ranks(self.node)
+    pub fn slots(&self) -> Range<u32> {
+        self.layout.slots(self.node)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RankOrder {
-    StartAll(Attempt),
+    /// In the generation that the node was last told of.
+    StartAll,
+    /// A newcomer has no rank.
     Restart {
-        rank: u32,
+        slot: u32,
         restarts: u32,
+        rank: Option<u32>,
     },
-    /// The `spared` rank may be on its way out with the true cause, so it gets a moment first.
+    /// The `spared` slot's rank may be on its way out with the true cause, so it gets a moment first.
     Stop {
         signal: i32,
         interrupted: bool,
         spared: Option<u32>,
     },
+    Kill {
+        slot: u32,
+    },
     /// End a stuck rank in a way that shows its stack.
     KillWithStack {
-        rank: u32,
+        slot: u32,
     },
     FetchStack {
-        rank: u32,
+        slot: u32,
         pid: i32,
     },
 }
 
 impl RankOrder {
-    /// `None` if it is for all ranks.
-    pub fn rank(&self) -> Option<u32> {
+    /// `None` if it is for all.
+    pub fn slot(&self) -> Option<u32> {
         match *self {
-            Self::StartAll(_) | Self::Stop { .. } => None,
-            Self::Restart { rank, .. }
-            | Self::KillWithStack { rank }
-            | Self::FetchStack { rank, .. } => Some(rank),
+            Self::StartAll | Self::Stop { .. } => None,
+            Self::Restart { slot, .. }
+            | Self::Kill { slot }
+            | Self::KillWithStack { slot }
+            | Self::FetchStack { slot, .. } => Some(slot),
         }
     }
-}
-
-/// One attempt's stores.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Attempt {
-    pub number: u32,
-    /// On node 0. The other nodes' ranks get their relay's.
-    #[serde(skip)]
-    pub store_port: u16,
-    pub master_port: u16,
-    pub torch_store: bool,
-    pub max_restarts: u32,
 }
 
 /// From an agent to the coordinator.
@@ -134,6 +144,8 @@ pub enum Note {
     Interrupted {
         signal: i32,
     },
+    /// In place of that, for SIGTERM in a job with a range.
+    Draining,
     /// Sent only by a launcher that has a `stopped_exit_code`.
     Warned {
         signal: i32,
@@ -146,17 +158,30 @@ pub enum Note {
 /// Each rank that was ordered to start is `Ended` exactly once, even if it never ran.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum RankEvent {
-    Started { rank: u32, pid: i32 },
+    Started {
+        slot: u32,
+        pid: i32,
+    },
+    /// For a generation, with the step that it brings.
+    Waiting {
+        slot: u32,
+        step: Option<u64>,
+    },
     Ended(Ending),
-    Stack { rank: u32, pid: i32, stack: String },
+    Stack {
+        slot: u32,
+        pid: i32,
+        stack: String,
+    },
 }
 
 impl RankEvent {
-    pub fn rank(&self) -> u32 {
+    pub fn slot(&self) -> u32 {
         match *self {
-            Self::Started { rank, .. }
-            | Self::Ended(Ending { rank, .. })
-            | Self::Stack { rank, .. } => rank,
+            Self::Started { slot, .. }
+            | Self::Waiting { slot, .. }
+            | Self::Ended(Ending { slot, .. })
+            | Self::Stack { slot, .. } => slot,
         }
     }
 }

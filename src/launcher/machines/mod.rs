@@ -4,9 +4,11 @@
 pub mod agent;
 pub mod coordinator;
 pub mod ending;
+pub mod generation;
 pub mod message;
 mod peer;
 pub mod policy;
+pub mod questions;
 pub mod sequence;
 pub mod settings;
 pub mod timers;
@@ -113,6 +115,11 @@ impl Node {
     pub fn next_timer(&self) -> Option<Moment> {
         let coordinator = self.coordinator.as_ref().and_then(Coordinator::next_timer);
         self.agent.next_timer().into_iter().chain(coordinator).min()
+    }
+
+    /// Once there is a report: how long this node should try to get back in, if it was left out.
+    pub fn time_to_return(&self) -> Option<Duration> {
+        self.agent.time_to_return()
     }
 
     /// Once the process may end.

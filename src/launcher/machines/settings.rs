@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::message::Greeting;
+use crate::launcher::report::Report;
+use crate::store::Limits;
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -10,6 +14,10 @@ pub struct Settings {
     /// This node's.
     pub greeting: Greeting,
     pub join_timeout: Duration,
+    /// How long a job with enough nodes waits for more, before it first starts.
+    pub last_call: Duration,
+    /// For a node that was left out and calls again: its report, if it does not get back in.
+    pub left_out: Option<Report>,
     /// `None` for a job of one node.
     pub node_timeout: Option<Duration>,
     /// For messages.
@@ -20,13 +28,15 @@ pub struct Settings {
     pub master_addr: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Restart {
     /// The whole job, with a fresh store.
     #[default]
     All,
     /// The failed rank alone, while the others carry on.
     Failed,
+    /// The failed rank alone, as a newcomer, while the others go on in a new generation.
+    Rejoin,
 }
 
 /// When ranks are stopped and restarted. Node 0's hold for the whole job, but for the grace.
@@ -43,6 +53,28 @@ pub struct Rules {
     pub progress_timeout: Option<Duration>,
     /// How long a rank that has joined may be silent; by default the store's own limit.
     pub heartbeat_timeout: Option<Duration>,
+    pub least_nodes: u32,
+    pub most_nodes: u32,
+    /// By default those of `least_nodes`.
+    pub min_ranks: Option<u32>,
+    pub rank_multiple: u32,
+    /// For survivors to rejoin, and for a job to get back to its minimum.
+    pub rejoin_timeout: Duration,
+}
+
+impl Rules {
+    pub fn has_range(&self) -> bool {
+        self.least_nodes < self.most_nodes
+    }
+
+    /// Whether nodes may come and go.
+    pub fn is_elastic(&self) -> bool {
+        self.has_range() || self.restart == Restart::Rejoin
+    }
+
+    pub fn heartbeat_timeout(&self) -> Duration {
+        self.heartbeat_timeout.unwrap_or(Limits::default().heartbeat_timeout)
+    }
 }
 
 impl Default for Rules {
@@ -56,6 +88,11 @@ impl Default for Rules {
             stopped_exit_code: None,
             progress_timeout: None,
             heartbeat_timeout: None,
+            least_nodes: 1,
+            most_nodes: 1,
+            min_ranks: None,
+            rank_multiple: 1,
+            rejoin_timeout: Duration::from_secs(600),
         }
     }
 }

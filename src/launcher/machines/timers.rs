@@ -40,6 +40,7 @@ pub fn handshake_time(node_timeout: Duration) -> Duration {
 
 /// A timeout that counts only the time during which this process ran. It is looked at every
 /// interval, so a longer gap means that we were suspended, and is charged as one interval.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Countdown {
     pub length: Duration,
     pub interval: Duration,
@@ -71,7 +72,8 @@ impl Countdown {
     }
 }
 
-/// The wait for the other nodes, before a job begins.
+/// The wait for the other nodes, before ranks can start.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct JoinWait {
     pub limit: Countdown,
     pub reminder: Reminder,
@@ -91,6 +93,7 @@ impl JoinWait {
 }
 
 /// When to say what we are waiting for: at growing intervals.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Reminder {
     began: Moment,
     next: Moment,

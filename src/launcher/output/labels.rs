@@ -7,7 +7,8 @@ const ERASE_LINE: &[u8] = b"\r\x1b[K";
 const COLOURS: [u8; 6] = [36, 32, 33, 35, 34, 96];
 
 /// The label in front of a rank's lines, padded so that all ranks' text lines up.
-pub fn label(rank: u32, world_size: u32, coloured: bool) -> Vec<u8> {
+pub fn label(rank: Option<u32>, world_size: u32, coloured: bool) -> Vec<u8> {
+    let Some(rank) = rank else { return b"[new] ".to_vec() };
     let width = world_size.saturating_sub(1).to_string().len();
     let text = format!("[{rank:>width$}]");
     if coloured {
@@ -117,7 +118,7 @@ mod tests {
         let mut screen = Screen::new(terminal);
         let mut out = Vec::new();
         for &(rank, text) in writes {
-            screen.show(rank.into(), &label(rank, 2, false), text.as_bytes(), &mut out);
+            screen.show(rank.into(), &label(Some(rank), 2, false), text.as_bytes(), &mut out);
         }
         screen.close(0, &mut out);
         screen.close(1, &mut out);
@@ -154,7 +155,7 @@ mod tests {
 
     #[test]
     fn labels_are_aligned() {
-        assert_eq!(label(3, 11, false), b"[ 3] ");
-        assert_eq!(label(3, 10, false), b"[3] ");
+        assert_eq!(label(Some(3), 11, false), b"[ 3] ");
+        assert_eq!(label(Some(3), 10, false), b"[3] ");
     }
 }

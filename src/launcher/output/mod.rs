@@ -166,15 +166,45 @@ impl Output {
                 let mut stream = self.open(fd, console, source, route)?;
                 stream.filter = has_terminal.then(ColourFilter::default);
                 let mut state = self.shared.state.lock();
-                if let Some(log) = stream.logs.first_mut().filter(|_| self.timestamps) {
-                    state.unwritten.push(log.entry(heading(source, child.pid()).as_bytes(), true));
-                    self.shared.wake.set();
-                }
                 self.shared.watch(&stream.fd, id)?;
                 state.streams.insert(id, stream);
+                self.write_heading(&mut state, id, source, child.pid());
             }
         }
         Ok(streams)
+    }
+
+    /// What the process has written so far keeps its old label and logs.
+    pub fn relabel(&self, streams: Streams, pid: i32, source: Source, routes: [Route; 2]) {
+        let mut guard = self.shared.state.lock();
+        for (id, Route { logs, label, .. }) in
+            [streams.stdout, streams.stderr].into_iter().zip(routes)
+        {
+            self.shared.drain(&mut guard, id);
+            let State { streams, unwritten, .. } = &mut *guard;
+            let Some(stream) = streams.get_mut(&id) else { continue };
+            unwritten.extend(stream.logs.iter_mut().map(|log| log.entry(&[], true)));
+            (stream.label, stream.logs) =
+                (self.label(label, source, stream.console_is_terminal), logs);
+            self.write_heading(&mut guard, id, source, pid);
+        }
+        self.shared.wake.set();
+    }
+
+    fn write_heading(&self, state: &mut State, id: SourceId, source: Source, pid: i32) {
+        let log = state.streams.get_mut(&id).and_then(|stream| stream.logs.first_mut());
+        if let Some(log) = log.filter(|_| self.timestamps) {
+            state.unwritten.push(log.entry(heading(source, pid).as_bytes(), true));
+            self.shared.wake.set();
+        }
+    }
+
+    fn label(&self, chosen: Option<String>, source: Source, is_on_terminal: bool) -> Vec<u8> {
+        match chosen {
+            _ if !self.labelled => Vec::new(),
+            Some(label) => label.into(),
+            None => labels::label(source.rank, source.world_size, is_on_terminal && self.coloured),
+        }
     }
 
     fn open(
@@ -185,7 +215,6 @@ impl Output {
         Route { logs, is_shown, label }: Route,
     ) -> Result<Stream> {
         fcntl(&fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).doing("preparing a rank's output")?;
-        let Source { rank, world_size, .. } = source;
         let console_is_terminal = match console {
             Console::Stdout => io::stdout().is_terminal(),
             Console::Stderr => io::stderr().is_terminal(),
@@ -194,11 +223,7 @@ impl Output {
             fd,
             console,
             console_is_terminal,
-            label: match label {
-                _ if !self.labelled => Vec::new(),
-                Some(label) => label.into(),
-                None => labels::label(rank, world_size, console_is_terminal && self.coloured),
-            },
+            label: self.label(label, source, console_is_terminal),
             logs,
             is_shown,
             filter: None,
@@ -377,7 +402,7 @@ fn screen_of(screens: &mut [Screen], console: Console) -> &mut Screen {
 }
 
 /// The line in a log at which a process's output begins.
-fn heading(Source { rank, attempt, restarts, .. }: Source, pid: i32) -> String {
+fn heading(source @ Source { attempt, restarts, .. }: Source, pid: i32) -> String {
     let restart = if restarts > 0 { format!(", restart {restarts}") } else { String::new() };
-    format!("pcoord: attempt {attempt}{restart}: rank {rank} is pid {pid}\n")
+    format!("pcoord: attempt {attempt}{restart}: rank {} is pid {pid}\n", source.number())
 }

@@ -18,13 +18,21 @@ const DEFAULT_LABEL: &str = "[${role_name}${local_rank}]:";
 const LONGEST_RUN_ID: usize = 128;
 
 /// Whose output a pair of streams is.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Source {
-    pub rank: u32,
+    /// `None` while it waits to come in.
+    pub rank: Option<u32>,
     pub local_rank: u32,
     pub world_size: u32,
     pub attempt: u32,
     pub restarts: u32,
+}
+
+impl Source {
+    /// As labels and the names of logs have it.
+    pub(super) fn number(self) -> String {
+        self.rank.map_or("new".to_owned(), |rank| rank.to_string())
+    }
 }
 
 /// For one stream of one process.
@@ -60,7 +68,7 @@ impl LogFolder {
     pub fn error_file(&self, source: Source) -> Option<PathBuf> {
         match self {
             Self::None => None,
-            Self::Flat(dir) => Some(dir.join(format!("rank-{}.error.json", source.rank))),
+            Self::Flat(dir) => Some(dir.join(format!("rank-{}.error.json", source.number()))),
             Self::Torchrun(run) => Some(rank_folder(run, source).join("error.json")),
         }
     }
@@ -72,7 +80,7 @@ impl LogFolder {
     }
 
     fn route(&self, config: &Config, source: Source, console: Console) -> Result<Route> {
-        let (routing, Source { rank, local_rank, .. }) = (&config.routing, source);
+        let (routing, rank, local_rank) = (&config.routing, source.number(), source.local_rank);
         let is_teed = routing.teed.has(local_rank, console as usize);
         let is_redirected = routing.redirected.has(local_rank, console as usize);
         let is_shown = (is_teed || !is_redirected)
@@ -113,12 +121,12 @@ fn rank_folder(run: &Path, source: Source) -> PathBuf {
     run.join(format!("attempt_{}/{}", source.attempt, source.local_rank))
 }
 
-fn label(config: &Config, Source { rank, local_rank, .. }: Source) -> String {
+fn label(config: &Config, source: Source) -> String {
     let template = config.routing.label_template.as_deref().unwrap_or(DEFAULT_LABEL);
     // The role comes last, so that nothing in it is replaced.
     let values = [
-        ("rank", rank.to_string()),
-        ("local_rank", local_rank.to_string()),
+        ("rank", source.number()),
+        ("local_rank", source.local_rank.to_string()),
         ("role_name", printable(&config.role)),
     ];
     values.iter().fold(template.to_owned(), |text, (name, value)| {

@@ -22,7 +22,7 @@ pub struct Leftovers {
 }
 
 struct Group {
-    rank: u32,
+    slot: u32,
     /// Dropping it kills the group.
     leader: Child,
     /// `None` while it may run on.
@@ -58,15 +58,15 @@ impl Leftovers {
     }
 
     /// The process group of a rank that has ended.
-    pub fn add(&mut self, rank: u32, leader: Child, schedule: Option<Schedule>) {
+    pub fn add(&mut self, slot: u32, leader: Child, schedule: Option<Schedule>) {
         if leader.has_group() {
-            self.groups.push(Group { rank, leader, schedule });
+            self.groups.push(Group { slot, leader, schedule });
         }
     }
 
     /// Begins to end what one rank has left.
-    pub fn end(&mut self, rank: u32, schedule: Schedule) {
-        let groups = self.groups.iter_mut().filter(|group| group.rank == rank);
+    pub fn end(&mut self, slot: u32, schedule: Schedule) {
+        let groups = self.groups.iter_mut().filter(|group| group.slot == slot);
         groups.for_each(|group| _ = group.schedule.get_or_insert(schedule));
     }
 
@@ -87,9 +87,9 @@ impl Leftovers {
         self.groups.iter().filter_map(|group| group.schedule.as_ref()).chain(&self.orphans)
     }
 
-    /// Whether something that is being ended may still hold what a new process of this rank needs.
-    pub fn hold_up(&self, rank: u32) -> bool {
-        self.orphans.is_some() || self.groups.iter().any(|group| group.rank == rank)
+    /// Whether something that is being ended may still hold what a new process in this slot needs.
+    pub fn hold_up(&self, slot: u32) -> bool {
+        self.orphans.is_some() || self.groups.iter().any(|group| group.slot == slot)
     }
 
     pub fn are_gone(&self) -> bool {

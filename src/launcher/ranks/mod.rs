@@ -8,20 +8,22 @@ mod starter;
 pub(super) mod terminal;
 pub(super) mod wrappers;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::mem::{replace, take};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-pub use starter::Starter;
+pub use starter::{Place, Starter};
 
 use super::clock::now;
 use super::machines::agent::{Event, RankCommand, is_warning};
 use super::machines::ending::Ending;
-use super::machines::message::{Attempt, RankEvent, RankOrder};
+use super::machines::generation::Part;
+use super::machines::message::{RankEvent, RankOrder};
+use super::machines::policy::title;
 use super::mailbox::Task;
-use super::output::Output;
+use super::output::{Output, Source};
 use super::{Config, Shared};
 use crate::process::{Stack, misformatted_script, signal_name};
 use crate::store::AFTERSHOCK;
@@ -31,7 +33,7 @@ use crate::text::numbered;
 use crate::{Kind, Result, sys};
 use leftovers::{Leftovers, Schedule};
 use rank::{Rank, next_look};
-use starter::Outcome;
+use starter::{Outcome, Start};
 
 /// How long a rank that is failing already is left to finish, so that its own exit code is seen.
 const SPARED_FOR: Duration = Duration::from_secs(2);
@@ -44,7 +46,9 @@ const SLOW_START: Duration = Duration::from_secs(4);
 
 /// Ranks that the starter is at work on.
 struct Starting {
-    ranks: BTreeSet<u32>,
+    /// By slot.
+    ranks: BTreeMap<u32, Option<u32>>,
+    generation: u64,
     outcomes: Receiver<Outcome>,
     began: Instant,
     /// When the latest outcome came.
@@ -57,10 +61,12 @@ pub struct Ranks<'a> {
     shared: &'a Shared,
     config: &'a Config,
     output: Option<&'a Output>,
-    attempt: Attempt,
-    /// Ranks, with their restarts, that start once what their last processes left has gone.
-    due: Vec<(u32, u32)>,
+    /// The latest generation. It comes before any start.
+    pub place: Option<Arc<Place>>,
+    /// Ranks that start once what their last processes left has gone.
+    due: Vec<Start>,
     starting: Option<Starting>,
+    /// By slot, as is `stacks`.
     running: BTreeMap<u32, Rank>,
     is_subreaper: bool,
     leftovers: Leftovers,
@@ -80,7 +86,7 @@ impl<'a> Ranks<'a> {
             shared,
             config,
             output: shared.output.get(),
-            attempt: Attempt::default(),
+            place: None,
             due: Vec::new(),
             starting: None,
             running: BTreeMap::new(),
@@ -95,25 +101,29 @@ impl<'a> Ranks<'a> {
     /// Call `advance` next.
     pub fn execute(&mut self, command: RankCommand) {
         match command {
-            RankCommand::Order(RankOrder::StartAll(attempt)) => {
+            RankCommand::Order(RankOrder::StartAll) => {
                 self.end_attempt();
-                (self.attempt, self.stopped_at) = (attempt, None);
-                self.due = self.starter.plan.ranks().map(|rank| (rank, 0)).collect();
+                let rank = |local_rank| self.place.as_ref()?.part.rank(local_rank);
+                let start =
+                    |(local_rank, slot)| Start { slot, restarts: 0, rank: rank(local_rank) };
+                self.due = (0..).zip(self.starter.plan.slots()).map(start).collect();
+                self.stopped_at = None;
             }
-            RankCommand::Order(RankOrder::Restart { rank, restarts }) => {
-                self.leftovers.end(rank, Schedule::new(self.grace, None));
-                self.due.push((rank, restarts));
+            RankCommand::Order(RankOrder::Restart { slot, restarts, rank }) => {
+                self.leftovers.end(slot, Schedule::new(self.grace, None));
+                self.due.push(Start { slot, restarts, rank });
             }
+            RankCommand::Order(RankOrder::Kill { slot }) => self.kill(slot),
             RankCommand::Order(RankOrder::Stop { signal, interrupted, spared }) => {
                 self.stop(signal, interrupted, spared)
             }
-            RankCommand::Order(RankOrder::KillWithStack { rank }) => {
-                if let Some(rank) = self.running.get_mut(&rank) {
+            RankCommand::Order(RankOrder::KillWithStack { slot }) => {
+                if let Some(rank) = self.running.get_mut(&slot) {
                     let grace = STACK_GRACE.min(self.grace);
                     rank.begin_stop(libc::SIGABRT, false, Instant::now(), grace);
                 }
             }
-            RankCommand::Order(RankOrder::FetchStack { rank, pid }) => self.fetch_stack(rank, pid),
+            RankCommand::Order(RankOrder::FetchStack { slot, pid }) => self.fetch_stack(slot, pid),
             RankCommand::Signal(signal) => self.signal(signal),
             RankCommand::SetGrace(grace) => self.grace = grace,
             RankCommand::Finish => self.end_attempt(),
@@ -124,15 +134,57 @@ impl<'a> Ranks<'a> {
         self.shared.mailbox.tell_agent(Event::Rank(event));
     }
 
+    pub fn begin(&mut self, place: Place) {
+        self.place = Some(Arc::new(place));
+        self.running
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|slot| self.renumber(slot));
+    }
+
+    fn renumber(&mut self, slot: u32) {
+        let Some((rank, place)) = self.running.get_mut(&slot).zip(self.place.as_ref()) else {
+            return;
+        };
+        let (old, Part { world_size, .. }) = (rank.source, &place.part);
+        rank.source =
+            Source { rank: place.part.rank(old.local_rank), world_size: *world_size, ..old };
+        if rank.source != old
+            && let Err(error) = self.starter.relabel(rank, rank.source)
+        {
+            self.shared.announce(&format!(
+                "{} keeps its old label and logs: {error}",
+                title(rank.source.rank)
+            ));
+        }
+    }
+
+    fn kill(&mut self, slot: u32) {
+        let is_due = self.due.extract_if(.., |start| start.slot == slot).count() > 0;
+        if is_due || self.starting.as_mut().is_some_and(|it| it.ranks.remove(&slot).is_some()) {
+            self.report(RankEvent::Ended(Ending::unstarted(slot)));
+        } else if let Some(rank) = self.running.get_mut(&slot) {
+            rank.begin_stop(libc::SIGKILL, false, Instant::now(), Duration::ZERO);
+        }
+    }
+
     fn start_due(&mut self) {
-        let is_free =
-            |(rank, _): &mut (u32, u32)| self.starting.is_none() && !self.leftovers.hold_up(*rank);
+        let is_free = |it: &mut Start| self.starting.is_none() && !self.leftovers.hold_up(it.slot);
         let free: VecDeque<_> = self.due.extract_if(.., is_free).collect();
-        if !free.is_empty() {
-            let ranks = free.iter().map(|(rank, _)| *rank).collect();
-            let (outcomes, began) = (self.starter.start(free, self.attempt), Instant::now());
-            self.starting =
-                Some(Starting { ranks, outcomes, began, since: began, is_explained: false });
+        if let Some(place) = self.place.as_ref().filter(|_| !free.is_empty()) {
+            let (ranks, generation) =
+                (free.iter().map(|it| (it.slot, it.rank)).collect(), place.part.lineage.generation);
+            let (outcomes, began) = (self.starter.start(free, place.clone()), Instant::now());
+            self.starting = Some(Starting {
+                ranks,
+                generation,
+                outcomes,
+                began,
+                since: began,
+                is_explained: false,
+            });
         }
         self.take_started(|starting| starting.began);
     }
@@ -151,17 +203,23 @@ impl<'a> Ranks<'a> {
             }
             let waited = starting.since.elapsed();
             match starting.outcomes.recv_timeout(until - Instant::now()) {
-                Ok((rank, outcome)) => {
-                    starting.ranks.remove(&rank);
+                // It is no longer wanted, and dropping it kills it.
+                Ok((slot, _)) if starting.ranks.remove(&slot).is_none() => {}
+                Ok((slot, outcome)) => {
                     starting.since = Instant::now();
-                    self.started(rank, outcome);
+                    let began_in = Some(starting.generation);
+                    self.started(slot, outcome);
+                    if began_in != self.place.as_ref().map(|it| it.part.lineage.generation) {
+                        self.renumber(slot);
+                    }
                 }
                 Err(RecvTimeoutError::Disconnected) => self.skip_due(None),
                 Err(_) if waited < SLOW_START || replace(&mut starting.is_explained, true) => {
                     return;
                 }
                 Err(_) => {
-                    let ranks = numbered("rank", starting.ranks.iter().copied());
+                    let ranks: Option<Vec<_>> = starting.ranks.values().copied().collect();
+                    let ranks = ranks.map_or("new ranks".to_owned(), |it| numbered("rank", it));
                     let why = "a slow file system can hold up exec";
                     self.shared.announce(&format!("waiting for {ranks} to start; {why}"));
                 }
@@ -169,20 +227,20 @@ impl<'a> Ranks<'a> {
         }
     }
 
-    fn started(&mut self, rank: u32, outcome: Result<Rank>) {
+    fn started(&mut self, slot: u32, outcome: Result<Rank>) {
         match outcome {
             Ok(process) => {
                 let tasks = self.shared.tasks.clone();
                 process.child.on_exit(move |exit| {
-                    drop(tasks.send(Task::Exited { rank, exit: exit.clone() }))
+                    drop(tasks.send(Task::Exited { slot, exit: exit.clone() }))
                 });
-                self.report(RankEvent::Started { rank, pid: process.child.pid() });
-                self.running.insert(rank, process);
+                self.report(RankEvent::Started { slot, pid: process.child.pid() });
+                self.running.insert(slot, process);
             }
             Err(error) => {
                 let _ = self.shared.started.set(Err(error.clone()));
                 self.report(RankEvent::Ended(Ending {
-                    rank,
+                    slot,
                     // As a shell has them.
                     code: Some(if error.kind == Kind::NotFound { 127 } else { 126 }),
                     summary: "could not be started".to_owned(),
@@ -198,8 +256,8 @@ impl<'a> Ranks<'a> {
     fn skip_due(&mut self, signal: Option<i32>) {
         let stopped_with = signal.or(Some(libc::SIGTERM));
         let starting = self.starting.take().map(|starting| starting.ranks).unwrap_or_default();
-        for rank in take(&mut self.due).into_iter().map(|(rank, _)| rank).chain(starting) {
-            let ending = Ending { rank, at: now(), signal, stopped_with, ..Ending::default() };
+        for slot in take(&mut self.due).into_iter().map(|it| it.slot).chain(starting.into_keys()) {
+            let ending = Ending { slot, at: now(), signal, stopped_with, ..Ending::default() };
             self.report(RankEvent::Ended(ending));
         }
     }
@@ -226,12 +284,12 @@ impl<'a> Ranks<'a> {
         let instant = Instant::now();
         let signal = if signal == libc::SIGPIPE { libc::SIGTERM } else { signal };
         self.grace = if signal == libc::SIGKILL { Duration::ZERO } else { self.grace };
-        for (number, rank) in &mut self.running {
+        for (slot, rank) in &mut self.running {
             let traceback_at = self
                 .output
                 .zip(rank.streams)
                 .and_then(|(output, streams)| output.traceback_at(streams));
-            let failing = spared == Some(*number)
+            let failing = spared == Some(*slot)
                 || rank.child.timeline().failed_at.is_some()
                 || traceback_at.is_some_and(|at| now().saturating_sub(at) < AFTERSHOCK);
             let delay =
@@ -265,34 +323,34 @@ impl<'a> Ranks<'a> {
     pub fn advance(&mut self) {
         self.send_due_signals();
         let ending = self.running.iter().filter(|(_, rank)| rank.is_ending());
-        for rank in ending.map(|(number, _)| *number).collect::<Vec<_>>() {
-            self.look_at(rank);
+        for slot in ending.map(|(slot, _)| *slot).collect::<Vec<_>>() {
+            self.look_at(slot);
         }
         self.leftovers.advance().inspect(|text| self.shared.announce(text));
         self.start_due();
     }
 
     /// Reports the rank's end, if there is no more to wait for.
-    pub fn look_at(&mut self, number: u32) {
-        let Some(rank) = self.running.get_mut(&number) else { return };
+    pub fn look_at(&mut self, slot: u32) {
+        let Some(rank) = self.running.get_mut(&slot) else { return };
         let signal = rank.follow_programs(self.is_subreaper, &Table::default());
         if let Some(signal) = signal.filter(|signal| is_warning(*signal)) {
             let signal = signal_name(signal);
-            self.shared.announce(&format!(
-                "{signal} killed the wrapper of rank {number}; its program goes on"
-            ));
+            let who = title(rank.source.rank);
+            self.shared
+                .announce(&format!("{signal} killed the wrapper of {who}; its program goes on"));
         }
         if rank.is_over(self.is_subreaper)
-            && let Some(rank) = self.running.remove(&number)
+            && let Some(rank) = self.running.remove(&slot)
         {
-            self.report_end(number, rank);
+            self.report_end(slot, rank);
         }
     }
 
-    fn report_end(&mut self, number: u32, rank: Rank) {
+    fn report_end(&mut self, slot: u32, rank: Rank) {
         let Some(exit) = rank.exit(self.config.rules.stopped_exit_code.is_some()) else {
             self.report(RankEvent::Ended(Ending {
-                rank: number,
+                slot,
                 pid: rank.child.pid(),
                 summary: "is stuck in the kernel, and outlived SIGKILL".to_owned(),
                 at: now(),
@@ -303,17 +361,17 @@ impl<'a> Ranks<'a> {
             return std::mem::forget(rank.child);
         };
         if !exit.stack.is_empty() {
-            self.stacks.insert(number, exit.stack.clone());
+            self.stacks.insert(slot, exit.stack.clone());
         }
         let tail = self.output.zip(rank.streams).map(|(output, streams)| output.collect(streams));
-        let mut ending = rank.ending(number, exit, tail);
+        let mut ending = rank.ending(slot, exit, tail);
         // Behind `#!/usr/bin/env`, such a script does start, and env finds no "bash\r".
         if ending.code == Some(127) && ending.message.is_empty() {
             ending.message = self.script_fault().unwrap_or_default();
         }
         // What a rank that succeeded has left may serve the others, so it lives as long as they do.
         let schedule = (!ending.succeeded()).then(|| Schedule::new(self.grace, self.stopped_at));
-        self.leftovers.add(number, rank.child, schedule);
+        self.leftovers.add(slot, rank.child, schedule);
         self.report(RankEvent::Ended(ending));
     }
 
@@ -324,17 +382,17 @@ impl<'a> Ranks<'a> {
     }
 
     /// That reads the rank's program files, so it is done on a thread.
-    fn fetch_stack(&mut self, rank: u32, pid: i32) {
-        let stack = self.stacks.remove(&rank).unwrap_or_default();
+    fn fetch_stack(&mut self, slot: u32, pid: i32) {
+        let stack = self.stacks.remove(&slot).unwrap_or_default();
         let (mailbox, owns_process) = (self.shared.mailbox.clone(), self.config.owns_process);
         let work = move || {
             let stack = sys::thread::catch_panic(|| stack.text().to_owned()).unwrap_or_default();
-            mailbox.tell_agent(Event::Rank(RankEvent::Stack { rank, pid, stack }));
+            mailbox.tell_agent(Event::Rank(RankEvent::Stack { slot, pid, stack }));
             // Source lines take megabytes, which one later allocation would pin in the heap.
             owns_process.then(sys::allocate::trim);
         };
         if sys::thread::spawn("pcoord-symbols", work).is_err() {
-            self.report(RankEvent::Stack { rank, pid, stack: String::new() });
+            self.report(RankEvent::Stack { slot, pid, stack: String::new() });
         }
     }
 

@@ -8,7 +8,7 @@ use crate::launcher::clock::now;
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::agent::is_warning;
 use crate::launcher::machines::ending::Ending;
-use crate::launcher::output::{StderrTail, Streams};
+use crate::launcher::output::{Source, StderrTail, Streams};
 use crate::process::{self, Child, Exit};
 use crate::store::AFTERSHOCK;
 use crate::sys::clock::Instant;
@@ -21,6 +21,7 @@ const LAST_LINES_TIME: Duration = Duration::from_millis(100);
 
 pub struct Rank {
     pub child: Child,
+    pub source: Source,
     pub streams: Option<Streams>,
     error_file: Option<ErrorFile>,
     stop: Option<Stop>,
@@ -56,8 +57,21 @@ pub fn next_look(waiting_since: Instant) -> Instant {
 }
 
 impl Rank {
-    pub fn new(child: Child, streams: Option<Streams>, error_file: Option<ErrorFile>) -> Self {
-        Self { child, streams, error_file, stop: None, programs: Vec::new(), exited_at: None }
+    pub fn new(
+        child: Child,
+        source: Source,
+        streams: Option<Streams>,
+        error_file: Option<ErrorFile>,
+    ) -> Self {
+        Self {
+            child,
+            source,
+            streams,
+            error_file,
+            stop: None,
+            programs: Vec::new(),
+            exited_at: None,
+        }
     }
 
     /// To its program, wherever that is. Returns the recipients other than the rank's own process.
@@ -210,7 +224,7 @@ impl Rank {
         })
     }
 
-    pub fn ending(&self, rank: u32, exit: Exit, stderr: Option<StderrTail>) -> Ending {
+    pub fn ending(&self, slot: u32, exit: Exit, stderr: Option<StderrTail>) -> Ending {
         let ended_at = Moment::from_nanos(exit.ended_at);
         let ended_as_python_does = exit.code() == Some(1) || exit.signal() == Some(libc::SIGABRT);
         let traceback_at = stderr.as_ref().and_then(|stderr| stderr.traceback_at);
@@ -225,7 +239,7 @@ impl Rank {
         let error_file = self.error_file.as_ref().filter(|_| message.is_empty() && !exit.success());
         let message = error_file.and_then(ErrorFile::message).unwrap_or(message);
         Ending {
-            rank,
+            slot,
             pid: exit.pid,
             code: exit.code(),
             signal: exit.signal(),

@@ -11,10 +11,12 @@ use super::error_file::ErrorFile;
 use super::rank::Rank;
 use crate::Result;
 use crate::job::detect::pcoord as names;
-use crate::launcher::machines::message::{Attempt, Plan};
+use crate::launcher::machines::generation::Part;
+use crate::launcher::machines::message::Plan;
+use crate::launcher::machines::policy::title;
 use crate::launcher::output::{LogFolder, Source};
-use crate::launcher::{Shared, Target, hardware};
-use crate::net::Token;
+use crate::launcher::{Restart, Shared, Target, hardware};
+use crate::net::{Address, Token};
 use crate::process::{Command, Stdio};
 use crate::sys::{cpu, sync::Mutex, thread::Thread};
 use crate::text::quoted_path;
@@ -23,22 +25,40 @@ use crate::text::quoted_path;
 const MOST_RANKS_WITH_TERMINALS: u32 = 256;
 const MOST_THREADS: usize = 4;
 
+/// With its slot.
 pub type Outcome = (u32, Result<Rank>);
 
+/// A process to start. A newcomer has no rank.
+#[derive(Clone, Copy)]
+pub struct Start {
+    pub slot: u32,
+    pub restarts: u32,
+    pub rank: Option<u32>,
+}
+
+/// A generation, as this node's ranks reach it.
+pub struct Place {
+    pub part: Part,
+    /// With its zone.
+    pub store: SocketAddr,
+    /// The address by which the nodes reach node 0.
+    pub node_zero: SocketAddr,
+}
+
 struct Batch {
-    ranks: Mutex<VecDeque<(u32, u32)>>,
-    attempt: Attempt,
+    ranks: Mutex<VecDeque<Start>>,
+    place: Arc<Place>,
     sender: Sender<Outcome>,
 }
 
-/// It holds for all attempts.
+/// It holds for all generations.
 pub struct Starter {
     pub shared: Arc<Shared>,
     pub plan: Plan,
-    /// This node's address, zone and all. The port means nothing.
-    store: SocketAddr,
-    /// What `MASTER_ADDR` says.
-    master_addr: String,
+    /// Where the ranks ask their questions, if they can.
+    socket: Option<String>,
+    /// What `MASTER_ADDR` says, if the user has chosen.
+    master_addr: Option<String>,
     pub token: Token,
     defaults: Vec<(&'static str, String)>,
     cpu_shares: Vec<Vec<usize>>,
@@ -49,8 +69,8 @@ impl Starter {
     pub fn new(
         shared: Arc<Shared>,
         plan: Plan,
-        store: SocketAddr,
-        master_addr: String,
+        socket: Option<String>,
+        master_addr: Option<String>,
         token: Token,
     ) -> Result<Self> {
         let config = &shared.config;
@@ -61,18 +81,14 @@ impl Starter {
         if let (LogFolder::Torchrun(path), None) = (&logs, &config.log_dir) {
             shared.announce(&format!("the logs are in {}", quoted_path(path)));
         }
-        Ok(Self { shared, plan, store, master_addr, token, defaults, cpu_shares, logs })
+        Ok(Self { shared, plan, socket, master_addr, token, defaults, cpu_shares, logs })
     }
 
-    /// Starts these ranks, with their restarts, until one fails. Once the receiver is dropped, those
+    /// Starts these ranks, until one fails. Once the receiver is dropped, those
     /// that are being started are killed and no other follows.
-    pub fn start(
-        self: &Arc<Self>,
-        ranks: VecDeque<(u32, u32)>,
-        attempt: Attempt,
-    ) -> Receiver<Outcome> {
-        let ((sender, outcomes), first) = (mpsc::channel(), ranks[0].0);
-        let batch = Arc::new(Batch { ranks: Mutex::new(ranks), attempt, sender });
+    pub fn start(self: &Arc<Self>, ranks: VecDeque<Start>, place: Arc<Place>) -> Receiver<Outcome> {
+        let ((sender, outcomes), first) = (mpsc::channel(), ranks[0].slot);
+        let batch = Arc::new(Batch { ranks: Mutex::new(ranks), place, sender });
         if let Err(error) = self.add_thread(batch.clone(), 1) {
             let _ = batch.sender.send((first, Err(error)));
         }
@@ -84,25 +100,41 @@ impl Starter {
         let starter = self.clone();
         self.shared.mailbox.spawn("pcoord-start", move |_| {
             let ranks = std::iter::from_fn(|| batch.ranks.lock().pop_front());
-            for (turn, (rank, restarts)) in ranks.enumerate() {
+            for (turn, start) in ranks.enumerate() {
                 if turn == 1 && !batch.ranks.lock().is_empty() && count < MOST_THREADS {
                     let _ = starter.add_thread(batch.clone(), count + 1);
                 }
-                let outcome = starter.spawn(rank, restarts, &batch.attempt);
-                if outcome.is_err() | batch.sender.send((rank, outcome)).is_err() {
+                let outcome = starter.spawn(start, &batch.place);
+                if outcome.is_err() | batch.sender.send((start.slot, outcome)).is_err() {
                     batch.ranks.lock().clear();
                 }
             }
         })
     }
 
-    fn spawn(&self, rank: u32, restarts: u32, attempt: &Attempt) -> Result<Rank> {
-        let config = &self.shared.config;
-        let (local_rank, world_size) =
-            (rank - self.plan.ranks().start, self.plan.layout.world_size());
-        let source = Source { rank, local_rank, world_size, attempt: attempt.number, restarts };
+    pub fn source(&self, Start { slot, restarts, rank }: Start, part: &Part) -> Source {
+        let Part { world_size, attempt, .. } = *part;
+        Source { rank, local_rank: slot - self.plan.slots().start, world_size, attempt, restarts }
+    }
+
+    /// Has a rank's output go by its new number.
+    pub fn relabel(&self, rank: &Rank, source: Source) -> Result<()> {
+        let Some((output, streams)) = self.shared.output.get().zip(rank.streams) else {
+            return Ok(());
+        };
+        output.relabel(
+            streams,
+            rank.child.pid(),
+            source,
+            self.logs.routes(&self.shared.config, source)?,
+        );
+        Ok(())
+    }
+
+    fn spawn(&self, start: Start, place: &Place) -> Result<Rank> {
+        let (config, source) = (&self.shared.config, self.source(start, &place.part));
         let Some(output) = self.shared.output.get() else {
-            return Ok(Rank::new(self.command(source, attempt, None)?.spawn()?, None, None));
+            return Ok(Rank::new(self.command(source, place, None)?.spawn()?, source, None, None));
         };
         let routes = self.logs.routes(config, source)?;
         let error_file = match config.gives_error_files() {
@@ -110,7 +142,7 @@ impl Starter {
             false => None,
         };
         let spawn = |with_terminals| {
-            let mut command = self.command(source, attempt, error_file.as_ref())?;
+            let mut command = self.command(source, place, error_file.as_ref())?;
             (command.stdio[1], command.stdio[2]) = output.stdio(with_terminals);
             command.spawn().map(|child| (child, with_terminals))
         };
@@ -119,13 +151,13 @@ impl Starter {
             false => spawn(false)?,
         };
         let streams = output.attach(&child, source, routes, has_terminal)?;
-        Ok(Rank::new(child, Some(streams), error_file))
+        Ok(Rank::new(child, source, Some(streams), error_file))
     }
 
     fn command(
         &self,
         source: Source,
-        attempt: &Attempt,
+        place: &Place,
         error_file: Option<&ErrorFile>,
     ) -> Result<Command> {
         let (config, Source { rank, local_rank, .. }) = (&self.shared.config, source);
@@ -140,42 +172,67 @@ impl Starter {
             }
             Target::Worker { name, input } => Command::worker(name, input, 0)?,
         };
-        command.name = format!("rank {rank}");
+        command.name = title(rank);
         command.surroundings = Some(config.surroundings.clone());
         for (name, value) in &self.defaults {
             command.env(name, value);
         }
-        self.set_variables(&mut command, attempt, source);
+        self.set_variables(&mut command, place, source);
         names::pass_on(&mut command, &config.variables, error_file.map(|file| &*file.path));
         command.env_entries(&config.env)?;
         command.cwd = config.cwd.clone();
         command.cpus = self.cpu_shares.get(local_rank as usize).cloned().unwrap_or_default();
-        if rank == 0 && config.owns_process {
+        if rank == Some(0) && config.owns_process {
             (command.stdio[0], command.shares_terminal) = (Stdio::Inherit, true);
         }
         Ok(command)
     }
 
     /// pcoord's own, and those that torchrun sets.
-    fn set_variables(&self, command: &mut Command, attempt: &Attempt, source: Source) {
-        let Source { rank, local_rank, world_size, restarts, .. } = source;
-        let Plan { layout, node, run_id, .. } = &self.plan;
-        let (config, (before_in_role, all_in_role)) =
-            (&self.shared.config, self.plan.ranks_in_role);
-        let numbers: [(&[&str], u32); 12] = [
-            (&[names::RANK, "RANK"], rank),
-            (&[names::WORLD_SIZE, "WORLD_SIZE"], world_size),
+    fn set_variables(&self, command: &mut Command, place: &Place, source: Source) {
+        let (Source { local_rank, restarts, .. }, part) = (source, &place.part);
+        let (config, Plan { run_id, restart, max_restarts, .. }) =
+            (&self.shared.config, &self.plan);
+        let (own, (before_in_role, all_in_role)) = match source.rank {
+            Some(rank) => (part.placement(rank, local_rank, restarts), part.ranks_in_role),
+            // Only pcoord_job_join will know. These are as if its node were added at the end.
+            None => {
+                let (before, ranks) = (part.world_size, vec![Some(0); config.ranks as usize]);
+                let (world_size, node_rank) = (before + config.ranks, part.node_count);
+                let part = Part {
+                    world_size,
+                    node_rank,
+                    node_count: node_rank + 1,
+                    ranks,
+                    ..part.clone()
+                };
+                (part.placement(before + local_rank, local_rank, restarts), (before, world_size))
+            }
+        };
+        let numbers: [(&[&str], u32); 13] = [
+            (&[names::RANK, "RANK"], own.rank),
+            (&[names::WORLD_SIZE, "WORLD_SIZE"], own.world_size),
             (&["ROLE_RANK"], before_in_role + local_rank),
             (&["ROLE_WORLD_SIZE"], all_in_role),
             (&[names::LOCAL_RANK, "LOCAL_RANK"], local_rank),
-            (&[names::LOCAL_SIZE, "LOCAL_WORLD_SIZE"], config.ranks),
-            (&[names::NODE_RANK, "GROUP_RANK"], *node),
-            (&[names::NODE_COUNT, "GROUP_WORLD_SIZE"], layout.node_count()),
-            (&[names::ATTEMPT, "TORCHELASTIC_RESTART_COUNT"], attempt.number),
+            (&[names::LOCAL_SIZE, "LOCAL_WORLD_SIZE"], own.local_size),
+            (&[names::NODE_RANK, "GROUP_RANK"], own.node_rank),
+            (&[names::NODE_COUNT, "GROUP_WORLD_SIZE"], own.node_count),
+            (&[names::ATTEMPT], own.attempt),
             (&[names::RESTARTS], restarts),
-            (&["TORCHELASTIC_MAX_RESTARTS"], attempt.max_restarts),
-            (&["MASTER_PORT"], attempt.master_port.into()),
+            (&["TORCHELASTIC_RESTART_COUNT"], part.restarts),
+            (&["TORCHELASTIC_MAX_RESTARTS"], *max_restarts),
+            (&["MASTER_PORT"], part.ports.master.into()),
         ];
+        command.env(names::GENERATION, part.lineage.generation.to_string());
+        match &self.socket {
+            Some(socket) => command.env(names::AGENT, socket),
+            None => command.env_remove(names::AGENT),
+        };
+        match restart {
+            Restart::Rejoin => command.env(names::REJOIN, "1"),
+            _ => command.env_remove(names::REJOIN),
+        };
         for (names, number) in numbers {
             for name in names {
                 command.env(name, number.to_string());
@@ -184,9 +241,9 @@ impl Starter {
         if let Some(device) = config.devices.get(local_rank as usize) {
             command.env("LOCAL_RANK", "0").env("CUDA_VISIBLE_DEVICES", device);
         }
-        let mut store = self.store;
-        store.set_port(attempt.store_port);
-        let store = store.to_string();
+        let store = place.store.to_string();
+        let master_addr =
+            self.master_addr.clone().unwrap_or_else(|| Address::from(place.node_zero).host());
         // Any other inherited value is an outer job's, but a Redis server is the user's choice.
         if !config
             .variables
@@ -200,12 +257,15 @@ impl Starter {
             .env(names::TOKEN, self.token.secret())
             .env(names::RUN_ID, run_id)
             .env("TORCHELASTIC_RUN_ID", run_id)
-            .env("TORCHELASTIC_USE_AGENT_STORE", if attempt.torch_store { "True" } else { "False" })
+            .env(
+                "TORCHELASTIC_USE_AGENT_STORE",
+                if part.ports.has_torch_store { "True" } else { "False" },
+            )
             // An outer launcher's channels are not the ranks'.
             .env_remove("PMI_FD")
             .env_remove("PMI_RANK")
             .env("ROLE_NAME", &config.role)
-            .env("MASTER_ADDR", &self.master_addr);
+            .env("MASTER_ADDR", master_addr);
     }
 }
 

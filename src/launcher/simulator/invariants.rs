@@ -49,7 +49,7 @@ impl World {
     }
 
     pub fn check_no_rank_is_left(&self, node: usize) {
-        let left = self.processes.range(self.layout.ranks(node as u32)).next();
+        let left = self.processes.range(self.layout.slots(node as u32)).next();
         assert!(left.is_none(), "no rank outlives its job: {left:?}");
     }
 

@@ -19,7 +19,7 @@ pub struct Executor {
     /// Counts the execs, so that one which was given up on is not taken for a later one.
     execs: u32,
     pub slow_exec: Option<Option<Duration>>,
-    attempt: u32,
+    pub attempt: u32,
     pub grace: Duration,
 }
 
@@ -58,16 +58,19 @@ impl World {
         if signal == SIGKILL {
             self.hosts[node].ranks.grace = Duration::ZERO;
         }
-        self.layout.ranks(node as u32).for_each(|rank| self.signal(node, rank, signal));
+        self.layout.slots(node as u32).for_each(|rank| self.signal(node, rank, signal));
         self.hosts[node].ranks.execs += 1;
         for rank in std::mem::take(&mut self.hosts[node].ranks.starting) {
             let (signal, at) = (Some(signal), self.clock(node));
-            self.exit(node, Ending { rank, signal, stopped_with: signal, at, ..Ending::default() });
+            self.exit(
+                node,
+                Ending { slot: rank, signal, stopped_with: signal, at, ..Ending::default() },
+            );
         }
     }
 
     pub fn execute(&mut self, node: usize, command: RankCommand) {
-        let (own, executor) = (self.layout.ranks(node as u32), &mut self.hosts[node].ranks);
+        let (own, executor) = (self.layout.slots(node as u32), &mut self.hosts[node].ranks);
         let order = match command {
             RankCommand::Order(order) => order,
             RankCommand::SetGrace(grace) => return executor.grace = grace,
@@ -79,15 +82,13 @@ impl World {
             }
         };
         match order {
-            RankOrder::StartAll(attempt) => {
-                executor.attempt = attempt.number;
-                self.start(node, own);
-            }
-            RankOrder::Restart { rank, .. } => self.start(node, [rank].into_iter()),
+            RankOrder::StartAll => self.start(node, own),
+            RankOrder::Restart { slot: rank, .. } => self.start(node, [rank].into_iter()),
             RankOrder::Stop { signal, .. } => self.stop(node, signal),
-            RankOrder::KillWithStack { rank } => self.signal(node, rank, SIGABRT),
-            RankOrder::FetchStack { rank, pid } => {
-                let stack = RankEvent::Stack { rank, pid, stack: format!("stack of {pid}") };
+            RankOrder::Kill { slot } => self.signal(node, slot, SIGKILL),
+            RankOrder::KillWithStack { slot: rank } => self.signal(node, rank, SIGABRT),
+            RankOrder::FetchStack { slot: rank, pid } => {
+                let stack = RankEvent::Stack { slot: rank, pid, stack: format!("stack of {pid}") };
                 let time = up_to(&mut self.rng, SECOND);
                 self.after(time, node, Step::Agent(Event::Rank(stack)));
             }
@@ -112,9 +113,9 @@ impl World {
         self.after(
             work,
             node,
-            Step::Ends(Ending { rank, pid, code: Some(0), ..Ending::default() }),
+            Step::Ends(Ending { slot: rank, pid, code: Some(0), ..Ending::default() }),
         );
-        self.tell_agent(node, Event::Rank(RankEvent::Started { rank, pid }));
+        self.tell_agent(node, Event::Rank(RankEvent::Started { slot: rank, pid }));
         self.begin_exec(node);
     }
 
@@ -129,7 +130,8 @@ impl World {
             if obeys { (up_to(&mut self.rng, grace / 4), sent) } else { (grace, SIGKILL) };
         let (signal, stopped_with, at) = (Some(signal), Some(sent), self.clock(node) + time);
         let has_stack = sent == SIGABRT;
-        let ending = Ending { rank, pid, signal, stopped_with, at, has_stack, ..Ending::default() };
+        let ending =
+            Ending { slot: rank, pid, signal, stopped_with, at, has_stack, ..Ending::default() };
         self.after(time, node, Step::Exits(ending));
     }
 
@@ -137,7 +139,7 @@ impl World {
     pub fn end(&mut self, node: usize, ending: Ending) {
         let is_well =
             |it: &&mut Process| it.pid == ending.pid && !it.is_ending && it.frozen_since.is_none();
-        let Some(process) = self.processes.get_mut(&ending.rank).filter(is_well) else { return };
+        let Some(process) = self.processes.get_mut(&ending.slot).filter(is_well) else { return };
         process.is_ending = true;
         let time = up_to(&mut self.rng, SECOND / 2);
         let at = self.clock(node) + if ending.killed_from_outside { time } else { Duration::ZERO };
@@ -147,9 +149,9 @@ impl World {
     /// A process that was killed first has no other exit.
     pub fn exit(&mut self, node: usize, ending: Ending) {
         if ending.never_started()
-            || self.processes.get(&ending.rank).is_some_and(|it| it.pid == ending.pid)
+            || self.processes.get(&ending.slot).is_some_and(|it| it.pid == ending.pid)
         {
-            self.processes.remove(&ending.rank);
+            self.processes.remove(&ending.slot);
             self.tell_agent(node, Event::Rank(RankEvent::Ended(ending)));
         }
     }
@@ -157,7 +159,7 @@ impl World {
     pub fn hit(&mut self, node: usize, rank: u32, hit: Hit) {
         let is_well = |it: &&mut Process| !it.is_ending && it.frozen_since.is_none();
         let Some(process) = self.processes.get_mut(&rank).filter(is_well) else { return };
-        let base = Ending { rank, pid: process.pid, ..Ending::default() };
+        let base = Ending { slot: rank, pid: process.pid, ..Ending::default() };
         self.hits.insert(base.pid, node);
         let ending = match hit {
             Hit::Crash => Ending { signal: Some(SIGSEGV), has_stack: true, ..base },
@@ -181,7 +183,7 @@ impl World {
     /// can be told from the cause only by the time, which is known to within the network's delay.
     fn fail_in_turn(&mut self, victim: u32) {
         for _ in 0..self.rng.u32(..4) {
-            let (rank, lost_peer) = (self.rng.u32(..self.layout.world_size()), self.rng.bool());
+            let (rank, lost_peer) = (self.rng.u32(..self.layout.slot_count()), self.rng.bool());
             let peer = self.processes.get(&rank).filter(|it| !self.hits.contains_key(&it.pid));
             let Some(pid) = peer.map(|process| process.pid) else { continue };
             let least = if lost_peer { Duration::ZERO } else { self.scenario.longest_delay * 2 };
@@ -191,7 +193,7 @@ impl World {
                 self.told.insert(rank, (victim, self.clock(0) - self.scenario.longest_delay));
             }
             let lost_peer = lost_peer && !via_store;
-            let ending = Ending { rank, pid, code: Some(1), lost_peer, ..Ending::default() };
+            let ending = Ending { slot: rank, pid, code: Some(1), lost_peer, ..Ending::default() };
             self.after(time, self.layout.node_of(rank) as usize, Step::Ends(ending));
         }
     }

@@ -6,7 +6,7 @@ use super::scenario::{Fault, Hit, SECOND, up_to};
 use super::world::{Step, World};
 use crate::launcher::machines::coordinator::{Event, StoreCommand, StoreEvent, Told};
 use crate::launcher::machines::ending::Ending;
-use crate::launcher::machines::message::Attempt;
+use crate::launcher::machines::generation::Ports;
 use crate::launcher::machines::policy::Accusation;
 use crate::launcher::report::CauseKind;
 use crate::store::{JobStatus, MemberState, MemberStatus};
@@ -23,15 +23,15 @@ impl World {
         let event = match command {
             // The store announces the losses that it is told of, too.
             StoreCommand::Settle { rank, lost: Some(_) } => return self.accuse(rank, Hit::Freeze),
-            StoreCommand::Settle { .. } => return,
+            StoreCommand::Settle { .. } | StoreCommand::CallForRejoin => return,
             StoreCommand::Start { .. }
                 if self.harms.iter().any(|it| matches!(it, Fault::StoreFails)) =>
             {
                 StoreEvent::Started(Err("the store cannot start".to_owned()))
             }
-            StoreCommand::Start { attempt } => {
+            StoreCommand::Start { .. } => {
                 self.told.clear();
-                StoreEvent::Started(Ok(Attempt { number: attempt, ..Attempt::default() }))
+                StoreEvent::Started(Ok(Ports::default()))
             }
             StoreCommand::Replace { .. } => StoreEvent::Replaced,
             StoreCommand::Examine { failed } => {
@@ -41,7 +41,7 @@ impl World {
                 StoreEvent::Told(failed.into_iter().filter_map(told).collect())
             }
             StoreCommand::Status => {
-                let members = (0..self.layout.world_size()).map(|rank| self.member(rank)).collect();
+                let members = (0..self.layout.slot_count()).map(|rank| self.member(rank)).collect();
                 StoreEvent::Status(Some(JobStatus { members, ..JobStatus::default() }))
             }
         };
@@ -86,7 +86,8 @@ impl World {
     /// Its call returns once the store has heard it, or has gone. It may well exit with 0 then.
     pub fn release_aborter(&mut self, rank: u32, pid: i32, hit: Hit) {
         let node = self.layout.node_of(rank) as usize;
-        let ending = Ending { rank, pid, code: Some(0), at: self.clock(node), ..Ending::default() };
+        let ending =
+            Ending { slot: rank, pid, code: Some(0), at: self.clock(node), ..Ending::default() };
         if hit == Hit::Abort {
             self.after(Duration::ZERO, node, Step::Exits(ending));
         }

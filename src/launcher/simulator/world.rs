@@ -215,7 +215,7 @@ impl World {
             writes_report: self.scenario.report_writers.contains(&node),
             // The others are numbered by their hosts' names.
             node: node.is_multiple_of(3).then_some(node as u32),
-            nodes: self.layout.node_count(),
+            nodes: (self.layout.node_count(), self.layout.node_count()),
             ranks: self.scenario.ranks[node],
             host: self.layout.host(node as u32).to_owned(),
             ..Greeting::default()
@@ -224,7 +224,11 @@ impl World {
 
     fn boot(&mut self, node: usize) {
         let settings = Settings {
-            rules: self.scenario.rules.clone(),
+            rules: crate::launcher::Rules {
+                least_nodes: self.layout.node_count(),
+                most_nodes: self.layout.node_count(),
+                ..self.scenario.rules.clone()
+            },
             greeting: self.greeting(node),
             join_timeout: JOIN_TIMEOUT,
             node_timeout: Some(self.scenario.node_timeout),
@@ -276,14 +280,15 @@ impl World {
             Action::Agent(A::Prepare(plan)) => {
                 self.hosts[node].has_plan = true;
                 assert_eq!(
-                    (plan.node as usize, plan.ranks()),
-                    (node, self.layout.ranks(node as u32))
+                    (plan.node as usize, plan.slots()),
+                    (node, self.layout.slots(node as u32))
                 )
             }
             Action::Agent(A::Ranks(command)) => {
                 self.after(Duration::ZERO, node, Step::Command(command))
             }
-            Action::Agent(A::Status(_) | A::LoseStore(_)) => {}
+            Action::Agent(A::Status(_) | A::LoseStore(_) | A::Answer(..)) => {}
+            Action::Agent(A::Begin(part)) => self.hosts[node].ranks.attempt = part.attempt,
             Action::Agent(A::Announce(text)) | Action::Coordinator(C::Announce(text)) => {
                 self.hosts[node].announced.push(text)
             }
@@ -328,7 +333,7 @@ impl World {
         self.harms.extend(harm);
         self.hosts[node].harms.extend(harm);
         let is_running =
-            self.processes.range(self.layout.ranks(node as u32)).any(|(_, it)| !it.is_ending);
+            self.processes.range(self.layout.slots(node as u32)).any(|(_, it)| !it.is_ending);
         self.is_doomed |= is_running && matches!(fault, Fault::Crash { .. } | Fault::Interrupt(_));
         let (now, host) = (self.now, &mut self.hosts[node]);
         match fault {
@@ -357,7 +362,7 @@ impl World {
                 self.tell_agent(node, agent::Event::Interrupt { signal, grace: None })
             }
             Fault::Rank(local, hit) => {
-                self.hit(node, self.layout.ranks(node as u32).start + local, hit)
+                self.hit(node, self.layout.slots(node as u32).start + local, hit)
             }
             Fault::StoreFails => {}
             Fault::StatusRequest => self.tell_agent(node, agent::Event::StatusWanted),
@@ -366,7 +371,7 @@ impl World {
 
     /// The launcher has ended, and its ranks die with it.
     fn vanish(&mut self, node: usize, closes_sockets: bool) {
-        self.layout.ranks(node as u32).for_each(|rank| _ = self.processes.remove(&rank));
+        self.layout.slots(node as u32).for_each(|rank| _ = self.processes.remove(&rank));
         if closes_sockets {
             self.links_of(node).into_iter().for_each(|(way, link)| self.end_link(link, way, false));
             self.hang_up(node, false);

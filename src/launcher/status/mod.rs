@@ -4,7 +4,6 @@ mod table;
 
 use serde::{Deserialize, Serialize};
 
-use super::layout::Layout;
 use crate::store::{JobStatus, MemberState, MemberStatus};
 use crate::text::numbered;
 
@@ -16,9 +15,31 @@ pub struct Snapshot {
     pub state: String,
     pub attempt: u32,
     pub ranks: Vec<RankStatus>,
+    // A launcher of the first release sends none of these.
+    #[serde(default)]
+    pub generation: u64,
+    #[serde(default)]
+    pub newcomers: Vec<Newcomer>,
+    #[serde(default)]
+    pub spares: Vec<Spare>,
+}
+
+/// A process that is not in the present generation.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Newcomer {
+    pub node: u32,
+    pub host: String,
+    pub pid: Option<i32>,
+    pub state: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Spare {
+    pub node: u32,
+    pub host: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RankStatus {
     pub rank: u32,
     pub node: u32,
@@ -46,36 +67,21 @@ impl Snapshot {
         Self { state: state.to_owned(), ..Self::default() }
     }
 
-    pub(super) fn of_job(
-        state: &str,
-        run_id: &str,
-        layout: &Layout,
-        pids: impl Iterator<Item = Option<i32>>,
-        store: Option<JobStatus>,
-    ) -> Self {
-        let ranks = (0..).zip(pids).map(|(rank, pid)| {
-            let node = layout.node_of(rank);
-            let member = store.as_ref().and_then(|store| store.members.get(rank as usize));
+    /// Adds what the store knows. A rank's state is kept if it has one.
+    pub(super) fn with_store(mut self, run_id: &str, store: Option<JobStatus>) -> Self {
+        for rank in &mut self.ranks {
+            let member = store.as_ref().and_then(|store| store.members.get(rank.rank as usize));
             let connected = member.filter(|member| member.state == MemberState::Connected);
             let waits = connected.iter().flat_map(|member| &member.waits);
-            RankStatus {
-                rank,
-                node,
-                host: layout.host(node).to_owned(),
-                pid,
-                state: rank_state(pid, member).to_owned(),
-                restarts: member.map_or(0, |member| member.restarts),
-                step: member.and_then(|member| member.step),
-                idle_ms: connected.map(|member| member.idle_ms),
-                waiting_on: waits.map(|what| Wait::new(what, store.as_ref())).collect(),
+            if rank.state.is_empty() {
+                rank.state = rank_state(rank.pid, member).to_owned();
             }
-        });
-        Self {
-            run_id: run_id.to_owned(),
-            attempt: store.as_ref().map_or(0, |store| store.attempt),
-            ranks: ranks.collect(),
-            ..Self::bare(state)
+            rank.restarts = rank.restarts.max(member.map_or(0, |member| member.restarts));
+            rank.step = member.and_then(|member| member.step);
+            rank.idle_ms = connected.map(|member| member.idle_ms);
+            rank.waiting_on = waits.map(|what| Wait::new(what, store.as_ref())).collect();
         }
+        Self { run_id: run_id.to_owned(), ..self }
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use super::{RankStatus, Snapshot, Wait};
-use crate::text::{numbered, printable};
+use crate::text::{counted, numbered, printable};
 use crate::units::show_duration;
 
 const MOST_ROWS: usize = 32;
@@ -17,8 +17,12 @@ type Group<'a> = Vec<&'a RankStatus>;
 
 impl Snapshot {
     pub fn table(&self) -> String {
+        let generation = match self.generation == u64::from(self.attempt) {
+            true => String::new(),
+            false => format!(", generation {}", self.generation),
+        };
         let mut text = format!(
-            "launcher {}, attempt {}, {}: {}\n",
+            "launcher {}, attempt {}{generation}, {}: {}\n",
             self.launcher_pid, self.attempt, self.state, self.command
         );
         let mut groups = match self.ranks.len() {
@@ -43,6 +47,17 @@ impl Snapshot {
         if !left_out.is_empty() {
             let ranks: usize = left_out.iter().map(Vec::len).sum();
             let _ = writeln!(text, "and {ranks} more, which --json shows");
+        }
+        for state in ["starting", "waiting"] {
+            let all: Vec<_> = self.newcomers.iter().filter(|it| it.state == state).collect();
+            let nodes = numbered("node", all.iter().map(|it| it.node).collect::<BTreeSet<_>>());
+            if !all.is_empty() {
+                let _ = writeln!(text, "{}: {state}, on {nodes}", counted(all.len(), "newcomer"));
+            }
+        }
+        if !self.spares.is_empty() {
+            let _ =
+                writeln!(text, "spare: {}", numbered("node", self.spares.iter().map(|it| it.node)));
         }
         printable(text)
     }

@@ -14,6 +14,7 @@ use super::spelling;
 use super::torchrun::{self, PYTORCH};
 
 const FAILURES: &str = "Failures";
+const SIZE: &str = "Jobs that change size";
 const OUTPUT: &str = "Output";
 const NODES: &str = "Several nodes";
 
@@ -30,7 +31,8 @@ PET_MAX_RESTARTS.
 Examples:
   pcoord run -n 4 -- ./train data/
   pcoord run -n gpu --max-restarts 3 --progress-timeout 10m -- python train.py
-  pcoord run -n 8 --nnodes 2 --node-rank 1 --master-addr node0 -- ./train"
+  pcoord run -n 8 --nnodes 2 --node-rank 1 --master-addr node0 -- ./train
+  pcoord run -n 8 --nnodes 2:4 --rdzv-endpoint node0 --restart rejoin --max-restarts 9 -- ./train"
 )]
 pub struct Args {
     /// The program and its arguments
@@ -49,8 +51,8 @@ pub struct Args {
     /// Restarts that the job may use in all
     #[arg(long, default_value_t = 0, value_name = "N", help_heading = FAILURES)]
     max_restarts: u32,
-    /// Restart all ranks with a fresh store, or only the failed one
-    #[arg(long, default_value = "all", value_parser = ["all", "failed"], value_name = "WHO", help_heading = FAILURES)]
+    /// Restart all ranks with a fresh store, or only the failed one: in its place, or as a newcomer while the others rejoin
+    #[arg(long, default_value = "all", value_parser = ["all", "failed", "rejoin"], value_name = "WHO", help_heading = FAILURES)]
     restart: String,
     /// The wait before the second restart; it doubles for each later one
     #[arg(long, default_value = "100ms", value_parser = parse_duration, value_name = "DURATION", help_heading = FAILURES)]
@@ -71,6 +73,19 @@ pub struct Args {
     #[arg(long, value_parser = positive_duration, value_name = "DURATION", help_heading = FAILURES)]
     heartbeat_timeout: Option<Duration>,
 
+    /// The fewest ranks to go on with [default: all of a fixed job's, or those of MIN nodes]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..), value_name = "N", help_heading = SIZE)]
+    min_ranks: Option<u32>,
+    /// Ranks leave and enter in aligned blocks of N
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..), value_name = "N", help_heading = SIZE)]
+    rank_multiple: u32,
+    /// How long a job that has MIN nodes waits for more before it first starts [default: 30s]
+    #[arg(long, value_parser = parse_duration, value_name = "DURATION", help_heading = SIZE)]
+    last_call: Option<Duration>,
+    /// How long a survivor may take to rejoin, and a job may be below its minimum
+    #[arg(long, default_value = "10m", value_parser = positive_duration, value_name = "DURATION", help_heading = SIZE)]
+    rejoin_timeout: Duration,
+
     /// Do not put the rank in front of each line
     #[arg(long, help_heading = OUTPUT)]
     no_labels: bool,
@@ -87,8 +102,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
     report: Option<PathBuf>,
 
-    /// The number of nodes, each with its own `pcoord run` [default: 1, or the engine's]
-    #[arg(long, value_name = "N", help_heading = NODES)]
+    /// The number of nodes, each with its own `pcoord run`, or a range [default: 1, or the engine's]
+    #[arg(long, value_name = "N|MIN:MAX", help_heading = NODES)]
     nnodes: Option<String>,
     /// This node's number; node 0 hosts the stores
     #[arg(long, value_name = "N", help_heading = NODES)]
@@ -147,13 +162,18 @@ impl Args {
             run_id: self.rdzv_id,
             join_timeout: self.join_timeout,
             node_timeout: self.node_timeout,
+            last_call: self.last_call,
             rendezvous: self.torchrun.rendezvous(),
         };
         let config = Config {
             env: self.env,
             bind_cpus: self.bind_cpus,
             rules: Rules {
-                restart: if self.restart == "failed" { Restart::Failed } else { Restart::All },
+                restart: match &*self.restart {
+                    "failed" => Restart::Failed,
+                    "rejoin" => Restart::Rejoin,
+                    _ => Restart::All,
+                },
                 max_restarts: self.max_restarts,
                 backoff: self.backoff,
                 no_retry_codes: self.no_retry_codes,
@@ -161,6 +181,10 @@ impl Args {
                 stopped_exit_code: self.stopped_exit_code,
                 progress_timeout: self.progress_timeout,
                 heartbeat_timeout: self.heartbeat_timeout,
+                min_ranks: self.min_ranks,
+                rank_multiple: self.rank_multiple,
+                rejoin_timeout: self.rejoin_timeout,
+                ..Rules::default()
             },
             lines: if self.no_labels { Lines::Bare } else { Lines::Labelled },
             pty: !self.no_pty,

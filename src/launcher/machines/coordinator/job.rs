@@ -4,6 +4,7 @@
 //! While a question to the stores is open everything else waits, so nothing overtakes anything.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use super::stall::Watchdog;
 use super::stores::{StoreCommand, StoreEvent, Told};
@@ -11,18 +12,21 @@ use super::unwatched::Unwatched;
 use crate::launcher::layout::Layout;
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::ending::Ending;
+use crate::launcher::machines::generation::{Generation, Part, Ports};
 use crate::launcher::machines::message::{Note, Order, RankEvent, RankOrder};
 use crate::launcher::machines::policy::{Accusation, Action, Event, Policy};
 use crate::launcher::machines::settings::{Restart, Settings};
+use crate::launcher::machines::timers::Countdown;
 use crate::launcher::report::{CauseKind, JobResult, Report};
-use crate::launcher::status::Snapshot;
-use crate::store::{AFTERSHOCK, JobStatus};
+use crate::store::{AFTERSHOCK, JobStatus, MemberState};
+use crate::units::show_duration;
 
-/// After so many, a line about a rank goes only to that rank's node.
+/// After so many in a generation, a line about a rank goes only to that rank's node.
 const REMARKS_FOR_ALL: u32 = 16;
 
 pub enum Output {
     To(u32, Order),
+    ToEach(Vec<u32>, Order),
     ToAll(Order),
     Store(StoreCommand),
     Finish(Box<Report>),
@@ -30,26 +34,18 @@ pub enum Output {
 
 /// What an answer from the stores is needed for.
 enum Question {
-    StartAll,
-    Restart { rank: u32, restarts: u32 },
+    Begin(Box<Generation>),
+    Restart(u32, RankOrder),
     Ended(Vec<Ending>),
     Status { node: u32 },
     Stall,
+    Absent(Duration),
     Unwatched(Unwatched),
     Finish(Box<Report>),
 }
 
-#[derive(Clone, Copy)]
-struct RankProcess {
-    /// What the store said before this was about an earlier process.
-    ordered_at: Moment,
-    /// While it runs.
-    pid: Option<i32>,
-}
-
 pub struct Job {
     settings: Settings,
-    pub layout: Layout,
     policy: Policy,
     watchdog: Option<Watchdog>,
     unwatched: Option<Unwatched>,
@@ -58,7 +54,12 @@ pub struct Job {
     /// Its ranks' progress may only be held up on the way.
     pub has_overdue_node: bool,
     remarks: u32,
-    processes: Vec<RankProcess>,
+    /// By rank. What the store said before this was about an earlier process or generation.
+    ordered_at: Vec<Moment>,
+    /// For a node that comes late.
+    part_outside: Option<Part>,
+    /// The store watches only ranks that have connected, so after a rejoin this finds the rest.
+    time_to_enter: Option<Countdown>,
     question: Option<Question>,
     /// These go first, since a node's news of an exit can overtake the store's news of the abort.
     from_stores: VecDeque<Event>,
@@ -69,15 +70,16 @@ pub struct Job {
 impl Job {
     pub fn new(settings: Settings, layout: Layout, now: Moment) -> Self {
         Self {
-            policy: Policy::new(settings.rules.clone(), layout.clone()),
+            policy: Policy::new(settings.rules.clone(), layout, now),
             watchdog: settings.rules.progress_timeout.map(|timeout| Watchdog::new(timeout, now)),
             unwatched: Unwatched::new(&settings.rules, now),
             settings,
-            layout,
             warning: None,
             has_overdue_node: false,
             remarks: 0,
-            processes: Vec::new(),
+            ordered_at: Vec::new(),
+            part_outside: None,
+            time_to_enter: None,
             question: None,
             from_stores: VecDeque::new(),
             from_nodes: VecDeque::new(),
@@ -88,7 +90,8 @@ impl Job {
     pub fn next_timer(&self) -> Option<Moment> {
         let look = self.watchdog.as_ref().map(Watchdog::next_look);
         let unwatched = self.unwatched.as_ref().map(|it| it.countdown.next_timer());
-        let timers = [self.policy.next_timer(), look, unwatched];
+        let entry = self.time_to_enter.map(|it| it.next_timer());
+        let timers = [self.policy.next_timer(), look, unwatched, entry];
         timers.into_iter().flatten().min().filter(|_| self.question.is_none())
     }
 
@@ -106,6 +109,8 @@ impl Job {
                 self.policy.advance(now);
             } else if let Some(due) = self.unwatched.take_if(|it| it.countdown.has_expired(now)) {
                 self.ask(StoreCommand::Status, Question::Unwatched(due));
+            } else if let Some(due) = self.time_to_enter.take_if(|it| it.has_expired(now)) {
+                self.ask(StoreCommand::Status, Question::Absent(due.length));
             } else if self.watchdog.as_ref().is_some_and(|it| it.next_look() <= now) {
                 self.ask(StoreCommand::Status, Question::Stall);
             } else {
@@ -116,7 +121,7 @@ impl Job {
 
     fn is_stale(&self, event: &Event) -> bool {
         let Event::Accused { rank, accusation } = event else { return false };
-        self.processes.get(*rank as usize).is_none_or(|process| process.ordered_at > accusation.at)
+        self.ordered_at.get(*rank as usize).is_none_or(|at| *at > accusation.at)
     }
 
     fn ask(&mut self, command: StoreCommand, question: Question) {
@@ -128,32 +133,54 @@ impl Job {
         self.outputs.extend(text.map(|text| Output::To(0, Order::Announce(text))));
     }
 
-    fn order(&mut self, order: RankOrder) {
-        self.outputs.push_back(match order.rank() {
-            Some(rank) => Output::To(self.layout.node_of(rank), Order::Ranks(order)),
-            None => Output::ToAll(Order::Ranks(order)),
+    fn send_about(&mut self, slot: Option<u32>, order: Order) {
+        self.outputs.push_back(match slot {
+            Some(slot) => Output::To(self.policy.layout().node_of(slot), order),
+            None => Output::ToAll(order),
         });
+    }
+
+    fn order(&mut self, order: RankOrder) {
+        self.send_about(order.slot(), Order::Ranks(order))
     }
 
     fn perform(&mut self, action: Action) {
         match action {
-            Action::StartAll { attempt } => {
-                self.ask(StoreCommand::Start { attempt }, Question::StartAll)
+            Action::Begin(next) => {
+                let command = StoreCommand::Start {
+                    generation: next.lineage.generation,
+                    attempt: next.attempt,
+                    world_size: next.slots.len() as u32,
+                    is_rejoin: next.lineage.previous_world_size > 0,
+                };
+                self.ask(command, Question::Begin(next))
             }
-            Action::Ranks(RankOrder::Restart { rank, restarts }) => {
-                self.ask(StoreCommand::Replace { rank }, Question::Restart { rank, restarts })
+            Action::Ranks(order @ RankOrder::Restart { rank: Some(rank), .. }) => {
+                self.ask(StoreCommand::Replace { rank }, Question::Restart(rank, order))
+            }
+            Action::OnNodes(nodes, order) => {
+                self.outputs.push_back(Output::ToEach(nodes, Order::Ranks(order)))
+            }
+            Action::Dismiss { slot, answer } => {
+                self.send_about(Some(slot), Order::Dismiss { slot, answer })
+            }
+            Action::CallForRejoin => {
+                self.outputs.push_back(Output::Store(StoreCommand::CallForRejoin))
+            }
+            Action::Release { node, report } => {
+                self.outputs.push_back(Output::To(node, Order::Finish(report)))
             }
             Action::Ranks(order) => self.order(order),
             Action::Settle { rank, lost } => {
                 self.outputs.push_back(Output::Store(StoreCommand::Settle { rank, lost }))
             }
             Action::Announce(text) => self.outputs.push_back(Output::ToAll(Order::Announce(text))),
-            Action::Remark { rank, text } => {
+            Action::Remark { slot, text } => {
                 self.remarks += 1;
-                self.outputs.push_back(match self.remarks <= REMARKS_FOR_ALL {
-                    true => Output::ToAll(Order::Announce(text)),
-                    false => Output::To(self.layout.node_of(rank), Order::Announce(text)),
-                });
+                self.send_about(
+                    (self.remarks > REMARKS_FOR_ALL).then_some(slot),
+                    Order::Announce(text),
+                );
             }
             Action::Finish(report) => {
                 let is_open =
@@ -172,6 +199,11 @@ impl Job {
                 self.from_nodes.push_front((node, event));
                 self.hear_of_processes();
             }
+            Event::NodeCame(_) => {
+                let part = self.part_outside.clone().map(Box::new);
+                self.outputs.extend(part.map(|part| Output::To(node, Order::Generation(part))));
+                self.policy.handle(event, now)
+            }
             Event::Note(Note::Warned { signal }) => self.warning = Some(signal),
             Event::Note(Note::StatusWanted) => {
                 self.ask(StoreCommand::Status, Question::Status { node })
@@ -185,13 +217,10 @@ impl Job {
         let mut endings = Vec::new();
         while let Some((node, event)) = self.from_nodes.pop_front() {
             match event {
-                Event::Note(Note::Rank(RankEvent::Started { rank, pid })) => {
-                    self.set_pid(rank, Some(pid))
+                Event::Note(Note::Rank(RankEvent::Started { slot, pid })) => {
+                    self.policy.note_pid(slot, pid)
                 }
-                Event::Note(Note::Rank(RankEvent::Ended(ending))) => {
-                    self.set_pid(ending.rank, None);
-                    endings.push(ending);
-                }
+                Event::Note(Note::Rank(RankEvent::Ended(ending))) => endings.push(ending),
                 other => {
                     self.from_nodes.push_front((node, other));
                     break;
@@ -200,13 +229,9 @@ impl Job {
         }
         if !endings.is_empty() {
             let failed = endings.iter().filter(|it| !it.succeeded() && !it.obeyed());
-            let failed = failed.map(|it| it.rank).collect();
+            let failed = failed.filter_map(|it| self.policy.rank_of(it.slot)).collect();
             self.ask(StoreCommand::Examine { failed }, Question::Ended(endings));
         }
-    }
-
-    fn set_pid(&mut self, rank: u32, pid: Option<i32>) {
-        self.processes.get_mut(rank as usize).into_iter().for_each(|process| process.pid = pid);
     }
 
     pub fn hear_stores(&mut self, event: StoreEvent, now: Moment) {
@@ -221,23 +246,28 @@ impl Job {
             (_, StoreEvent::Started(Err(why))) => {
                 self.outputs.push_back(Output::Finish(Box::new(Report::of_launcher(why))))
             }
-            (Question::StartAll, StoreEvent::Started(Ok(attempt))) => {
-                self.processes = vec![self.new_process(now); self.layout.world_size() as usize];
-                self.warning = None;
-                self.order(RankOrder::StartAll(attempt));
+            (Question::Begin(next), StoreEvent::Started(Ok(ports))) => {
+                self.begin(&next, ports, now)
             }
-            (Question::Restart { rank, restarts }, StoreEvent::Replaced) => {
-                self.processes[rank as usize] = self.new_process(now);
-                self.order(RankOrder::Restart { rank, restarts });
+            (Question::Restart(rank, order), StoreEvent::Replaced) => {
+                self.ordered_at[rank as usize] = now;
+                self.watchdog.iter_mut().for_each(|watchdog| watchdog.excuse(now));
+                self.order(order);
             }
             (Question::Ended(endings), StoreEvent::Told(told)) => {
-                endings.into_iter().for_each(|ending| self.pass_on(told.get(&ending.rank), ending))
+                for ending in endings {
+                    self.pass_on(
+                        self.policy.rank_of(ending.slot).and_then(|it| told.get(&it)),
+                        ending,
+                    )
+                }
             }
             (Question::Status { node }, StoreEvent::Status(status)) => {
-                let pids = self.processes.iter().map(|process| process.pid);
-                let (state, run_id) = (self.policy.phase_name(), &self.settings.run_id);
-                let snapshot = Snapshot::of_job(state, run_id, &self.layout, pids, status);
+                let snapshot = self.policy.snapshot().with_store(&self.settings.run_id, status);
                 self.outputs.push_back(Output::To(node, Order::Status(snapshot)));
+            }
+            (Question::Absent(waited), StoreEvent::Status(status)) => {
+                self.accuse_absent(waited, status, now)
             }
             (Question::Stall, StoreEvent::Status(status)) => self.look_for_stall(status, now),
             (Question::Unwatched(unwatched), StoreEvent::Status(status)) => {
@@ -252,15 +282,39 @@ impl Job {
         // News that came after its failure, or long before, explains nothing.
         let had_just_heard = told
             .is_some_and(|it| (it.during.start..it.during.end + AFTERSHOCK).contains(&ending.at));
-        // Where ranks restart singly, a loss is something that the others live through.
-        ending.lost_peer |= had_just_heard && self.settings.rules.restart == Restart::All;
+        // Where ranks restart into the same store, a loss is something that the others live through.
+        ending.lost_peer |= had_just_heard && self.settings.rules.restart != Restart::Failed;
         ending.told_of = told.map(|it| it.of);
         self.from_stores.push_back(Event::Note(Note::Rank(RankEvent::Ended(ending))));
     }
 
-    fn new_process(&mut self, now: Moment) -> RankProcess {
+    fn begin(&mut self, next: &Generation, ports: Ports, now: Moment) {
+        let (mut parts, outside) = next.parts(self.policy.layout(), ports);
+        for node in self.policy.layout().known_nodes() {
+            let part = parts.remove(&node).unwrap_or_else(|| outside.clone());
+            self.outputs.push_back(Output::To(node, Order::Generation(Box::new(part))));
+        }
+        let (rules, is_rejoin) = (&self.settings.rules, next.lineage.previous_world_size > 0);
+        let time = rules.heartbeat_timeout().min(rules.rejoin_timeout);
+        self.time_to_enter = is_rejoin.then(|| Countdown::new(time, now));
+        self.warning = self.warning.filter(|_| is_rejoin);
+        (self.ordered_at, self.part_outside, self.remarks) =
+            (vec![now; next.slots.len()], Some(outside), 0);
         self.watchdog.iter_mut().for_each(|watchdog| watchdog.excuse(now));
-        RankProcess { ordered_at: now, pid: None }
+    }
+
+    fn accuse_absent(&mut self, waited: Duration, status: Option<JobStatus>, now: Moment) {
+        let members = status.into_iter().flat_map(|status| status.members);
+        for rank in members.filter(|it| it.state == MemberState::Absent).map(|it| it.rank) {
+            if self.has_overdue_node {
+                return self.time_to_enter = Some(Countdown::new(waited, now));
+            }
+            let (kind, summary) = (CauseKind::Unresponsive, "stopped responding".to_owned());
+            let message =
+                format!("it did not enter its generation within {}", show_duration(waited));
+            let accusation = Accusation { kind, summary, message, code: None, at: now };
+            self.from_stores.push_back(Event::Accused { rank, accusation });
+        }
     }
 
     fn look_for_stall(&mut self, status: Option<JobStatus>, now: Moment) {

@@ -1,9 +1,10 @@
 //! The nodes that have joined: who may, and which number each gets.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 
 use super::ConnectionId;
-use crate::launcher::layout::{Layout, MOST_RANKS_ON_A_NODE};
+use crate::launcher::layout::{Layout, LayoutNode, MOST_RANKS_ON_A_NODE};
 use crate::launcher::machines::message::Greeting;
 use crate::launcher::machines::peer::Peer;
 use crate::store::limits::MAX_WORLD_SIZE;
@@ -13,6 +14,8 @@ use crate::{Result, bail};
 pub struct Member {
     pub greeting: Greeting,
     pub peer: Peer,
+    /// Once it has its plan.
+    pub slots: Range<u32>,
 }
 
 #[derive(Default)]
@@ -26,15 +29,17 @@ pub struct Members {
     /// The links that have no connection just now.
     pub broken: BTreeSet<ConnectionId>,
     pub ranks: u32,
+    /// Of those that have their plans, and of some that have gone.
+    pub layout: Layout,
 }
 
 impl Members {
-    fn are_all_here(&self) -> bool {
-        self.connected.len() >= self.first.nodes as usize
+    pub fn are_all_here(&self) -> bool {
+        self.connected.len() >= self.first.nodes.1 as usize
     }
 
-    pub fn can_begin(&self) -> bool {
-        self.are_all_here() && self.broken.is_empty()
+    pub fn are_enough_here(&self) -> bool {
+        self.connected.len() >= self.first.nodes.0 as usize
     }
 
     /// A member with no connection that is in the way of this launcher.
@@ -50,6 +55,7 @@ impl Members {
         self.numbered.get(&node).copied()
     }
 
+    /// Whether it is of this job, and has no number that another has.
     pub fn check(&self, new: &Greeting) -> Result<()> {
         let first = &self.first;
         if new.run_id != first.run_id {
@@ -62,14 +68,10 @@ impl Members {
             );
         }
         if new.nodes != first.nodes {
-            bail!(
-                Refused,
-                "{first} expects {} nodes, but {new} expects {}",
-                first.nodes,
-                new.nodes
-            );
+            let [ours, theirs] = [first, new].map(|it| node_range_text(it.nodes));
+            bail!(Refused, "{first} expects {ours} nodes, but {new} expects {theirs}");
         }
-        if new.node.is_some_and(|node| node >= first.nodes)
+        if new.node.is_some_and(|node| node >= first.nodes.1)
             || !(1..=MOST_RANKS_ON_A_NODE).contains(&new.ranks)
         {
             bail!(Invalid, "{new} has a node rank or a number of ranks that is out of range");
@@ -80,10 +82,7 @@ impl Members {
             let earlier = &self.connected[&earlier].greeting;
             bail!(Refused, "node {node} is claimed twice: by {earlier}, and by {new}");
         }
-        if self.are_all_here() {
-            bail!(Refused, "the job has its {} nodes already, and no room for {new}", first.nodes);
-        }
-        if self.ranks + new.ranks > MAX_WORLD_SIZE {
+        if self.ranks + new.ranks > MAX_WORLD_SIZE || self.layout.slot_count() > u32::MAX / 2 {
             bail!(
                 Refused,
                 "with {new} the job would have more than {MAX_WORLD_SIZE} ranks, the limit"
@@ -109,7 +108,7 @@ impl Members {
     }
 
     fn unclaimed(&self) -> impl Iterator<Item = u32> {
-        (0..self.first.nodes).filter(|node| !self.numbered.contains_key(node))
+        (0..self.first.nodes.1).filter(|node| !self.numbered.contains_key(node))
     }
 
     /// Nodes that came without a number will fill the lowest.
@@ -117,32 +116,29 @@ impl Members {
         self.unclaimed().skip(self.connected.len() - self.numbered.len())
     }
 
-    /// Fixes every node's number, once all are here.
-    pub fn number_nodes(&mut self) -> Layout {
+    /// Fixes every node's number, as the job begins.
+    pub fn number_nodes(&mut self) {
         let unclaimed: Vec<_> = self.unclaimed().collect();
-        let unnumbered = self.connected.iter_mut().filter(|(_, it)| it.greeting.node.is_none());
+        let unnumbered = self.connected.iter().filter(|(_, it)| it.greeting.node.is_none());
         let mut unnumbered: Vec<_> = unnumbered.collect();
         unnumbered.sort_by(|(_, a), (_, b)| a.greeting.host.cmp(&b.greeting.host));
-        for (node, (connection, member)) in unclaimed.into_iter().zip(unnumbered) {
-            member.greeting.node = Some(node);
-            self.numbered.insert(node, *connection);
+        self.numbered.extend(unclaimed.into_iter().zip(unnumbered.into_iter().map(|(id, _)| *id)));
+        // A job with a range may begin with gaps in the numbers.
+        for connection in std::mem::take(&mut self.numbered).into_values() {
+            self.place(connection);
         }
-        Layout::new(self.in_order().map(|it| (it.host.clone(), it.ranks)))
     }
 
-    fn in_order(&self) -> impl Iterator<Item = &Greeting> {
-        self.numbered.values().map(|connection| &self.connected[connection].greeting)
+    /// Gives a member the next number and the next slots.
+    pub fn place(&mut self, connection: ConnectionId) -> Option<LayoutNode> {
+        let Member { greeting, slots, .. } = self.connected.get_mut(&connection)?;
+        let node = self.layout.add(greeting.host.clone(), greeting.role.clone(), greeting.ranks);
+        (greeting.node, *slots) = (Some(node.number), node.slots.clone());
+        self.numbered.insert(node.number, connection);
+        Some(node)
     }
+}
 
-    /// For each node, how many ranks have its role: on the nodes before it, and in all.
-    pub fn ranks_in_roles(&self) -> Vec<(u32, u32)> {
-        let mut totals = HashMap::<&str, u32>::new();
-        let mut count = |it| {
-            let Greeting { role, ranks, .. }: &Greeting = it;
-            let total = totals.entry(role).or_default();
-            (std::mem::replace(total, *total + ranks), role)
-        };
-        let counted: Vec<_> = self.in_order().map(&mut count).collect();
-        counted.into_iter().map(|(before, role)| (before, totals[role.as_str()])).collect()
-    }
+pub fn node_range_text((least, most): (u32, u32)) -> String {
+    if least == most { most.to_string() } else { format!("{least} to {most}") }
 }

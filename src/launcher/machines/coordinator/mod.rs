@@ -16,15 +16,15 @@ use super::message::{Greeting, Incoming, Note, Order, Plan, RankEvent, Welcome};
 use super::peer::Peer;
 use super::policy::{self, Event::NodeLost, Loss};
 use super::settings::Settings;
-use super::timers::{JoinWait, Pace, Reminder};
+use super::timers::{Countdown, JoinWait, Pace, Reminder};
 use super::{LOCAL, Moment};
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
-use crate::text::numbered;
+use crate::text::{counted, numbered};
 use crate::units::show_duration;
 use crate::{Error, Kind};
 use job::{Job, Output};
-use members::{Member, Members};
+use members::{Member, Members, node_range_text};
 
 /// A delivery of the report that takes longer than this is explained.
 const SLOW_DELIVERY: Duration = Duration::from_secs(3);
@@ -71,7 +71,8 @@ pub enum Action {
 }
 
 enum Phase {
-    Meeting(JoinWait),
+    /// With the last call, once enough nodes are here.
+    Meeting(JoinWait, Option<Countdown>),
     Running(Box<Job>),
     /// Each node hangs up once it has the report, and gets as long for that as for any message.
     Delivering {
@@ -98,7 +99,7 @@ impl Coordinator {
         let own = Greeting { node: Some(0), ..settings.greeting.clone() };
         let mut coordinator = Self {
             members: Members { first: own.clone(), ..Members::default() },
-            phase: Phase::Meeting(JoinWait::new(settings.join_timeout, now)),
+            phase: Phase::Meeting(JoinWait::new(settings.join_timeout, now), None),
             next_heartbeat: settings.node_timeout.map(|_| now),
             settings,
             hint: String::new(),
@@ -121,7 +122,10 @@ impl Coordinator {
     pub fn next_timer(&self) -> Option<Moment> {
         let timers = match &self.phase {
             _ if self.is_done() => return None,
-            Phase::Meeting(wait) => [Some(wait.next_timer()), None],
+            Phase::Meeting(wait, last_call) => {
+                let last_call = last_call.filter(|it| it.spent() < it.length);
+                [Some(wait.next_timer()), last_call.map(|it| it.next_timer())]
+            }
             Phase::Running(job) => [job.next_timer(), None],
             Phase::Delivering { reminder, until } => [Some(reminder.next_timer()), *until],
         };
@@ -140,7 +144,7 @@ impl Coordinator {
                 self.has_failed_to_accept = true;
                 self.actions.push_back(Action::Announce(why));
             }
-            (Event::Interrupt { signal }, Phase::Meeting(_)) => {
+            (Event::Interrupt { signal }, Phase::Meeting(..)) => {
                 self.finish(Report::of_early_signal(signal), now);
                 return self.handle(Event::Interrupt { signal }, now);
             }
@@ -166,13 +170,20 @@ impl Coordinator {
                 self.lose(link, why);
             }
         }
-        if matches!(self.phase, Phase::Meeting(..)) && self.members.can_begin() {
-            self.begin(now);
+        if let Phase::Meeting(wait, last_call) = &mut self.phase {
+            let begun = last_call.unwrap_or(Countdown::new(self.settings.last_call, now));
+            *last_call = self.members.are_enough_here().then_some(begun);
+            let is_over = last_call
+                .as_mut()
+                .is_some_and(|it| it.has_expired(now) || wait.limit.has_expired(now));
+            if (is_over || self.members.are_all_here()) && self.members.broken.is_empty() {
+                self.begin(now);
+            }
         }
         match &mut self.phase {
-            Phase::Meeting(JoinWait { limit, reminder }) => {
+            Phase::Meeting(JoinWait { limit, reminder }, _) => {
                 if limit.has_expired(now) {
-                    let missing = numbered("node", self.members.missing());
+                    let missing = self.missing();
                     let waited = show_duration(self.settings.join_timeout);
                     let text = format!("{missing} did not join within {waited}{}", self.hint());
                     self.finish(Report::of_launcher(text), now);
@@ -195,17 +206,30 @@ impl Coordinator {
     }
 
     fn pace(&self) -> Option<Pace> {
-        self.settings.node_timeout.map(|timeout| Pace::new(timeout, self.settings.greeting.nodes))
+        self.settings.node_timeout.map(|timeout| Pace::new(timeout, self.settings.greeting.nodes.1))
+    }
+
+    fn missing(&self) -> String {
+        let (here, (least, most)) = (self.members.connected.len(), self.settings.greeting.nodes);
+        match least == most {
+            true => numbered("node", self.members.missing()),
+            false => counted((least as usize).saturating_sub(here), "more node"),
+        }
     }
 
     fn awaited(&self) -> String {
-        let (missing, all) =
-            (numbered("node", self.members.missing()), self.settings.greeting.nodes);
-        format!(
-            "waiting for {missing} of {all} to join at {}{}",
-            self.settings.meeting_point,
-            self.hint()
-        )
+        let (all, point) =
+            (node_range_text(self.settings.greeting.nodes), &self.settings.meeting_point);
+        match self.phase {
+            Phase::Meeting(_, Some(last_call)) if self.settings.rules.has_range() => format!(
+                "the job has {} of {all}, and starts once --last-call of {} is over",
+                counted(self.members.connected.len(), "node"),
+                show_duration(last_call.length)
+            ),
+            _ => {
+                format!("waiting for {} of {all} to join at {point}{}", self.missing(), self.hint())
+            }
+        }
     }
 
     /// It ends once any other node has come.
@@ -223,25 +247,46 @@ impl Coordinator {
             // A launcher that was started again need not wait for the end of the one that it replaces.
             self.members.replaced_by(&greeting).into_iter().for_each(|old| _ = self.close(old));
         }
-        let is_taken = |node: &mut u32| self.members.connection_of(*node).is_some();
-        greeting.node.take_if(|node| greeting.may_be_renumbered && is_taken(node));
+        let (rules, is_meeting) = (&self.settings.rules, matches!(self.phase, Phase::Meeting(..)));
+        let is_taken = |node: u32| self.members.connection_of(node).is_some();
+        greeting.node.take_if(|node| match rules.is_elastic() {
+            true if !is_meeting => true,
+            _ if rules.has_range() => is_taken(*node) || *node >= rules.most_nodes,
+            _ => greeting.may_be_renumbered && is_taken(*node),
+        });
         // Worth retrying: the engine will start a new node 0 too.
         let ending = |how| Err(Kind::Unreachable.error(format!("an earlier job there {how}")));
         let verdict = match self.phase {
             _ if greeting.is_returning => {
                 Err(Kind::Refused.error("this node is not in the job there"))
             }
-            Phase::Meeting(..) => self.members.check(&greeting),
-            Phase::Running(_) => {
-                self.members.check(&greeting).and_then(|()| ending("is ending, having lost a node"))
-            }
             Phase::Delivering { .. } => ending("has ended"),
+            _ => self.members.check(&greeting).and_then(|()| match self.members.are_all_here() {
+                _ if rules.is_elastic() && !is_meeting => Ok(()),
+                true if rules.is_elastic() => {
+                    Err(Kind::Unreachable.error("the job is about to begin"))
+                }
+                true => Err(Kind::Refused.error(format!(
+                    "the job has its {} nodes already, and no room for {greeting}",
+                    rules.most_nodes
+                ))),
+                false if is_meeting => Ok(()),
+                false => ending("is ending, having lost a node"),
+            }),
         };
         if let Err(why) = verdict {
             return self.actions.push_back(Action::Refuse(connection, why));
         }
-        self.members.add(connection, Member { greeting, peer: Peer::new(pace, now) });
+        self.members.add(connection, Member { greeting, peer: Peer::new(pace, now), slots: 0..0 });
         self.actions.push_back(welcome(connection));
+        if let Phase::Running(job) = &mut self.phase
+            && let Some(node) = self.members.place(connection)
+        {
+            let (number, Members { layout, numbered, .. }) = (node.number, &mut self.members);
+            job.from_nodes.push_back((number, policy::Event::NodeCame(node)));
+            layout.retain(|node| numbered.contains_key(&node));
+            self.send_plan(number, true);
+        }
     }
 
     /// Any other node gets nothing that grows with the job.
@@ -250,7 +295,8 @@ impl Coordinator {
     }
 
     fn begin(&mut self, now: Moment) {
-        let layout = self.members.number_nodes();
+        self.members.number_nodes();
+        let layout = self.members.layout.clone();
         let writers: Vec<_> =
             self.members.connected.keys().copied().filter(|it| self.needs_all(*it)).collect();
         if writers.len() > MANY_REPORTS {
@@ -260,13 +306,24 @@ impl Coordinator {
             )));
         }
         self.actions.push_back(Action::Send(writers, Order::Layout(layout.clone())));
-        for (node, ranks_in_role) in (0..).zip(self.members.ranks_in_roles()) {
-            let Settings { run_id, seed, master_addr, .. } = self.settings.clone();
-            let layout = layout.part_for(node);
-            let plan = Plan { layout, node, ranks_in_role, run_id, seed, master_addr };
-            self.send(node, Order::Plan(plan));
-        }
+        layout.known_nodes().for_each(|node| self.send_plan(node, false));
         self.phase = Phase::Running(Box::new(Job::new(self.settings.clone(), layout, now)));
+    }
+
+    fn send_plan(&mut self, node: u32, is_late: bool) {
+        let Settings { run_id, seed, master_addr, rules, .. } = &self.settings;
+        let plan = Plan {
+            layout: self.members.layout.part_for(node),
+            node,
+            is_late,
+            restart: rules.restart,
+            max_restarts: rules.max_restarts,
+            rejoin_timeout: rules.rejoin_timeout,
+            run_id: run_id.clone(),
+            seed: seed.clone(),
+            master_addr: master_addr.clone(),
+        };
+        self.send(node, Order::Plan(Box::new(plan)));
     }
 
     fn receive(&mut self, connection: ConnectionId, incoming: Incoming<Note>, now: Moment) {
@@ -288,9 +345,7 @@ impl Coordinator {
         }
         match (&mut self.phase, member.greeting.node.unwrap_or(0), note) {
             (_, _, Note::Heartbeat) => {}
-            (Phase::Running(job), node, Note::Rank(it))
-                if job.layout.node_of(it.rank()) != node =>
-            {
+            (Phase::Running(_), _, Note::Rank(it)) if !member.slots.contains(&it.slot()) => {
                 self.lose(connection, "it spoke of another node's rank".to_owned())
             }
             (Phase::Running(job), node, Note::GivingUp) => {
@@ -303,10 +358,13 @@ impl Coordinator {
                     .push_back((node, NodeLost(Loss { node, culprit: 0, why, last_heard })));
                 self.close(connection);
             }
+            (Phase::Running(job), node, Note::Draining) => {
+                job.from_nodes.push_back((node, policy::Event::NodeSignalled(node)))
+            }
             (Phase::Running(job), node, note) => {
                 job.from_nodes.push_back((node, policy::Event::Note(note)))
             }
-            (Phase::Meeting(_), _, Note::StatusWanted) => {
+            (Phase::Meeting(..), _, Note::StatusWanted) => {
                 let order = Order::Status(Snapshot::bare(&self.awaited()));
                 self.actions.push_back(Action::Send(vec![connection], order));
             }
@@ -331,7 +389,7 @@ impl Coordinator {
 
     fn explain_outages(&mut self) {
         let mut nodes_by_news = BTreeMap::<_, BTreeSet<_>>::new();
-        for Member { greeting, peer } in self.members.connected.values_mut() {
+        for Member { greeting, peer, .. } in self.members.connected.values_mut() {
             if let Some((news, node)) = peer.news_of_outage().zip(greeting.node) {
                 nodes_by_news.entry(news).or_default().insert(node);
             }
@@ -346,7 +404,7 @@ impl Coordinator {
     }
 
     fn lose(&mut self, connection: ConnectionId, why: String) {
-        let Some(Member { greeting, peer }) = self.close(connection) else { return };
+        let Some(Member { greeting, peer, .. }) = self.close(connection) else { return };
         if let (Phase::Running(job), Some(node)) = (&mut self.phase, greeting.node) {
             // A node that is still there was suspended with us.
             let mut others = self.members.connected.values().filter(|it| it.peer.pace.is_some());
@@ -362,6 +420,10 @@ impl Coordinator {
             job.advance(now);
             match job.outputs.pop_front() {
                 Some(Output::To(node, order)) => self.send(node, order),
+                Some(Output::ToEach(nodes, order)) => {
+                    let links = nodes.into_iter().filter_map(|it| self.members.connection_of(it));
+                    self.actions.push_back(Action::Send(links.collect(), order))
+                }
                 Some(Output::ToAll(order)) => self.send_to_all(order),
                 Some(Output::Store(command)) => self.actions.push_back(Action::Store(command)),
                 Some(Output::Finish(report)) => self.finish(*report, now),

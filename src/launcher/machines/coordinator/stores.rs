@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::launcher::machines::Moment;
-use crate::launcher::machines::message::Attempt;
+use crate::launcher::machines::generation::Ports;
 use crate::launcher::machines::policy::Accusation;
 use crate::store::JobStatus;
 
 /// These are carried out in order.
 #[derive(Debug)]
 pub enum StoreCommand {
-    /// Replace the stores with empty ones. The answer is `Started`.
-    Start { attempt: u32 },
+    /// Replace the job's store with an empty one, and PyTorch's too unless this is a rejoin. The
+    /// answer is `Started`.
+    Start { generation: u64, attempt: u32, world_size: u32, is_rejoin: bool },
+    /// Have the ranks rejoin after their next commit. There is no answer.
+    CallForRejoin,
     /// Forget the rank's last process. The answer is `Replaced`.
     Replace { rank: u32 },
     /// A rank has gone: in good order, or else why not. There is no answer.
@@ -32,7 +35,7 @@ pub struct Told {
 
 #[derive(Debug)]
 pub enum StoreEvent {
-    Started(Result<Attempt, String>),
+    Started(Result<Ports, String>),
     Replaced,
     /// By rank, of those that failed.
     Told(BTreeMap<u32, Told>),

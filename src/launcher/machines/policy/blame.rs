@@ -13,20 +13,41 @@ use crate::text::printable;
 const HUNG: i32 = 124;
 const SHORT_MESSAGE_BYTES: usize = 512;
 
+/// The latest in a slot.
 #[derive(Clone, Default)]
-pub struct Slot {
-    pub running: bool,
+pub struct Process {
+    pub slot: u32,
     pub restarts: u32,
+    pub pid: Option<i32>,
+    pub is_running: bool,
+    pub has_been_member: bool,
     pub ending: Option<Box<Ending>>,
     pub accusation: Option<Box<Accusation>>,
-    /// Its failure was answered with a restart.
+    /// Its failure was answered with a restart under the same rank.
     pub forgiven: bool,
 }
 
-impl Slot {
-    pub fn started(restarts: u32) -> Self {
-        Self { running: true, restarts, ..Self::default() }
+impl Process {
+    pub fn started(slot: u32, restarts: u32) -> Self {
+        Self { slot, restarts, is_running: true, ..Self::default() }
     }
+
+    pub fn has_aborted(&self) -> bool {
+        self.accusation.as_ref().is_some_and(|it| it.kind == CauseKind::Aborted)
+    }
+
+    pub fn still_holds_its_devices(&self) -> bool {
+        self.ending.as_ref().is_some_and(|ending| ending.unkillable)
+    }
+
+    pub fn can_be_restarted(&self) -> bool {
+        self.ending.as_ref().is_some_and(|ending| !ending.unkillable && !ending.never_started())
+    }
+}
+
+/// A newcomer has no rank yet.
+pub fn title(rank: Option<u32>) -> String {
+    rank.map_or("a new rank".to_owned(), |rank| format!("rank {rank}"))
 }
 
 pub struct LostNode {
@@ -35,12 +56,13 @@ pub struct LostNode {
     pub first_orphan: Option<u32>,
 }
 
-/// Everything that is known about the current attempt.
+/// Everything that is known about the present generation.
 #[derive(Default)]
 pub struct Evidence {
     pub layout: Layout,
-    /// By rank. A node that is cut off has only its own.
-    pub slots: BTreeMap<u32, Slot>,
+    pub world_size: u32,
+    /// By rank. A node that is cut off has only those that it knows of.
+    pub members: BTreeMap<u32, Process>,
     pub lost_nodes: Vec<LostNode>,
     pub interrupted: Option<i32>,
 }
@@ -56,14 +78,17 @@ struct Suspicion {
 }
 
 impl Evidence {
-    pub fn running_slot(&mut self, rank: u32) -> Option<&mut Slot> {
-        self.slots.get_mut(&rank).filter(|slot| slot.running)
+    /// How the cause's process ended, if its node is still there to be asked for a stack.
+    pub fn reachable_ending(&self, cause: &Cause) -> Option<&Ending> {
+        let is_reachable = self.lost_nodes.iter().all(|lost| Some(lost.loss.node) != cause.node);
+        let ending = self.members.get(&cause.rank?)?.ending.as_deref();
+        ending.filter(|ending| is_reachable && cause.pid == Some(ending.pid))
     }
 
     /// `None` for a rank that did nothing wrong.
-    fn suspicion(&self, slot: &Slot) -> Option<Suspicion> {
-        let ending = slot.ending.as_ref();
-        let accused = slot.accusation.as_ref();
+    fn suspicion(&self, process: &Process) -> Option<Suspicion> {
+        let ending = process.ending.as_ref();
+        let accused = process.accusation.as_ref();
         // A rank that fails while it checkpoints for an interrupted job is still worth a report.
         let failure = ending.filter(|ending| {
             let excused = ending.stopped_with.is_some() && self.interrupted.is_none();
@@ -72,7 +97,7 @@ impl Evidence {
         let stuck = accused.is_some_and(|accusation| accusation.kind != CauseKind::Aborted);
         Some(Suspicion {
             at: accused.map(|accusation| accusation.at).or(failure.map(|ending| ending.at))?,
-            forgiven: slot.forgiven,
+            forgiven: process.forgiven,
             after_our_signal: !stuck && failure.is_some_and(|ending| ending.stopped_with.is_some()),
             lost_peer: !stuck && ending.is_some_and(|ending| ending.lost_peer),
             timed_by_itself: stuck || !ending.is_some_and(|ending| ending.killed_from_outside),
@@ -86,14 +111,14 @@ impl Evidence {
 
     pub fn cause(&self) -> Option<Cause> {
         let suspects =
-            self.slots.iter().filter_map(|(rank, slot)| Some((self.suspicion(slot)?, *rank)));
+            self.members.iter().filter_map(|(rank, it)| Some((self.suspicion(it)?, *rank)));
         let suspect =
             suspects.filter(|(suspicion, _)| !self.is_fallout_of_interruption(suspicion)).min();
         let lost = self.lost_nodes.iter().filter(|lost| lost.first_orphan.is_some());
         let lost = lost.min_by_key(|lost| lost.loss.last_heard);
         match (suspect, lost) {
             (Some((suspicion, rank)), Some(lost)) if self.failed_before(&suspicion, rank, lost) => {
-                Some(self.cause_of_rank(rank))
+                Some(self.cause_of(&self.members[&rank], Some(rank)))
             }
             (_, Some(lost)) => Some(Cause {
                 kind: CauseKind::NodeLost,
@@ -103,37 +128,38 @@ impl Evidence {
                 summary: lost.loss.summary(&self.layout),
                 ..Cause::default()
             }),
-            (suspect, None) => suspect.map(|(_, rank)| self.cause_of_rank(rank)),
+            (suspect, None) => {
+                suspect.map(|(_, rank)| self.cause_of(&self.members[&rank], Some(rank)))
+            }
         }
     }
 
     fn failed_before(&self, suspicion: &Suspicion, rank: u32, lost: &LostNode) -> bool {
-        let killed_with_its_node =
-            !suspicion.timed_by_itself && self.layout.node_of(rank) == lost.loss.culprit;
+        let killed_with_its_node = !suspicion.timed_by_itself
+            && self.layout.node_of(self.members[&rank].slot) == lost.loss.culprit;
         suspicion.at < lost.loss.last_heard
             && !(suspicion.lost_peer || suspicion.forgiven || killed_with_its_node)
     }
 
-    pub fn cause_of_rank(&self, rank: u32) -> Cause {
-        let slot = &self.slots[&rank];
-        let ending = slot.ending.clone().unwrap_or_default();
-        let node = self.layout.node_of(rank);
+    pub fn cause_of(&self, process: &Process, rank: Option<u32>) -> Cause {
+        let ending = process.ending.clone().unwrap_or_default();
+        let node = self.layout.node_of(process.slot);
         let host = self.layout.host(node).to_owned();
         let pid = (!ending.never_started()).then_some(ending.pid);
         let who = match pid {
-            Some(pid) => format!("rank {rank} (host {host}, pid {pid})"),
-            None => format!("rank {rank} (host {host})"),
+            Some(pid) => format!("{} (host {host}, pid {pid})", title(rank)),
+            None => format!("{} (host {host})", title(rank)),
         };
-        let (kind, what, message) = match &slot.accusation {
+        let (kind, what, message) = match &process.accusation {
             Some(accusation) => (accusation.kind, &accusation.summary, &accusation.message),
             None if pid.is_none() => (CauseKind::NotStarted, &ending.summary, &ending.message),
             None if ending.code.is_some() => (CauseKind::Exit, &ending.summary, &ending.message),
             None => (CauseKind::Signal, &ending.summary, &ending.message),
         };
-        let asked_for = slot.accusation.as_ref().and_then(|accusation| accusation.code);
+        let asked_for = process.accusation.as_ref().and_then(|accusation| accusation.code);
         Cause {
             kind,
-            rank: Some(rank),
+            rank,
             node: Some(node),
             host,
             pid,
@@ -147,9 +173,8 @@ impl Evidence {
         }
     }
 
-    pub fn report(&self) -> Report {
-        let cause = self.cause();
-        let ranks = self.layout.known_ranks().map(|rank| self.rank_report(rank, cause.as_ref()));
+    pub fn report(&self, cause: Option<Cause>) -> Report {
+        let ranks = self.members.keys().map(|rank| self.rank_report(*rank, cause.as_ref()));
         let ranks: Vec<_> = ranks.collect();
         let interrupted_by = self.interrupted;
         let (result, exit_code) = match (&cause, interrupted_by) {
@@ -161,14 +186,14 @@ impl Evidence {
             (None, Some(signal)) => (JobResult::Interrupted, 128 + signal),
         };
         let report = Report { interrupted_by, ranks, ..Report::new(result, exit_code, cause) };
-        report.with_consequences(self.layout.world_size())
+        report.with_consequences(self.world_size)
     }
 
     fn rank_report(&self, rank: u32, cause: Option<&Cause>) -> RankReport {
-        let slot = self.slots.get(&rank);
+        let process = &self.members[&rank];
         let is_cause = cause
             .is_some_and(|cause| cause.rank == Some(rank) && cause.kind != CauseKind::NodeLost);
-        let ending = slot.and_then(|slot| slot.ending.as_ref());
+        let ending = process.ending.as_ref();
         let outcome = match ending {
             _ if is_cause => Outcome::Cause,
             None => Outcome::Unknown,
@@ -182,14 +207,14 @@ impl Evidence {
             Some(ending) if ending.stopped_with.is_some() => Outcome::Stopped,
             Some(_) => Outcome::FailedLater,
         };
-        let node = self.layout.node_of(rank);
+        let node = self.layout.node_of(process.slot);
         RankReport {
             rank,
             node,
             host: self.layout.host(node).to_owned(),
             pid: ending.filter(|ending| !ending.never_started()).map(|ending| ending.pid),
             outcome,
-            restarts: slot.map_or(0, |slot| slot.restarts),
+            restarts: process.restarts,
             code: ending.and_then(|ending| ending.code),
             signal: ending.and_then(|ending| ending.signal),
             message: ending
@@ -221,8 +246,8 @@ pub fn loss_text(ending: &Ending, accusation: Option<&Accusation>) -> String {
 }
 
 /// The exit code decides, but the message of a rank that forgot to return one must not vanish.
-pub fn unheeded_failure(ending: &Ending) -> Option<String> {
-    let Ending { rank, pid, message, .. } = Some(ending).filter(|it| !it.message.is_empty())?;
+pub fn unheeded_failure(rank: u32, ending: &Ending) -> Option<String> {
+    let Ending { pid, message, .. } = Some(ending).filter(|it| !it.message.is_empty())?;
     let message = printable(cut(message, SHORT_MESSAGE_BYTES));
     Some(format!(
         "rank {rank} (pid {pid}) exited with code 0, which counts as success, but it had reported \

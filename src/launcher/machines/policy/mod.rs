@@ -1,31 +1,42 @@
 //! Decides, for the whole job, when ranks start, stop and restart. It is fed events and the time,
-//! and does no I/O.
+//! and does no I/O. This file has the life of an attempt; `nodes.rs` and `rejoin.rs` change its size.
 
 mod blame;
+mod budget;
+mod nodes;
+mod overview;
+mod rejoin;
+mod sizes;
+mod stacks;
+mod start;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::time::Duration;
 
 use super::Moment;
 use super::ending::Ending;
+use super::generation::Generation;
 use super::message::{Note, RankEvent, RankOrder};
 use super::settings::{Restart, Rules};
-use crate::launcher::layout::Layout;
-use crate::launcher::report::{Cause, CauseKind, Report};
+use super::timers::JoinWait;
+use crate::job::agent::Answer;
+use crate::launcher::layout::{Layout, LayoutNode};
+use crate::launcher::report::{Cause, CauseKind, GenerationReport, Report};
 use crate::text::numbered;
-use crate::units::show_duration;
-use blame::{Evidence, LostNode, Slot};
+use blame::LostNode;
+pub use blame::{Evidence, Process, title};
+use budget::Budget;
+use nodes::Nodes;
+use rejoin::{Change, Outsiders};
+use stacks::Stacks;
 
-const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
-/// After this long without a failure, the back-off starts again from nothing.
-const STABLE_AFTER: Duration = Duration::from_secs(600);
 /// A stop that takes longer than this is explained.
 const SLOW_STOP: Duration = Duration::from_secs(3);
 /// The report does not wait longer than this for stacks.
 const STACK_PATIENCE: Duration = Duration::from_secs(30);
-const RETRIED_KEPT: usize = 32;
 
 /// Trouble with a rank whose process is still there.
 #[derive(Clone, Debug, PartialEq)]
@@ -60,26 +71,45 @@ impl Loss {
 #[derive(Debug)]
 pub enum Event {
     Note(Note),
-    Accused { rank: u32, accusation: Accusation },
+    Accused {
+        rank: u32,
+        accusation: Accusation,
+    },
+    NodeCame(LayoutNode),
+    /// Its launcher has had SIGTERM, in a job with a range.
+    NodeSignalled(u32),
     NodeLost(Loss),
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    StartAll {
-        attempt: u32,
-    },
+    /// Start its stores, and tell each node its part.
+    Begin(Box<Generation>),
+    /// For the node that has the slot, or else for all.
     Ranks(RankOrder),
+    OnNodes(Vec<u32>, RankOrder),
+    /// The last answer to a process that waits for a generation.
+    Dismiss {
+        slot: u32,
+        answer: Answer,
+    },
     /// Tell the store that a rank has gone: in good order, or else why not.
     Settle {
         rank: u32,
         lost: Option<String>,
     },
+    /// Tell it to have the ranks rejoin after their next commit.
+    CallForRejoin,
     Announce(String),
     /// A line that every rank might give cause for.
     Remark {
-        rank: u32,
+        slot: u32,
         text: String,
+    },
+    /// A drained node's end.
+    Release {
+        node: u32,
+        report: Box<Report>,
     },
     Finish(Box<Report>),
 }
@@ -93,25 +123,52 @@ enum Phase {
     /// These two last until the time given, at the latest.
     BackingOff(Moment),
     AwaitingStacks(Moment),
+    /// No rank runs, since the nodes are too few.
+    AwaitingNodes(JoinWait),
     Finished,
+}
+
+/// A single process that waits out its back-off.
+struct Due {
+    at: Moment,
+    slot: u32,
+    restarts: u32,
+    /// `None` for a newcomer.
+    rank: Option<u32>,
 }
 
 #[derive(Default)]
 pub struct Policy {
     rules: Rules,
     phase: Phase,
+    nodes: Nodes,
+    /// About the present generation's members.
     evidence: Evidence,
-    running: u32,
-    /// Single ranks that wait out their back-off.
-    due: Vec<(Moment, u32)>,
-    attempt: u32,
-    restarts: u32,
-    /// Restarts since the job was last stable, and the time of the latest.
-    streak: (u32, Moment),
-    retried: VecDeque<Cause>,
-    /// Ranks and pids whose stacks are still to be asked for, and those asked for.
-    unasked: Vec<(u32, i32)>,
-    awaited: Vec<(u32, i32)>,
+    /// By slot, the members that run.
+    ranks: BTreeMap<u32, u32>,
+    outsiders: Outsiders,
+    due: Vec<Due>,
+    budget: Budget,
+    stacks: Stacks,
+
+    attempts_begun: u32,
+    generations_begun: u64,
+    history: VecDeque<GenerationReport>,
+    /// Since when the job has not been training.
+    disturbed_since: Option<Moment>,
+    change: Option<Change>,
+    has_called_for_rejoin: bool,
+    /// The highest step that was brought to this attempt's last rejoin.
+    rejoined_at_step: Option<Option<u64>>,
+    /// Why all ranks are to be restarted: at no cost, or after this failure.
+    resizing: Option<String>,
+    retried: Option<Cause>,
+
+    /// A member has exited with 0, so the job keeps its size.
+    is_ending: bool,
+    /// What ends the job, if it is not a member's failure: an outsider's, or the launcher's reason.
+    last_cause: Option<Cause>,
+    last_word: Option<String>,
     /// Once the last rank has ended.
     report: Option<Report>,
     /// Every node may get the same signal, and say so.
@@ -120,23 +177,34 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn new(rules: Rules, layout: Layout) -> Self {
-        let evidence = Evidence { layout, ..Evidence::default() };
-        let mut policy = Self { rules, evidence, ..Self::default() };
-        policy.start_all();
+    pub fn new(rules: Rules, layout: Layout, now: Moment) -> Self {
+        let nodes = Nodes { active: layout.known_nodes().collect(), ..Nodes::default() };
+        let (budget, evidence) = (Budget::new(&rules), Evidence { layout, ..Evidence::default() });
+        let mut policy = Self { rules, nodes, evidence, budget, ..Self::default() };
+        policy.start_all(now);
         policy
     }
 
-    /// For a node that is cut off from the rest. It stops its own ranks, which count as running
-    /// until it is told otherwise.
-    pub fn alone(layout: Layout, node: u32, loss: Loss, now: Moment) -> Self {
-        let (own, first_orphan) = (layout.ranks(node), Some(layout.ranks(loss.culprit).start));
-        let (running, slots) =
-            (own.len() as u32, own.map(|rank| (rank, Slot::started(0))).collect());
-        let lost_nodes = vec![LostNode { loss, first_orphan }];
-        let evidence = Evidence { layout, slots, lost_nodes, interrupted: None };
-        let mut policy = Self { evidence, running, ..Self::default() };
-        policy.stop(libc::SIGTERM, None, now);
+    /// For a node that is cut off from the rest. It stops the processes in its `own` slots with this
+    /// signal. They count as running until it is told otherwise.
+    pub fn alone(
+        mut evidence: Evidence,
+        own: Range<u32>,
+        loss: Loss,
+        signal: i32,
+        now: Moment,
+    ) -> Self {
+        let of_culprit = evidence.layout.slots(loss.culprit);
+        let first = evidence.members.iter().find(|(_, it)| of_culprit.contains(&it.slot));
+        let first_orphan = Some(first.map_or(0, |(rank, _)| *rank));
+        evidence.lost_nodes.push(LostNode { loss, first_orphan });
+        let mut policy = Self { evidence, ..Self::default() };
+        for (rank, process) in &mut policy.evidence.members {
+            process.is_running = own.contains(&process.slot);
+            policy.ranks.extend(process.is_running.then_some((process.slot, *rank)));
+        }
+        policy.outsiders.leaving = own.filter(|slot| !policy.ranks.contains_key(slot)).collect();
+        policy.stop(signal, None, now);
         policy
     }
 
@@ -146,27 +214,17 @@ impl Policy {
 
     /// When `advance` next has something to do.
     pub fn next_timer(&self) -> Option<Moment> {
-        match self.phase {
-            Phase::Running => self.due.iter().map(|(at, _)| *at).min(),
+        let own = match self.phase {
+            Phase::Running => {
+                self.due.iter().map(|due| due.at).chain(self.next_rejoin_timer()).min()
+            }
             Phase::Stopping(explain_at) => explain_at,
-            Phase::BackingOff(until) | Phase::AwaitingStacks(until) => Some(until),
-            Phase::Finished => None,
-        }
-    }
-
-    pub fn phase_name(&self) -> &'static str {
-        match self.phase {
-            Phase::Running => "running",
-            Phase::Stopping(_) | Phase::AwaitingStacks(_) | Phase::Finished => "stopping",
-            Phase::BackingOff(_) => "restarting",
-        }
-    }
-
-    /// Whether the ranks are expected to make progress.
-    pub fn is_undisturbed(&self) -> bool {
-        self.phase == Phase::Running
-            && self.due.is_empty()
-            && self.evidence.slots.values().all(|slot| slot.accusation.is_none())
+            Phase::BackingOff(until) => Some(until),
+            Phase::AwaitingNodes(wait) => Some(wait.next_timer()),
+            Phase::AwaitingStacks(until) => return Some(until),
+            Phase::Finished => return None,
+        };
+        own.into_iter().chain(self.nodes.next_timer()).min()
     }
 
     pub fn handle(&mut self, event: Event, now: Moment) {
@@ -174,236 +232,218 @@ impl Policy {
             return;
         }
         match event {
-            Event::Note(Note::Rank(RankEvent::Ended(ending))) => self.rank_ended(ending, now),
-            Event::Accused { rank, accusation } => self.rank_accused(rank, accusation, now),
-            Event::NodeLost(loss) => self.node_lost(loss, now),
-            Event::Note(Note::Interrupted { signal }) if self.signals.contains(&signal) => {
-                self.stop_awaiting_stacks(now)
-            }
-            Event::Note(Note::Interrupted { signal }) => {
-                self.signals.push(signal);
-                self.evidence.interrupted.get_or_insert(signal);
-                let endings =
-                    self.evidence.slots.values_mut().filter_map(|slot| slot.ending.as_mut());
-                endings.for_each(|ending| ending.credit_to_interruption(signal, now));
-                self.stop(signal, None, now);
-                self.stop_awaiting_stacks(now);
-            }
-            Event::Note(Note::Rank(RankEvent::Stack { rank, pid, stack })) => {
-                self.add_stack(rank, pid, stack)
-            }
+            Event::Note(Note::Rank(event)) => self.hear_of_rank(event, now),
+            Event::Note(Note::Interrupted { signal }) => self.interrupt(signal, now),
             Event::Note(_) => {}
+            Event::Accused { rank, accusation } => self.rank_accused(rank, accusation, now),
+            Event::NodeCame(node) => self.node_came(node, now),
+            Event::NodeSignalled(node) => self.node_signalled(node, now),
+            Event::NodeLost(loss) => self.node_lost(loss, now),
         }
         self.advance(now);
     }
 
-    fn stop_awaiting_stacks(&mut self, now: Moment) {
+    fn hear_of_rank(&mut self, event: RankEvent, now: Moment) {
+        match event {
+            RankEvent::Started { slot, pid } => self.note_pid(slot, pid),
+            RankEvent::Waiting { slot, step } => self.rank_waits(slot, step, now),
+            RankEvent::Ended(ending) => match self.ranks.get(&ending.slot) {
+                Some(&rank) => self.member_ended(rank, ending, now),
+                None => self.outsider_ended(ending, now),
+            },
+            RankEvent::Stack { slot, pid, stack } => {
+                let process = (self.layout().node_of(slot), slot, pid);
+                let last = self.report.as_mut().and_then(|report| report.cause.as_mut());
+                self.actions.extend(self.stacks.add(process, stack, last).map(Action::Announce));
+            }
+        }
+    }
+
+    pub fn note_pid(&mut self, slot: u32, pid: i32) {
+        let member = self.ranks.get(&slot).and_then(|rank| self.evidence.members.get_mut(rank));
+        let Outsiders { starting, waiting, .. } = &mut self.outsiders;
+        let process = member.or(starting.get_mut(&slot)).or(waiting.get_mut(&slot));
+        process.into_iter().for_each(|process| process.pid = Some(pid));
+    }
+
+    fn interrupt(&mut self, signal: i32, now: Moment) {
+        if !self.signals.contains(&signal) {
+            self.signals.push(signal);
+            self.evidence.interrupted.get_or_insert(signal);
+            self.nodes.signalled.clear();
+            let endings = self.evidence.members.values_mut().filter_map(|it| it.ending.as_mut());
+            endings.for_each(|ending| ending.credit_to_interruption(signal, now));
+            self.stop(signal, None, now);
+        }
         if matches!(self.phase, Phase::AwaitingStacks(_)) {
             self.phase = Phase::AwaitingStacks(now);
         }
     }
 
     pub fn advance(&mut self, now: Moment) {
+        if !matches!(self.phase, Phase::AwaitingStacks(_) | Phase::Finished) {
+            self.advance_drains(now);
+        }
+        if matches!(self.phase, Phase::Running | Phase::Stopping(_)) {
+            self.start_due(now);
+            self.advance_rejoin(now);
+        }
+        let running = self.ranks.len() + self.outsiders.count();
         match self.phase {
-            Phase::Running => {
-                for (_, rank) in self.due.extract_if(.., |(at, _)| *at <= now) {
-                    let restarts = self.evidence.slots[&rank].restarts + 1;
-                    self.evidence.slots.insert(rank, Slot::started(restarts));
-                    self.running += 1;
-                    self.actions.push_back(Action::Ranks(RankOrder::Restart { rank, restarts }));
-                }
-                if self.running == 0 && self.due.is_empty() {
-                    self.conclude(now);
-                }
+            Phase::Running if running == 0 && self.due.is_empty() => self.conclude(now),
+            // A drain may explain why the ranks have ended.
+            Phase::Stopping(_) if running == 0 && self.nodes.signalled.is_empty() => {
+                self.restart_all_or_finish(now)
             }
-            Phase::Stopping(_) if self.running == 0 => self.restart_all_or_finish(now),
             Phase::Stopping(Some(at)) if at <= now => self.explain_slow_stop(),
-            Phase::BackingOff(until) if until <= now => {
-                self.attempt += 1;
-                self.start_all();
-            }
+            Phase::BackingOff(until) if until <= now => self.start_all(now),
+            Phase::AwaitingNodes(_) => self.start_all(now),
             _ => {}
         }
         // Only now, so that no restart waits behind a stack.
-        let fetch = |&(rank, pid): &_| Action::Ranks(RankOrder::FetchStack { rank, pid });
-        self.actions.extend(self.unasked.iter().map(fetch));
-        self.awaited.append(&mut self.unasked);
-        if matches!(self.phase, Phase::AwaitingStacks(until) if self.awaited.is_empty() || until <= now)
+        self.actions.extend(self.stacks.ask());
+        if matches!(self.phase, Phase::AwaitingStacks(until) if self.stacks.are_all_here() || until <= now)
         {
             self.finish();
         }
     }
 
-    fn start_all(&mut self) {
-        self.phase = Phase::Running;
-        self.running = self.evidence.layout.world_size();
-        self.evidence.slots = (0..self.running).map(|rank| (rank, Slot::started(0))).collect();
-        self.actions.push_back(Action::StartAll { attempt: self.attempt });
+    fn running_in(&self, slots: Range<u32>) -> usize {
+        slots.filter(|slot| self.ranks.contains_key(slot) || self.outsiders.has(*slot)).count()
     }
 
-    fn rank_ended(&mut self, mut ending: Ending, now: Moment) {
-        if let Some(signal) = self.evidence.interrupted {
-            ending.credit_to_interruption(signal, now);
+    /// The slot's process is no longer waited for.
+    fn forget(&mut self, slot: u32) {
+        self.outsiders.remove(slot);
+        let Some(rank) = self.ranks.remove(&slot) else { return };
+        self.evidence.members.entry(rank).and_modify(|process| process.is_running = false);
+        self.change.iter_mut().for_each(|change| _ = change.brought.remove(&rank));
+    }
+
+    fn member_ended(&mut self, rank: u32, mut ending: Ending, now: Moment) {
+        let (slot, is_running) = (ending.slot, self.phase == Phase::Running);
+        let node = self.layout().node_of(slot);
+        let is_drained =
+            self.nodes.is_leaving(node) && !self.is_ending && self.evidence.interrupted.is_none();
+        match self.evidence.interrupted {
+            Some(signal) => ending.credit_to_interruption(signal, now),
+            // The signal that drains a node may reach its ranks too.
+            None if is_drained => ending.stopped_with = Some(libc::SIGTERM),
+            None => {}
         }
-        let rank = ending.rank;
-        let Some(slot) = self.evidence.running_slot(rank) else { return };
-        let failed = !ending.succeeded() || slot.accusation.is_some();
         let spared = ending.told_of.filter(|_| ending.lost_peer);
-        let lost = failed.then(|| blame::loss_text(&ending, slot.accusation.as_deref()));
-        if ending.unkillable {
-            let text = format!("rank {rank} (pid {}) {}", ending.pid, ending.summary);
-            self.actions.push_back(Action::Remark { rank, text });
-        }
-        if !failed && self.phase == Phase::Running {
-            self.actions
-                .extend(blame::unheeded_failure(&ending).map(|text| Action::Remark { rank, text }));
-        }
-        slot.running = false;
-        slot.ending = Some(Box::new(ending));
-        self.running -= 1;
-        let mut retry = None;
-        if failed && self.phase == Phase::Running {
-            let cause = self.evidence.cause_of_rank(rank);
-            if self.rules.restart == Restart::Failed && self.may_retry(&cause) {
-                retry = Some(cause);
-            } else {
-                // The signal goes first, so that the others do not all complain about the loss.
-                self.stop(libc::SIGTERM, spared, now);
+        self.forget(slot);
+        let process = self.evidence.members.entry(rank).or_default();
+        let has_failed = !ending.succeeded() || process.accusation.is_some() || is_drained;
+        let lost = has_failed.then(|| blame::loss_text(&ending, process.accusation.as_deref()));
+        let remark = match ending.unkillable {
+            true => Some(format!("rank {rank} (pid {}) {}", ending.pid, ending.summary)),
+            false => blame::unheeded_failure(rank, &ending).filter(|_| !has_failed && is_running),
+        };
+        self.actions.extend(remark.map(|text| Action::Remark { slot, text }));
+        process.ending = Some(Box::new(ending));
+        let settle = Action::Settle { rank, lost };
+
+        if is_drained {
+            self.lose_drained_rank(node, now);
+        } else if is_running && !has_failed {
+            self.is_ending = true;
+            self.due.retain(|due| due.rank.is_some());
+        } else if is_running {
+            let cause = self.evidence.cause_of(&self.evidence.members[&rank], Some(rank));
+            if self.goes_on_after_losses() && !self.is_fatal(&cause) {
+                self.actions.push_back(settle);
+                return self.replace_member(rank, now);
+            } else if self.rules.restart == Restart::Failed && self.may_retry(&cause) {
+                self.actions.push_back(settle);
+                return self.restart_member(rank, cause, now);
             }
+            // The signal goes first, so that the others do not all complain about the loss.
+            self.stop(libc::SIGTERM, spared, now);
         }
-        self.actions.push_back(Action::Settle { rank, lost });
-        if let Some(cause) = retry {
-            let at = self.spend_restart(cause, &format!("rank {rank}"), now);
-            self.evidence.slots.entry(rank).or_default().forgiven = true;
-            self.due.push((at, rank));
-        }
+        self.actions.push_back(settle);
     }
 
     fn rank_accused(&mut self, rank: u32, accusation: Accusation, now: Moment) {
         let aborted = accusation.kind == CauseKind::Aborted;
-        let running = self.phase == Phase::Running;
-        let Some(slot) = self.evidence.running_slot(rank) else { return };
-        if slot.accusation.is_some() || !(running || aborted) {
+        let Some(process) = self.evidence.members.get_mut(&rank).filter(|it| it.is_running) else {
+            return;
+        };
+        if process.accusation.is_some() || !(self.phase == Phase::Running || aborted) {
             return;
         }
-        slot.accusation = Some(Box::new(accusation));
+        let silence = match accusation.kind {
+            CauseKind::Unresponsive => Some(self.rules.heartbeat_timeout()),
+            CauseKind::Stalled => self.rules.progress_timeout,
+            _ => None,
+        };
+        self.disturbed_since.get_or_insert(now.saturating_sub(silence.unwrap_or_default()));
+        process.accusation = Some(Box::new(accusation));
+        self.change.iter_mut().for_each(|change| _ = change.brought.remove(&rank));
         if !aborted {
-            self.actions.push_back(Action::Ranks(RankOrder::KillWithStack { rank }));
+            self.actions.push_back(Action::Ranks(RankOrder::KillWithStack { slot: process.slot }));
         }
-        let alone =
-            self.rules.restart == Restart::Failed && self.restarts < self.rules.max_restarts;
-        if aborted || !alone {
+        let alone = self.rules.restart == Restart::Failed && !self.budget.is_spent();
+        if aborted || !(alone || self.goes_on_after_losses()) {
             self.stop(libc::SIGTERM, Some(rank), now);
         }
     }
 
-    fn node_lost(&mut self, loss: Loss, now: Moment) {
-        let (node, mut orphans) = (loss.node, Vec::new());
-        for rank in self.evidence.layout.ranks(node) {
-            if let Some(slot) = self.evidence.running_slot(rank) {
-                slot.running = false;
-                self.running -= 1;
-                orphans.push(rank);
-            } else if self.due.iter().any(|(_, due)| *due == rank) {
-                orphans.push(rank);
-            }
-        }
-        let first_of_culprit = |rank| {
-            if loss.culprit == node { rank } else { self.evidence.layout.ranks(loss.culprit).start }
-        };
-        let lost = LostNode { first_orphan: orphans.first().copied().map(first_of_culprit), loss };
-        let why = format!("its {}", lost.loss.summary(&self.evidence.layout));
-        // The report may be about something else, and this is why there is no restart.
-        if self.evidence.lost_nodes.is_empty()
-            && (orphans.is_empty() || self.phase != Phase::Running)
-        {
-            self.actions.push_back(Action::Announce(lost.loss.summary(&self.evidence.layout)));
-        }
-        self.evidence.lost_nodes.push(lost);
-        self.awaited.retain(|(rank, _)| self.evidence.layout.node_of(*rank) != node);
-        if !orphans.is_empty() || self.phase != Phase::Running {
-            self.stop(libc::SIGTERM, None, now);
-        }
-        let settle = |rank| Action::Settle { rank, lost: Some(why.clone()) };
-        self.actions.extend(orphans.into_iter().map(settle));
+    /// Ends the job, for a reason that no rank's exit gives.
+    fn fail(&mut self, why: String, now: Moment) {
+        self.last_word = Some(why);
+        self.stop(libc::SIGTERM, None, now);
     }
 
     fn stop(&mut self, signal: i32, spared: Option<u32>, now: Moment) {
         match self.phase {
             Phase::Running => self.phase = Phase::Stopping(Some(now + SLOW_STOP)),
-            Phase::BackingOff(_) => {
-                self.restarts -= 1;
-                // Its stack has been asked for, and may be here already.
-                let cause = self.retried.pop_back();
-                return self.await_stacks(Report { cause, ..self.evidence.report() }, now);
+            Phase::BackingOff(_) | Phase::AwaitingNodes(_) => {
+                self.budget.spent -= u32::from(self.retried.is_some());
+                self.last_cause = self.retried.take();
+                return self.conclude(now);
             }
             Phase::Stopping(_) if signal == libc::SIGKILL => {}
             _ => return,
         }
         self.due.clear();
-        let interrupted = self.evidence.interrupted.is_some();
+        self.disturbed_since.get_or_insert(now);
+        let interrupted = self.evidence.interrupted.is_some() || self.resizing.is_some();
+        let spared = spared.and_then(|rank| self.evidence.members.get(&rank)).map(|it| it.slot);
         self.actions.push_back(Action::Ranks(RankOrder::Stop { signal, interrupted, spared }));
     }
 
+    /// Whether it ends the job under every policy.
+    fn is_fatal(&self, cause: &Cause) -> bool {
+        cause.kind == CauseKind::Aborted
+            || cause.code.is_some_and(|it| self.rules.no_retry_codes.contains(&it))
+    }
+
+    fn may_start_again(&self) -> bool {
+        let is_in_the_way = |it: &Process| it.has_aborted() || it.still_holds_its_devices();
+        self.evidence.interrupted.is_none()
+            && (self.last_cause.is_none() && self.last_word.is_none())
+            && (self.evidence.lost_nodes.is_empty() || self.rules.is_elastic())
+            && !(self.is_ending && self.rules.restart == Restart::Rejoin)
+            && !self.evidence.members.values().any(is_in_the_way)
+    }
+
     fn may_retry(&self, cause: &Cause) -> bool {
-        let aborted =
-            |slot: &Slot| slot.accusation.as_ref().is_some_and(|a| a.kind == CauseKind::Aborted);
-        let still_holds_its_devices =
-            |slot: &Slot| slot.ending.as_ref().is_some_and(|ending| ending.unkillable);
-        self.restarts < self.rules.max_restarts
-            && self.evidence.interrupted.is_none()
-            && self.evidence.lost_nodes.is_empty()
-            && !self
-                .evidence
-                .slots
-                .values()
-                .any(|slot| aborted(slot) || still_holds_its_devices(slot))
+        !self.budget.is_spent()
+            && self.may_start_again()
             && cause.kind != CauseKind::NotStarted
-            && !cause.code.is_some_and(|code| self.rules.no_retry_codes.contains(&code))
-    }
-
-    fn restart_all_or_finish(&mut self, now: Moment) {
-        match self.evidence.cause() {
-            Some(cause) if self.rules.restart == Restart::All && self.may_retry(&cause) => {
-                self.phase = Phase::BackingOff(self.spend_restart(cause, "all ranks", now));
-                self.advance(now);
-            }
-            _ => self.conclude(now),
-        }
-    }
-
-    /// Returns when the restart is due.
-    fn spend_restart(&mut self, cause: Cause, who: &str, now: Moment) -> Moment {
-        let (streak, latest) = self.streak;
-        let streak = if now.saturating_sub(latest) < STABLE_AFTER { streak } else { 0 };
-        let delay = streak.checked_sub(1).map_or(Duration::ZERO, |doublings| {
-            let doubled = self.rules.backoff.saturating_mul(2u32.saturating_pow(doublings));
-            doubled.min(LONGEST_BACKOFF.max(self.rules.backoff))
-        });
-        self.streak = (streak + 1, now);
-        self.restarts += 1;
-        let when =
-            if delay.is_zero() { String::new() } else { format!(" in {}", show_duration(delay)) };
-        self.actions.push_back(Action::Announce(format!(
-            "{}\n  restarting {who}{when} (restart {} of {})",
-            cause.headline(),
-            self.restarts,
-            self.rules.max_restarts
-        )));
-        if self.retried.len() == RETRIED_KEPT {
-            self.retried.pop_front();
-        }
-        self.want_stack(&cause);
-        self.retried.push_back(cause);
-        now.saturating_add(delay)
+            && !self.is_fatal(cause)
     }
 
     fn explain_slow_stop(&mut self) {
         self.phase = Phase::Stopping(None);
-        let slots = self.evidence.slots.iter();
-        let slow = numbered("rank", slots.filter(|(_, slot)| slot.running).map(|(rank, _)| *rank));
-        let reason = self.evidence.cause().map(|cause| format!("{}; ", cause.headline()));
-        let reason = reason.unwrap_or_default();
+        let mut slow: Vec<_> = self.ranks.values().copied().collect();
+        slow.sort_unstable();
+        let slow =
+            if slow.is_empty() { "the waiting ranks".to_owned() } else { numbered("rank", slow) };
+        let reason =
+            self.resizing.clone().or_else(|| self.evidence.cause().map(|it| it.headline()));
+        let reason = reason.map(|reason| format!("{reason}; ")).unwrap_or_default();
         let hint = if self.evidence.interrupted == Some(libc::SIGINT) {
             "; a second Ctrl-C kills"
         } else {
@@ -413,48 +453,44 @@ impl Policy {
             .push_back(Action::Announce(format!("{reason}waiting for {slow} to stop{hint}")));
     }
 
-    fn want_stack(&mut self, cause: &Cause) {
-        let ending = cause.rank.and_then(|rank| self.evidence.slots.get(&rank)?.ending.as_ref());
-        let reachable =
-            self.evidence.lost_nodes.iter().all(|lost| Some(lost.loss.node) != cause.node);
-        let crash = ending.filter(|ending| ending.has_stack && reachable);
-        self.unasked.extend(crash.map(|ending| (ending.rank, ending.pid)));
-    }
-
-    fn add_stack(&mut self, rank: u32, pid: i32, stack: String) {
-        self.awaited.retain(|awaited| *awaited != (rank, pid));
-        let is_it = |cause: &&mut Cause| (cause.rank, cause.pid) == (Some(rank), Some(pid));
-        if let Some(cause) =
-            self.report.as_mut().and_then(|report| report.cause.as_mut()).filter(is_it)
-        {
-            cause.stack = stack;
-        } else if let Some(cause) =
-            self.retried.iter_mut().find(is_it).filter(|_| !stack.is_empty())
-        {
-            cause.stack = stack;
-            let heading = format!("where rank {rank} (pid {pid}) was, before the restart");
-            self.actions.push_back(Action::Announce(cause.with_stack(heading)));
-        }
+    /// For the user, if ranks were lost and the program did nothing about it.
+    fn missing_rejoin(&self) -> Option<String> {
+        let change = self.change.as_ref().filter(|_| self.rules.restart == Restart::Rejoin)?;
+        (change.asked_by.is_none() && self.evidence.world_size > 1).then(|| {
+            "no rank called pcoord_job_rejoin after the loss; --restart all suits a program that \
+             does not"
+                .to_owned()
+        })
     }
 
     fn conclude(&mut self, now: Moment) {
-        let report = self.evidence.report();
-        if let Some(cause) = &report.cause {
-            self.want_stack(cause);
-        }
-        self.await_stacks(report, now);
-    }
-
-    fn await_stacks(&mut self, report: Report, now: Moment) {
+        let mut last_word = self.last_word.take();
+        let cause = self.last_cause.take().or_else(|| self.evidence.cause());
+        let cause = match cause.as_ref().and_then(|cause| self.stacks.take_back(cause)) {
+            Some(with_stack) => Some(with_stack),
+            None => {
+                self.stacks
+                    .want(cause.as_ref().and_then(|cause| self.evidence.reachable_ending(cause)));
+                cause.or_else(|| {
+                    last_word.take().map(|summary| Cause { summary, ..Cause::default() })
+                })
+            }
+        };
+        let mut report = self.evidence.report(cause);
+        let is_news = report.cause.is_some() && report.interrupted_by.is_none();
+        report.consequences.extend(last_word.or(self.missing_rejoin().filter(|_| is_news)));
         self.report = Some(report);
         self.phase = Phase::AwaitingStacks(now + STACK_PATIENCE);
     }
 
     fn finish(&mut self) {
         self.phase = Phase::Finished;
-        let retried = std::mem::take(&mut self.retried).into();
-        let report =
-            self.report.take().map(|report| Report { restarts: self.restarts, retried, ..report });
-        self.actions.extend(report.map(|report| Action::Finish(Box::new(report))));
+        let Some(report) = self.report.take() else { return };
+        self.actions.push_back(Action::Finish(Box::new(Report {
+            restarts: self.budget.spent,
+            retried: std::mem::take(&mut self.stacks.outlived).into(),
+            generations: std::mem::take(&mut self.history).into(),
+            ..report
+        })));
     }
 }

@@ -1,6 +1,7 @@
 use libc::{SIGABRT, SIGINT, SIGKILL, SIGSEGV, SIGTERM};
 
 use super::*;
+use crate::job::generation::Lineage;
 use crate::launcher::report::{JobResult, Outcome};
 
 fn ms(millis: u64) -> Moment {
@@ -9,9 +10,16 @@ fn ms(millis: u64) -> Moment {
 
 /// Two nodes with two ranks each, already started.
 fn job(rules: Rules) -> Policy {
-    let mut policy = Policy::new(rules, Layout::new(["a", "b"].map(|host| (host.into(), 2))));
-    assert_eq!(actions(&mut policy), [Action::StartAll { attempt: 0 }]);
+    let layout = Layout::new(["a", "b"].map(|host| (host.into(), 2)));
+    let mut policy = Policy::new(Rules { least_nodes: 2, most_nodes: 2, ..rules }, layout, ms(0));
+    assert_eq!(actions(&mut policy), start_all(0));
     policy
+}
+
+fn start_all(attempt: u32) -> [Action; 2] {
+    let (lineage, slots) = (Lineage::of_a_start(attempt.into()), vec![0, 1, 2, 3]);
+    let generation = Generation { lineage, attempt, restarts: attempt, slots };
+    [Action::Begin(Box::new(generation)), Action::OnNodes(vec![0, 1], RankOrder::StartAll)]
 }
 
 fn restarting(restart: Restart, max_restarts: u32) -> Policy {
@@ -39,7 +47,7 @@ fn blamed(policy: &mut Policy) -> (CauseKind, u32) {
 }
 
 fn exited(rank: u32, code: i32, at: u64) -> Ending {
-    Ending { rank, pid: 100 + rank as i32, code: Some(code), at: ms(at), ..Ending::default() }
+    Ending { slot: rank, pid: 100 + rank as i32, code: Some(code), at: ms(at), ..Ending::default() }
 }
 
 fn killed(rank: u32, signal: i32, at: u64) -> Ending {
@@ -127,7 +135,8 @@ fn the_back_off_doubles_is_capped_and_is_forgotten() {
         delays.push(due.as_millis() as u64 - now);
         policy.advance(due);
         now = due.as_millis() as u64;
-        assert_eq!(actions(&mut policy), [STOP, Action::StartAll { attempt }]);
+        let [begin, start] = start_all(attempt);
+        assert_eq!(actions(&mut policy), [STOP, begin, start]);
     }
     assert_eq!(delays[..4], [0, 100, 200, 400]);
     assert_eq!(delays[11..], [60_000, 60_000, 0]);
@@ -137,7 +146,10 @@ fn the_back_off_doubles_is_capped_and_is_forgotten() {
 fn single_restarts_share_one_budget() {
     let mut policy = restarting(Restart::Failed, 2);
     end(&mut policy, exited(1, 1, 10));
-    assert_eq!(actions(&mut policy), [Action::Ranks(RankOrder::Restart { rank: 1, restarts: 1 })]);
+    assert_eq!(
+        actions(&mut policy),
+        [Action::Ranks(RankOrder::Restart { slot: 1, restarts: 1, rank: Some(1) })]
+    );
     end(&mut policy, exited(2, 1, 20));
     assert_eq!((actions(&mut policy), policy.next_timer()), (vec![], Some(ms(120))));
     end(&mut policy, exited(3, 5, 30));
@@ -149,18 +161,18 @@ fn single_restarts_share_one_budget() {
 #[test]
 fn a_restart_never_waits_for_a_stack_but_the_report_does() {
     let mut policy = restarting(Restart::All, 1);
-    let explain = || Action::Ranks(RankOrder::FetchStack { rank: 2, pid: 102 });
+    let explain = || Action::Ranks(RankOrder::FetchStack { slot: 2, pid: 102 });
     for attempt in 0..2 {
         end(&mut policy, Ending { has_stack: true, ..killed(2, SIGSEGV, 10) });
         obey(&mut policy, &[0, 1, 3], 11);
-        let restart = (attempt == 0).then_some(Action::StartAll { attempt: 1 });
+        let restart = (attempt == 0).then(|| start_all(1)).into_iter().flatten();
         assert_eq!(
             actions(&mut policy),
             [STOP].into_iter().chain(restart).chain([explain()]).collect::<Vec<_>>()
         );
         policy.handle(
             Event::Note(Note::Rank(RankEvent::Stack {
-                rank: 2,
+                slot: 2,
                 pid: 102,
                 stack: format!("stack {attempt}"),
             })),
@@ -205,7 +217,7 @@ fn a_node_whose_ranks_have_succeeded_is_not_missed() {
 fn a_stuck_rank_is_the_cause_even_if_it_then_exits_with_zero() {
     let mut policy = job(Rules::default());
     accuse(&mut policy, 1, CauseKind::Stalled, 10);
-    assert_eq!(actions(&mut policy)[0], Action::Ranks(RankOrder::KillWithStack { rank: 1 }));
+    assert_eq!(actions(&mut policy)[0], Action::Ranks(RankOrder::KillWithStack { slot: 1 }));
     obey(&mut policy, &[0, 2, 3], 11);
     end(&mut policy, exited(1, 0, 12));
     assert_eq!(report(&mut policy).exit_code, 124);

@@ -1,0 +1,72 @@
+//! What the policy lets others see of the job.
+
+use super::{Phase, Policy};
+use crate::launcher::layout::Layout;
+use crate::launcher::status::{Newcomer, RankStatus, Snapshot, Spare};
+
+impl Policy {
+    pub fn layout(&self) -> &Layout {
+        &self.evidence.layout
+    }
+
+    /// Of the member that runs in this slot.
+    pub fn rank_of(&self, slot: u32) -> Option<u32> {
+        self.ranks.get(&slot).copied()
+    }
+
+    /// Whether the ranks are expected to make progress.
+    pub fn is_undisturbed(&self) -> bool {
+        self.phase == Phase::Running
+            && self.change.is_none()
+            && self.due.iter().all(|due| due.rank.is_none())
+            && self.evidence.members.values().all(|process| process.accusation.is_none())
+    }
+
+    /// Without what only the store knows.
+    pub fn snapshot(&self) -> Snapshot {
+        let place = |slot| {
+            let node = self.layout().node_of(slot);
+            (node, self.layout().host(node).to_owned())
+        };
+        let ranks = self.evidence.members.iter().map(|(&rank, process)| {
+            let (node, host) = place(process.slot);
+            let pid = process.pid.filter(|_| process.is_running);
+            let is_rejoining =
+                self.change.as_ref().is_some_and(|it| it.brought.contains_key(&rank));
+            let state = if is_rejoining { "rejoining" } else { "" }.to_owned();
+            RankStatus {
+                rank,
+                node,
+                host,
+                pid,
+                state,
+                restarts: process.restarts,
+                ..RankStatus::default()
+            }
+        });
+        let outsiders =
+            [("starting", &self.outsiders.starting), ("waiting", &self.outsiders.waiting)];
+        let newcomers = outsiders.into_iter().flat_map(|(state, all)| {
+            all.values().map(move |process| {
+                let (node, host) = place(process.slot);
+                Newcomer { node, host, pid: process.pid, state: state.to_owned() }
+            })
+        });
+        let spare = |&node: &u32| Spare { node, host: self.layout().host(node).to_owned() };
+        let state = match self.phase {
+            Phase::Running if self.change.is_some() && !self.is_ending => "rejoining",
+            Phase::Running => "running",
+            Phase::Stopping(_) | Phase::AwaitingStacks(_) | Phase::Finished => "stopping",
+            Phase::BackingOff(_) => "restarting",
+            Phase::AwaitingNodes(_) => "waiting for nodes",
+        };
+        Snapshot {
+            attempt: self.attempts_begun.saturating_sub(1),
+            generation: self.generations_begun.saturating_sub(1),
+            ranks: ranks.collect(),
+            newcomers: newcomers.collect(),
+            spares: self.nodes.spares.iter().map(spare).collect(),
+            ..Snapshot::bare(state)
+        }
+    }
+}
