@@ -105,9 +105,10 @@ class Communicator {
     losses_.reset();
     detail::Member old = state_->begin({job.handle(), job.generation(), device_, ranks});
     try {
-      losses_ = job.on_peer_lost([state = state_](uint32_t rank, std::string_view why) {
+      auto on_loss = [state = state_](uint32_t rank, std::string_view why) {
         state->stop_for_loss(rank, why);
-      });
+      };
+      (void)(losses_ = job.on_peer_lost(on_loss));  // Without the cast, nvcc warns of nodiscard.
       detail::Connector connector(*state_, group, device_, blocking_, timeout);
       state_->finish(connector.connect(job, std::move(old)));
       rank_ = static_cast<int>(group.rank());

@@ -133,7 +133,7 @@ class Connector {
 
   void start_afresh() {
     ncclUniqueId id = share_id("ncclGetUniqueId", 0, deadline_,
-                               [](ncclComm_t, ncclUniqueId *id) { return ncclGetUniqueId(id); });
+                               [](ncclComm_t, ncclUniqueId *out) { return ncclGetUniqueId(out); });
     step("ncclCommInitRank", true, deadline_,
          [id, rank = rank_, size = size_, blocking = blocking_](ncclComm_t, ncclComm_t *child) {
            return library::init(child, size, id, rank, blocking);

@@ -5,11 +5,13 @@ enable_testing()
 find_package(pcoord REQUIRED)
 find_package(Threads REQUIRED)
 find_package(CUDAToolkit REQUIRED)
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
 link_libraries(pcoord::pcoord Threads::Threads)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Werror>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra,-Werror;--Werror=all-warnings>")
+set(CMAKE_NO_SYSTEM_FROM_IMPORTED ON) # Warnings in our headers count.
 include_directories(SYSTEM ${CUDAToolkit_INCLUDE_DIRS})
 set(root "${PROJECT_SOURCE_DIR}/../../..")
 
@@ -75,6 +77,41 @@ foreach(case IN LISTS cases)
   string(REGEX REPLACE "^[A-Z_]+\\(([a-z0-9_]+).*" "\\1" case "${case}")
   add_case(nccl_adapter ${case} ${${case}})
 endforeach()
+
+# add_rejoin(CASE RANKS FLAGS [VARIANT...]) runs it once for each variant, or once with none.
+add_executable(nccl_rejoin nccl_rejoin.cpp)
+target_link_libraries(nccl_rejoin PRIVATE mock check)
+function(add_rejoin case ranks flags)
+  if(NOT ARGN)
+    set(ARGN newest)
+  endif()
+  foreach(variant IN LISTS ARGN)
+    pcoord_add_test(NAME nccl_rejoin.${case}.${variant} RANKS ${ranks}
+      RUN_FLAGS --restart rejoin ${flags} COMMAND nccl_rejoin ${case} ${variant})
+    set_up_mock_test(nccl_rejoin.${case}.${variant})
+  endforeach()
+endfunction()
+
+set(once --max-restarts=1)
+set(calls ncclCommShrink ncclCommGetUniqueId ncclCommGrow ncclCommSplit)
+add_rejoin(first_rank_is_replaced 3 ${once} newest 22902 22809 22707 22105 21304)
+add_rejoin(last_rank_is_replaced 3 ${once})
+add_rejoin(frozen_rank_is_replaced 3 "${once};--heartbeat-timeout=3s;--grace=100ms")
+add_rejoin(lost_rank_is_left_out 3 --min-ranks=2 newest 22807 22707)
+add_rejoin(one_rank_has_an_older_library 3 ${once})
+add_rejoin(environment_rules_out_a_grow 3 ${once} NCCL_COMM_ID NCCL_COMM_BLOCKING)
+add_rejoin(survivor_has_an_async_error 3 ${once})
+add_rejoin(error_in_recovery 3 ${once} ${calls})
+add_rejoin(hang_in_recovery 3 ${once} ncclCommShrink ncclCommGrow)
+add_rejoin(death_in_recovery 3 --max-restarts=2 ${calls})
+add_rejoin(generation_is_never_connected 3 --max-restarts=2)
+add_rejoin(rank_rejoins_with_work_on_two_communicators 3 ${once} newest 22707 22105)
+add_rejoin(subgroups_follow 6 ${once})
+
+add_test(NAME nodes COMMAND Python3::Interpreter "${PROJECT_SOURCE_DIR}/test_nodes.py")
+set_up_mock_test(nodes)
+set_tests_properties(nodes PROPERTIES
+  ENVIRONMENT "PYTHONPATH=${root}/tests/group;NCCL_REJOIN=$<TARGET_FILE:nccl_rejoin>")
 
 # The first release's test, with its own mock, against today's header.
 execute_process(COMMAND git show 069cad0:tests/interop/adapters/nccl_adapter.cpp

@@ -9,9 +9,9 @@
 
 using pcoord::nccl::Communicator;
 
-// A case's variant, such as 22707, is the library's version.
+// A case's variant, if it is a number such as 22707, is the library's version.
 inline void use_version(const std::string &variant) {
-  if (!variant.empty()) mock::version = std::stoi(variant);
+  if (int version = atoi(variant.c_str())) mock::version = version;
   mock::blocking_is_expected = mock::version < NCCL_VERSION(2, 14, 0);
 }
 

@@ -111,6 +111,15 @@ TEST_RANKS(loss_ends_a_stuck_start, 2, 1) {
   if (!mock::blocking_is_expected) CHECK_EQ(mock::live_communicators(), 0);
 }
 
+TEST_RANKS(loss_outside_a_subgroup_ends_its_start, 3, 1) {
+  pcoord::Store group = *job.store().split("halves", job.rank() % 2);
+  job.store().barrier("split");
+  await_death_of_rank_1(job);
+  if (job.rank() == 2) return job.store().wait({"done"});
+  let_rank_1_die(job);
+  CHECK_THROWS(Communicator().connect(job, group), PCOORD_ERR_PEER_LOST, "rank 1");
+}
+
 TEST_RANKS(start_fails_on_all_ranks_and_can_be_repeated, 3, 0) {
   mock::on_call = [&](auto) { return job.rank() == 2 ? ncclSystemError : ncclSuccess; };
   Communicator comm;
@@ -196,6 +205,18 @@ TEST_RANKS(environment_may_make_it_blocking, 2, 1) {
   mock::on_call = [&](auto) { return let_rank_1_die(job), ncclSuccess; };
   CHECK_THROWS(sum(comm, 1), PCOORD_ERR_PEER_LOST, "rank 1");
   CHECK_EQ(mock::count_of("ncclCommRevoke"), 0);
+}
+
+TEST_RANKS(timeout_frees_another_threads_blocking_call, 2, 0) {
+  mock::blocking_is_expected = true;
+  Communicator comm(job);
+  if (job.rank() == 1) return job.store().wait({"done"});
+  std::promise<void> inside;
+  mock::on_call = [&](auto) { return inside.set_value(), ncclSuccess; };
+  std::thread caller([&] { CHECK_THROWS(sum(comm, 1), PCOORD_ERR_TIMEOUT, "stuck in NCCL"); });
+  inside.get_future().wait();
+  CHECK_THROWS(comm.synchronize(nullptr, 10ms), PCOORD_ERR_TIMEOUT, "stuck in NCCL");
+  caller.join();
 }
 
 // On a non-blocking communicator this lambda would skip its second call.
