@@ -13,6 +13,7 @@
 #include "pcoord/cxx/bus.hpp"
 #include "pcoord/cxx/channel.hpp"
 #include "pcoord/cxx/core.hpp"
+#include "pcoord/cxx/elastic.hpp"
 #include "pcoord/cxx/group.hpp"
 #include "pcoord/cxx/job.hpp"
 #include "pcoord/cxx/loader.hpp"

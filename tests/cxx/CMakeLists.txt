@@ -1,3 +1,6 @@
-pcoord_cases(cxx SOURCES messages.cpp store.cpp workers.cpp)
+pcoord_cases(cxx SOURCES elastic.cpp messages.cpp store.cpp workers.cpp)
 target_compile_options(test_cxx PRIVATE -O0)
 pcoord_python_cases(cxx test_coverage.py)
+
+pcoord_example(elastic.cpp)
+pcoord_python_cases(cxx test_elastic_example.py)
