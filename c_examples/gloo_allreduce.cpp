@@ -3,8 +3,6 @@
 //   pcoord run -n 4 -- gloo_allreduce
 #include <gloo/allreduce.h>
 #include <gloo/math.h>
-#include <gloo/rendezvous/context.h>
-#include <gloo/transport/tcp/device.h>
 
 #include <cstdio>
 #include <pcoord/gloo.hpp>
@@ -12,14 +10,7 @@
 int main() {
   return pcoord::run_main([] {
     pcoord::Job job;
-
-    // Gloo's default is the address of this host's name.
-    gloo::transport::tcp::attr address;
-    if (job.info().node_count == 1) address.hostname = "127.0.0.1";
-    auto device = gloo::transport::tcp::CreateDevice(address);
-    auto context = std::make_shared<gloo::rendezvous::Context>(job.rank(), job.world_size());
-    pcoord::GlooStore store(job.store());
-    context->connectFullMesh(store, device);
+    std::shared_ptr<gloo::Context> context = pcoord::connect_gloo(job);
 
     std::vector<float> values(1 << 16, job.rank() + 1.0f);
     gloo::AllreduceOptions options(context);

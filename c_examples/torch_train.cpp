@@ -6,9 +6,7 @@
 #include <torch/optim.h>
 
 #include <cstdio>
-#include <pcoord/torch.hpp>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <pcoord/torch_gloo.hpp>
 
 #include "train/settings.hpp"
 
@@ -50,20 +48,11 @@ std::pair<at::Tensor, at::Tensor> unpack(pcoord::Batch batch, int64_t pixels) {
   return {samples.slice(1, 0, pixels), samples.select(1, pixels).to(at::kLong)};
 }
 
-c10::intrusive_ptr<c10d::Backend> make_process_group(const pcoord::Job &job) {
-  using Gloo = c10d::ProcessGroupGloo;
-  auto options = Gloo::Options::create();
-  options->devices.push_back(job.info().node_count == 1 ? Gloo::createDeviceForHostname("127.0.0.1")
-                                                        : Gloo::createDefaultDevice());
-  auto store = c10::make_intrusive<pcoord::TorchStore>(job.store());
-  return c10::make_intrusive<Gloo>(store, job.rank(), job.world_size(), options);
-}
-
 int main(int argc, char **argv) {
   return pcoord::run_main([&] {
     Settings settings(argc, argv);
     pcoord::Job job;
-    auto group = make_process_group(job);
+    auto group = pcoord::connect_torch_gloo(job);
     std::string train_files = settings.read("train"), test_files = settings.read("t10k");
     Dataset data(train_files);
     int64_t pixels = data.pixels();

@@ -1,9 +1,13 @@
-// A pcoord store as Gloo's rendezvous store. Link Gloo; libtorch is not needed.
+// Gloo contexts from a job, and a pcoord store as Gloo's. Link Gloo; libtorch is not needed.
 #pragma once
 
+#include <gloo/rendezvous/context.h>
 #include <gloo/rendezvous/store.h>
+#include <gloo/transport/tcp/device.h>
 
 #include <pcoord.hpp>
+
+#include "gloo/transport.hpp"
 
 namespace pcoord {
 
@@ -35,5 +39,52 @@ class GlooStore : public gloo::rendezvous::Store {
   pcoord::Store store_;
   Timeout timeout_;
 };
+
+namespace detail {
+
+// Earlier releases of Gloo take the store by reference, and later ones share it.
+template <class Context>
+void connect_full_mesh(Context &context, std::shared_ptr<gloo::rendezvous::Store> store,
+                       std::shared_ptr<gloo::transport::Device> device) {
+  auto by_reference = [](auto &&...arguments) -> decltype(context.connectFullMesh(arguments...)) {};
+  if constexpr (std::is_invocable_v<decltype(by_reference), decltype(*store), decltype(device)>) {
+    context.connectFullMesh(*store, device);
+  } else {
+    context.connectFullMesh(store, device);
+  }
+}
+
+}  // namespace detail
+
+// Connects the members of a subgroup, as StoreRef::split gives it, over TCP. All of them call this.
+// When any rank of the job is lost or revokes the generation, this call and the context's
+// collectives throw PCOORD_ERR_PEER_LOST at once. The timeout is also that of each collective.
+// With no address it uses the loopback on one node, and otherwise this host's name.
+inline std::shared_ptr<gloo::Context> connect_gloo(const Job &job, const StoreRef &group,
+                                                   gloo::transport::tcp::attr address = {},
+                                                   Timeout timeout = default_timeout) {
+  if (address.hostname.empty() && address.iface.empty() && job.info().node_count == 1) {
+    address.hostname = "127.0.0.1";
+  }
+  detail::survive_broken_pipes();
+  auto interruption = detail::Interruption::on_loss_in(job);
+  auto device = std::make_shared<detail::InterruptibleDevice>(
+      gloo::transport::tcp::CreateDevice(address), interruption);
+  auto store = std::make_shared<GlooStore>(group, detail::meet_to_connect(group, timeout), timeout);
+  auto context = std::make_shared<gloo::rendezvous::Context>(group.rank(), group.world_size());
+  // Gloo has no value for "for ever", and its clock overflows on a large one.
+  constexpr uint64_t year_ms = 365ull * 24 * 3600 * 1000;
+  context->setTimeout(
+      std::chrono::milliseconds(std::min(static_cast<uint64_t>(timeout.ms()), year_ms)));
+  interruption->guard([&] { detail::connect_full_mesh(*context, store, device); });
+  return context;
+}
+
+// The same for all ranks of the job's present generation.
+inline std::shared_ptr<gloo::Context> connect_gloo(const Job &job,
+                                                   const gloo::transport::tcp::attr &address = {},
+                                                   Timeout timeout = default_timeout) {
+  return connect_gloo(job, job.store(), address, timeout);
+}
 
 }  // namespace pcoord

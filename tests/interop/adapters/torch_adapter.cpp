@@ -1,16 +1,16 @@
 #include <ATen/core/Tensor.h>
 
-#include <pcoord/torch.hpp>
+#include <pcoord/torch_gloo.hpp>
 #include <random>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #undef CHECK  // libtorch has its own
-#include "throws.hpp"
+#include "elastic_ranks.hpp"
 
 using namespace std::chrono_literals;
 
 // One random operation's outcome, as text.
-static std::string apply(c10d::Store &store, unsigned seed) {
+static std::string operate(c10d::Store &store, unsigned seed) {
   std::minstd_rand random(seed);
   random.discard(3);
   auto pick = [&](std::vector<std::string> words) { return words[random() % words.size()]; };
@@ -47,7 +47,7 @@ TEST(store_answers_as_libtorchs_own) {
   pcoord::Job job;
   pcoord::TorchStore ours(job.store());
   c10d::HashStore theirs;
-  for (unsigned seed = 1; seed <= 2000; seed++) CHECK(apply(ours, seed) == apply(theirs, seed));
+  for (unsigned seed = 1; seed <= 2000; seed++) CHECK(operate(ours, seed) == operate(theirs, seed));
   CHECK(ours.clone()->get_to_str("n") == job.store().get("torch/n").text());
   try {
     ours.wait({"never"}, 1ms);
@@ -81,4 +81,46 @@ TEST(tensor_shares_and_holds_its_batch) {
   CHECK_EQ(last_sample.sum().item<float>(), 18);
   last_sample.reset();
   CHECK_THROWS(pcoord::as_tensor(*loader.next(), {7}), PCOORD_ERR_INVALID, "28 bytes");
+}
+
+struct TorchLink {
+  c10::intrusive_ptr<c10d::Backend> group;
+
+  void connect(const pcoord::Job &job, const std::string &host) {
+    auto options = c10d::ProcessGroupGloo::Options::create();
+    if (!host.empty()) options->devices = {c10d::ProcessGroupGloo::createDeviceForHostname(host)};
+    group = pcoord::connect_torch_gloo(job, options);
+  }
+  void sum(Floats &data) {
+    run(data, [&](auto &tensors) { return group->allreduce(tensors); });
+  }
+  void broadcast(Floats &data, int root) {
+    run(data, [&](auto &tensors) { return group->broadcast(tensors, {.rootRank = root}); });
+  }
+  void send(Floats &data, int rank) {
+    run(data, [&](auto &tensors) { return group->send(tensors, rank, 7); });
+  }
+  void receive_from_any(Floats &data) {
+    run(data, [&](auto &tensors) { return group->recvAnysource(tensors, 7); });
+  }
+
+  static void run(Floats &data, auto start) {
+    std::vector tensors{at::from_blob(data.data(), {std::ssize(data)})};
+    start(tensors)->wait();
+  }
+};
+
+TEST(train_through_a_fault) { train_through_a_fault<TorchLink>(); }
+TEST(outlast_a_hundred_generations) { outlast_a_hundred_generations<TorchLink>(); }
+
+TEST(subgroups_connect_beside_the_job) {
+  pcoord::Job job;
+  TorchLink all{pcoord::connect_torch_gloo(job)};
+  TorchLink half{
+      pcoord::connect_torch_gloo(job, job.store().split("half", job.rank() % 2).value())};
+  Floats rank{static_cast<float>(job.rank())}, partner = rank;
+  all.sum(rank);
+  job.rank() < 2 ? half.send(partner, 1) : half.receive_from_any(partner);
+  CHECK(rank[0] == 6 && partner[0] == job.rank() % 2);
+  job.store().barrier("done");
 }
