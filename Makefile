@@ -1,4 +1,4 @@
-# Each target installs what it needs into .tools/. Only abi, interop and bench may need root.
+# Each target installs what it needs into .tools/. Only abi, interop, chaos and bench may need root.
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 export PCOORD_BUILD := $(CURDIR)/build/release
@@ -10,7 +10,7 @@ JOBS := $(shell nproc)
 BUILD := $(CMAKE) --build "$(PCOORD_BUILD)" --parallel $(JOBS)
 
 .PHONY: all configure library install package demo test header abi lint lint-scripts interop
-.PHONY: simulate soak sanitize fuzz bench clean
+.PHONY: simulate soak chaos sanitize fuzz bench clean
 
 all: library
 
@@ -71,6 +71,9 @@ soak: configure
 	@$(BUILD) --target soak
 	@build/release/bin/soak $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED)) \
 	  $(if $(ONLY),--only $(ONLY))
+
+chaos: library
+	@tests/interop/elastic/chaos $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
 
 sanitize:
 	@set -e; for sanitizer in $(or $(ONLY),address thread); do tests/sanitize/run $$sanitizer; done

@@ -1,5 +1,7 @@
 """Hosts made of namespaces, on one bridge."""
 
+import itertools
+import re
 import subprocess
 
 from launching import BUILD, ENVIRONMENT, LaunchTest
@@ -15,13 +17,13 @@ def run(*command):
 class Host:
     """Namespaces on a bridge. All their processes die with the one that holds them."""
 
-    count = 0
+    numbers = itertools.count(1)
 
     def __init__(self, name, address, hosts_file, folder):
-        if Host.count == 0:
+        number = next(Host.numbers)
+        if number == 1:
             run("ip", "link", "add", "switch", "up", "type", "bridge")
-        Host.count += 1
-        self.cable = f"cable{Host.count}"
+        self.cable = f"cable{number}"
         script = f"hostname {name} && mount --bind {hosts_file} /etc/hosts && echo && exec cat"
         unshare = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -49,6 +51,18 @@ class Host:
         """Replaces the rules for what comes in from other hosts."""
         chain = "; ".join(["type filter hook input priority 0", "iif lo accept", *rules])
         run(*self.enter, "nft", f"flush ruleset; table inet wall {{ chain in {{ {chain}; }}; }}")
+
+    def block(self, sender):
+        """Drops what comes from this address, beside any other rules."""
+        chain = f"type filter hook input priority 0; ip saddr {sender} counter drop"
+        run(*self.enter, "nft", f"table ip from_{sender} {{ chain in {{ {chain}; }}; }}")
+
+    def packets_blocked(self, sender):
+        rules = run(*self.enter, "nft", f"list table ip from_{sender}")
+        return int(re.search(r"packets (\d+)", rules)[1])
+
+    def unblock(self, sender):
+        run(*self.enter, "nft", f"delete table ip from_{sender}")
 
     def kill(self):
         with self.holder:

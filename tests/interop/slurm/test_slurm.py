@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 
 from jobs import (
@@ -20,6 +21,8 @@ from jobs import (
     reports_in,
     reports_of,
 )
+from peers import eventually
+from record import Record, build_trainer
 
 MODES = "--mpi=none", "--mpi=pmix", "--mpi=pmi2"
 TWO_NODES = "-N2", "--nodelist=node[01-02]"
@@ -189,6 +192,34 @@ class Srun(SlurmCase):
                 output = self.srun(mode, *TWO_NODES, "-n3", *steps).fails(f"task {victim}: Killed")
                 named = re.findall(rf"PEER_LOST.*rank {victim} \(host node0", output)
                 self.assertEqual(len(named), 2, output)
+
+    def test_a_job_goes_on_after_one_task_s_launcher_is_killed(self):
+        record = Record(self.folder / "record")
+        trainer = build_trainer(self.folder)
+        run = f"{PCOORD} run --nnodes 2:3 -n 2 --restart rejoin {trainer} record"
+        task = f"echo $$ >launcher$SLURM_NODEID && exec {run}"
+        job = self.srun("-N3", "--no-kill", "--kill-on-bad-exit=0", "sh", "-c", task)
+
+        def members(count):
+            record.read_on()
+            return len(ranks := record.training(after_step=0)) == count and ranks
+
+        def signal_launcher(node, number):
+            os.kill(int((self.folder / f"launcher{node}").read_text()), number)
+
+        before = eventually(lambda: members(6))
+        signal_launcher(1, signal.SIGKILL)
+        job.await_text("task 1: Killed")
+        job.await_text("generation 1 has 4 ranks")
+        after = eventually(lambda: members(4))
+        self.assertCountEqual(after, [rank for rank in before if rank.host != "node02"])
+
+        signal_launcher(0, signal.SIGUSR1)
+        # srun gives the worst of its tasks' codes.
+        self.assertEqual(job.finish(), 128 + signal.SIGKILL, job.output)
+        self.assertEqual(re.findall(r"task (\d): (?:Killed|Exited)", job.output), ["1"], job.output)
+        record.read_on()
+        self.assertEqual([rank.ending for rank in after], ["finished"] * 4)
 
     def test_mpi_init_may_come_before_or_after(self):
         for mode, compiler in ("--mpi=pmix", "mpicc.openmpi"), ("--mpi=pmi2", "mpicc.mpich"):

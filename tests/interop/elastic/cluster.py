@@ -1,0 +1,109 @@
+"""A job of trainer.c on four hosts, and the means to watch it and to reach its processes."""
+
+import json
+import os
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+from hosts import Host
+from launching import ENVIRONMENT, PCOORD
+from record import Record, build_trainer
+
+NODES, RANKS_ON_A_NODE = 4, 2
+# Seconds of silence after which a rank or a node is lost.
+TIMEOUT = 1
+PATIENCE = 30
+FLAGS = f"""--nnodes 1:{NODES} -n {RANKS_ON_A_NODE} --master-addr 10.78.0.1 --restart rejoin
+    --min-ranks 1 --max-restarts 1000000000 --backoff 0 --rejoin-timeout 10s
+    --node-timeout {TIMEOUT}s --heartbeat-timeout {TIMEOUT}s --timestamps""".split()
+
+
+class Node:
+    """A host and its launcher. Pids are those of the host's own namespace."""
+
+    def __init__(self, number, folder):
+        self.number, self.folder = number, folder
+        self.name, self.address = f"host{number}", f"10.78.0.{number + 1}"
+        self.boot()
+        self.launch()
+
+    def boot(self):
+        self.host = Host(self.name, self.address, self.folder / "hosts", self.folder)
+        self.proc = Path(f"/proc/{self.host.holder.pid}/root/proc")
+
+    def launch(self):
+        # nsenter stops when its child does, so a shell that is never frozen stands between.
+        command = [*self.host.enter, "sh", "-c", '"$@"; exit $?', "-", PCOORD, "run", *FLAGS]
+        command += ["--report", f"{self.name}.json", "./trainer", "record"]
+        with (self.folder / f"{self.name}.log").open("a") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self.launcher = subprocess.Popen(command, env=ENVIRONMENT, **streams)
+
+    def report(self):
+        return json.loads((self.folder / f"{self.name}.json").read_text())
+
+    def states(self, pid):
+        """Those of its live threads, as in ps."""
+        try:
+            files = [task / "stat" for task in (self.proc / f"{pid}/task").iterdir()]
+            return {file.read_text().rpartition(") ")[2][0] for file in files} - set("ZX")
+        except (FileNotFoundError, ProcessLookupError):
+            return self.states(pid) if (self.proc / str(pid)).exists() else set()
+
+    def processes(self):
+        """All but the host's first, from old to young: the shell, the launcher, and the rest."""
+        pids = sorted(int(name) for name in os.listdir(self.proc) if name.isdigit())
+        return [pid for pid in pids[1:] if self.states(pid)]
+
+    def signal(self, pid, number):
+        process = os.open(self.proc / str(pid), os.O_DIRECTORY)
+        try:
+            signal.pidfd_send_signal(process, number)
+        finally:
+            os.close(process)
+
+
+class Cluster:
+    def __init__(self, folder):
+        build_trainer(folder)
+        (folder / "hosts").write_text("127.0.0.1 localhost\n")
+        self.record, self.lock = Record(folder / "record"), threading.Lock()
+        self.nodes = [Node(number, folder) for number in range(NODES)]
+
+    def look(self, question):
+        """Answers a question about the record as it is now."""
+        with self.lock:
+            self.record.read_on()
+            return question(self.record)
+
+    def wait(self, what, question):
+        """Polls, since neither a file nor /proc announces a change."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            is_over = self.nodes[0].launcher.poll() is not None
+            if answer := self.look(question):
+                return answer
+            assert not is_over, f"the job ended before {what}"
+            assert time.monotonic() < deadline, f"{PATIENCE} s passed before {what}"
+            time.sleep(0.005)
+
+    def wait_for_step(self, what, are_right):
+        """Returns the members, once they are the right ones and have all made a further step."""
+        step = self.look(lambda record: record.step)
+
+        def members(record):
+            ranks = record.training(step)
+            return ranks if ranks and are_right(ranks) else None
+
+        return self.wait(what, members)
+
+    def wait_for_all(self):
+        everyone = NODES * RANKS_ON_A_NODE
+        return self.wait_for_step("all ranks made a step", lambda ranks: len(ranks) == everyone)
+
+    def remove(self):
+        for node in self.nodes:
+            node.host.remove()
