@@ -529,6 +529,7 @@ pcoord_status_t pcoord_store_watch(pcoord_store_t *store,
 // PCOORD_ERR_TIMEOUT loses nothing. The watch ends for good, after the changes that it has
 // received, with PCOORD_ERR_PEER_LOST where pcoord_store_get would fail so, and with
 // PCOORD_ERR_CLOSED when its connection or subgroup is shut down.
+// A rejoin ends a watch on the job's store at once, with PCOORD_ERR_CLOSED.
 pcoord_status_t pcoord_watch_next(pcoord_watch_t *watch,
                                   int64_t timeout_ms,
                                   const pcoord_change_t **out);
@@ -1486,6 +1487,10 @@ typedef struct pcoord_bus_stats_t {
 // lost. With a job, every rank calls this, and PCOORD_ERR_TIMEOUT lists those that did not; a
 // restarted rank finds the others' buses still open. With no job, the neighbours are those in
 // attach, and errors are as for pcoord_bus_attach. Shut the bus down before its job.
+//
+// A job's bus belongs to one generation. pcoord_job_rejoin shuts it down: its calls, blocked ones
+// too, are then PCOORD_ERR_CLOSED, and peers that have yet to rejoin get what it emitted and then
+// PCOORD_EVENT_LEFT. Destroy it, and open another on every rank.
 pcoord_status_t pcoord_bus_open(const pcoord_bus_options_t *options,
                                 int64_t timeout_ms,
                                 pcoord_bus_t **out);
@@ -1525,6 +1530,7 @@ pcoord_status_t pcoord_bus_fd(pcoord_bus_t *bus, int *fd);
 
 // Leaves the bus, and discards what was not received. Delivers what was emitted, for at most
 // linger_ms (250 ms if that is less): PCOORD_ERR_TIMEOUT names the peers that may lack some of it.
+// After its rank has rejoined, this waits 250 ms at most, and succeeds.
 pcoord_status_t pcoord_bus_shutdown(pcoord_bus_t *bus, int64_t linger_ms);
 
 // Shuts down with a linger of 5 s, waits for a running handler, and frees. Not from a handler.

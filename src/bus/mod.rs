@@ -52,6 +52,7 @@ pub use self::options::{Options, Standalone, Topology, Transport};
 use self::ranks::Membership;
 use self::reactor::RunningNode;
 use crate::net::{Token, random_bytes};
+use crate::store::EndListener;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
 use crate::text::{numbered, quoted};
@@ -102,6 +103,8 @@ pub struct Bus {
     handlers: Arc<Handlers>,
     running: RunningNode,
     membership: Mutex<Option<Membership>>,
+    /// In a job: closes the node when its rank rejoins.
+    on_rejoin: Option<Arc<EndListener>>,
     dispatcher: Mutex<Option<Thread>>,
     is_dispatching: AtomicBool,
 }
@@ -133,6 +136,7 @@ impl Bus {
             running,
             address,
             membership: Mutex::new(None),
+            on_rejoin: None,
             dispatcher: Mutex::new(None),
             is_dispatching: AtomicBool::new(false),
         })
@@ -291,14 +295,17 @@ impl Bus {
 
     /// Delivers what was emitted, until `linger` at most. `Timeout` names who may lack some.
     pub fn shutdown(&self, linger: Deadline) -> Result<()> {
-        let linger = linger.at_least(ROUND_TRIP);
+        // The next generation must not wait for a peer that it has left out.
+        let is_outdated = self.node.is_outdated();
+        let linger = if is_outdated { Deadline::EXPIRED } else { linger }.at_least(ROUND_TRIP);
         self.node.close();
         self.handlers.wake();
-        self.running.leave(linger, || {
+        let outcome = self.running.leave(linger, || {
             if let Some(membership) = self.membership.lock().take() {
                 membership.resign(&self.node.me);
             }
-        })
+        });
+        if is_outdated { Ok(()) } else { outcome }
     }
 
     /// Shuts down as dropping does, and waits for a handler that another thread is running.

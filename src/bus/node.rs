@@ -5,7 +5,7 @@
 
 use std::ops::ControlFlow::{Break, Continue};
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -29,7 +29,7 @@ use crate::sys::event::Event as Flag;
 use crate::sys::spin::{Pause, Policy, Spinner, Traffic};
 use crate::sys::sync::{Condvar, Mutex, MutexGuard};
 use crate::text::{numbered, quoted};
-use crate::{Deadline, Kind, Result, bail, sys};
+use crate::{Deadline, Error, Kind, Result, bail, sys};
 
 /// Readers announce room only in eighths of a ring, so a blocked emit also looks by itself, at
 /// intervals that grow from the first of these to the second.
@@ -64,8 +64,9 @@ pub struct Node {
     cpus: usize,
     pub local_links: AtomicUsize,
     pub batcher: Batcher,
-    is_closed: AtomicBool,
-    /// Set with `is_closed`, for waits on sockets.
+    why_closed: OnceLock<Error>,
+    is_outdated: AtomicBool,
+    /// Set with `why_closed`, for waits on sockets.
     pub closed: Flag,
     descriptor: OnceLock<Flag>,
 }
@@ -110,7 +111,8 @@ impl Node {
             cpus: sys::cpu::usable(),
             local_links: AtomicUsize::new(0),
             batcher: Batcher::new()?,
-            is_closed: AtomicBool::new(false),
+            why_closed: OnceLock::new(),
+            is_outdated: AtomicBool::new(false),
             closed: Flag::new()?,
             descriptor: OnceLock::new(),
         })
@@ -118,14 +120,27 @@ impl Node {
 
     #[inline]
     pub fn check_open(&self) -> Result<()> {
-        if self.is_closed.load(Acquire) { Err(stream::cancelled()) } else { Ok(()) }
+        self.why_closed.get().map_or(Ok(()), |why| Err(why.clone()))
     }
 
     /// Fails every call from now on, and wakes those that wait.
     pub fn close(&self) {
-        self.is_closed.store(true, Release);
+        self.why_closed.get_or_init(stream::cancelled);
         self.closed.set();
         self.announce_change();
+    }
+
+    /// Closes because its rank has left the generation. The thread says goodbye unasked, after what
+    /// was emitted: a peer may need that before it rejoins too.
+    pub fn close_as_outdated(&self, why: &Error) {
+        self.is_outdated.store(true, SeqCst);
+        self.why_closed.get_or_init(|| why.clone());
+        self.close();
+        self.wake_reactor();
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.is_outdated.load(SeqCst)
     }
 
     /// Wakes every kind of waiter, after a change in who is linked.

@@ -278,6 +278,7 @@ impl Reactor {
         let mut requests = self.requests.lock();
         let (dialled, leave_by) = (std::mem::take(&mut requests.dialled), requests.leave_by);
         drop(requests);
+        let leave_by = leave_by.or(self.node.is_outdated().then_some(Deadline::Never));
         dialled.into_iter().for_each(|link| self.add(link));
         self.node.heed_nudge();
         if self.node.alarm.take() {

@@ -9,6 +9,7 @@ mod news;
 mod tests;
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -22,7 +23,7 @@ use super::options::{Options, Transport};
 use super::{Bus, greeting};
 use crate::job::Job;
 use crate::net::{Address, Token};
-use crate::store::Store;
+use crate::store::{EndListener, Store};
 use crate::{Deadline, Result};
 
 /// What a bus needs of its job.
@@ -40,7 +41,17 @@ impl Bus {
         let (generation, token) = (job.generation(), job.token.clone());
         let (store, info, host_ip) = (&generation.store, generation.info, generation.host_ip);
         let place = Place { store, rank: info.rank, world_size: info.world_size, token, host_ip };
-        open(options, place, deadline)
+        // A rejoin on another thread cuts the open short, in whichever call.
+        open(options, place, deadline).map_err(|why| store.check_not_ended().err().unwrap_or(why))
+    }
+
+    fn closing_with(mut self, store: &Store) -> Result<Self> {
+        let (node, handlers) = (self.node.clone(), self.handlers.clone());
+        let close: Arc<EndListener> = Arc::new(move |why| {
+            node.close_as_outdated(why);
+            handlers.wake();
+        });
+        store.on_end(self.on_rejoin.insert(close)).map(|()| self)
     }
 }
 
@@ -60,7 +71,7 @@ fn open(options: &Options, place: Place<'_>, deadline: Deadline) -> Result<Bus> 
     };
     let missing = topology.neighbours(rank, world_size);
     if missing.is_empty() {
-        let bus = Bus::start(options, me, token, Listeners::default())?;
+        let bus = Bus::start(options, me, token, Listeners::default())?.closing_with(store)?;
         return directory.count_as_opened(deadline).map(|()| bus);
     }
     let feed = Feed::new(store, topology, rank, deadline)?;
@@ -71,7 +82,8 @@ fn open(options: &Options, place: Place<'_>, deadline: Deadline) -> Result<Bus> 
         false => BusAddress::Tcp(Address::Numeric((host_ip, 0).into())),
     };
     let listeners = Listeners::open(&listen, options.transport, deadline)?;
-    let bus = Bus::start(options, Greeting { call, ..me }, token, listeners)?;
+    let bus =
+        Bus::start(options, Greeting { call, ..me }, token, listeners)?.closing_with(store)?;
     bus.node.outbox.lock().known.extend(&missing);
     let follower = Follower::start(feed, &bus.node)?;
     let listening = Record {

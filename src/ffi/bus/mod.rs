@@ -211,6 +211,10 @@ impl pcoord_bus_options_t {
 /// lost. With a job, every rank calls this, and PCOORD_ERR_TIMEOUT lists those that did not; a
 /// restarted rank finds the others' buses still open. With no job, the neighbours are those in
 /// attach, and errors are as for pcoord_bus_attach. Shut the bus down before its job.
+///
+/// A job's bus belongs to one generation. pcoord_job_rejoin shuts it down: its calls, blocked ones
+/// too, are then PCOORD_ERR_CLOSED, and peers that have yet to rejoin get what it emitted and then
+/// PCOORD_EVENT_LEFT. Destroy it, and open another on every rank.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_bus_open(
     options: *const pcoord_bus_options_t,
@@ -325,6 +329,7 @@ pub unsafe extern "C" fn pcoord_bus_fd(bus: *mut pcoord_bus_t, fd: *mut c_int) -
 
 /// Leaves the bus, and discards what was not received. Delivers what was emitted, for at most
 /// linger_ms (250 ms if that is less): PCOORD_ERR_TIMEOUT names the peers that may lack some of it.
+/// After its rank has rejoined, this waits 250 ms at most, and succeeds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_bus_shutdown(
     bus: *mut pcoord_bus_t,

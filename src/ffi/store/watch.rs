@@ -90,6 +90,7 @@ pub unsafe extern "C" fn pcoord_store_watch(
 /// PCOORD_ERR_TIMEOUT loses nothing. The watch ends for good, after the changes that it has
 /// received, with PCOORD_ERR_PEER_LOST where pcoord_store_get would fail so, and with
 /// PCOORD_ERR_CLOSED when its connection or subgroup is shut down.
+/// A rejoin ends a watch on the job's store at once, with PCOORD_ERR_CLOSED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_watch_next(
     watch: *mut pcoord_watch_t,

@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
@@ -15,11 +15,15 @@ use super::unconfirmed::Unconfirmed;
 use crate::net::stream::cancelled;
 use crate::store::request::{Reply, Request, WHOLE_JOB, group_prefix};
 use crate::sys::fork::ProcessLocal;
+use crate::sys::sync::Mutex;
 use crate::{Deadline, Error, Kind, Result};
 
 /// Clones are the same handle. Dropping the last one shuts it down.
 #[derive(Clone)]
 pub struct Store(Arc<Handle>);
+
+/// Is told why a store has ended.
+pub type EndListener = dyn Fn(&Error) + Send + Sync;
 
 /// Leaves the job when no handle needs it any more.
 struct Session {
@@ -28,6 +32,7 @@ struct Session {
     /// What the first of a job's generations connected with.
     origin: Arc<(String, StoreOptions)>,
     server_is_first_release: AtomicBool,
+    end_listeners: Mutex<Vec<Weak<EndListener>>>,
     /// A fork may find the lock of `unconfirmed` held.
     process: ProcessLocal,
 }
@@ -135,6 +140,7 @@ impl Store {
             unconfirmed: Arc::default(),
             origin,
             server_is_first_release: AtomicBool::new(false),
+            end_listeners: Mutex::default(),
             process: ProcessLocal::new(()),
         });
         let rank = if options.world_size == 0 { 0 } else { options.rank };
@@ -199,9 +205,21 @@ impl Store {
 
     /// Leaves the job and frees the connection. Calls through any handle on it say `why` from now on.
     pub fn end(&self, why: String) {
-        let ended = Ended { why: Kind::Closed.error(why), local_ip: self.local_ip() };
-        self.0.session.backend.swap(Arc::new(Box::new(ended))).shutdown();
-        self.0.session.wake();
+        let (session, why) = (&self.0.session, Kind::Closed.error(why));
+        let ended = Ended { why: why.clone(), local_ip: self.local_ip() };
+        let backend = session.backend.swap(Arc::new(Box::new(ended)));
+        let listeners = std::mem::take(&mut *session.end_listeners.lock());
+        listeners.iter().filter_map(Weak::upgrade).for_each(|listener| listener(&why));
+        backend.shutdown();
+        session.wake();
+    }
+
+    /// Has `end` run the listener before it returns, unless the listener has been dropped.
+    pub fn on_end(&self, listener: &Arc<EndListener>) -> Result<()> {
+        let mut listeners = self.0.session.end_listeners.lock();
+        listeners.retain(|it| it.strong_count() > 0);
+        listeners.push(Arc::downgrade(listener));
+        self.check_not_ended()
     }
 
     /// Why it has ended, if it has.

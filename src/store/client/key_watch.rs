@@ -120,7 +120,7 @@ impl Shared {
         inbox.ended.clone().map_or(Ok(()), Err)
     }
 
-    /// Only a shutdown finds changes in the inbox, since the thread fetches when it is empty.
+    /// The thread's own errors discard nothing, since it fetches when the inbox is empty.
     fn end(&self, why: Error) {
         let mut inbox = self.inbox.lock();
         inbox.changes.clear();
@@ -150,6 +150,10 @@ impl KeyWatch {
         convert: impl FnOnce(&Change) -> Result<T>,
     ) -> Result<T> {
         let shared = &self.0.get()?.shared;
+        // The thread does not notice while it waits for the program to take a batch.
+        if let Err(why) = shared.view.check_not_ended() {
+            shared.end(why.context(shared.title()));
+        }
         let mut inbox = shared.inbox.lock();
         while inbox.changes.is_empty()
             && inbox.ended.is_none()
