@@ -107,6 +107,7 @@ impl Job {
             agent.closed.set();
         }
         self.generation().store.shutdown();
+        self.give_up_rejoin();
     }
 
     pub fn shutdown(&self, linger: Deadline) {

@@ -56,6 +56,12 @@ impl Job {
         self.progress.try_lock().ok_or_else(busy)
     }
 
+    /// A server that this rank hosts would wait for that connection. A rejoin that is under way
+    /// ends by itself.
+    pub(super) fn give_up_rejoin(&self) {
+        self.take_turn().into_iter().for_each(|mut progress| progress.next_store = None);
+    }
+
     /// A scheduler signals every process of a node that it takes back. So the launcher says whether
     /// a request is for the whole job.
     pub(super) fn wants_stop(&self, deadline: Deadline) -> bool {

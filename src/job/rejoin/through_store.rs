@@ -14,8 +14,19 @@ const NO_STEP: u64 = u64::MAX;
 /// How often a wait on the new store looks for a loss on the old.
 const LOOK: Duration = Duration::from_millis(100);
 
-/// `None` if a rank has left in good order. `next` keeps the new store after a timeout.
+/// `None` if a rank has left in good order. `next` keeps the new store only after a timeout.
 pub fn enter(
+    old: &Generation,
+    next: &mut Option<Store>,
+    step: Option<u64>,
+    deadline: Deadline,
+) -> Result<Option<Generation>> {
+    let outcome = meet(old, next, step, deadline);
+    next.take_if(|_| !matches!(&outcome, Err(error) if error.kind == Kind::Timeout));
+    outcome
+}
+
+fn meet(
     old: &Generation,
     next: &mut Option<Store>,
     step: Option<u64>,
