@@ -87,6 +87,14 @@ class Launcher:
     def text(self):
         return "\n".join(self.lines)
 
+    def so_far(self):
+        """All that it has written, without waiting."""
+        while not self.unread.empty():
+            if self._next_line() is None:
+                self.unread.put(None)
+                break
+        return self.text
+
     def find(self, pattern):
         return re.findall(pattern, self.text, re.MULTILINE)
 

@@ -1,0 +1,186 @@
+"""--restart rejoin on several nodes: losses, spares, growth, drains and fencing."""
+
+import os
+import signal
+import unittest
+
+from puppets import (
+    COMMIT,
+    NONE,
+    REJOIN,
+    REJOINING,
+    SHORT,
+    STOP,
+    ElasticTest,
+    do,
+    entered,
+    finish,
+    freeze,
+    join,
+    rejoin,
+    tell,
+    vote,
+    vote_until_rejoin,
+)
+
+
+class RangeTest(ElasticTest):
+    def nodes_and_ranks(self, count, sizes, *flags, each=1):
+        """Both are in rank order."""
+        self.flags = "--nnodes", sizes, "-n", each, *REJOINING, *flags
+        ranks = join(self.all_started(self.cluster(count, *self.flags), each))
+        return [rank.launcher for rank in ranks[::each]], ranks
+
+    def spare(self, coordinator):
+        node = self.add_node(*self.flags)
+        coordinator.expect("waits as a spare")
+        return node
+
+
+class Changes(RangeTest):
+    def test_a_lost_node_costs_no_restart_and_every_launcher_says_why(self):
+        nodes, ranks = self.nodes_and_ranks(3, "2:3", each=2)
+        nodes.pop(1).kill()
+        survivors = ranks[:2] + ranks[4:]
+        self.assertEqual(vote(survivors, 1), REJOIN)
+        self.assertEqual(rejoin(survivors, 0), survivors)
+        info = survivors[3].info
+        self.assertEqual(
+            (info.previous_ranks, info.node_rank, info.node_count), ([0, 1, 4, 5], 1, 2)
+        )
+        finish(survivors, *nodes)
+        for node in nodes:
+            self.assertEqual(len(node.find(r"^pcoord: generation 1 has 4 ranks.*node 1 ")), 1)
+            self.assertEqual(node.report["restarts"], 0)
+            self.assertIn("node 1 ", node.report["generations"][0]["cause"])
+
+    def test_a_spare_takes_the_place_of_a_lost_node(self):
+        nodes, (survivor, _) = self.nodes_and_ranks(2, "1:2", "--min-ranks", 2)
+        spare = self.spare(nodes[0])
+        self.assertEqual([it["node"] for it in self.status(nodes[0])["spares"]], [2])
+        self.assert_starts_nothing(spare)
+        nodes[1].kill()
+        self.assertEqual(vote([survivor], 1), REJOIN)
+        ranks = rejoin([survivor], 0, self.newcomers(spare))
+        self.assertEqual(survivor.info.previous_ranks, [0, NONE])
+        finish(ranks, nodes[0], spare)
+
+    def test_a_spare_exits_with_the_code_of_the_job(self):
+        for code in 0, 7:
+            nodes, ranks = self.nodes_and_ranks(2, "1:2", "--no-retry-codes", 7)
+            spare = self.spare(nodes[0])
+            tell(ranks, "exit", code)
+            for node in *nodes, spare:
+                node.ends_with(code)
+            self.assert_starts_nothing(spare)
+
+    def test_a_node_that_comes_later_enters_at_a_commit(self):
+        [first], ranks = self.nodes_and_ranks(1, "1:2", "--last-call", "0", each=2)
+        second = self.add_node(*self.flags)
+        newcomers = self.newcomers(second, 2)
+        step = vote_until_rejoin(ranks, 1)
+        grown = rejoin(ranks, step, newcomers)
+        self.assertEqual(grown, ranks + newcomers)
+        self.assertEqual((grown[3].info.step, grown[3].info.stale_ranks), (step, 2))
+        finish(grown, first, second)
+        self.assertEqual(second.report["generations"][0]["cause"], "2 ranks came in")
+
+    def test_a_job_below_its_minimum_waits_for_a_node(self):
+        nodes, (survivor, _) = self.nodes_and_ranks(2, "2:3", "--last-call", "0")
+        nodes[1].kill()
+        survivor.tell("rejoin", 3)
+        nodes[0].expect("has 1 rank on 1 node, but needs at least 2 nodes; waiting for more")
+        third = self.add_node(*self.flags)
+        finish(entered([survivor, *self.newcomers(third)]), nodes[0], third)
+
+    def test_a_job_below_its_minimum_fails_after_the_rejoin_timeout(self):
+        nodes, (survivor, _) = self.nodes_and_ranks(2, "2", "--rejoin-timeout", "500ms")
+        nodes[1].kill()
+        survivor.tell("rejoin", 3)
+        self.assertIn("no more came within 500 ms", nodes[0].ends_with(1).text)
+        self.assertEqual(nodes[0].cause["kind"], "node_lost")
+
+    def test_a_frozen_node_changes_nothing_and_comes_back_as_new(self):
+        nodes, (survivor, cut_off) = self.nodes_and_ranks(2, "1:2", "--node-timeout", SHORT)
+        supervisor = nodes[1].supervisor(cut_off.pid)
+        freeze(supervisor)
+        cut_off.tell("set", "stale").tell("yes", 1).tell("rejoin", 99)
+        self.assertEqual(vote([survivor], 1), REJOIN)
+        rejoin([survivor], 0)
+        os.kill(supervisor, signal.SIGCONT)
+        cut_off.ended()
+        newcomers = self.newcomers(nodes[1])
+        step = vote_until_rejoin([survivor], 1)
+        self.assertEqual(survivor.do("count-keys"), "0")
+        ranks = rejoin([survivor], step, newcomers)
+        self.assertEqual((survivor.info.step, survivor.info.previous_ranks), (step, [0, NONE]))
+        finish(ranks, *nodes)
+        self.assertEqual(nodes[0].report["restarts"], 0)
+
+
+class Drains(RangeTest):
+    def drain(self, nodes, staying, leaving):
+        step = vote_until_rejoin(staying + leaving, 1)
+        tell(leaving, "rejoin", step)
+        rejoin(staying, step)
+        for rank in leaving:
+            rank.answer("DONE")
+        self.assertEqual((staying[0].info.step, staying[0].info.stale_ranks), (step, 0))
+        self.assertEqual(vote(staying, step + 1), COMMIT)
+        tell(leaving, "exit", 0)
+        return nodes[1]
+
+    def test_sigterm_takes_one_node_out_at_a_commit(self):
+        nodes, ranks = self.nodes_and_ranks(2, "1:2", each=2)
+        nodes[1].signal(signal.SIGTERM)
+        self.drain(nodes, ranks[:2], ranks[2:]).ends_with(0)
+        finish(ranks[:2], nodes[0])
+        self.assertRegex(nodes[0].report["generations"][0]["cause"], r"^node 1 .* is drained$")
+        self.assertEqual(nodes[0].report["restarts"], 0)
+
+    def test_a_stop_that_a_rank_of_a_draining_node_requests_is_that_drain(self):
+        nodes, ranks = self.nodes_and_ranks(2, "1:2", "--stopped-exit-code", 75)
+        do(ranks, "stop-on-term")
+        ranks[1].signal(signal.SIGTERM)
+        nodes[1].signal(signal.SIGTERM)
+        ranks[1].hear("!signal")
+        self.drain(nodes, ranks[:1], ranks[1:]).ends_with(75)
+        finish(ranks[:1], nodes[0])
+
+    def test_a_stop_that_is_requested_with_no_drain_is_for_all(self):
+        nodes, ranks = self.nodes_and_ranks(2, "1:2")
+        ranks[1].do("request-stop")
+        self.assertEqual(vote(ranks, 1), COMMIT | STOP)
+        finish(ranks, *nodes)
+
+    def test_a_drain_is_forced_after_the_grace(self):
+        nodes, (staying, slow) = self.nodes_and_ranks(2, "1:2", "--grace", "200ms")
+        nodes[1].signal(signal.SIGTERM)
+        self.assertEqual(vote([staying], 1), REJOIN)
+        slow.ended()
+        finish(rejoin([staying], 0), *nodes)
+        self.assertIn("has not left within the grace of 200 ms", nodes[0].text)
+        self.assertEqual(nodes[0].report["restarts"], 0)
+
+    def stops_all(self, nodes, ranks, signalled):
+        do(ranks, "stop-on-term")
+        for node in signalled:
+            node.signal(signal.SIGTERM)
+        for rank in ranks:
+            rank.hear("!signal")
+        self.assertEqual(vote(ranks, 1), COMMIT | STOP)
+        finish(ranks, *nodes)
+        self.assertEqual({node.report["result"] for node in nodes}, {"interrupted"})
+
+    def test_a_drain_below_the_minimum_stops_all_ranks(self):
+        nodes, ranks = self.nodes_and_ranks(2, "2:3", "--last-call", "0")
+        self.stops_all(nodes, ranks, nodes[1:])
+        self.assertIn("below its minimum", nodes[0].text)
+
+    def test_sigterm_to_all_nodes_stops_all_ranks(self):
+        nodes, ranks = self.nodes_and_ranks(3, "1:3")
+        self.stops_all(nodes, ranks, nodes[::-1])
+
+
+if __name__ == "__main__":
+    unittest.main()
