@@ -116,7 +116,7 @@ TEST(group_options) {
   GROUP_FIELD(ranks, 4097, LIMIT);
   GROUP_FIELD(ranks, UINT32_MAX, LIMIT);
   GROUP_FIELD(flags, NOT_A_FLAG, INVALID);
-  GROUP_FIELD(restart, 2, INVALID);
+  GROUP_FIELD(restart, PCOORD_RESTART_REJOIN + 1, INVALID);
   GROUP_FIELD(backoff_ms, PCOORD_FOREVER, INVALID);
   WITH_BAD_MS(GROUP_FIELD(backoff_ms, bad, INVALID));
   WITH_BAD_MS(GROUP_FIELD(grace_ms, bad, INVALID));
@@ -133,6 +133,24 @@ TEST(group_options) {
   CHECK_TARGET(good, GROUP_FIELD);
   REFUSES_BAD_SIZES(idler, "options.worker",
                     (good.worker = sized, pcoord_group_start(&good, &group)));
+}
+
+TEST(group_options_for_rejoins) {
+  pcoord_group_options_t good = {.size = sizeof good, .argv = LIST("true"), .ranks = 3};
+  GROUP_FIELD(min_ranks, 2, INVALID);
+  GROUP_FIELD(rank_multiple, 3, INVALID);
+  good.restart = PCOORD_RESTART_REJOIN;
+  GROUP_FIELD(min_ranks, 4, INVALID);
+  GROUP_FIELD(min_ranks, UINT32_MAX, INVALID);
+  GROUP_FIELD(rank_multiple, 2, INVALID);
+  GROUP_FIELD(rank_multiple, UINT32_MAX, INVALID);
+  WITH_BAD_MS(GROUP_FIELD(rejoin_timeout_ms, bad, INVALID));
+  for (int turn = 0; turn < 2; turn++) {
+    good.rejoin_timeout_ms = turn ? PCOORD_FOREVER : INT64_MAX;
+    CHECK_OK(pcoord_group_start(&good, &group));
+    CHECK_OK(pcoord_group_join(group, PATIENCE_MS, NULL));
+    pcoord_group_destroy(group);
+  }
 }
 
 TEST(group_arguments) {

@@ -303,3 +303,29 @@ TEST(job_arguments) {
   CHECK_OK(pcoord_job_shutdown(job, INT64_MAX));
   pcoord_job_destroy(job);
 }
+
+TEST(vote_and_rejoin_arguments) {
+  pcoord_job_t *job;
+  uint32_t verdict;
+  CHECK_OK(pcoord_job_join(NULL, PATIENCE_MS, &job));
+  CLEARS(verdict, pcoord_job_agree(NULL, 1, true, 0, &verdict), INVALID, "job");
+  WITH_BAD_MS(
+      CLEARS(verdict, pcoord_job_agree(job, 1, true, bad, &verdict), INVALID, "timeout_ms"));
+  REFUSES(pcoord_job_agree(job, 1, true, 0, NULL), INVALID, "verdict");
+  REFUSES(pcoord_job_rejoin(NULL, 1, 0), INVALID, "job");
+  WITH_BAD_MS(REFUSES(pcoord_job_rejoin(job, 1, bad), INVALID, "timeout_ms"));
+  FALLS_BACK(pcoord_job_previous_rank(NULL, 0), PCOORD_NO_RANK, "job");
+
+  CHECK_OK(pcoord_job_agree(job, UINT64_MAX, true, INT64_MAX, &verdict));
+  CHECK_EQ(verdict, PCOORD_VERDICT_COMMIT);
+  CHECK_OK(pcoord_job_rejoin(job, PCOORD_NO_STEP - 1, INT64_MAX));
+  CHECK(pcoord_job_info(job)->step == PCOORD_NO_STEP - 1);
+  CHECK_EQ(pcoord_job_previous_rank(job, 0), 0);
+  CHECK_EQ(pcoord_job_previous_rank(job, 1), PCOORD_NO_RANK);
+  CHECK_EQ(pcoord_job_previous_rank(job, PCOORD_NO_RANK), PCOORD_NO_RANK);
+
+  CHECK_OK(pcoord_job_shutdown(job, PATIENCE_MS));
+  CLEARS(verdict, pcoord_job_agree(job, 1, true, 0, &verdict), PCOORD_ERR_CLOSED, "shut down");
+  REFUSES(pcoord_job_rejoin(job, 1, 0), PCOORD_ERR_CLOSED, "shut down");
+  pcoord_job_destroy(job);
+}

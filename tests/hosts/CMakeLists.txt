@@ -15,3 +15,4 @@ foreach(use unused here in_a_thread)
 endforeach()
 
 pcoord_cases(forks SOURCES forks.c VARIANTS store shm_bus tcp_bus shm_channel tcp_channel)
+pcoord_cases(forked_rank SOURCES forked_rank.c)

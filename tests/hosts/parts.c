@@ -61,7 +61,11 @@ static void use_store(void) {
 
 static void use_job(void) {
   pcoord_job_t *job;
-  if (opened(pcoord_job_join(NULL, connect_ms, &job))) set_and_get(pcoord_job_store(job));
+  uint32_t verdict;
+  if (opened(pcoord_job_join(NULL, connect_ms, &job)) &&
+      ok(pcoord_job_agree(job, 1, true, PATIENCE_MS, &verdict)) &&
+      ok(pcoord_job_rejoin(job, 1, connect_ms)))
+    set_and_get(pcoord_job_store(job));
   pcoord_job_destroy(job);
 }
 

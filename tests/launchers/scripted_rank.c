@@ -4,6 +4,10 @@
 //   report        prints what this rank knows as a line of JSON
 //   barrier       waits for all ranks
 //   bus           links to every other rank by a bus
+//   vote=STEP     votes for the step, and prints the verdict; veto votes against
+//   stop          requests a stop
+//   rejoin=STEP   rejoins, and prints what it is told; try-rejoin=STEP goes on if that fails,
+//                 and rush-rejoin=STEP also does not wait
 //   leave         destroys the job
 //   hold          prints "holding", and waits for a line or the end of its input
 //   hold-for=FIFO waits until the FIFO has been opened for writing and closed
@@ -122,6 +126,25 @@ static void link_by_bus(void) {
   pcoord_bus_destroy(bus);
 }
 
+static void vote(uint64_t step, bool ok) {
+  uint32_t verdict;
+  check(pcoord_job_agree(job, step, ok, PATIENCE_MS, &verdict));
+  dprintf(STDOUT_FILENO, "rank %u: verdict %u\n", pcoord_job_info(job)->rank, verdict);
+}
+
+static pcoord_status_t rejoin(const char *step, int64_t timeout_ms) {
+  uint64_t before = pcoord_job_info(job)->generation;
+  pcoord_status_t status = pcoord_job_rejoin(job, (uint64_t)atoll(step), timeout_ms);
+  const pcoord_job_info_t *me = pcoord_job_info(job);
+  if (status)
+    dprintf(STDOUT_FILENO, "rank %u: %s\n", me->rank, pcoord_status_name(status));
+  else
+    dprintf(STDOUT_FILENO, "rank %u: generation +%d at step %d from %d, %u stale\n",
+            me->previous_rank, (int)(me->generation - before), (int)me->step, (int)me->donor,
+            me->stale_ranks);
+  return status;
+}
+
 static void await_line(FILE *input) {
   for (int c = 0; c != '\n' && c != EOF;) c = fgetc(input);
 }
@@ -158,6 +181,16 @@ static void take_step(const char *name, const char *value) {
     check(pcoord_store_barrier(pcoord_job_store(job), "step", PATIENCE_MS));
   } else if (!strcmp(name, "bus")) {
     link_by_bus();
+  } else if (!strcmp(name, "vote") || !strcmp(name, "veto")) {
+    vote((uint64_t)atoll(value), !strcmp(name, "vote"));
+  } else if (!strcmp(name, "stop")) {
+    pcoord_job_request_stop(job);
+  } else if (!strcmp(name, "rejoin")) {
+    check(rejoin(value, PATIENCE_MS));
+  } else if (!strcmp(name, "try-rejoin")) {
+    complain(rejoin(value, PATIENCE_MS));
+  } else if (!strcmp(name, "rush-rejoin")) {
+    complain(rejoin(value, 0));
   } else if (!strcmp(name, "leave")) {
     pcoord_job_destroy(job);
     job = NULL;

@@ -5,8 +5,10 @@ import json
 import os
 import socket
 import subprocess
+import time
 import unittest
 
+import rejoins
 from jobs import ACCEPTED, BUILD, PCOORD, RANK, REFUSED, JobCase, column, reports_in
 
 SRUN = {
@@ -55,6 +57,34 @@ class PlainVariables(PlainCase):
             (server["rank"], server["bound"], server["port"]), (0, "127.0.0.1", self.port)
         )
         self.assertEqual(server["stranger"], ACCEPTED)
+
+    def test_votes_work_and_rejoins_do_until_a_loss(self):
+        rejoins.check_all(self, lambda *steps: self.ranks(3, *steps))
+
+    def test_a_rejoin_that_timed_out_can_be_repeated_or_given_up(self):
+        first = self.rank(0, 2, "join", "rush-rejoin=1", "rejoin=1", "vote=2", "rush-rejoin=2")
+        late = self.rank(1, 2, "join", "hold", "rejoin=1", "vote=2", "hold")
+        first.await_text("rank 0: PCOORD_ERR_TIMEOUT")
+        late.process.stdin.write(b"\n")
+        first.await_text("rank 0: PCOORD_ERR_TIMEOUT")
+        began = time.monotonic()
+        self.assertIn("verdict 1", late.succeeds())
+        first.succeeds()
+        # The host would linger for a minute, if it waited for a connection of its own.
+        self.assertLess(time.monotonic() - began, 30)
+
+    def test_many_rejoins_through_the_store_leak_no_descriptor(self):
+        steps = [f"rejoin={step}" for step in range(300)]
+        first, second = self.ranks(2, "join", "hold", *steps, "hold")
+        held = []
+        for _ in range(2):
+            for rank in first, second:
+                rank.await_text("holding")
+            held.append(len(os.listdir(f"/proc/{second.process.pid}/fd")))
+            for rank in first, second:
+                rank.process.stdin.write(b"\n")
+        self.assertEqual(held[0], held[1])
+        self.assertEqual(first.succeeds().count("generation +1"), 300)
 
     def test_the_master_is_rank_0_whatever_its_host_is_called(self):
         self.joined(self.ranks(2, "join", "report", MASTER_ADDR="localhost"), "env", 2)
@@ -162,6 +192,10 @@ class PlainVariables(PlainCase):
 class OutsideStore(PlainCase):
     def serve(self, **variables):
         return self.start(PCOORD, "serve", "127.0.0.1:0", **variables).await_text(":").strip()
+
+    def test_votes_and_rejoins_work_on_an_outside_store(self):
+        store = self.serve()
+        rejoins.check_all(self, lambda *steps: self.ranks(3, *steps, PCOORD_STORE=store))
 
     def bare_ranks(self, size, *steps, **variables):
         return [self.start(RANK, *steps, RANK=r, WORLD_SIZE=size, **variables) for r in range(size)]

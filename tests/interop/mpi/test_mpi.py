@@ -3,6 +3,7 @@
 import os
 import re
 
+import rejoins
 from jobs import (
     HYDRA,
     MPI_AFTER,
@@ -36,6 +37,9 @@ class EitherLauncher:
         self.assertEqual(column(reports, "node"), [[0, 1]] * 3)
         server = self.server(reports)
         self.assertEqual((server["bound"], server["stranger"]), ("127.0.0.1", REFUSED))
+
+    def test_votes_work_and_rejoins_do_until_a_loss(self):
+        rejoins.check_all(self, lambda *steps: self.launch(3, self.rank, *steps))
 
     def test_mpi_init_may_come_before_after_or_never(self):
         for steps in MPI_BEFORE, MPI_AFTER, MPI_AFTER_LEAVING, ("join", "report"):

@@ -2,7 +2,8 @@
 
 import itertools
 
-from first_release import RELEASED_BUILD
+import rejoins
+from first_release import RELEASED_BUILD, released
 from jobs import RANK, UNSHARE, JobCase, column
 from peers import free_port
 
@@ -18,11 +19,11 @@ class MixedJobs(JobCase):
         return self.start(*named, RANK, *steps, RANK=rank, WORLD_SIZE=size, **master | library)
 
     def test_ranks_of_both_releases_find_their_places_whichever_serves(self):
-        for released in itertools.product((False, True), repeat=3):
-            with self.subTest(released):
+        for releases in itertools.product((False, True), repeat=3):
+            with self.subTest(releases):
                 port, steps = free_port(), ("join", "report", "hold")
-                ranks = [self.rank(r, 3, port, steps, released[r], "aba"[r]) for r in range(3)]
-                for rank, is_released in zip(ranks, released, strict=True):
+                ranks = [self.rank(r, 3, port, steps, releases[r], "aba"[r]) for r in range(3)]
+                for rank, is_released in zip(ranks, releases, strict=True):
                     rank.await_text("holding")
                     with open(f"/proc/{rank.process.pid}/maps") as maps:
                         [library] = {line.split()[-1] for line in maps if "libpcoord" in line}
@@ -32,6 +33,15 @@ class MixedJobs(JobCase):
                 reports = self.joined(ranks, "env", 3)
                 self.assertEqual(column(reports, "local"), [[0, 2], [0, 1], [1, 2]])
                 self.assertEqual(column(reports, "node"), [[0, 2], [1, 2], [0, 2]])
+
+    def test_votes_and_rejoins_work_on_the_released_server(self):
+        store = self.enterContext(released.Server()).address
+
+        def start(*steps):
+            job = {"PCOORD_STORE": store, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+            return [self.start(RANK, *steps, RANK=rank, WORLD_SIZE=3, **job) for rank in range(3)]
+
+        rejoins.check_all(self, start)
 
     def test_a_second_claim_of_a_rank_is_told_who_holds_it_whichever_serves(self):
         for is_released in (False, True):

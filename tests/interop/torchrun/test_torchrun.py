@@ -1,5 +1,6 @@
 """`torchrun --no-python` on its own. tests/interop/slurm has it inside srun."""
 
+import rejoins
 from jobs import PCOORD, REFUSED, TORCHRUN, TRAIN, JobCase, addresses_of, column, reports_of
 
 STATIC = "--master-addr", "127.0.0.1", "--master-port"
@@ -32,6 +33,9 @@ class Torchrun(JobCase):
         for reports in map(reports_of, jobs):
             for attempt in range(3):
                 self.one_job([r for r in reports if r["attempt"] == attempt], "torchrun", 2)
+
+    def test_votes_work_and_rejoins_do_until_a_loss(self):
+        rejoins.check_all(self, lambda *steps: self.torchrun(3, self.rank, *steps))
 
     def test_pcoord_fail_reaches_the_error_summary(self):
         job = self.torchrun(2, self.rank, "join", "report", '1:fail=shard "7" is corrupt', "hold")
