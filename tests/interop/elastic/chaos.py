@@ -42,6 +42,7 @@ def strike(fault, first):
 
 def run_round(cluster, before, faults):
     """Returns the members after it."""
+    first_generation = cluster.record.latest.number
     with ThreadPoolExecutor(NODES) as threads:
         first = threads.submit(strike, faults[0], None)
         for outcome in [first, *(threads.submit(strike, it, first) for it in faults[1:])]:
@@ -52,6 +53,9 @@ def run_round(cluster, before, faults):
     assert not cluster.record.errors, cluster.record.errors
     assert lost.isdisjoint(after), f"lost ranks are members: {lost & set(after)}"
     assert not (gone := set(before) - lost - at_risk - set(after)), f"no fault hit {gone}"
+    if all(rank.ending == "left" for rank in lost | (at_risk - set(after))):
+        wasted = cluster.record.steps_given_up(first_generation)
+        assert not wasted, f"nobody failed, yet steps {wasted} were given up"
     for node in cluster.nodes:
         # The shell, the launcher, its supervisor, and the members.
         count = 3 + sum(rank.host == node.name for rank in after)

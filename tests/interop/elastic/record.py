@@ -120,6 +120,11 @@ class Record:
         assert (step, weights) == (self.step, self.weights[-1]), "it ends with another state"
         rank.ending = "finished"
 
+    def steps_given_up(self, since):
+        """Those with a vote but no commit, in the generations that have ended from this one on."""
+        ended = (it for it in self.generations.values() if since <= it.number < self.latest.number)
+        return [step for generation in ended for step in generation.voters]
+
     def training(self, after_step):
         """The latest generation's members, once each has applied a step after this one in it."""
         generation = self.latest

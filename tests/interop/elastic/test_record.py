@@ -39,6 +39,10 @@ class Checks(unittest.TestCase):
     def test_a_good_history_passes(self):
         self.assertEqual(read(GOOD).committed_in[1:], [0, 1])
 
+    def test_a_vote_without_a_commit_is_a_step_given_up(self):
+        self.assertEqual(read(GOOD).steps_given_up(since=0), [])
+        self.assertEqual(read(GOOD.replace("a rejoin", "a vote 2")).steps_given_up(since=0), [2])
+
     def test_each_flaw_is_named(self):
         for good, bad, complaint in FLAWS:
             with self.subTest(complaint), self.assertRaisesRegex(AssertionError, complaint):
