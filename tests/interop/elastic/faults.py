@@ -1,6 +1,7 @@
 """The faults. Each shows that it has hit, and then lets its node come back."""
 
 import time
+from contextlib import contextmanager
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 from cluster import PATIENCE, TIMEOUT
@@ -23,14 +24,18 @@ class Fault:
     def __str__(self):
         return f"{self.kind.__name__} on {self.node.name}"
 
-    def note_hit(self):
-        self.was_in_rejoin |= self.cluster.look(lambda record: record.latest.is_rejoining)
+    @contextmanager
+    def hitting(self):
+        """Notes whether one rejoin was under way from before the hit until after it."""
+        rejoining = self.cluster.look(lambda record: record.latest.is_rejoining and record.latest)
+        yield
+        self.was_in_rejoin |= self.cluster.look(lambda record: record.latest is rejoining)
 
     def signal(self, pids, number):
         assert all(self.node.states(pid) for pid in pids), "its victim had ended already"
-        for pid in pids:
-            self.node.signal(pid, number)
-        self.note_hit()
+        with self.hitting():
+            for pid in pids:
+                self.node.signal(pid, number)
 
     def wait_for_states(self, what, pids, states):
         self.cluster.wait(what, lambda _: all(self.node.states(pid) == states for pid in pids))
@@ -74,9 +79,9 @@ class Fault:
         first = self.cluster.nodes[0]
         ends = {"in": (self.node.host, first.address), "out": (first.host, self.node.address)}
         ends = [ends[direction] for direction in directions]
-        for host, sender in ends:
-            host.block(sender)
-        self.note_hit()
+        with self.hitting():
+            for host, sender in ends:
+                host.block(sender)
         hold(self.ranks)
         deadline = time.monotonic() + PATIENCE
         while not any(host.packets_blocked(sender) for host, sender in ends):
@@ -128,8 +133,8 @@ def kill_launcher(fault):
 
 def kill_host(fault):
     """As when the power fails: nobody is told."""
-    fault.node.host.unplug()
-    fault.note_hit()
+    with fault.hitting():
+        fault.node.host.unplug()
     fault.node.host.remove()
     assert fault.node.launcher.wait(PATIENCE) == -SIGKILL, "the launcher outlived its host"
     fault.excuse_errors()
