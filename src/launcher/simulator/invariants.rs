@@ -40,7 +40,10 @@ impl World {
 
     pub fn check_may_start(&self, rank: u32, attempt: u32) {
         // All that are alive passed this check, so any one stands for their attempt.
-        let older = self.processes.first_key_value().filter(|(_, it)| it.attempt != attempt);
+        let older = self
+            .processes
+            .first_key_value()
+            .filter(|(_, it)| it.attempt != attempt && !self.scenario.has_trainers);
         let other = self.processes.get_key_value(&rank).or(older);
         assert!(
             other.is_none(),
@@ -49,7 +52,7 @@ impl World {
     }
 
     pub fn check_no_rank_is_left(&self, node: usize) {
-        let left = self.processes.range(self.layout.slots(node as u32)).next();
+        let left = self.processes.range(self.hosts[node].slots.clone()).next();
         assert!(left.is_none(), "no rank outlives its job: {left:?}");
     }
 
@@ -60,6 +63,9 @@ impl World {
     }
 
     pub fn check_the_end(&self) {
+        if self.scenario.has_trainers {
+            return self.check_the_elastic_end();
+        }
         let latest_end = self.latest_end();
         for (node, host) in self.hosts.iter().enumerate().filter(|(_, host)| !host.has_crashed) {
             let Some(report) = &host.report else { panic!("the job ends: node {node} never does") };

@@ -2,6 +2,7 @@
 //!
 //! `SEEDS=N` runs that many, and `SEED=N` replays one and prints its every step.
 
+mod elastic;
 mod invariants;
 mod network;
 mod ranks;

@@ -4,6 +4,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use super::elastic::{FromRank, Wake};
 use super::scenario::{SECOND, up_to};
 use super::world::{Step, World};
 use crate::launcher::machines::message::{Greeting, Incoming, Note, Order, Welcome};
@@ -16,6 +17,9 @@ use crate::{Error, Kind};
 pub enum Payload {
     Note(Incoming<Note>),
     Order(Incoming<Order>),
+    /// With the rank's pid, and its generation.
+    FromRank(i32, u64, FromRank),
+    ToRank(i32, Wake),
 }
 
 impl Payload {
@@ -267,6 +271,10 @@ impl World {
     fn deliver(&mut self, link: usize, payload: Payload) {
         match payload {
             Payload::Order(order) => self.tell_agent(link, agent::Event::Arrived(order)),
+            Payload::FromRank(pid, generation, it) => {
+                self.store_hears(Some(link), pid, generation, it)
+            }
+            Payload::ToRank(pid, wake) => self.wake_trainer(link, pid, wake),
             Payload::Note(note) => {
                 let event = coordinator::Event::Arrived(link as u64, note);
                 self.drive(0, Some(Event::Coordinator(event)))

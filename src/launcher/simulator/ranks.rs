@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use libc::{SIGABRT, SIGKILL, SIGSEGV};
+use libc::{SIGABRT, SIGKILL, SIGSEGV, SIGTERM};
 
+use super::elastic::Wake;
 use super::scenario::{Hit, SECOND, up_to};
 use super::world::{Step, World};
+use crate::job::agent::Asker;
 use crate::launcher::Restart;
 use crate::launcher::machines::agent::{Event, RankCommand};
 use crate::launcher::machines::ending::Ending;
@@ -14,8 +16,8 @@ use crate::launcher::machines::message::{RankEvent, RankOrder};
 
 #[derive(Default)]
 pub struct Executor {
-    /// The first is in its exec.
-    starting: VecDeque<u32>,
+    /// Slots and their restarts. The first is in its exec.
+    starting: VecDeque<(u32, u32)>,
     /// Counts the execs, so that one which was given up on is not taken for a later one.
     execs: u32,
     pub slow_exec: Option<Option<Duration>>,
@@ -34,7 +36,7 @@ pub struct Process {
 }
 
 impl World {
-    fn start(&mut self, node: usize, ranks: impl Iterator<Item = u32>) {
+    fn start(&mut self, node: usize, ranks: impl Iterator<Item = (u32, u32)>) {
         let was_idle = self.hosts[node].ranks.starting.is_empty();
         self.hosts[node].ranks.starting.extend(ranks);
         if was_idle {
@@ -58,9 +60,9 @@ impl World {
         if signal == SIGKILL {
             self.hosts[node].ranks.grace = Duration::ZERO;
         }
-        self.layout.slots(node as u32).for_each(|rank| self.signal(node, rank, signal));
+        self.hosts[node].slots.clone().for_each(|rank| self.signal(node, rank, signal));
         self.hosts[node].ranks.execs += 1;
-        for rank in std::mem::take(&mut self.hosts[node].ranks.starting) {
+        for (rank, _) in std::mem::take(&mut self.hosts[node].ranks.starting) {
             let (signal, at) = (Some(signal), self.clock(node));
             self.exit(
                 node,
@@ -70,7 +72,7 @@ impl World {
     }
 
     pub fn execute(&mut self, node: usize, command: RankCommand) {
-        let (own, executor) = (self.layout.slots(node as u32), &mut self.hosts[node].ranks);
+        let (own, executor) = (self.hosts[node].slots.clone(), &mut self.hosts[node].ranks);
         let order = match command {
             RankCommand::Order(order) => order,
             RankCommand::SetGrace(grace) => return executor.grace = grace,
@@ -82,9 +84,15 @@ impl World {
             }
         };
         match order {
-            RankOrder::StartAll => self.start(node, own),
-            RankOrder::Restart { slot: rank, .. } => self.start(node, [rank].into_iter()),
+            RankOrder::StartAll => self.start(node, own.map(|slot| (slot, 0))),
+            RankOrder::Restart { slot, restarts, .. } => {
+                self.start(node, [(slot, restarts)].into_iter())
+            }
             RankOrder::Stop { signal, .. } => self.stop(node, signal),
+            RankOrder::Kill { slot } if executor.starting.iter().any(|it| it.0 == slot) => {
+                executor.starting.retain(|it| it.0 != slot);
+                self.exit(node, Ending::unstarted(slot));
+            }
             RankOrder::Kill { slot } => self.signal(node, slot, SIGKILL),
             RankOrder::KillWithStack { slot: rank } => self.signal(node, rank, SIGABRT),
             RankOrder::FetchStack { slot: rank, pid } => {
@@ -98,7 +106,8 @@ impl World {
     pub fn spawned(&mut self, node: usize, exec: u32) {
         let executor = &mut self.hosts[node].ranks;
         let attempt = executor.attempt;
-        let Some(rank) = (executor.execs == exec).then(|| executor.starting.pop_front()).flatten()
+        let Some((rank, restarts)) =
+            (executor.execs == exec).then(|| executor.starting.pop_front()).flatten()
         else {
             return;
         };
@@ -110,11 +119,14 @@ impl World {
             Process { pid, attempt, is_ending: false, is_signalled: false, frozen_since: None },
         );
         let work = self.scenario.work + up_to(&mut self.rng, SECOND / 10);
-        self.after(
-            work,
-            node,
-            Step::Ends(Ending { slot: rank, pid, code: Some(0), ..Ending::default() }),
+        let (local_rank, ending) = (
+            rank - self.hosts[node].slots.start,
+            Ending { slot: rank, pid, code: Some(0), ..Ending::default() },
         );
+        match self.scenario.has_trainers {
+            true => self.start_trainer(node, pid, rank, Asker { local_rank, attempt, restarts }),
+            false => self.after(work, node, Step::Ends(ending)),
+        }
         self.tell_agent(node, Event::Rank(RankEvent::Started { slot: rank, pid }));
         self.begin_exec(node);
     }
@@ -123,9 +135,13 @@ impl World {
     fn signal(&mut self, node: usize, rank: u32, sent: i32) {
         let is_hit = |it: &&mut Process| !it.is_ending || it.is_signalled && sent == SIGKILL;
         let Some(process) = self.processes.get_mut(&rank).filter(is_hit) else { return };
-        (process.is_ending, process.is_signalled) = (true, true);
+        let goes_on = sent == SIGTERM && self.scenario.handles_sigterm;
+        (process.is_ending, process.is_signalled) = (!goes_on, true);
         let (pid, grace) = (process.pid, self.hosts[node].ranks.grace);
-        let obeys = sent == SIGABRT || process.frozen_since.is_none() && self.rng.u32(..8) > 0;
+        let grace = if sent == SIGKILL { Duration::ZERO } else { grace };
+        let obeys =
+            sent == SIGABRT || !goes_on && process.frozen_since.is_none() && self.rng.u32(..8) > 0;
+        self.wake_trainer(node, pid, Wake::Sigterm);
         let (time, signal) =
             if obeys { (up_to(&mut self.rng, grace / 4), sent) } else { (grace, SIGKILL) };
         let (signal, stopped_with, at) = (Some(signal), Some(sent), self.clock(node) + time);
@@ -141,9 +157,12 @@ impl World {
             |it: &&mut Process| it.pid == ending.pid && !it.is_ending && it.frozen_since.is_none();
         let Some(process) = self.processes.get_mut(&ending.slot).filter(is_well) else { return };
         process.is_ending = true;
+        let is_signalled = process.is_signalled;
         let time = up_to(&mut self.rng, SECOND / 2);
         let at = self.clock(node) + if ending.killed_from_outside { time } else { Duration::ZERO };
-        self.after(time, node, Step::Exits(Ending { at, ..ending }));
+        let stopped_with =
+            is_signalled.then_some(SIGTERM).filter(|_| self.scenario.handles_sigterm);
+        self.after(time, node, Step::Exits(Ending { at, stopped_with, ..ending }));
     }
 
     /// A process that was killed first has no other exit.
@@ -152,6 +171,7 @@ impl World {
             || self.processes.get(&ending.slot).is_some_and(|it| it.pid == ending.pid)
         {
             self.processes.remove(&ending.slot);
+            self.end_trainer(node, ending.pid);
             self.tell_agent(node, Event::Rank(RankEvent::Ended(ending)));
         }
     }
@@ -165,7 +185,13 @@ impl World {
             Hit::Crash => Ending { signal: Some(SIGSEGV), has_stack: true, ..base },
             Hit::Exit => Ending { code: Some(3), ..base },
             Hit::Kill => Ending { signal: Some(SIGKILL), killed_from_outside: true, ..base },
-            Hit::Abort | Hit::Freeze => {
+            // Nothing watches a job in which no rank has joined.
+            _ if self.scenario.has_trainers && self.trainers.all.values().all(|it| it.entry.is_none()) => return,
+            _ if self.scenario.has_trainers => {
+                process.frozen_since = Some(self.now).filter(|_| hit == Hit::Freeze);
+                return self.hit_trainer(node, base.pid, hit);
+            }
+            _ => {
                 process.is_ending = hit == Hit::Abort;
                 process.frozen_since = Some(self.now).filter(|_| hit == Hit::Freeze);
                 let time = if hit == Hit::Abort { Duration::ZERO } else { SECOND * 3 };
@@ -173,8 +199,19 @@ impl World {
             }
         };
         self.end(node, ending);
-        if self.scenario.rules.restart == Restart::All {
+        if self.scenario.rules.restart == Restart::All && !self.scenario.has_trainers {
             self.fail_in_turn(rank);
+        }
+    }
+
+    /// A scheduler's SIGTERM, which the launcher knows nothing of.
+    pub fn terminate(&mut self, node: usize, slot: u32) {
+        let Some(pid) = self.processes.get(&slot).map(|process| process.pid) else { return };
+        match self.scenario.handles_sigterm {
+            true => self.wake_trainer(node, pid, Wake::Sigterm),
+            false => {
+                self.end(node, Ending { slot, pid, signal: Some(SIGTERM), ..Ending::default() })
+            }
         }
     }
 

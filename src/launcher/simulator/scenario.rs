@@ -17,6 +17,8 @@ pub enum Hit {
     Kill,
     Abort,
     Freeze,
+    /// Only a trainer. Its heartbeats go on.
+    Hang,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +41,15 @@ pub enum Fault {
         closes_sockets: bool,
     },
     Interrupt(i32),
+    /// After these two, a new launcher starts on the host if it is not `away` for ever.
+    Reboot {
+        closes_sockets: bool,
+        away: Option<Duration>,
+    },
+    Drain {
+        hits_ranks: bool,
+        away: Option<Duration>,
+    },
     /// The node's rank with this local number.
     Rank(u32, Hit),
     StatusRequest,
@@ -61,7 +72,8 @@ impl Fault {
     }
 
     pub fn silences(self) -> bool {
-        self.breaks_a_link() || matches!(self, Self::Pause(_) | Self::Crash { .. })
+        self.breaks_a_link()
+            || matches!(self, Self::Pause(_) | Self::Crash { .. } | Self::Reboot { .. })
     }
 
     pub fn interrupts(self) -> bool {
@@ -70,7 +82,10 @@ impl Fault {
 
     /// On a paused host it waits.
     pub fn needs_a_running_host(self) -> bool {
-        matches!(self, Self::Interrupt(_) | Self::Rank(..) | Self::StatusRequest)
+        matches!(
+            self,
+            Self::Interrupt(_) | Self::Drain { .. } | Self::Rank(..) | Self::StatusRequest
+        )
     }
 }
 
@@ -79,6 +94,8 @@ pub enum When {
     At(Duration),
     /// Just as the coordinator sends the report.
     AtTheEnd,
+    /// Just as a rank makes the call to rejoin that has this number.
+    AtRejoin(u32),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -104,6 +121,11 @@ pub struct Scenario {
     /// The nodes that have `--report`.
     pub report_writers: Vec<usize>,
     pub is_measured: bool,
+    /// The ranks vote and rejoin. They may answer SIGTERM with a request to stop.
+    pub has_trainers: bool,
+    pub handles_sigterm: bool,
+    /// The nodes that boot while the job runs.
+    pub late: Vec<usize>,
 }
 
 pub fn up_to(rng: &mut Rng, most: Duration) -> Duration {
@@ -133,6 +155,9 @@ impl Scenario {
             faults: Vec::new(),
             report_writers: vec![0, 1 + rng.usize(..nodes - 1)],
             is_measured: false,
+            has_trainers: false,
+            handles_sigterm: false,
+            late: Vec::new(),
         }
     }
 

@@ -12,7 +12,7 @@ use crate::launcher::report::CauseKind;
 use crate::store::{JobStatus, MemberState, MemberStatus};
 
 impl World {
-    fn store_says(&mut self, event: StoreEvent) {
+    pub fn store_says(&mut self, event: StoreEvent) {
         let longest = if self.rng.u32(..50) == 0 { SECOND / 5 } else { SECOND / 1000 };
         let at = self.store_busy_until.max(self.now + up_to(&mut self.rng, longest));
         self.store_busy_until = at;
@@ -20,6 +20,9 @@ impl World {
     }
 
     pub fn command_store(&mut self, command: StoreCommand) {
+        if self.scenario.has_trainers {
+            return self.command_real_store(command);
+        }
         let event = match command {
             // The store announces the losses that it is told of, too.
             StoreCommand::Settle { rank, lost: Some(_) } => return self.accuse(rank, Hit::Freeze),
@@ -73,7 +76,7 @@ impl World {
         }
     }
 
-    fn accuse(&mut self, rank: u32, hit: Hit) {
+    pub fn accuse(&mut self, rank: u32, hit: Hit) {
         let (kind, code) = match hit {
             Hit::Abort => (CauseKind::Aborted, Some(42)),
             _ => (CauseKind::Unresponsive, None),

@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::elastic::{Store, Trainers, Wake};
 use super::network::{Connection, DOWN, InFlight, LinkEnd, Packet, Payload, UP};
 use super::ranks::{Executor, Process};
 use super::scenario::{Fault, Hit, JOIN_TIMEOUT, Planned, SECOND, Scenario, When, up_to};
 use crate::Kind;
+use crate::launcher::Rules;
 use crate::launcher::layout::Layout;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::{Greeting, Incoming, Order};
@@ -36,11 +38,20 @@ pub enum Step {
     Ends(Ending),
     Exits(Ending),
     StoreNotices { rank: u32, pid: i32, hit: Hit },
+    StoreTimer,
+    Trainer(i32, Wake),
 }
 
 #[derive(Default)]
 pub struct Host {
     node: Option<Node>,
+    /// Counts its launchers. What was due for an earlier one does not happen.
+    life: u32,
+    /// How long after its launcher's end another starts.
+    away: Option<Duration>,
+    /// Its report, and the time that it has to get back in.
+    left_out: Option<(Report, Duration)>,
+    pub slots: Range<u32>,
     clock_offset: Duration,
     timer: Option<Duration>,
     /// To node 0, and not answered yet.
@@ -69,7 +80,7 @@ pub struct World {
     pub layout: Layout,
     pub rng: Rng,
     pub now: Duration,
-    queue: BTreeMap<(Duration, u64), (usize, Step)>,
+    queue: BTreeMap<(Duration, u64), (usize, u32, Step)>,
     pub steps: u64,
     pub hosts: Vec<Host>,
     /// The first stands for the one inside node 0.
@@ -88,11 +99,13 @@ pub struct World {
     pub told: BTreeMap<u32, (u32, Moment)>,
     /// A fault has met a running rank, so the job cannot succeed.
     pub is_doomed: bool,
-    is_over: bool,
+    pub is_over: bool,
     /// A partition, however brief, can keep a frozen node from learning why its peer left.
     pub farewells_unread: i32,
     /// Node 0 was told to end before the job began, or while the report was on its way.
     pub was_hurried: bool,
+    pub store: Store,
+    pub trainers: Trainers,
     is_traced: bool,
 }
 
@@ -118,13 +131,20 @@ impl World {
             is_over: false,
             farewells_unread: 0,
             was_hurried: false,
+            store: Store::default(),
+            trainers: Trainers::default(),
             is_traced,
             scenario,
         };
         for node in 0..world.hosts.len() {
             world.hosts[node].clock_offset = SECOND + up_to(&mut world.rng, SECOND * 100_000);
             world.hosts[node].ranks.grace = world.scenario.rules.grace;
-            let time = up_to(&mut world.rng, SECOND * 2);
+            if !world.scenario.has_trainers {
+                world.hosts[node].slots = world.layout.slots(node as u32);
+            }
+            let is_late = world.scenario.late.contains(&node);
+            let time =
+                up_to(&mut world.rng, if is_late { world.scenario.work } else { SECOND * 2 });
             world.after(time, node, Step::Boot);
         }
         for planned in world.scenario.faults.clone() {
@@ -136,11 +156,15 @@ impl World {
     }
 
     pub fn run(mut self) -> Self {
-        while let Some(((time, _), (node, step))) = self.queue.pop_first()
+        while let Some(((time, _), (node, life, step))) = self.queue.pop_first()
             && time < END_OF_TIME
         {
             self.now = time;
-            self.take(node, step);
+            if life == self.hosts[node].life
+                || matches!(step, Step::Fault(_) | Step::Arrives(_) | Step::Resume)
+            {
+                self.take(node, step);
+            }
         }
         self.check_the_end();
         self
@@ -152,7 +176,7 @@ impl World {
 
     pub fn after(&mut self, time: Duration, node: usize, step: Step) {
         self.steps += 1;
-        self.queue.insert((self.now + time, self.steps), (node, step));
+        self.queue.insert((self.now + time, self.steps), (node, self.hosts[node].life, step));
     }
 
     fn take(&mut self, node: usize, step: Step) {
@@ -174,6 +198,7 @@ impl World {
             Step::StoreNotices { rank, pid, hit } if is_gone => {
                 self.release_aborter(rank, pid, hit)
             }
+            Step::Boot if is_gone => self.reboot(node),
             _ if is_gone => {}
             Step::Fault(planned) if !is_paused || !planned.fault.needs_a_running_host() => {
                 self.inflict(planned)
@@ -202,6 +227,8 @@ impl World {
             Step::Agent(event) => self.tell_agent(node, event),
             Step::Coordinator(event) => self.drive(node, Some(Event::Coordinator(event))),
             Step::Command(command) => self.execute(node, command),
+            Step::StoreTimer => self.serve_store(),
+            Step::Trainer(pid, wake) => self.wake_trainer(node, pid, wake),
             Step::Spawned(exec) => self.spawned(node, exec),
             Step::Ends(ending) => self.end(node, ending),
             Step::Exits(ending) => self.exit(node, ending),
@@ -211,26 +238,51 @@ impl World {
 
     pub fn greeting(&self, node: usize) -> Greeting {
         Greeting {
-            identity: node.to_string(),
+            identity: format!("{node}.{}", self.hosts[node].life),
             writes_report: self.scenario.report_writers.contains(&node),
             // The others are numbered by their hosts' names.
-            node: node.is_multiple_of(3).then_some(node as u32),
-            nodes: (self.layout.node_count(), self.layout.node_count()),
+            node: (node.is_multiple_of(3) && !self.scenario.has_trainers).then_some(node as u32),
+            nodes: self.node_range(),
             ranks: self.scenario.ranks[node],
             host: self.layout.host(node as u32).to_owned(),
             ..Greeting::default()
         }
     }
 
+    fn node_range(&self) -> (u32, u32) {
+        match self.scenario.has_trainers {
+            true => (self.scenario.rules.least_nodes, self.scenario.rules.most_nodes),
+            false => (self.layout.node_count(), self.layout.node_count()),
+        }
+    }
+
+    /// A new launcher, or the same one under a new identity.
+    fn reboot(&mut self, node: usize) {
+        let Host { life, left_out, clock_offset, blocked_until, pause, harms, .. } =
+            std::mem::take(&mut self.hosts[node]);
+        self.hosts[node] = Host {
+            life: life + 1,
+            left_out,
+            clock_offset,
+            blocked_until,
+            pause,
+            harms,
+            ..Host::default()
+        };
+        self.hosts[node].ranks.grace = self.scenario.rules.grace;
+        self.links.remove(&(UP, node));
+        self.take(node, Step::Boot);
+    }
+
     fn boot(&mut self, node: usize) {
+        let ((least_nodes, most_nodes), left_out) =
+            (self.node_range(), self.hosts[node].left_out.take());
         let settings = Settings {
-            rules: crate::launcher::Rules {
-                least_nodes: self.layout.node_count(),
-                most_nodes: self.layout.node_count(),
-                ..self.scenario.rules.clone()
-            },
+            rules: Rules { least_nodes, most_nodes, ..self.scenario.rules.clone() },
             greeting: self.greeting(node),
-            join_timeout: JOIN_TIMEOUT,
+            join_timeout: left_out.as_ref().map_or(JOIN_TIMEOUT, |it| it.1),
+            left_out: left_out.map(|it| it.0),
+            last_call: SECOND,
             node_timeout: Some(self.scenario.node_timeout),
             ..Settings::default()
         };
@@ -255,15 +307,22 @@ impl World {
         }
         let actions: Vec<_> = std::iter::from_fn(|| machines.next_action(now)).collect();
         let (report, timer) = (machines.report().cloned(), machines.next_timer());
+        let time_to_return = machines.time_to_return();
         let timer = timer.map(|due| self.now + due.saturating_sub(now));
         if std::mem::replace(&mut self.hosts[node].timer, timer) != timer {
             timer.inspect(|due| self.after(*due - self.now, node, Step::Timer));
         }
         assert!(timer != Some(self.now), "node {node} has a timer that it does not serve");
         actions.into_iter().for_each(|action| self.perform(node, action));
-        if report.is_some() {
+        if let Some(report) = report {
             self.check_no_rank_is_left(node);
-            (self.hosts[node].report, self.hosts[node].ended_at) = (report, self.now);
+            if self.scenario.has_trainers {
+                self.check_report_of(node, &report, time_to_return.is_some());
+            }
+            let host = &mut self.hosts[node];
+            host.left_out = time_to_return.map(|time| (report.clone(), time));
+            host.away = host.away.or(time_to_return.map(|_| Duration::ZERO));
+            (host.report, host.ended_at) = (Some(report), self.now);
             self.vanish(node, true);
         }
     }
@@ -278,16 +337,19 @@ impl World {
             Action::Agent(A::Redial(_)) => self.after(Duration::ZERO, node, Step::Call),
             Action::Agent(A::Close { .. }) => self.hang_up(node, true),
             Action::Agent(A::Prepare(plan)) => {
-                self.hosts[node].has_plan = true;
-                assert_eq!(
-                    (plan.node as usize, plan.slots()),
-                    (node, self.layout.slots(node as u32))
-                )
+                let place = (plan.node as usize, plan.slots());
+                assert!(
+                    self.scenario.has_trainers || place == (node, self.layout.slots(node as u32))
+                );
+                (self.hosts[node].has_plan, self.hosts[node].slots) = (true, place.1);
             }
             Action::Agent(A::Ranks(command)) => {
                 self.after(Duration::ZERO, node, Step::Command(command))
             }
-            Action::Agent(A::Status(_) | A::LoseStore(_) | A::Answer(..)) => {}
+            Action::Agent(A::Status(_) | A::LoseStore(_)) => {}
+            Action::Agent(A::Answer(pid, it)) => {
+                self.after(Duration::ZERO, node, Step::Trainer(pid as i32, Wake::Answer(it)))
+            }
             Action::Agent(A::Begin(part)) => self.hosts[node].ranks.attempt = part.attempt,
             Action::Agent(A::Announce(text)) | Action::Coordinator(C::Announce(text)) => {
                 self.hosts[node].announced.push(text)
@@ -299,7 +361,12 @@ impl World {
                 self.transmit(id as usize, DOWN, Packet::Refusal(it))
             }
             Action::Coordinator(C::Send(ids, order)) => {
-                if matches!(order, Order::Finish(_)) && !self.is_over {
+                let is_signalled = |id: &u64| {
+                    let harms = &self.hosts[self.connections[*id as usize].node].harms;
+                    harms.iter().any(|it| matches!(it, Fault::Drain { .. } | Fault::Interrupt(_)))
+                };
+                let is_drain = self.scenario.has_trainers && ids.iter().all(is_signalled);
+                if matches!(order, Order::Finish(_)) && !is_drain && !self.is_over {
                     self.check_the_job_is_over();
                     self.is_over = true;
                     let faults = self.scenario.faults.clone().into_iter();
@@ -314,7 +381,10 @@ impl World {
                     self.send(id, DOWN, Payload::Order(Incoming::Message(order.clone(), now)));
                 }
             }
-            Action::Coordinator(C::Close(id)) => self.end_link(id as usize, DOWN, true),
+            Action::Coordinator(C::Close(id)) => {
+                self.end_link(id as usize, DOWN, true);
+                self.store_loses(id as usize);
+            }
             Action::Coordinator(C::Store(command)) => self.command_store(command),
         }
     }
@@ -333,7 +403,7 @@ impl World {
         self.harms.extend(harm);
         self.hosts[node].harms.extend(harm);
         let is_running =
-            self.processes.range(self.layout.slots(node as u32)).any(|(_, it)| !it.is_ending);
+            self.processes.range(self.hosts[node].slots.clone()).any(|(_, it)| !it.is_ending);
         self.is_doomed |= is_running && matches!(fault, Fault::Crash { .. } | Fault::Interrupt(_));
         let (now, host) = (self.now, &mut self.hosts[node]);
         match fault {
@@ -357,12 +427,26 @@ impl World {
                 host.has_crashed = true;
                 self.vanish(node, closes_sockets);
             }
+            Fault::Reboot { closes_sockets, away } => {
+                (host.has_crashed, host.away) = (true, away);
+                self.vanish(node, closes_sockets);
+            }
+            Fault::Drain { hits_ranks, away } => {
+                host.away = away;
+                host.slots
+                    .clone()
+                    .filter(|_| hits_ranks)
+                    .for_each(|slot| self.terminate(node, slot));
+                let (signal, time) = (libc::SIGTERM, up_to(&mut self.rng, SECOND / 5));
+                self.after(time, node, Step::Agent(agent::Event::Interrupt { signal, grace: None }))
+            }
             Fault::Interrupt(signal) => {
                 self.was_hurried |= node == 0 && (self.is_over || !host.has_plan);
                 self.tell_agent(node, agent::Event::Interrupt { signal, grace: None })
             }
             Fault::Rank(local, hit) => {
-                self.hit(node, self.layout.slots(node as u32).start + local, hit)
+                let slot = host.slots.clone().nth(local as usize);
+                slot.into_iter().for_each(|slot| self.hit(node, slot, hit))
             }
             Fault::StoreFails => {}
             Fault::StatusRequest => self.tell_agent(node, agent::Event::StatusWanted),
@@ -371,7 +455,12 @@ impl World {
 
     /// The launcher has ended, and its ranks die with it.
     fn vanish(&mut self, node: usize, closes_sockets: bool) {
-        self.layout.slots(node as u32).for_each(|rank| _ = self.processes.remove(&rank));
+        self.hosts[node].slots.clone().for_each(|slot| _ = self.processes.remove(&slot));
+        self.hosts[node]
+            .away
+            .take()
+            .into_iter()
+            .for_each(|time| self.after(time, node, Step::Boot));
         if closes_sockets {
             self.links_of(node).into_iter().for_each(|(way, link)| self.end_link(link, way, false));
             self.hang_up(node, false);
