@@ -30,10 +30,19 @@ pub struct Asker {
     pub restarts: u32,
 }
 
+/// For a place in a generation.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Request {
+    /// The last that it was in.
+    pub after: Option<u64>,
+    pub step: Option<u64>,
+    /// It was the first to revoke that one.
+    pub has_revoked: bool,
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Question {
-    /// For a place in a generation later than `after`, or with none in any.
-    Enter { after: Option<u64>, step: Option<u64> },
+    Enter(Request),
     /// Whether this rank's request to stop is for the whole job, and not its node's drain.
     Stop,
 }
@@ -67,15 +76,18 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn ask(&self, question: Question, deadline: Deadline) -> Result<Answer> {
+    /// `once_asked` runs when the launcher is sure to get the question.
+    pub fn ask(
+        &self,
+        question: Question,
+        deadline: Deadline,
+        once_asked: impl FnOnce(),
+    ) -> Result<Answer> {
         let stream = local::connect_once(&self.socket)?;
         let greeting = serde_json::to_vec(&(self.asker, question)).unwrap_or_default();
         let (deadline, cancel) = (deadline.at_least(GRACE), Some(self.closed.as_fd()));
-        let answer = Client::new(&SERVICE, self.token.clone(), &greeting)?.run(&Blocking {
-            socket: stream.as_fd(),
-            deadline,
-            cancel,
-        })?;
+        let answer = Client::new(&SERVICE, self.token.clone(), &greeting)?
+            .run_with(&Blocking { socket: stream.as_fd(), deadline, cancel }, once_asked)?;
         serde_json::from_slice(&answer).map_err(|it| Kind::Protocol.error(malformed("answer", &it)))
     }
 }

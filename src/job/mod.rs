@@ -20,7 +20,7 @@ use self::detect::Placement;
 use self::generation::Lineage;
 use self::peer_lost::PeerLostListener;
 use crate::net::Token;
-use crate::store::{Server, Store};
+use crate::store::{Leaving, Server, Store};
 use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
 use crate::{Deadline, Result, bail, process};
@@ -58,11 +58,11 @@ pub struct Generation {
 }
 
 impl Generation {
-    fn end(&self) {
+    fn end(&self) -> Leaving {
         self.store.end(format!(
             "this handle belongs to generation {}, which this rank has left by pcoord_job_rejoin",
             self.lineage.generation
-        ));
+        ))
     }
 }
 

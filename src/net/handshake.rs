@@ -170,7 +170,13 @@ impl Client {
     }
 
     /// The whole exchange; returns the server's answer.
-    pub fn run(mut self, link: &Blocking<'_>) -> Result<Vec<u8>> {
+    pub fn run(self, link: &Blocking<'_>) -> Result<Vec<u8>> {
+        self.run_with(link, || ())
+    }
+
+    /// The same, with something to do between sending the proof and waiting for the answer.
+    pub fn run_with(mut self, link: &Blocking<'_>, after_proof: impl FnOnce()) -> Result<Vec<u8>> {
+        let mut after_proof = Some(after_proof);
         // A server that refuses before it reads breaks the send, and its reason is still to be read.
         let _ = link.send_all(self.hello());
         loop {
@@ -183,7 +189,10 @@ impl Client {
                 filled += link.recv_some(&mut message[filled..])?;
             }
             match self.receive(&message)? {
-                Step::Send(message) => link.send_all(&message)?,
+                Step::Send(proof) => {
+                    link.send_all(&proof)?;
+                    after_proof.take().into_iter().for_each(|it| it());
+                }
                 Step::Done(answer) => return Ok(answer),
             }
         }

@@ -17,7 +17,7 @@ pub mod vote;
 pub mod wire;
 mod wording;
 
-pub use client::{EndListener, Store, StoreOptions, Watch};
+pub use client::{EndListener, Leaving, Store, StoreOptions, Watch};
 pub use limits::Limits;
 pub use relay::Relay;
 pub use server::{Notice, Observer, RelayId, Server, ServerInlet, ServerOptions};

@@ -21,7 +21,7 @@ pub use explain::Explanation;
 use plan::{Plan, Route};
 use rank_nodes::{RankNodes, Unnumbered};
 
-use super::agent::Question;
+use super::agent::Request;
 use super::detect::pcoord::AgentWay;
 use super::detect::{Placement, Variables, error_file};
 use super::generation::{Lineage, Standing};
@@ -86,8 +86,9 @@ impl Job {
         let (mut after, mut loss) =
             (None, Kind::Closed.error("the job has ended without this rank"));
         let first = loop {
-            let question = Question::Enter { after, step: None };
-            let next = through_agent::enter(&agent, question, &terms, deadline)?.ok_or(loss)?;
+            let request = Request { after, ..Request::default() };
+            let next =
+                through_agent::enter(&agent, request, None, &terms, deadline)?.ok_or(loss)?;
             if next.lineage.previous_world_size > 0 {
                 break next;
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use self::through_agent::Terms;
-use super::agent::{Agent, Answer, Question, SIGNAL_SPREAD};
+use super::agent::{Agent, Answer, Question, Request, SIGNAL_SPREAD};
 use super::generation::Standing;
 use super::{Generation, Job};
 use crate::net::stream::cancelled;
@@ -68,7 +68,7 @@ impl Job {
         if self.stop_requested.load(Relaxed) && !self.is_stopping.load(Relaxed) {
             let is_for_all = match self.host.get() {
                 Ok(Host::Launcher(agent, _)) => {
-                    match agent.ask(Question::Stop, deadline.at_least(SIGNAL_SPREAD * 4)) {
+                    match agent.ask(Question::Stop, deadline.at_least(SIGNAL_SPREAD * 4), || ()) {
                         Ok(answer) => answer != Answer::Stop(false),
                         Err(error) => error.kind != Kind::Timeout,
                     }
@@ -127,22 +127,20 @@ impl Job {
             return Err(cancelled());
         }
         self.peer_lost.pause();
-        if !std::mem::replace(&mut progress.must_rejoin, true) {
-            // A store that does not answer has the request all the same, or is lost to all.
-            let _ = old.store.revoke(Deadline::EXPIRED);
-        }
+        // A store that does not answer has the request all the same, or is lost to all.
+        let has_revoked = !std::mem::replace(&mut progress.must_rejoin, true)
+            && old.store.revoke(Deadline::EXPIRED) == Ok(true);
         let brought = progress.standing.step_to_bring(step);
         let next = match self.host.get()? {
             Host::Launcher(agent, terms) => {
-                old.end();
-                let question =
-                    Question::Enter { after: Some(old.lineage.generation), step: brought };
-                through_agent::enter(agent, question, terms, deadline)?
+                let request =
+                    Request { after: Some(old.lineage.generation), step: brought, has_revoked };
+                through_agent::enter(agent, request, Some(old.end()), terms, deadline)?
             }
             _ => through_store::enter(&old, &mut progress.next_store, brought, deadline)?,
         };
         let Some(next) = next.map(Arc::new) else { return Ok(false) };
-        old.end();
+        drop(old.end());
         *progress =
             Progress::new(progress.standing.after_rejoin(step, &next.lineage, next.info.rank));
         publish(&next);

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use super::unsupported;
 use crate::job::Generation;
-use crate::job::agent::{Agent, Answer, Entry, Question};
+use crate::job::agent::{Agent, Answer, Entry, Question, Request};
 use crate::job::interface::host_ip;
-use crate::store::{Store, StoreOptions};
+use crate::store::{Leaving, Store, StoreOptions};
 use crate::{Deadline, Kind, Result, bail};
 
 /// What holds for this process in every generation.
@@ -16,25 +16,28 @@ pub struct Terms {
     pub chosen_ip: Option<IpAddr>,
 }
 
-/// `None` if the launcher has no further generation for this rank.
+/// `None` if the launcher has no further generation for this rank. The store that it has `left`
+/// goes on watching its heartbeat until the launcher has the request.
 pub fn enter(
     agent: &Agent,
-    question: Question,
+    request: Request,
+    left: Option<Leaving>,
     terms: &Terms,
     deadline: Deadline,
 ) -> Result<Option<Generation>> {
-    let Entry { placement: info, lineage, store } = match agent.ask(question, deadline) {
-        Ok(Answer::Enter(entry)) => *entry,
-        Ok(Answer::Done) => return Ok(None),
-        Ok(Answer::Unsupported) => return Err(unsupported("a rank was lost")),
-        Ok(_) => bail!(Refused, "the launcher has given this process up, and started another"),
-        Err(error) if error.kind == Kind::Timeout => bail!(
-            Timeout,
-            "the next generation has not begun: it awaits a rank's rejoin, a commit, or enough \
+    let Entry { placement: info, lineage, store } =
+        match agent.ask(Question::Enter(request), deadline, || drop(left)) {
+            Ok(Answer::Enter(entry)) => *entry,
+            Ok(Answer::Done) => return Ok(None),
+            Ok(Answer::Unsupported) => return Err(unsupported("a rank was lost")),
+            Ok(_) => bail!(Refused, "the launcher has given this process up, and started another"),
+            Err(error) if error.kind == Kind::Timeout => bail!(
+                Timeout,
+                "the next generation has not begun: it awaits a rank's rejoin, a commit, or enough \
              ranks; pcoord status says which"
-        ),
-        Err(error) => return Err(error.context("asking the launcher for a generation")),
-    };
+            ),
+            Err(error) => return Err(error.context("asking the launcher for a generation")),
+        };
     let member =
         StoreOptions { rank: info.rank, world_size: info.world_size, ..terms.member.clone() };
     let store = Store::connect(&store, &member, deadline.at_least(crate::job::TIME_TO_FINISH))?;

@@ -209,8 +209,8 @@ impl Agent {
             {
                 self.tell(Note::Rank(event), now)
             }
-            (Event::Asked(call, asker, Question::Enter { after, step }), _) => {
-                let news = self.questions.enter(call, asker, after, step);
+            (Event::Asked(call, asker, Question::Enter(request)), _) => {
+                let news = self.questions.enter(call, asker, request);
                 news.into_iter().for_each(|event| self.tell(Note::Rank(event), now));
             }
             (Event::Asked(call, _, Question::Stop), _) => {

@@ -11,7 +11,7 @@ use super::ending::Ending;
 use super::generation::Part;
 use super::settings::Restart;
 use super::timers::Pace;
-use crate::job::agent::Answer;
+use crate::job::agent::{Answer, Request};
 use crate::launcher::layout::Layout;
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
@@ -162,10 +162,10 @@ pub enum RankEvent {
         slot: u32,
         pid: i32,
     },
-    /// For a generation, with the step that it brings.
+    /// For a generation.
     Waiting {
         slot: u32,
-        step: Option<u64>,
+        request: Request,
     },
     Ended(Ending),
     Stack {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::generation::Part;
 use super::message::RankEvent;
-use crate::job::agent::{Answer, Asker, Entry};
+use crate::job::agent::{Answer, Asker, Entry, Request};
 
 /// One question, for as long as it has no answer.
 pub type CallId = u64;
@@ -75,8 +75,7 @@ impl Questions {
         &mut self,
         call: CallId,
         Asker { local_rank, attempt, restarts }: Asker,
-        after: Option<u64>,
-        step: Option<u64>,
+        request: Request,
     ) -> Option<RankEvent> {
         let slot = self.slots.start.saturating_add(local_rank);
         let process = self.processes.get_mut(&slot).filter(|it| it.restarts == restarts);
@@ -86,15 +85,16 @@ impl Questions {
             self.answers.push((call, Answer::Replaced));
             return None;
         };
-        let entry =
-            process.entry(part, local_rank).filter(|_| after < Some(part.lineage.generation));
+        let entry = process
+            .entry(part, local_rank)
+            .filter(|_| request.after < Some(part.lineage.generation));
         if let Some(answer) = process.last_word.clone().or(entry) {
             self.answers.push((call, answer));
             return None;
         }
         self.answers.extend(process.call.replace(call).map(|earlier| (earlier, Answer::Replaced)));
         (!std::mem::replace(&mut process.is_waiting, true))
-            .then_some(RankEvent::Waiting { slot, step })
+            .then_some(RankEvent::Waiting { slot, request })
     }
 }
 

@@ -185,8 +185,15 @@ impl World {
             Hit::Crash => Ending { signal: Some(SIGSEGV), has_stack: true, ..base },
             Hit::Exit => Ending { code: Some(3), ..base },
             Hit::Kill => Ending { signal: Some(SIGKILL), killed_from_outside: true, ..base },
-            // Nothing watches a job in which no rank has joined.
-            _ if self.scenario.has_trainers && self.trainers.all.values().all(|it| it.entry.is_none()) => return,
+            // No timeout watches a rank of the first start that has not joined.
+            _ if self
+                .trainers
+                .all
+                .get(&base.pid)
+                .is_some_and(|it| it.entry.is_none() && it.asker.restarts == 0) =>
+            {
+                return;
+            }
             _ if self.scenario.has_trainers => {
                 process.frozen_since = Some(self.now).filter(|_| hit == Hit::Freeze);
                 return self.hit_trainer(node, base.pid, hit);

@@ -109,6 +109,19 @@ impl Drop for Handle {
     }
 }
 
+/// Dropping it leaves the job, wakes the calls that are blocked, and frees the connection.
+pub struct Leaving {
+    backend: Arc<Box<dyn Backend>>,
+    session: Arc<Session>,
+}
+
+impl Drop for Leaving {
+    fn drop(&mut self) {
+        self.backend.shutdown();
+        self.session.wake();
+    }
+}
+
 impl std::fmt::Debug for Store {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(out, "Store(rank {} of {})", self.rank(), self.world_size())
@@ -203,15 +216,14 @@ impl Store {
         self.0.shutdown();
     }
 
-    /// Leaves the job and frees the connection. Calls through any handle on it say `why` from now on.
-    pub fn end(&self, why: String) {
+    /// Calls through any handle on the connection say `why` from now on.
+    pub fn end(&self, why: String) -> Leaving {
         let (session, why) = (&self.0.session, Kind::Closed.error(why));
         let ended = Ended { why: why.clone(), local_ip: self.local_ip() };
         let backend = session.backend.swap(Arc::new(Box::new(ended)));
         let listeners = std::mem::take(&mut *session.end_listeners.lock());
         listeners.iter().filter_map(Weak::upgrade).for_each(|listener| listener(&why));
-        backend.shutdown();
-        session.wake();
+        Leaving { backend, session: session.clone() }
     }
 
     /// Has `end` run the listener before it returns, unless the listener has been dropped.
@@ -286,11 +298,11 @@ impl Store {
             session.call(request, Call { deadline, closed, unconfirmed: &session.unconfirmed })
         };
         outcome.map_err(|error| {
+            let error = self.backend().why_ended().unwrap_or(error);
             if error.kind == Kind::PeerLost {
                 self.note_loss();
             }
-            let ending = self.backend().why_ended().filter(|_| error.kind == Kind::Closed);
-            name_the_object(ending.unwrap_or(error), request)
+            name_the_object(error, request)
         })
     }
 

@@ -21,6 +21,6 @@ mod voting;
 
 pub use backend::StoreOptions;
 pub use control::Watch;
-pub use handle::{EndListener, Store};
+pub use handle::{EndListener, Leaving, Store};
 pub use key_watch::KeyWatch;
 pub use redact::redact;

@@ -6,7 +6,7 @@ use super::Store;
 use crate::net::codec::Reader;
 use crate::store::request::{Collective, REVOKED, Reply};
 use crate::store::vote::{BALLOT_LEN, Ballot, Decision, ROUND};
-use crate::store::wording;
+use crate::store::{Interest, wording};
 use crate::{Deadline, Kind, Result};
 
 impl Store {
@@ -24,8 +24,13 @@ impl Store {
         Decision::count(all.chunks(BALLOT_LEN).flat_map(|it| Ballot::take(&mut Reader(it))))
     }
 
-    /// Fails every member's waits and collectives as an abort does, but the job goes on.
-    pub fn revoke(&self, deadline: Deadline) -> Result<()> {
-        self.abort(REVOKED, &wording::revocation(), deadline)
+    /// Fails every member's waits and collectives as an abort does, but the job goes on. True if this
+    /// rank is the first to have stopped them.
+    pub fn revoke(&self, deadline: Deadline) -> Result<bool> {
+        self.abort(REVOKED, &wording::revocation(), deadline)?;
+        Ok(self
+            .events_so_far(Interest::Losses)?
+            .first()
+            .is_some_and(|it| it.rank == Some(self.rank())))
     }
 }

@@ -182,6 +182,7 @@ impl Policy {
         let (budget, evidence) = (Budget::new(&rules), Evidence { layout, ..Evidence::default() });
         let mut policy = Self { rules, nodes, evidence, budget, ..Self::default() };
         policy.start_all(now);
+        policy.advance(now);
         policy
     }
 
@@ -246,7 +247,7 @@ impl Policy {
     fn hear_of_rank(&mut self, event: RankEvent, now: Moment) {
         match event {
             RankEvent::Started { slot, pid } => self.note_pid(slot, pid),
-            RankEvent::Waiting { slot, step } => self.rank_waits(slot, step, now),
+            RankEvent::Waiting { slot, request } => self.rank_waits(slot, request, now),
             RankEvent::Ended(ending) => match self.ranks.get(&ending.slot) {
                 Some(&rank) => self.member_ended(rank, ending, now),
                 None => self.outsider_ended(ending, now),

@@ -56,12 +56,21 @@ impl Policy {
         self.evidence.layout.insert(node);
         self.nodes.spares.push_back(number);
         self.call_up_spares(now);
-        if self.nodes.spares.contains(&number) {
+        if self.spares().any(|spare| spare == number) {
             self.actions.push_back(Action::Announce(format!(
                 "{} waits as a spare",
                 self.node_title(number)
             )));
         }
+    }
+
+    /// Under `--restart all`, also the nodes that would make a size which is not allowed.
+    pub(super) fn spares(&self) -> impl Iterator<Item = u32> {
+        let is_settled =
+            self.rules.restart == Restart::All && self.phase == Phase::Running && !self.is_ending;
+        let unused =
+            self.nodes.active.iter().filter(move |it| is_settled && !self.has_members(**it));
+        unused.chain(&self.nodes.spares).copied()
     }
 
     pub(super) fn call_up_spares(&mut self, now: Moment) {

@@ -52,7 +52,7 @@ impl Policy {
                 Newcomer { node, host, pid: process.pid, state: state.to_owned() }
             })
         });
-        let spare = |&node: &u32| Spare { node, host: self.layout().host(node).to_owned() };
+        let spare = |node| Spare { node, host: self.layout().host(node).to_owned() };
         let state = match self.phase {
             Phase::Running if self.change.is_some() && !self.is_ending => "rejoining",
             Phase::Running => "running",
@@ -65,7 +65,7 @@ impl Policy {
             generation: self.generations_begun.saturating_sub(1),
             ranks: ranks.collect(),
             newcomers: newcomers.collect(),
-            spares: self.nodes.spares.iter().map(spare).collect(),
+            spares: self.spares().map(spare).collect(),
             ..Snapshot::bare(state)
         }
     }

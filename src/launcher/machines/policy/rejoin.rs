@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::blame::Process;
 use super::{Accusation, Action, Due, Phase, Policy, sizes};
-use crate::job::agent::Answer;
+use crate::job::agent::{Answer, Request};
 use crate::job::generation::{Entrant, Lineage};
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::ending::Ending;
@@ -61,7 +61,7 @@ impl Outsiders {
 pub struct Change {
     /// By rank, what each survivor that waits has brought.
     pub brought: BTreeMap<u32, Option<u64>>,
-    /// The first to ask.
+    /// The rank that revoked the generation, or else the first to ask.
     pub asked_by: Option<u32>,
     /// It begins anew with the first rejoin, and again with the last.
     patience: Countdown,
@@ -99,19 +99,21 @@ impl Policy {
     }
 
     /// A process is in `pcoord_job_rejoin`, or is a newcomer in `pcoord_job_join`.
-    pub(super) fn rank_waits(&mut self, slot: u32, step: Option<u64>, now: Moment) {
-        if let Some(process) = self.outsiders.starting.remove(&slot) {
+    pub(super) fn rank_waits(&mut self, slot: u32, request: Request, now: Moment) {
+        let is_healthy =
+            self.outsiders.starting.get(&slot).is_some_and(|it| it.accusation.is_none());
+        if is_healthy && let Some(process) = self.outsiders.starting.remove(&slot) {
             self.outsiders.waiting.insert(slot, process);
             self.outsiders.gathered_at.get_or_insert(now + GATHERING);
         } else if let Some(&rank) = self.ranks.get(&slot)
             && self.evidence.members[&rank].accusation.is_none()
         {
             let change = self.hold_up(now, now);
-            change.brought.insert(rank, step);
+            change.brought.insert(rank, request.step);
             if change.asked_by.is_none() {
-                change.asked_by = Some(rank);
                 change.patience.restart(now);
             }
+            change.asked_by = change.asked_by.filter(|_| !request.has_revoked).or(Some(rank));
         }
     }
 
@@ -165,7 +167,7 @@ impl Policy {
         if !self.goes_on_after_losses() || self.nodes.is_leaving(self.layout().node_of(slot)) {
             return;
         }
-        let has_succeeded = ending.succeeded();
+        let has_succeeded = ending.succeeded() && process.accusation.is_none();
         let process = Process { ending: Some(Box::new(ending)), ..process };
         let cause = self.evidence.cause_of(&process, None);
         if self.is_fatal(&cause) {
@@ -265,13 +267,7 @@ impl Policy {
             return self.actions.push_back(Action::Announce(text));
         }
         change.patience.restart(now);
-        let accusation = Accusation {
-            kind: CauseKind::Stalled,
-            summary: format!("did not rejoin within {}", show_duration(self.rules.rejoin_timeout)),
-            message: "it is hung, or its program does not call pcoord_job_rejoin".to_owned(),
-            code: None,
-            at: now,
-        };
+        let accusation = self.lateness("rejoin", now);
         absent.into_iter().for_each(|rank| self.rank_accused(rank, accusation.clone(), now));
     }
 
@@ -391,10 +387,40 @@ impl Policy {
         } else if !may_come {
             self.fail(format!("{shortage}, and no more can come"), now);
         } else if change.patience.has_expired(now) {
-            let waited = show_duration(self.rules.rejoin_timeout);
-            self.fail(format!("{shortage}, and no more came within {waited}"), now);
+            change.patience.restart(now);
+            if !self.replace_hung_newcomers(now) {
+                let waited = show_duration(self.rules.rejoin_timeout);
+                self.fail(format!("{shortage}, and no more came within {waited}"), now);
+            }
         } else if change.reminder.is_due(now) {
             self.actions.push_back(Action::Announce(format!("{shortage}; waiting for more")));
+        }
+    }
+
+    /// False if there is none, or no restart is left for them.
+    fn replace_hung_newcomers(&mut self, now: Moment) -> bool {
+        let accusation = self.lateness("join", now);
+        let hung = self
+            .outsiders
+            .starting
+            .values_mut()
+            .filter(|it| it.pid.is_some() && it.accusation.is_none());
+        let kills = hung.map(|process| {
+            process.accusation = Some(Box::new(accusation.clone()));
+            Action::Ranks(RankOrder::KillWithStack { slot: process.slot })
+        });
+        let before = self.actions.len();
+        self.actions.extend(kills);
+        self.actions.len() > before && !self.budget.is_spent()
+    }
+
+    fn lateness(&self, call: &str, now: Moment) -> Accusation {
+        Accusation {
+            kind: CauseKind::Stalled,
+            summary: format!("did not {call} within {}", show_duration(self.rules.rejoin_timeout)),
+            message: format!("it is hung, or its program does not call pcoord_job_{call}"),
+            code: None,
+            at: now,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::guarantees::Record;
 use super::store::FromRank;
-use crate::job::agent::{Answer, Asker, Entry, Question};
+use crate::job::agent::{Answer, Asker, Entry, Question, Request};
 use crate::job::generation::Standing;
 use crate::launcher::machines::agent::Event;
 use crate::launcher::machines::ending::Ending;
@@ -151,7 +151,7 @@ impl World {
             _ if process.frozen_since.is_some() || process.is_ending => {}
             (Wake::Sigterm, _) => trainer.has_sigterm = true,
             (Wake::Join, Doing::Joining) => {
-                self.ask(node, pid, Question::Enter { after: None, step: None })
+                self.ask(node, pid, Question::Enter(Request::default()))
             }
             (Wake::Answer(Answer::Enter(entry)), Doing::Joining) => self.enter(node, pid, *entry),
             (Wake::Answer(Answer::Done), Doing::Joining) => self.quit(node, pid, 0),
@@ -265,7 +265,11 @@ impl World {
         self.tell_store(node, pid, FromRank::Leave);
         let trainer = self.trainer(pid);
         (trainer.is_connected, trainer.doing) = (false, Doing::Joining);
-        self.ask(node, pid, Question::Enter { after, step });
+        self.ask(
+            node,
+            pid,
+            Question::Enter(Request { after, step, has_revoked: !decision.rejoin }),
+        );
         self.inflict_during_rejoin();
     }
 
