@@ -66,12 +66,12 @@ def replies(packet: bytes) -> Iterator[tuple[int, bytes | None]]:
 class Node:
     def __init__(self, port: int, number: int, nodes: int, ranks: int) -> None:
         self.host = f"node{number}"
-        greeting = {"identity": self.host, "node": number, "nodes": nodes, "ranks": ranks}
+        greeting = {"identity": self.host, "node": number, "nodes": [nodes] * 2, "ranks": ranks}
         greeting |= {"host": self.host, "role": "default", "pid": 1, "run_id": None}
         greeting |= dict.fromkeys(["is_returning", "may_be_renumbered", "writes_report"], False)
         self.socket = socket.create_connection(("127.0.0.1", port))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket.sendall(hello(b"PCLN", 2, json.dumps(greeting).encode()))
+        self.socket.sendall(hello(b"PCLN", 3, json.dumps(greeting).encode()))
         self.unread = self.unsent = b""
         self.sent = self.received = 0
         self.heartbeat = 0.0
@@ -120,23 +120,23 @@ class Node:
     def obey(self, order: object) -> None:
         match order:
             case {"Plan": plan}:
-                own = plan["layout"]["nodes"][-1]["ranks"]
+                own = plan["layout"]["nodes"][-1]["slots"]
                 self.ranks = range(own["start"], own["end"])
-                self.world_size, self.token = plan["layout"]["world_size"], plan["seed"].encode()
-            case {"Ranks": {"StartAll": _}}:
+                self.world_size, self.token = plan["layout"]["slot_count"], plan["seed"].encode()
+            case {"Ranks": "StartAll"}:
                 self.start(self.ranks[0])
             case {"Finish": report}:
                 self.exit_code = report["exit_code"]
                 self.send(GOODBYE, b"")
             case _:
-                assert isinstance(order, dict) and "Announce" in order, order
+                assert isinstance(order, dict) and order.keys() <= {"Announce", "Generation"}
 
     def claim(self, rank: int) -> bytes:
         place = blob(b"") + struct.pack("<II", rank, self.world_size) + blob(self.host.encode())
         return hello(b"PCST", 1, place + struct.pack("<IQB", 1, FOREVER, 2))
 
     def start(self, rank: int) -> None:
-        self.tell({"Rank": {"Started": {"rank": rank, "pid": 1}}})
+        self.tell({"Rank": {"Started": {"slot": rank, "pid": 1}}})
         claim, challenge = self.claim(rank), os.urandom(16)
         opening = struct.pack("<BIBI", OPEN, rank, CHALLENGED, rank) + challenge
         self.to_store(opening, data(rank, claim))
@@ -147,7 +147,7 @@ class Node:
         """A rank's number is its stream's."""
         if reply is None:
             self.to_store(struct.pack("<BI", CLOSE, rank))
-            self.tell({"Rank": {"Ended": {"rank": rank, "pid": 1, **ENDING}}})
+            self.tell({"Rank": {"Ended": {"slot": rank, "pid": 1, **ENDING}}})
         elif reply.startswith(b"PCST"):
             assert reply[4] == WELCOME, reply
             self.to_store(data(rank, request(MEMBERS_ID, 16, struct.pack("<Q", FOREVER))))

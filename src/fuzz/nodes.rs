@@ -123,6 +123,11 @@ fn answer(node: &mut Node, ranks: &mut std::ops::Range<u32>, now: Moment) {
                 let ended = |rank| agent::Event::Rank(RankEvent::Ended(Ending::unstarted(rank)));
                 answers.extend(ranks.clone().map(ended).map(Event::Agent))
             }
+            Some(Action::Agent(agent::Action::Ranks(RankCommand::Order(
+                RankOrder::Kill { slot } | RankOrder::KillWithStack { slot },
+            )))) => answers.push_back(Event::Agent(agent::Event::Rank(RankEvent::Ended(
+                Ending::unstarted(slot),
+            )))),
             Some(Action::Coordinator(coordinator::Action::Store(command))) => {
                 answers.extend(match command {
                     StoreCommand::Settle { .. } | StoreCommand::CallForRejoin => None,

@@ -197,11 +197,12 @@ impl Config {
                 "--restart failed keeps every rank's number, so --nnodes cannot be a range: write --restart rejoin"
             );
         }
+        let [minimum, multiple, rejoin] = match self.owns_process {
+            true => ["--min-ranks", "--rank-multiple", "--restart rejoin, or a range in --nnodes"],
+            false => ["options.min_ranks", "options.rank_multiple", "PCOORD_RESTART_REJOIN"],
+        };
         if !self.rules.is_elastic() && (min_ranks.is_some() || rank_multiple != 1) {
-            bail!(
-                Invalid,
-                "--min-ranks and --rank-multiple need --restart rejoin, or a range in --nnodes"
-            );
+            bail!(Invalid, "{minimum} and {multiple} need {rejoin}");
         }
         if most_nodes > 1 && !self.rules.has_range() {
             return Ok(());
@@ -211,7 +212,7 @@ impl Config {
         if least > most {
             bail!(
                 Invalid,
-                "--min-ranks is {least}, but the job has at most {}",
+                "{minimum} is {least}, but the job has at most {}",
                 counted(most as usize, "rank")
             );
         }
@@ -226,7 +227,7 @@ impl Config {
         if !fits {
             bail!(
                 Invalid,
-                "no size that the job may have, from {least} to {most} ranks, is a multiple of --rank-multiple {rank_multiple}"
+                "no size that the job may have, from {least} to {most} ranks, is a multiple of {multiple} {rank_multiple}"
             );
         }
         Ok(())

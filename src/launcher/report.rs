@@ -218,11 +218,6 @@ impl Cause {
         }
     }
 
-    pub(super) fn is_of_same_process(&self, other: &Self) -> bool {
-        self.pid.is_some()
-            && (self.node, self.pid, &self.summary) == (other.node, other.pid, &other.summary)
-    }
-
     pub(super) fn with_stack(&self, mut heading: String) -> String {
         section(&mut heading, "stack", self.stack.lines().take(STACK_LINES_SHOWN));
         heading

@@ -32,8 +32,8 @@ BUGS = {
     ),
     "the job restarts or ends while one rank still runs": (
         "policy/mod.rs",
-        "Phase::Stopping(_) if self.running == 0",
-        "Phase::Stopping(_) if self.running <= 1",
+        "Phase::Stopping(_) if running == 0",
+        "Phase::Stopping(_) if running <= 1",
         "no rank runs twice|no rank outlives its job",
     ),
     "an agent never gives up on a silent coordinator": (
@@ -41,6 +41,30 @@ BUGS = {
         "|| coordinator.check(now)",
         "|| coordinator.check(now).or(Ok::<_, String>(()))",
         "the job ends",
+    ),
+    "a rank that has exited with 0 is replaced": (
+        "policy/mod.rs",
+        "self.is_ending = true;",
+        "self.hold_up(now, now);",
+        "the end",
+    ),
+    "a replacement is told of its predecessor's place": (
+        "agent.rs",
+        "self.questions.start(slot, restarts, rank)",
+        "self.questions.start(slot, restarts, rank.or(self.questions.rank(slot)))",
+        "one history",
+    ),
+    "a rank that dies of its node's drain costs a restart": (
+        "agent.rs",
+        "may_be_drain && self.may_be_drained()",
+        "may_be_drain && false",
+        "a drain costs no restart|the job goes on",
+    ),
+    "the rest of a lost rank's block keeps its place": (
+        "policy/rejoin.rs",
+        ".iter().all(|(_, is_there)| *is_there)",
+        ".iter().any(|(_, is_there)| *is_there)",
+        "blocks stay whole|order",
     ),
 }
 
@@ -56,12 +80,12 @@ def main():
         file = copy / MACHINES / name
         original = file.read_text()
         file.write_text(original.replace(code, replacement))
-        command = ["cargo", "test", "--locked", "--lib", "the_invariants_hold_under_random_faults"]
+        command = ["cargo", "test", "--locked", "--lib", "hold_under_random_faults"]
         run = subprocess.run(
             command, cwd=copy, env=env, capture_output=True, text=True, check=False
         )
         file.write_text(original)
-        found = re.search(rf"^({invariant}):.*^(SEED=\d+)", run.stdout, re.MULTILINE | re.DOTALL)
+        found = re.search(rf"^({invariant})\b.*^(SEED=\d+)", run.stdout, re.MULTILINE | re.DOTALL)
         if found:
             print(f'found: {bug}; {found[2]} breaks "{found[1]}"', flush=True)
         else:

@@ -16,7 +16,6 @@ REFUSED = {
     "--numa-binding": ("node", "--bind-cpus"),
     "--rdzv-backend": ("etcd-v2", "--rdzv-backend c10d"),
     "--rdzv-conf": ("store_type=file", "--rdzv-endpoint"),
-    "--nnodes": ("1:4", "--nnodes 4"),
     "--nproc-per-node": ("xpu", "their number"),
 }
 

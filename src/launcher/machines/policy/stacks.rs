@@ -12,6 +12,8 @@ const CAUSES_KEPT: usize = 32;
 #[derive(Default)]
 pub struct Stacks {
     pub outlived: VecDeque<Cause>,
+    /// How many of those are of the present generation.
+    pub recent: usize,
     /// Slots and pids whose stacks are still to be asked for, and those asked for.
     unasked: Vec<(u32, i32)>,
     awaited: Vec<(u32, i32)>,
@@ -24,7 +26,7 @@ impl Stacks {
 
     /// `ending` is that of the cause, if its node can be reached.
     pub fn outlive(&mut self, cause: Cause, ending: Option<&Ending>) {
-        if self.outlived.iter().any(|earlier| earlier.is_of_same_process(&cause)) {
+        if self.find_recent(&cause).is_some() {
             return;
         }
         if self.outlived.len() == CAUSES_KEPT {
@@ -32,12 +34,17 @@ impl Stacks {
         }
         self.want(ending);
         self.outlived.push_back(cause);
+        self.recent += 1;
     }
 
     /// For a failure that has ended the job after all. Its stack has been asked for.
     pub fn take_back(&mut self, cause: &Cause) -> Option<Cause> {
-        let at = self.outlived.iter().position(|earlier| earlier.is_of_same_process(cause))?;
-        self.outlived.remove(at)
+        self.outlived.remove(self.find_recent(cause)?)
+    }
+
+    fn find_recent(&self, cause: &Cause) -> Option<usize> {
+        let mut recent = self.outlived.iter().enumerate().rev().take(self.recent);
+        recent.find(|(_, earlier)| earlier.summary == cause.summary).map(|(at, _)| at)
     }
 
     pub fn ask(&mut self) -> Vec<Action> {

@@ -141,7 +141,7 @@ impl Policy {
         self.evidence.world_size = slots.len() as u32;
         self.evidence.lost_nodes.clear();
         self.evidence.layout.retain(|node| self.nodes.has(node));
-        (self.change, self.has_called_for_rejoin) = (None, false);
+        (self.change, self.has_called_for_rejoin, self.stacks.recent) = (None, false, 0);
         self.generations_begun += 1;
 
         let pause =

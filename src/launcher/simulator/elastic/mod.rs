@@ -20,9 +20,7 @@ fn the_guarantees_hold_under_random_faults() {
     }
     let (mut endings, mut seen) = (BTreeMap::new(), BTreeMap::new());
     for seed in 0..number("SEEDS").unwrap_or(400) {
-        let Ok(world) = std::panic::catch_unwind(|| run(Scenario::elastic(seed), false)) else {
-            continue;
-        }; // TEMP
+        let world = run(Scenario::elastic(seed), false);
         let report = world.hosts[0].report.as_ref().unwrap();
         let ending = report
             .cause
