@@ -1,6 +1,7 @@
 use libc::{SIGABRT, SIGINT, SIGKILL, SIGSEGV, SIGTERM};
 
 use super::*;
+use crate::job::agent::Request;
 use crate::job::generation::Lineage;
 use crate::launcher::report::{JobResult, Outcome};
 
@@ -255,4 +256,30 @@ fn a_slow_stop_is_explained() {
     policy.advance(SLOW_STOP);
     let text = "waiting for ranks 1-2 to stop; a second Ctrl-C kills";
     assert_eq!(policy.next_action(), Some(Action::Announce(text.into())));
+}
+
+#[test]
+fn survivors_in_too_many_runs_are_restarted_at_no_cost() {
+    for (runs, is_rejoin) in [(4096, true), (4097, false)] {
+        let rules = Rules {
+            restart: Restart::Rejoin,
+            min_ranks: Some(1),
+            least_nodes: 3,
+            most_nodes: 3,
+            ..Rules::default()
+        };
+        let layout = Layout::new([4096, 4096, 2].map(|count| (String::new(), count)));
+        let mut policy = Policy::new(rules, layout, ms(0));
+        for slot in 0..8194 {
+            let request = Request { after: Some(0), step: Some(7), has_revoked: false };
+            match slot % 2 == 0 && slot < 2 * runs {
+                true => policy
+                    .handle(Event::Note(Note::Rank(RankEvent::Waiting { slot, request })), ms(1)),
+                false => end(&mut policy, exited(slot, 1, 1)),
+            }
+        }
+        let is_next = |it: &Action| matches!(it, Action::Begin(next) if next.lineage.step == 7);
+        assert_eq!(actions(&mut policy).iter().any(is_next), is_rejoin);
+        assert_eq!(policy.resizing.is_none(), is_rejoin);
+    }
 }
