@@ -66,7 +66,7 @@ inline std::shared_ptr<gloo::Context> connect_gloo(const Job &job, const StoreRe
   if (address.hostname.empty() && address.iface.empty() && job.info().node_count == 1) {
     address.hostname = "127.0.0.1";
   }
-  detail::survive_broken_pipes();
+  detail::survive_broken_connections();
   auto interruption = detail::Interruption::on_loss_in(job);
   auto device = std::make_shared<detail::InterruptibleDevice>(
       gloo::transport::tcp::CreateDevice(address), interruption);

@@ -176,7 +176,7 @@ inline c10::intrusive_ptr<c10d::ProcessGroupGloo> connect_torch_gloo(
                        ? std::vector{Gloo::createDeviceForHostname("127.0.0.1")}
                        : Gloo::Options::create_default()->devices;
   }
-  detail::survive_broken_pipes();
+  detail::survive_broken_connections();
   auto interruption = detail::Interruption::on_loss_in(job);
   auto timeout = own->timeout;
   auto store =
@@ -186,7 +186,11 @@ inline c10::intrusive_ptr<c10d::ProcessGroupGloo> connect_torch_gloo(
   own->timeout = std::min<std::chrono::milliseconds>(timeout, std::chrono::seconds(30));
   auto connected = detail::make_unless_interrupted(
       *interruption, [store, own, rank = group.rank(), size = group.world_size()] {
-        return c10::make_intrusive<detail::InterruptibleGroup>(store, rank, size, own);
+        try {
+          return c10::make_intrusive<detail::InterruptibleGroup>(store, rank, size, own);
+        } catch (const c10::Error &error) {
+          throw Error(PCOORD_ERR_UNREACHABLE, error.what_without_backtrace());
+        }
       });
   connected->setTimeout(timeout);
   detail::InterruptibleGroup::watch(connected, interruption);

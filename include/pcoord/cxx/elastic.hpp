@@ -1,6 +1,7 @@
 // The training loop of a job that changes size: its votes, rejoins and recovery.
 #pragma once
 
+#include <atomic>
 #include <cstdio>
 
 #include "job.hpp"
@@ -51,6 +52,15 @@ enum class ElasticEnd {
 };
 
 namespace detail {
+
+// Set by the Gloo adapters, whose broken connections are not all a pcoord::Error.
+inline std::atomic<bool (*)(const std::exception &)> is_gloo_io_error{nullptr};
+
+inline pcoord_status_t status_of(const std::exception &error) {
+  if (auto *ours = dynamic_cast<const Error *>(&error)) return ours->status();
+  auto *is_io_error = is_gloo_io_error.load();
+  return is_io_error && is_io_error(error) ? PCOORD_ERR_UNREACHABLE : PCOORD_ERR_FAILED;
+}
 
 class ElasticLoop {
  public:
@@ -132,8 +142,7 @@ class ElasticLoop {
   // Votes false for an exception, and tells whether a new generation may cure it. Its type alone
   // cannot: a library reports a dead peer in its own way, often before the job knows.
   bool vote_after(const std::exception &error) {
-    auto *ours = dynamic_cast<const Error *>(&error);
-    pcoord_status_t status = ours ? ours->status() : PCOORD_ERR_FAILED;
+    pcoord_status_t status = status_of(error);
     bool peer_lost = !voted_ && false_vote_gives_rejoin();
     if (status == PCOORD_ERR_PEER_LOST) return true;
     if (!peer_lost && status != PCOORD_ERR_TIMEOUT && status != PCOORD_ERR_UNREACHABLE) {

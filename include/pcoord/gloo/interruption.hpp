@@ -77,8 +77,12 @@ void fail_connections(Context &context) {
   }
 }
 
-// Gloo's write to a dead peer raises SIGPIPE. A handler, unlike SIG_IGN, does not outlast an exec.
-inline void survive_broken_pipes() {
+// Keeps a broken connection from ending this process.
+inline void survive_broken_connections() {
+  is_gloo_io_error = [](const std::exception &error) {
+    return dynamic_cast<const gloo::IoException *>(&error) != nullptr;
+  };
+  // Gloo's write to a dead peer raises SIGPIPE. A handler, unlike SIG_IGN, ends at an exec.
   struct sigaction action{};
   if (sigaction(SIGPIPE, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
   action.sa_handler = [](int) {};

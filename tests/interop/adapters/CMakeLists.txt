@@ -26,7 +26,7 @@ function(add_elastic_cases program)
     COMMAND ${program} subgroups_connect_beside_the_job)
   pcoord_add_test(NAME ${program}.generations RANKS 3 RUN_FLAGS --restart rejoin
     COMMAND ${program} outlast_a_hundred_generations)
-  foreach(case IN ITEMS Killed Revoked FrozenNode)
+  foreach(case IN ITEMS Killed NobodyLost FrozenNode)
     add_test(NAME ${program}.${case}
       COMMAND Python3::Interpreter "${PROJECT_SOURCE_DIR}/test_elastic.py" ${case})
     set_tests_properties(${program}.${case} PROPERTIES TIMEOUT 120

@@ -73,6 +73,10 @@ class FaultyTrainer : public pcoord::ElasticTrainer {
     if (place_ == "before_sum") {
       if (is_faulty()) take_fault();
       link_.sum(data);
+    } else if (place_ == "in_the_network") {
+      if (!is_faulty()) return link_.broadcast(data, 2);
+      link_ = {};
+      throw pcoord::Error(PCOORD_ERR_UNREACHABLE, "rank 2 has closed its connections");
     } else if (place_ == "in_broadcast") {
       link_.broadcast(data, 0);
     } else if (place_ == "in_send") {

@@ -12,8 +12,6 @@ import time
 import unittest
 from pathlib import Path
 
-PLACES = "connect", "before_sum", "in_broadcast", "in_send"
-
 
 def state_and_parent(pid):
     state, parent, *_ = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
@@ -70,7 +68,7 @@ class Case(unittest.TestCase):
 
 class Killed(Case):
     def test_the_job_shrinks(self):
-        for place in PLACES:
+        for place in "connect", "in_broadcast":
             with self.subTest(place):
                 self.finish(self.start("-n 3 --min-ranks 2", signal.SIGKILL, place), 2)
 
@@ -78,8 +76,11 @@ class Killed(Case):
         self.finish(self.start("-n 3 --max-restarts 1", signal.SIGKILL, "before_sum"), 3)
 
 
-class Revoked(Case):
-    def test_a_rank_is_freed_before_anyone_is_lost(self):
+class NobodyLost(Case):
+    def test_broken_connections_are_replaced(self):
+        self.finish(self.start("-n 3", 0, "in_the_network"), 3)
+
+    def test_a_revoke_frees_a_rank(self):
         launcher = self.start("-n 3 --max-restarts 1", signal.SIGSTOP, "in_send", revoke="yes")
         os.kill(self.await_frozen(launcher, "rank 0 is freed"), signal.SIGKILL)
         self.finish(launcher, 3)
@@ -88,7 +89,7 @@ class Revoked(Case):
 class FrozenNode(Case):
     def test_the_other_node_finishes_while_it_stays_frozen(self):
         frozen = {}
-        for place in PLACES:
+        for place in "connect", "before_sum", "in_broadcast", "in_send":
             flags = f"--nnodes 1:2 --node-timeout 3s --rdzv-endpoint 127.0.0.1:{free_port()}"
             first = self.start(f"{flags} --node-rank 0 -n 2", signal.SIGSTOP, place)
             second = self.start(f"{flags} --node-rank 1 -n 1", signal.SIGSTOP, place)

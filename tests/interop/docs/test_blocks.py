@@ -16,6 +16,7 @@ BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.S | re.M)
 STANDARD_HEADERS = "pcoord.h stdio.h stdlib.h string.h signal.h poll.h unistd.h inttypes.h".split()
 PEER_HEADERS = [
     ROOT / ".tools/torch/include",
+    ROOT / ".tools/torch/include/torch/csrc/api/include",
     ROOT / ".tools/cuda/nvidia/cu13/include",
     ROOT / ".tools/cuda/nvidia/nccl/include",
 ]
