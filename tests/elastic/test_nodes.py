@@ -33,7 +33,8 @@ class RangeTest(ElasticTest):
 
     def spare(self, coordinator):
         node = self.add_node(*self.flags)
-        coordinator.expect("waits as a spare")
+        for launcher in coordinator, node:
+            launcher.expect("waits as a spare")
         return node
 
 
@@ -85,6 +86,16 @@ class Changes(RangeTest):
         finish(grown, first, second)
         self.assertEqual(second.report["generations"][0]["cause"], "2 ranks came in")
 
+    def test_a_node_that_is_lost_in_a_rejoin_is_one_more_loss(self):
+        nodes, (survivor, waiting, _) = self.nodes_and_ranks(3, "1:3")
+        nodes[2].kill()
+        waiting.tell("rejoin", 9)
+        self.await_state(nodes[0], 1, "rejoining")
+        nodes[1].kill()
+        self.await_state(nodes[0], 1, "down")
+        self.assertEqual(rejoin([survivor], 8)[0].info.step, 8)
+        finish([survivor], nodes[0])
+
     def test_a_job_below_its_minimum_waits_for_a_node(self):
         nodes, (survivor, _) = self.nodes_and_ranks(2, "2:3", "--last-call", "0")
         nodes[1].kill()
@@ -119,8 +130,8 @@ class Changes(RangeTest):
 
 
 class Drains(RangeTest):
-    def drain(self, nodes, staying, leaving):
-        step = vote_until_rejoin(staying + leaving, 1)
+    def drain(self, staying, leaving, step=1):
+        step = vote_until_rejoin(staying + leaving, step)
         tell(leaving, "rejoin", step)
         rejoin(staying, step)
         for rank in leaving:
@@ -128,12 +139,12 @@ class Drains(RangeTest):
         self.assertEqual((staying[0].info.step, staying[0].info.stale_ranks), (step, 0))
         self.assertEqual(vote(staying, step + 1), COMMIT)
         tell(leaving, "exit", 0)
-        return nodes[1]
 
     def test_sigterm_takes_one_node_out_at_a_commit(self):
         nodes, ranks = self.nodes_and_ranks(2, "1:2", each=2)
         nodes[1].signal(signal.SIGTERM)
-        self.drain(nodes, ranks[:2], ranks[2:]).ends_with(0)
+        self.drain(ranks[:2], ranks[2:])
+        nodes[1].ends_with(0)
         finish(ranks[:2], nodes[0])
         self.assertRegex(nodes[0].report["generations"][0]["cause"], r"^node 1 .* is drained$")
         self.assertEqual(nodes[0].report["restarts"], 0)
@@ -144,13 +155,44 @@ class Drains(RangeTest):
         ranks[1].signal(signal.SIGTERM)
         nodes[1].signal(signal.SIGTERM)
         ranks[1].hear("!signal")
-        self.drain(nodes, ranks[:1], ranks[1:]).ends_with(75)
+        self.drain(ranks[:1], ranks[1:])
+        nodes[1].ends_with(75)
         finish(ranks[:1], nodes[0])
 
     def test_a_stop_that_is_requested_with_no_drain_is_for_all(self):
         nodes, ranks = self.nodes_and_ranks(2, "1:2")
         ranks[1].do("request-stop")
         self.assertEqual(vote(ranks, 1), COMMIT | STOP)
+        finish(ranks, *nodes)
+
+    def test_a_draining_node_with_the_only_state_stays_to_hand_it_on(self):
+        nodes, (staying, donor) = self.nodes_and_ranks(2, "1:2")
+        nodes[1].signal(signal.SIGTERM)
+        step = vote_until_rejoin([staying, donor], 1)
+        entered([staying.tell("rejoin", NONE), donor.tell("rejoin", step)])
+        self.assertEqual((staying.info.donor, staying.info.step), (1, step))
+        self.drain([staying], [donor], step + 1)
+        finish([staying], *nodes)
+
+    def test_a_spare_replaces_a_drained_node(self):
+        nodes, (staying, leaving) = self.nodes_and_ranks(2, "1:2", "--min-ranks", 2)
+        spare = self.spare(nodes[0])
+        nodes[1].signal(signal.SIGTERM)
+        newcomers = self.newcomers(spare)
+        step = vote_until_rejoin([staying, leaving], 1)
+        leaving.tell("rejoin", step)
+        ranks = rejoin([staying], step, newcomers)
+        leaving.answer("DONE")
+        finish([leaving], nodes[1])
+        finish(ranks, nodes[0], spare)
+        self.assertEqual([it["world_size"] for it in spare.report["generations"]], [2])
+
+    def test_a_drained_spare_leaves_and_changes_nothing(self):
+        nodes, ranks = self.nodes_and_ranks(2, "1:2")
+        spare = self.spare(nodes[0])
+        spare.signal(signal.SIGTERM)
+        spare.ends_with(0)
+        self.assertEqual(vote(ranks, 1), COMMIT)
         finish(ranks, *nodes)
 
     def test_a_drain_is_forced_after_the_grace(self):

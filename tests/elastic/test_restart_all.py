@@ -5,7 +5,7 @@ import time
 import unittest
 
 from launching import has_ended
-from puppets import ElasticTest, do, eventually, finish, tell
+from puppets import COMMIT, STOP, ElasticTest, do, eventually, finish, join, tell, vote
 
 
 class RestartAll(ElasticTest):
@@ -40,6 +40,20 @@ class RestartAll(ElasticTest):
         for node in nodes:
             self.assertEqual(len(node.find("generation 1 has 4 ranks.*node 1 .*has come")), 1)
             self.assertEqual(node.report["restarts"], 0)
+
+    def test_a_program_that_votes_saves_before_it_grows(self):
+        flags = "--nnodes", "1:2", "-n", 2, "--last-call", "0"
+        nodes = self.cluster(1, *flags)
+        ranks = join(self.running(nodes, each=2))
+        do(ranks, "stop-on-term")
+        nodes.append(self.add_node(*flags))
+        for rank in ranks:
+            rank.hear("!signal")
+        self.assertEqual(vote(ranks, 1), COMMIT | STOP)
+        tell(ranks, "exit", 0)
+        ranks = join(self.running(nodes, each=2))
+        self.assertEqual((ranks[3].info.generation, vote(ranks, 2)), (1, COMMIT))
+        finish(ranks, *nodes)
 
     def test_the_last_call_lets_a_late_node_into_the_first_start(self):
         flags = "--nnodes", "1:2", "--last-call", "10m"

@@ -61,6 +61,13 @@ class PlainVariables(PlainCase):
     def test_votes_work_and_rejoins_do_until_a_loss(self):
         rejoins.check_all(self, lambda *steps: self.ranks(3, *steps))
 
+    def test_the_loss_of_the_rank_that_serves_the_store_is_a_verdict_too(self):
+        host, guest = self.ranks(2, "join", "vote=1", "0:hold", "vote=2", "try-rejoin=1")
+        guest.await_text("verdict 1")
+        host.kill()
+        said = rejoins.said_by(1, guest.succeeds())
+        self.assertEqual(said, ["verdict 1", "verdict 2", "PCOORD_ERR_UNSUPPORTED"])
+
     def test_a_rejoin_that_timed_out_can_be_repeated_or_given_up(self):
         first = self.rank(0, 2, "join", "rush-rejoin=1", "rejoin=1", "vote=2", "rush-rejoin=2")
         late = self.rank(1, 2, "join", "hold", "rejoin=1", "vote=2", "hold")

@@ -1,7 +1,7 @@
 """Votes and rejoins with Redis as the job's store."""
 
 import rejoins
-from jobs import RANK, JobCase
+from jobs import PCOORD, RANK, JobCase
 from peers import free_port
 from servers import Redis
 
@@ -15,3 +15,8 @@ class Rejoins(JobCase):
             return [self.start(RANK, *steps, RANK=rank, WORLD_SIZE=3, **job) for rank in range(3)]
 
         rejoins.check_all(self, start)
+
+    def test_restart_rejoin_refuses_a_store_that_is_not_its_own(self):
+        words = PCOORD, "run", "--restart", "rejoin", RANK, "join"
+        job = self.start(*words, PCOORD_STORE=Redis(self).address)
+        job.fails("UNSUPPORTED.*--restart rejoin needs the launcher's own store")

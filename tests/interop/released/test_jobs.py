@@ -4,7 +4,7 @@ import itertools
 
 import rejoins
 from first_release import RELEASED_BUILD, released
-from jobs import RANK, UNSHARE, JobCase, column
+from jobs import PCOORD, RANK, UNSHARE, JobCase, column
 from peers import free_port
 
 # Finds the first release under the name that the program was linked with.
@@ -42,6 +42,16 @@ class MixedJobs(JobCase):
             return [self.start(RANK, *steps, RANK=rank, WORLD_SIZE=3, **job) for rank in range(3)]
 
         rejoins.check_all(self, start)
+
+    def test_released_ranks_are_restarted_when_a_job_with_a_range_grows(self):
+        flags = "--nnodes", "1:2", "--last-call", 0, "--rdzv-endpoint", f"127.0.0.1:{free_port()}"
+        preload = "--env", f"LD_PRELOAD={RELEASED['LD_PRELOAD']}"
+        script = f"{RANK} join report bus && if [ $WORLD_SIZE = 1 ]; then echo alone; sleep 100; fi"
+        node = PCOORD, "run", *flags, *preload, "sh", "-c", script
+        first = self.start(*node)
+        first.await_text("alone")
+        first.output = ""
+        self.joined([first, self.start(*node)], "pcoord", 2)
 
     def test_a_second_claim_of_a_rank_is_told_who_holds_it_whichever_serves(self):
         for is_released in (False, True):
