@@ -673,7 +673,8 @@ pcoord_status_t pcoord_job_agree(pcoord_job_t *job,
 //
 // Unless it follows a REJOIN verdict, it first revokes the present generation: the others' waits
 // and collectives end with PCOORD_ERR_PEER_LOST, and their peer-lost callbacks run. This rank's
-// callback has run for the earlier losses before the call goes on.
+// callback has run for the earlier losses before the call goes on, so the callback itself cannot
+// rejoin: that is PCOORD_ERR_INVALID.
 //
 // Afterwards pcoord_job_info and pcoord_job_store give new pointers. The old ones stay valid: the
 // old info is unchanged, and calls on the old store, its views and its subgroups fail at once with

@@ -40,11 +40,16 @@ pub struct Request {
     pub has_revoked: bool,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Question {
     Enter(Request),
     /// Whether this rank's request to stop is for the whole job, and not its node's drain.
     Stop,
+    /// From a rank that has no store. The answer is `Done`.
+    Abort {
+        code: i32,
+        message: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -20,6 +20,7 @@ use self::detect::Placement;
 use self::generation::Lineage;
 use self::peer_lost::PeerLostListener;
 use crate::net::Token;
+use crate::store::limits::kept_reason;
 use crate::store::{Leaving, Server, Store};
 use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
@@ -98,7 +99,14 @@ impl Job {
             bail!(Invalid, "code is {code}; an exit code for a failure is from 1 to 255");
         }
         process::report_failure(message);
-        self.generation().store.abort(code, message, deadline)
+        let store = self.generation().store.clone();
+        match (store.abort(code, message, deadline), self.host.get()) {
+            (Err(_), Ok(rejoin::Host::Launcher(agent, _))) if store.check_not_ended().is_err() => {
+                let message = kept_reason(message).to_owned();
+                agent.ask(agent::Question::Abort { code, message }, deadline, || ()).map(drop)
+            }
+            (outcome, _) => outcome,
+        }
     }
 
     fn leave(&self) {

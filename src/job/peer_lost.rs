@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use super::THE_STORE;
-use crate::Result;
 use crate::store::{Interest, Store, Watch};
 use crate::sys::sync::{Condvar, Mutex};
+use crate::{Deadline, Result, bail};
 
 type Listener = Arc<dyn Fn(u32, &str) + Send + Sync>;
 
@@ -64,8 +64,16 @@ impl PeerLostListener {
     }
 
     /// Lets the listener hear of the losses so far, and of no more until `resume`.
-    pub fn pause(&self) {
-        self.take_watch(|state| state.store = None).into_iter().for_each(Watch::finish);
+    pub fn pause(&self, deadline: Deadline) -> Result<()> {
+        if self.0.0.lock().callers.contains(&thread::current().id()) {
+            bail!(Invalid, "a rank cannot rejoin from its peer-lost callback");
+        }
+        let watch = self.take_watch(|state| state.store = None);
+        if let Some(unfinished) = watch.filter(|watch| !watch.finish(deadline)) {
+            self.0.0.lock().watch = Some(unfinished);
+            bail!(Timeout, "this rank's peer-lost callback has not returned");
+        }
+        Ok(())
     }
 
     /// Waits for a running listener, unless this is called from one.

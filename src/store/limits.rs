@@ -165,7 +165,7 @@ pub(super) fn check_sizes(request: &Request<'_>, max_key: usize, max_value: usiz
 }
 
 /// What is kept of the reason for an abort or a loss.
-pub(super) fn kept_reason(reason: &str) -> &str {
+pub fn kept_reason(reason: &str) -> &str {
     &reason[..reason.floor_char_boundary(MAX_REASON)]
 }
 

@@ -78,15 +78,15 @@ impl Plan {
                  use HOST:PORT or redis://"
             );
         }
-        if launch.placement.restarts > 0 && outside.is_some_and(|it| it.starts_with("redis://")) {
-            bail!(Unsupported, "a job on Redis cannot restart one rank alone: restart them all");
-        }
         let agent = supervisor.map(|_| AgentWay::read(variables)).transpose()?.flatten();
         if outside.is_some() && agent.as_ref().is_some_and(|way| way.rejoins) {
             bail!(
                 Unsupported,
                 "--restart rejoin needs the launcher's own store, and another is named"
             );
+        }
+        if launch.placement.restarts > 0 && outside.is_some_and(|it| it.starts_with("redis://")) {
+            bail!(Unsupported, "a job on Redis cannot restart one rank alone: restart them all");
         }
         let agent = agent.filter(|_| outside.is_none());
         let token = match (supervisor, outside) {

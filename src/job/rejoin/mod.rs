@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use self::through_agent::Terms;
 use super::agent::{Agent, Answer, Question, Request, SIGNAL_SPREAD};
 use super::generation::Standing;
-use super::{Generation, Job};
+use super::{Generation, Job, TIME_TO_FINISH};
 use crate::net::stream::cancelled;
 use crate::store::Store;
 use crate::store::vote::{Ballot, Decision};
@@ -126,7 +126,7 @@ impl Job {
         if self.is_closed.load(SeqCst) {
             return Err(cancelled());
         }
-        self.peer_lost.pause();
+        self.peer_lost.pause(deadline.at_least(TIME_TO_FINISH))?;
         // A store that does not answer has the request all the same, or is lost to all.
         let has_revoked = !std::mem::replace(&mut progress.must_rejoin, true)
             && old.store.revoke(Deadline::EXPIRED) == Ok(true);

@@ -9,6 +9,7 @@ use crate::launcher::layout::MOST_RANKS_ON_A_NODE;
 use crate::launcher::machines::agent::Event;
 use crate::launcher::machines::questions::CallId;
 use crate::net::{self, Acceptor, Arrival, Caller, Terms, Token, local};
+use crate::store::limits::MAX_REASON;
 use crate::text::malformed;
 use crate::{Deadline, Kind, Result};
 
@@ -27,7 +28,8 @@ impl Askers {
         let terms = Terms {
             service: &SERVICE,
             token: Some(token),
-            largest_message: 1024,
+            // An abort's message, with every byte escaped.
+            largest_message: 8 * MAX_REASON,
             most_pending: 2 * MOST_RANKS_ON_A_NODE as usize,
             // A rank may be suspended in the middle of it.
             handshake_time: Duration::from_secs(30 * 24 * 3600),

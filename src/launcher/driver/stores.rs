@@ -18,7 +18,6 @@ use crate::launcher::machines::policy::Accusation;
 use crate::launcher::machines::{Event, Moment};
 use crate::launcher::mailbox::{Input, Task};
 use crate::launcher::ranks::Starter;
-use crate::launcher::report::CauseKind;
 use crate::launcher::{Restart, hardware};
 use crate::net::{Address, tcp};
 use crate::store::request::REVOKED;
@@ -203,18 +202,17 @@ impl Stores {
     }
 
     fn accuse(&self, rank: u32, kind: EventKind, at: Moment) -> Option<StoreEvent> {
-        let (kind, summary, message, code) = if kind == EventKind::Aborted {
+        let accusation = if kind == EventKind::Aborted {
             let abort =
                 self.server.as_ref()?.member(JOB, rank).ok()?.1.filter(|it| it.code != REVOKED)?;
-            (CauseKind::Aborted, "aborted the job", abort.message, Some(abort.code))
+            Accusation::of_abort(abort.code, abort.message, at)
         } else {
             let lost = self.member(rank).filter(|member| member.state == MemberState::Lost)?;
             if self.replaced.get(&rank) == Some(&(lost.pid, lost.restarts)) {
                 return None;
             }
-            (CauseKind::Unresponsive, "stopped responding", lost.why, None)
+            Accusation::of_silence(lost.why, at)
         };
-        let accusation = Accusation { kind, summary: summary.to_owned(), message, code, at };
         Some(StoreEvent::Accused { rank, accusation })
     }
 }

@@ -213,6 +213,18 @@ impl Agent {
                 let news = self.questions.enter(call, asker, request);
                 news.into_iter().for_each(|event| self.tell(Note::Rank(event), now));
             }
+            (Event::Asked(call, asker, Question::Abort { code, message }), _) => {
+                let event = self.questions.slot_of(asker).map(|slot| RankEvent::Aborted {
+                    slot,
+                    code,
+                    message,
+                });
+                self.actions.push_back(Action::Answer(
+                    call,
+                    event.as_ref().map_or(Answer::Replaced, |_| Answer::Done),
+                ));
+                event.into_iter().for_each(|event| self.tell(Note::Rank(event), now));
+            }
             (Event::Asked(call, _, Question::Stop), _) => {
                 self.held.push_back((now + SIGNAL_SPREAD, Held::StopRequest(call)))
             }

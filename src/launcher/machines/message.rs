@@ -167,6 +167,12 @@ pub enum RankEvent {
         slot: u32,
         request: Request,
     },
+    /// Between two generations. Otherwise the store tells of it.
+    Aborted {
+        slot: u32,
+        code: i32,
+        message: String,
+    },
     Ended(Ending),
     Stack {
         slot: u32,
@@ -180,6 +186,7 @@ impl RankEvent {
         match *self {
             Self::Started { slot, .. }
             | Self::Waiting { slot, .. }
+            | Self::Aborted { slot, .. }
             | Self::Ended(Ending { slot, .. })
             | Self::Stack { slot, .. } => slot,
         }

@@ -70,21 +70,21 @@ impl Questions {
         self.part = Some(part);
     }
 
+    /// `None` for a process that has been given up.
+    pub fn slot_of(&self, Asker { local_rank, attempt, restarts }: Asker) -> Option<u32> {
+        let slot = self.slots.start.checked_add(local_rank)?;
+        let is_latest = self.part.as_ref()?.attempt == attempt
+            && self.processes.get(&slot)?.restarts == restarts;
+        is_latest.then_some(slot)
+    }
+
     /// Returns the news for the coordinator, if this is any.
-    pub fn enter(
-        &mut self,
-        call: CallId,
-        Asker { local_rank, attempt, restarts }: Asker,
-        request: Request,
-    ) -> Option<RankEvent> {
-        let slot = self.slots.start.saturating_add(local_rank);
-        let process = self.processes.get_mut(&slot).filter(|it| it.restarts == restarts);
-        let Some((process, part)) =
-            process.zip(self.part.as_ref().filter(|it| it.attempt == attempt))
-        else {
+    pub fn enter(&mut self, call: CallId, asker: Asker, request: Request) -> Option<RankEvent> {
+        let (Some(slot), Some(part)) = (self.slot_of(asker), &self.part) else {
             self.answers.push((call, Answer::Replaced));
             return None;
         };
+        let (process, local_rank) = (self.processes.get_mut(&slot)?, asker.local_rank);
         let entry = process
             .entry(part, local_rank)
             .filter(|_| request.after < Some(part.lineage.generation));

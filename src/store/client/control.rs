@@ -1,7 +1,6 @@
 //! Job control: progress, status, stopping, and news of other ranks.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use super::Store;
@@ -9,6 +8,7 @@ use crate::store::limits::kept_reason;
 use crate::store::request::{Reply, Request};
 use crate::store::status::{Event, EventKind, Interest, JobStatus, MemberStatus, Verdict};
 use crate::sys::fork::ProcessLocal;
+use crate::sys::sync::{Condvar, Mutex, MutexGuard};
 use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, sys};
 
@@ -71,12 +71,16 @@ impl Store {
         callback: impl FnMut(&Event) + Send + 'static,
     ) -> Result<Watch> {
         let view = self.view("")?;
-        let is_finishing = Arc::new(AtomicBool::new(false));
-        let relay =
-            Relay { store: self.clone(), view: view.clone(), is_finishing: is_finishing.clone() };
+        let relay = Arc::new(Relay {
+            store: self.clone(),
+            view,
+            stage: Mutex::default(),
+            ended: Condvar::default(),
+        });
+        let theirs = relay.clone();
         let thread =
-            Some(sys::thread::spawn("pcoord-watch", move || relay.run(interest, callback))?);
-        Ok(Watch(ProcessLocal::new(Watcher { view, is_finishing, thread })))
+            Some(sys::thread::spawn("pcoord-watch", move || theirs.run(interest, callback))?);
+        Ok(Watch(ProcessLocal::new(Watcher { relay, thread })))
     }
 
     /// The first few. It waits for none.
@@ -111,18 +115,27 @@ struct Relay {
     store: Store,
     /// Its shutdown ends the wait.
     view: Store,
-    is_finishing: Arc<AtomicBool>,
+    stage: Mutex<Stage>,
+    ended: Condvar,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Stage {
+    #[default]
+    Watching,
+    /// It passes on what the store has, and waits for no more.
+    Finishing,
+    Ended,
 }
 
 impl Relay {
     fn run(&self, interest: Interest, mut callback: impl FnMut(&Event)) {
-        let is_wanted = || !self.view.is_closed() || self.is_finishing.load(SeqCst);
+        let is_finishing = || *self.stage.lock() == Stage::Finishing;
+        let is_wanted = || !self.view.is_closed() || is_finishing();
         let mut from = 0;
         let error = loop {
             let outcome = match self.view.events(from, interest, Deadline::Never) {
-                Err(_) if self.is_finishing.load(SeqCst) => {
-                    self.store.events(from, interest, Deadline::EXPIRED)
-                }
+                Err(_) if is_finishing() => self.store.events(from, interest, Deadline::EXPIRED),
                 outcome => outcome,
             };
             match outcome {
@@ -138,6 +151,8 @@ impl Relay {
         } else if error.kind != Kind::Closed && !self.view.is_closed() {
             log::warn!("the job's ranks cannot be watched: {error}");
         }
+        *self.stage.lock() = Stage::Ended;
+        self.ended.notify_all();
     }
 }
 
@@ -145,21 +160,28 @@ impl Relay {
 pub struct Watch(ProcessLocal<Watcher>);
 
 impl Watch {
-    /// As dropping it, but the events that the store has already are passed on first.
-    pub fn finish(self) {
-        self.0.get().iter().for_each(|watcher| watcher.is_finishing.store(true, SeqCst));
+    /// Passes on the events that the store has already, and then no more. False if that is not done
+    /// in time.
+    pub fn finish(&self, deadline: Deadline) -> bool {
+        let Ok(Watcher { relay, .. }) = self.0.get() else { return true };
+        let mut stage = relay.stage.lock();
+        if *stage == Stage::Watching {
+            *stage = Stage::Finishing;
+            MutexGuard::unlocked(&mut stage, || relay.view.shutdown());
+        }
+        while *stage != Stage::Ended && deadline.wait(&relay.ended, &mut stage) {}
+        *stage == Stage::Ended
     }
 }
 
 struct Watcher {
-    view: Store,
-    is_finishing: Arc<AtomicBool>,
+    relay: Arc<Relay>,
     thread: Option<Thread>,
 }
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        self.view.shutdown();
+        self.relay.view.shutdown();
         if let Some(thread) = self.thread.take() {
             thread.join();
         }

@@ -309,10 +309,9 @@ impl Job {
             if self.has_overdue_node {
                 return self.time_to_enter = Some(Countdown::new(waited, now));
             }
-            let (kind, summary) = (CauseKind::Unresponsive, "stopped responding".to_owned());
             let message =
                 format!("it did not enter its generation within {}", show_duration(waited));
-            let accusation = Accusation { kind, summary, message, code: None, at: now };
+            let accusation = Accusation::of_silence(message, now);
             self.from_stores.push_back(Event::Accused { rank, accusation });
         }
     }

@@ -1,8 +1,10 @@
 //! Decides, for the whole job, when ranks start, stop and restart. It is fed events and the time,
-//! and does no I/O. This file has the life of an attempt; `nodes.rs` and `rejoin.rs` change its size.
+//! and does no I/O. This file has the life of an attempt; `nodes.rs`, `newcomers.rs` and
+//! `rejoin.rs` change its size.
 
 mod blame;
 mod budget;
+mod newcomers;
 mod nodes;
 mod overview;
 mod rejoin;
@@ -29,8 +31,9 @@ use crate::text::numbered;
 use blame::LostNode;
 pub use blame::{Evidence, Process, title};
 use budget::Budget;
+use newcomers::Outsiders;
 use nodes::Nodes;
-use rejoin::{Change, Outsiders};
+use rejoin::Change;
 use stacks::Stacks;
 
 /// A stop that takes longer than this is explained.
@@ -48,6 +51,18 @@ pub struct Accusation {
     /// The exit code that an abort asked for.
     pub code: Option<i32>,
     pub at: Moment,
+}
+
+impl Accusation {
+    pub fn of_abort(code: i32, message: String, at: Moment) -> Self {
+        let (kind, summary) = (CauseKind::Aborted, "aborted the job".to_owned());
+        Self { kind, summary, message, code: Some(code), at }
+    }
+
+    pub fn of_silence(message: String, at: Moment) -> Self {
+        let (kind, summary) = (CauseKind::Unresponsive, "stopped responding".to_owned());
+        Self { kind, summary, message, code: None, at }
+    }
 }
 
 /// A node that can no longer be reached.
@@ -178,7 +193,7 @@ pub struct Policy {
 
 impl Policy {
     pub fn new(rules: Rules, layout: Layout, now: Moment) -> Self {
-        let nodes = Nodes { active: layout.known_nodes().collect(), ..Nodes::default() };
+        let nodes = Nodes::new(layout.known_nodes().collect());
         let (budget, evidence) = (Budget::new(&rules), Evidence { layout, ..Evidence::default() });
         let mut policy = Self { rules, nodes, evidence, budget, ..Self::default() };
         policy.start_all(now);
@@ -248,10 +263,17 @@ impl Policy {
         match event {
             RankEvent::Started { slot, pid } => self.note_pid(slot, pid),
             RankEvent::Waiting { slot, request } => self.rank_waits(slot, request, now),
-            RankEvent::Ended(ending) => match self.ranks.get(&ending.slot) {
-                Some(&rank) => self.member_ended(rank, ending, now),
-                None => self.outsider_ended(ending, now),
-            },
+            RankEvent::Aborted { slot, code, message } => {
+                self.aborted(slot, Accusation::of_abort(code, message, now))
+            }
+            RankEvent::Ended(ending) => {
+                let node = self.layout().node_of(ending.slot);
+                self.nodes.emptier.extend(self.nodes.draining.get(&node));
+                match self.ranks.get(&ending.slot) {
+                    Some(&rank) => self.member_ended(rank, ending, now),
+                    None => self.outsider_ended(ending, now),
+                }
+            }
             RankEvent::Stack { slot, pid, stack } => {
                 let process = (self.layout().node_of(slot), slot, pid);
                 let last = self.report.as_mut().and_then(|report| report.cause.as_mut());
@@ -307,10 +329,6 @@ impl Policy {
         {
             self.finish();
         }
-    }
-
-    fn running_in(&self, slots: Range<u32>) -> usize {
-        slots.filter(|slot| self.ranks.contains_key(slot) || self.outsiders.has(*slot)).count()
     }
 
     /// The slot's process is no longer waited for.

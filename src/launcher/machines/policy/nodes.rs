@@ -1,8 +1,10 @@
 //! Nodes that come, drain and are lost.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
 
 use super::blame::LostNode;
+use super::newcomers::Outsiders;
 use super::{Action, Loss, Phase, Policy, sizes};
 use crate::job::agent::SIGNAL_SPREAD;
 use crate::launcher::layout::LayoutNode;
@@ -12,29 +14,40 @@ use crate::launcher::machines::settings::Restart;
 use crate::launcher::report::{JobResult, Report};
 use crate::units::show_duration;
 
+/// Ranks that failed up to this long before a drain was heard of may have lost a peer to its signal.
+const DRAIN_FALLOUT: Duration = Duration::from_secs(2);
+
 #[derive(Default)]
 pub struct Nodes {
     /// Those whose ranks may run.
     pub active: BTreeSet<u32>,
     pub spares: VecDeque<u32>,
-    /// Nodes that have had SIGTERM, with when they begin to leave. By then all may have had it.
-    pub signalled: BTreeMap<u32, Moment>,
-    /// Those that are leaving, with when their ranks are killed.
-    pub draining: BTreeMap<u32, Option<Moment>>,
+    /// Those that have given their places to spares, since none of their ranks is left.
+    retired: BTreeSet<u32>,
+    /// Those that have had SIGTERM, and whether they had ranks then. All may be about to get it.
+    pub signalled: BTreeMap<u32, bool>,
+    pub draining: BTreeSet<u32>,
+    /// When a signalled node begins to drain, and when a draining one's ranks are killed.
+    timers: BTreeSet<(Moment, u32)>,
+    /// Draining nodes on which a process has just ended.
+    pub emptier: Vec<u32>,
 }
 
 impl Nodes {
+    pub fn new(active: BTreeSet<u32>) -> Self {
+        Self { active, ..Self::default() }
+    }
+
     pub fn next_timer(&self) -> Option<Moment> {
-        self.signalled.values().chain(self.draining.values().flatten()).min().copied()
+        self.timers.first().map(|(at, _)| *at)
     }
 
     pub fn is_leaving(&self, node: u32) -> bool {
-        self.signalled.contains_key(&node) || self.draining.contains_key(&node)
+        self.signalled.contains_key(&node) || self.draining.contains(&node)
     }
 
     pub fn has(&self, node: u32) -> bool {
-        self.active.contains(&node)
-            || self.draining.contains_key(&node)
+        [&self.active, &self.draining, &self.retired].iter().any(|nodes| nodes.contains(&node))
             || self.spares.contains(&node)
     }
 
@@ -43,6 +56,7 @@ impl Nodes {
         self.spares.retain(|spare| *spare != node);
         self.signalled.remove(&node);
         self.draining.remove(&node);
+        self.retired.remove(&node);
     }
 }
 
@@ -51,16 +65,18 @@ impl Policy {
         format!("node {node} (host {})", self.layout().host(node))
     }
 
+    /// After many such lines, only node 0 shows them.
+    fn say_of_a_node(&mut self, text: String) {
+        self.actions.push_back(Action::Remark { slot: 0, text });
+    }
+
     pub(super) fn node_came(&mut self, node: LayoutNode, now: Moment) {
         let number = node.number;
         self.evidence.layout.insert(node);
         self.nodes.spares.push_back(number);
         self.call_up_spares(now);
         if self.spares().any(|spare| spare == number) {
-            self.actions.push_back(Action::Announce(format!(
-                "{} waits as a spare",
-                self.node_title(number)
-            )));
+            self.say_of_a_node(format!("{} waits as a spare", self.node_title(number)));
         }
     }
 
@@ -75,6 +91,18 @@ impl Policy {
 
     pub(super) fn call_up_spares(&mut self, now: Moment) {
         let may_grow = self.phase == Phase::Running && !self.is_ending;
+        if self.goes_on_after_losses() && !self.nodes.spares.is_empty() {
+            let empty =
+                self.nodes.active.iter().copied().filter(|node| self.capacity_of(*node) == 0);
+            for node in empty.take(self.nodes.spares.len()).collect::<Vec<_>>() {
+                self.nodes.active.remove(&node);
+                self.nodes.retired.insert(node);
+                self.say_of_a_node(format!(
+                    "{} has no rank left, and gives way to a spare",
+                    self.node_title(node)
+                ));
+            }
+        }
         while self.nodes.active.len() < self.rules.most_nodes as usize
             && let Some(node) = self.nodes.spares.pop_front()
         {
@@ -89,10 +117,39 @@ impl Policy {
 
     /// Restarts all ranks, at no cost to the budget.
     pub(super) fn resize(&mut self, why: String, now: Moment) {
-        self.resizing.get_or_insert(why);
+        let has_just_failed =
+            self.disturbed_since.is_some_and(|at| now.saturating_sub(at) < DRAIN_FALLOUT);
+        if self.phase == Phase::Running || has_just_failed {
+            self.resizing.get_or_insert(why);
+        }
         if self.phase == Phase::Running {
             self.stop(libc::SIGTERM, None, now);
         }
+    }
+
+    /// How many ranks it can give to the next generation.
+    fn capacity_of(&self, node: u32) -> usize {
+        let slots = self.layout().slots(node);
+        let Outsiders { starting, waiting, .. } = &self.outsiders;
+        let due = self.due.iter().filter(|due| slots.contains(&due.slot)).count();
+        let outsiders = starting.range(slots.clone()).chain(waiting.range(slots.clone())).count();
+        due + outsiders + self.ranks.range(slots).count()
+    }
+
+    fn is_enough_without_drains(&self) -> bool {
+        let rest = self.nodes.active.iter().chain(&self.nodes.spares).copied();
+        let rest = rest.filter(|it| !self.nodes.is_leaving(*it));
+        let rest: BTreeSet<_> = rest.take(self.rules.most_nodes as usize).collect();
+        if !self.goes_on_after_losses() {
+            return sizes::first_slots(&self.rules, self.layout(), &rest).is_some();
+        }
+        let capacity = |node: &u32| match self.nodes.active.contains(node) {
+            true => self.capacity_of(*node) as u32,
+            false => self.layout().slots(*node).len() as u32,
+        };
+        let ranks: u32 = rest.iter().map(capacity).sum();
+        let minimum = sizes::minimum(&self.rules, self.layout(), &rest);
+        minimum.is_some_and(|minimum| ranks - ranks % self.rules.rank_multiple >= minimum)
     }
 
     fn has_members(&self, node: u32) -> bool {
@@ -107,19 +164,8 @@ impl Policy {
         {
             return;
         }
-        self.nodes.signalled.insert(node, now + SIGNAL_SPREAD);
-        let rest = self.nodes.active.iter().chain(&self.nodes.spares).copied();
-        let rest =
-            rest.filter(|it| !self.nodes.is_leaving(*it)).take(self.rules.most_nodes as usize);
-        let is_enough = sizes::first_slots(&self.rules, self.layout(), &rest.collect()).is_some();
-        if !is_enough && self.has_members(node) {
-            let text = format!(
-                "without {} the job is below its minimum, so it stops",
-                self.node_title(node)
-            );
-            self.actions.push_back(Action::Announce(text));
-            self.interrupt(libc::SIGTERM, now);
-        }
+        self.nodes.signalled.insert(node, self.has_members(node));
+        self.nodes.timers.insert((now + SIGNAL_SPREAD, node));
     }
 
     pub(super) fn drain_text(&self, node: u32) -> String {
@@ -127,28 +173,41 @@ impl Policy {
     }
 
     pub(super) fn advance_drains(&mut self, now: Moment) {
-        let due = self.nodes.signalled.iter().filter(|(_, at)| **at <= now);
-        for node in due.map(|(node, _)| *node).collect::<Vec<_>>() {
-            self.begin_drain(node, now);
+        let mut is_enough = None;
+        while let Some(&(_, node)) = self.nodes.timers.first().filter(|(at, _)| *at <= now) {
+            self.nodes.timers.pop_first();
+            let title = self.node_title(node);
+            match self.nodes.signalled.get(&node).copied() {
+                Some(true)
+                    if !*is_enough.get_or_insert_with(|| self.is_enough_without_drains()) =>
+                {
+                    let text = format!("without {title} the job is below its minimum, so it stops");
+                    self.actions.push_back(Action::Announce(text));
+                    self.interrupt(libc::SIGTERM, now);
+                }
+                Some(_) => self.begin_drain(node, now),
+                None if self.nodes.draining.contains(&node) => {
+                    let grace = show_duration(self.rules.grace);
+                    self.say_of_a_node(format!(
+                        "{title} has not left within the grace of {grace}, so its ranks are killed"
+                    ));
+                    let order =
+                        RankOrder::Stop { signal: libc::SIGKILL, interrupted: true, spared: None };
+                    self.actions.push_back(Action::OnNodes(vec![node], order));
+                }
+                None => {}
+            }
         }
-        for (node, kill_at) in self.nodes.draining.clone() {
-            if self.running_in(self.layout().slots(node)) == 0 {
+        while let Some(node) = self.nodes.emptier.pop() {
+            let slots = self.layout().slots(node);
+            let is_running = |slot| self.ranks.contains_key(&slot) || self.outsiders.has(slot);
+            if self.nodes.draining.contains(&node) && !slots.clone().any(is_running) {
                 self.nodes.remove(node);
-                self.stacks.give_up_on(self.layout().slots(node));
+                self.stacks.give_up_on(slots);
                 let code = self.rules.stopped_exit_code.unwrap_or(0);
                 let report = Report::new(JobResult::Interrupted, code, None);
                 let report = Box::new(Report { interrupted_by: Some(libc::SIGTERM), ..report });
                 self.actions.push_back(Action::Release { node, report });
-            } else if kill_at.is_some_and(|at| at <= now) {
-                self.nodes.draining.insert(node, None);
-                let (title, grace) = (self.node_title(node), show_duration(self.rules.grace));
-                let text = format!(
-                    "{title} has not left within the grace of {grace}, so its ranks are killed"
-                );
-                self.actions.push_back(Action::Announce(text));
-                let order =
-                    RankOrder::Stop { signal: libc::SIGKILL, interrupted: true, spared: None };
-                self.actions.push_back(Action::OnNodes(vec![node], order));
             }
         }
     }
@@ -156,7 +215,9 @@ impl Policy {
     fn begin_drain(&mut self, node: u32, now: Moment) {
         let slots = self.layout().slots(node);
         self.nodes.remove(node);
-        self.nodes.draining.insert(node, Some(now.saturating_add(self.rules.grace)));
+        self.nodes.draining.insert(node);
+        self.nodes.emptier.push(node);
+        self.nodes.timers.insert((now.saturating_add(self.rules.grace), node));
         self.due.retain(|due| !slots.contains(&due.slot));
         self.send_away(slots);
         let when = match self.rules.restart {
@@ -169,7 +230,7 @@ impl Policy {
                 " once all ranks have stopped"
             }
         };
-        self.actions.push_back(Action::Announce(format!("{} leaves{when}", self.node_title(node))));
+        self.say_of_a_node(format!("{} leaves{when}", self.node_title(node)));
         self.call_up_spares(now);
     }
 
@@ -191,9 +252,10 @@ impl Policy {
         let first_orphan = orphans.first().map(|rank| if loss.culprit == node { *rank } else { 0 });
         let (summary, is_elastic) = (loss.summary(self.layout()), self.rules.is_elastic());
         let is_running = self.phase == Phase::Running;
-        // The report may be about something else, and this is why there is no restart.
-        if is_elastic || self.evidence.lost_nodes.is_empty() && (orphans.is_empty() || !is_running)
-        {
+        // In a fixed job the report may be about something else, and this is why there is no restart.
+        if is_elastic {
+            self.say_of_a_node(summary.clone());
+        } else if self.evidence.lost_nodes.is_empty() && (orphans.is_empty() || !is_running) {
             self.actions.push_back(Action::Announce(summary.clone()));
         }
         let last_heard = loss.last_heard;
@@ -209,7 +271,7 @@ impl Policy {
         } else {
             self.disturbed_since.get_or_insert(last_heard);
             if was_leaving && !self.is_ending && self.rules.restart == Restart::All {
-                self.resizing.get_or_insert(summary.clone());
+                self.resize(summary.clone(), now);
             }
             self.stop(libc::SIGTERM, None, now);
         }

@@ -1,61 +1,24 @@
 //! From one generation to the next while the survivors keep running.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::time::Duration;
 
-use super::blame::Process;
-use super::{Accusation, Action, Due, Phase, Policy, sizes};
+use super::{Accusation, Action, Phase, Policy, sizes};
 use crate::job::agent::{Answer, Request};
 use crate::job::generation::{Entrant, Lineage};
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::ending::Ending;
-use crate::launcher::machines::message::RankOrder;
 use crate::launcher::machines::settings::Restart;
 use crate::launcher::machines::timers::{Countdown, Reminder};
 use crate::launcher::report::{CauseKind, cut};
 use crate::text::{counted, numbered};
 use crate::units::show_duration;
 
-/// How long newcomers wait for others that are still starting, so as to come in together.
-const GATHERING: Duration = Duration::from_secs(10);
-/// Paces a rank whose wait to come in keeps timing out.
-const FREE_RESTART_DELAY: Duration = Duration::from_secs(1);
 /// A rejoin that takes longer than this is explained.
 const SLOW_REJOIN: Duration = Duration::from_secs(3);
 /// Each rank is told of them all, in one message.
 const MOST_RUNS: usize = 4096;
 const CAUSE_BYTES: usize = 512;
-
-/// The processes that are not members of the present generation, by slot.
-#[derive(Default)]
-pub struct Outsiders {
-    pub starting: BTreeMap<u32, Process>,
-    /// In `pcoord_job_join`, or in a rejoin since their block was left out.
-    pub waiting: BTreeMap<u32, Process>,
-    /// Those that have been sent away. How they end does not matter.
-    pub leaving: BTreeSet<u32>,
-    /// When those that wait are called in, whoever is still starting.
-    gathered_at: Option<Moment>,
-}
-
-impl Outsiders {
-    pub fn count(&self) -> usize {
-        self.starting.len() + self.waiting.len() + self.leaving.len()
-    }
-
-    pub fn has(&self, slot: u32) -> bool {
-        self.starting.contains_key(&slot)
-            || self.waiting.contains_key(&slot)
-            || self.leaving.contains(&slot)
-    }
-
-    /// Returns the process, unless it was leaving.
-    pub fn remove(&mut self, slot: u32) -> Option<Process> {
-        self.leaving.remove(&slot);
-        self.starting.remove(&slot).or(self.waiting.remove(&slot))
-    }
-}
 
 /// Training is held up: a member has gone, or has asked to rejoin.
 pub struct Change {
@@ -100,12 +63,8 @@ impl Policy {
 
     /// A process is in `pcoord_job_rejoin`, or is a newcomer in `pcoord_job_join`.
     pub(super) fn rank_waits(&mut self, slot: u32, request: Request, now: Moment) {
-        let is_healthy =
-            self.outsiders.starting.get(&slot).is_some_and(|it| it.accusation.is_none());
-        if is_healthy && let Some(process) = self.outsiders.starting.remove(&slot) {
-            self.outsiders.waiting.insert(slot, process);
-            self.outsiders.gathered_at.get_or_insert(now + GATHERING);
-        } else if let Some(&rank) = self.ranks.get(&slot)
+        self.newcomer_waits(slot, now);
+        if let Some(&rank) = self.ranks.get(&slot)
             && self.evidence.members[&rank].accusation.is_none()
         {
             let change = self.hold_up(now, now);
@@ -133,69 +92,6 @@ impl Policy {
         match self.rules.restart {
             Restart::Rejoin => _ = self.hold_up(now, now).drained.insert(why),
             _ => self.resize(why, now),
-        }
-    }
-
-    /// True if it is started again.
-    fn replace(
-        &mut self,
-        old: &Process,
-        rank: Option<u32>,
-        is_with_the_last: bool,
-        now: Moment,
-    ) -> bool {
-        let cause = self.evidence.cause_of(old, rank);
-        let is_restarted = !self.budget.is_spent() && old.can_be_restarted();
-        let fate = if is_restarted {
-            let (at, when) = self.budget.spend(is_with_the_last, now);
-            self.due.push(Due { at, slot: old.slot, restarts: old.restarts + 1, rank: None });
-            format!("starting another{when}")
-        } else if self.budget.is_spent() {
-            "no restart is left for it".to_owned()
-        } else {
-            "no other is started".to_owned()
-        };
-        let text = format!("{}; {fate}", cause.headline());
-        self.actions.push_back(Action::Remark { slot: old.slot, text });
-        self.stacks.outlive(cause, old.ending.as_deref());
-        is_restarted
-    }
-
-    pub(super) fn outsider_ended(&mut self, ending: Ending, now: Moment) {
-        let (slot, was_waiting) = (ending.slot, self.outsiders.waiting.contains_key(&ending.slot));
-        let Some(process) = self.outsiders.remove(slot) else { return };
-        if !self.goes_on_after_losses() || self.nodes.is_leaving(self.layout().node_of(slot)) {
-            return;
-        }
-        let has_succeeded = ending.succeeded() && process.accusation.is_none();
-        let process = Process { ending: Some(Box::new(ending)), ..process };
-        let cause = self.evidence.cause_of(&process, None);
-        if self.is_fatal(&cause) {
-            self.last_cause = Some(cause);
-            self.stop(libc::SIGTERM, None, now);
-        } else if has_succeeded || was_waiting {
-            let fate = if has_succeeded { "no other is started" } else { "starting another" };
-            let text = format!("{}, before it had come in; {fate}", cause.headline());
-            self.actions.push_back(Action::Remark { slot, text });
-            let (at, restarts) = (now + FREE_RESTART_DELAY, process.restarts + 1);
-            self.due.extend((!has_succeeded).then_some(Due { at, slot, restarts, rank: None }));
-        } else {
-            self.replace(&process, None, false, now);
-        }
-    }
-
-    /// Ends the outsiders in these slots. One that has never come in has nothing to save.
-    pub(super) fn send_away(&mut self, slots: Range<u32>) {
-        let Outsiders { starting, waiting, leaving, .. } = &mut self.outsiders;
-        let all = starting
-            .extract_if(slots.clone(), |_, _| true)
-            .chain(waiting.extract_if(slots, |_, _| true));
-        for (slot, process) in all {
-            leaving.insert(slot);
-            self.actions.push_back(match process.has_been_member {
-                true => Action::Dismiss { slot, answer: Answer::Done },
-                false => Action::Ranks(RankOrder::Kill { slot }),
-            });
         }
     }
 
@@ -235,6 +131,10 @@ impl Policy {
                 true => {}
                 false => self.form_generation(now),
             }
+            // A new generation may have a drain to finish, and a stop has ranks to answer.
+            if self.change.is_none() || is_running && self.phase != Phase::Running {
+                self.advance_rejoin(now);
+            }
         } else if is_running {
             self.await_survivors(now);
         }
@@ -242,13 +142,11 @@ impl Policy {
 
     /// Has the next commit come with a call to rejoin, if that would change the job.
     fn call_for_rejoin(&mut self, now: Moment) {
-        let Outsiders { starting, waiting, gathered_at, .. } = &mut self.outsiders;
-        gathered_at.take_if(|at| *at <= now || starting.is_empty());
-        let can_grow = gathered_at.is_none() && waiting.len() >= self.rules.rank_multiple as usize;
-        if (can_grow || !self.draining_ranks().is_empty())
-            && self.goes_on_after_losses()
-            && !std::mem::replace(&mut self.has_called_for_rejoin, true)
-        {
+        let can_grow = self.outsiders.gathered(now) >= self.rules.rank_multiple as usize;
+        // A rank that drains needs another to leave the state with.
+        let can_drain = || (1..self.ranks.len()).contains(&self.draining_ranks().len());
+        if !self.has_called_for_rejoin && self.goes_on_after_losses() && (can_grow || can_drain()) {
+            self.has_called_for_rejoin = true;
             self.actions.push_back(Action::CallForRejoin);
         }
     }
@@ -272,7 +170,7 @@ impl Policy {
     }
 
     fn draining_ranks(&self) -> BTreeSet<u32> {
-        let slots = self.nodes.draining.keys().map(|node| self.layout().slots(*node));
+        let slots = self.nodes.draining.iter().map(|node| self.layout().slots(*node));
         slots.flat_map(|slots| self.ranks.range(slots)).map(|(_, rank)| *rank).collect()
     }
 
@@ -303,6 +201,10 @@ impl Policy {
             let text = self.drain_text(self.layout().node_of(slot));
             self.forget(slot);
             self.outsiders.leaving.insert(slot);
+            self.evidence.members.entry(rank).and_modify(|it| {
+                let (pid, code) = (it.pid.unwrap_or_default(), Some(0));
+                it.ending = Some(Box::new(Ending { pid, code, ..Ending::unstarted(slot) }))
+            });
             self.change.iter_mut().for_each(|change| _ = change.drained.insert(text.clone()));
             self.actions.push_back(Action::Dismiss { slot, answer: Answer::Done });
         }
@@ -310,22 +212,25 @@ impl Policy {
 
     /// The ranks that failed cost one restart in all.
     fn restart_as_a_whole(&mut self, now: Moment) {
-        self.budget.spent -= self.change.as_mut().map_or(0, |it| std::mem::take(&mut it.restarts));
-        match self.evidence.cause() {
-            Some(_) => self.stop(libc::SIGTERM, None, now),
-            None => self.resize("the nodes that had the ranks are drained".to_owned(), now),
+        let Some(Change { restarts, drained, .. }) = &self.change else { return };
+        self.budget.spent -= restarts;
+        match drained.first().filter(|_| self.evidence.cause().is_none()) {
+            Some(why) => self.resize(why.clone(), now),
+            None => self.stop(libc::SIGTERM, None, now),
         }
     }
 
     /// Once every survivor waits.
     fn form_generation(&mut self, now: Moment) {
-        let (before, multiple) = (self.survivors(&BTreeSet::new()), self.rules.rank_multiple);
-        let waiting: Vec<_> = self.outsiders.waiting.keys().copied().collect();
-        let slots = sizes::next_slots(&before, &waiting, multiple);
+        let (present, multiple) =
+            ((self.ranks.len() + self.outsiders.waiting.len()) as u32, self.rules.rank_multiple);
         let minimum = sizes::minimum(&self.rules, self.layout(), &self.nodes.active);
-        if minimum.is_none_or(|minimum| slots.len() < minimum as usize) {
-            return self.await_newcomers(self.ranks.len() + waiting.len(), now);
+        if minimum.is_none_or(|minimum| present - present % multiple < minimum) {
+            return self.await_newcomers(present, now);
         }
+        let waiting: Vec<_> = self.outsiders.waiting.keys().copied().collect();
+        let before = self.survivors(&BTreeSet::new());
+        let slots = sizes::next_slots(&before, &waiting, multiple);
         let Some(change) = &self.change else { return };
         let entrant = |slot| {
             let previous_rank =
@@ -346,7 +251,9 @@ impl Policy {
         let step = lineage.donor.map(|_| lineage.step);
         if self.rejoined_at_step.replace(step).is_some_and(|last| is_same && step <= last) {
             why += ", with no step made since the last";
-            if self.budget.is_spent() {
+            if self.phase != Phase::Running {
+                return self.dismiss_members();
+            } else if self.budget.is_spent() {
                 return self.fail(format!("{why}, and no restart is left"), now);
             }
             self.budget.spent += 1;
@@ -360,7 +267,15 @@ impl Policy {
         let Some(Change { drained, asked_by, .. }) = &self.change else { return String::new() };
         let loss = self.evidence.cause().map(|cause| cut(&cause.headline(), CAUSE_BYTES));
         let came = (newcomers > 0).then(|| format!("{} came in", counted(newcomers, "rank")));
-        let causes: Vec<_> = loss.into_iter().chain(drained.iter().cloned()).chain(came).collect();
+        let handover = self
+            .draining_ranks()
+            .first()
+            .map(|rank| format!("rank {rank} drains once another has its state"));
+        let drains = drained.first().map(|first| match drained.len() - 1 {
+            0 => first.clone(),
+            more => format!("{first}, with {}", counted(more, "other")),
+        });
+        let causes: Vec<_> = [loss, drains, handover, came].into_iter().flatten().collect();
         match asked_by {
             Some(rank) if causes.is_empty() => format!("rank {rank} asked for a rejoin"),
             _ => causes.join("; "),
@@ -376,8 +291,8 @@ impl Policy {
         self.evidence.members = (0..).zip(processes).collect();
     }
 
-    fn await_newcomers(&mut self, present: usize, now: Moment) {
-        let shortage = self.shortage(present as u32);
+    fn await_newcomers(&mut self, present: u32, now: Moment) {
+        let shortage = self.shortage(present);
         let may_come = !(self.outsiders.starting.is_empty() && self.due.is_empty())
             || self.nodes.active.len() < self.rules.most_nodes as usize
             || !self.nodes.signalled.is_empty();
@@ -397,24 +312,7 @@ impl Policy {
         }
     }
 
-    /// False if there is none, or no restart is left for them.
-    fn replace_hung_newcomers(&mut self, now: Moment) -> bool {
-        let accusation = self.lateness("join", now);
-        let hung = self
-            .outsiders
-            .starting
-            .values_mut()
-            .filter(|it| it.pid.is_some() && it.accusation.is_none());
-        let kills = hung.map(|process| {
-            process.accusation = Some(Box::new(accusation.clone()));
-            Action::Ranks(RankOrder::KillWithStack { slot: process.slot })
-        });
-        let before = self.actions.len();
-        self.actions.extend(kills);
-        self.actions.len() > before && !self.budget.is_spent()
-    }
-
-    fn lateness(&self, call: &str, now: Moment) -> Accusation {
+    pub(super) fn lateness(&self, call: &str, now: Moment) -> Accusation {
         Accusation {
             kind: CauseKind::Stalled,
             summary: format!("did not {call} within {}", show_duration(self.rules.rejoin_timeout)),

@@ -37,9 +37,12 @@ impl Policy {
     }
 
     pub(super) fn restart_all_or_finish(&mut self, now: Moment) {
-        let at = match self.evidence.cause() {
-            // Ranks fail when a peer obeys the signal first.
-            _ if self.resizing.is_some() && self.may_start_again() => now,
+        let cause = self.evidence.cause();
+        // Ranks fail when a peer obeys the signal first.
+        let is_free =
+            self.resizing.is_some() && !cause.as_ref().is_some_and(|it| self.is_fatal(it));
+        let at = match cause {
+            _ if is_free && self.may_start_again() => now,
             Some(cause) if self.rules.restart != Restart::Failed && self.may_retry(&cause) => {
                 self.actions.extend(self.missing_rejoin().map(Action::Announce));
                 self.retried = Some(cause.clone());

@@ -1,0 +1,165 @@
+//! The processes outside the present generation: replacements, a new node's ranks, and those that
+//! have been left out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use super::blame::Process;
+use super::{Accusation, Action, Due, Policy};
+use crate::job::agent::Answer;
+use crate::launcher::machines::Moment;
+use crate::launcher::machines::ending::Ending;
+use crate::launcher::machines::message::RankOrder;
+
+/// How long newcomers wait for others that are still starting, so as to come in together.
+const GATHERING: Duration = Duration::from_secs(10);
+/// Paces a rank whose wait to come in keeps timing out.
+const FREE_RESTART_DELAY: Duration = Duration::from_secs(1);
+
+/// The processes that are not members of the present generation, by slot.
+#[derive(Default)]
+pub struct Outsiders {
+    pub starting: BTreeMap<u32, Process>,
+    /// In `pcoord_job_join`, or in a rejoin since their block was left out.
+    pub waiting: BTreeMap<u32, Process>,
+    /// Those that have been sent away. How they end does not matter.
+    pub leaving: BTreeSet<u32>,
+    /// When those that wait are called in, whoever is still starting.
+    pub gathered_at: Option<Moment>,
+}
+
+impl Outsiders {
+    pub fn count(&self) -> usize {
+        self.starting.len() + self.waiting.len() + self.leaving.len()
+    }
+
+    /// How many are ready to come in.
+    pub fn gathered(&mut self, now: Moment) -> usize {
+        self.gathered_at.take_if(|at| *at <= now || self.starting.is_empty());
+        if self.gathered_at.is_none() { self.waiting.len() } else { 0 }
+    }
+
+    pub fn has(&self, slot: u32) -> bool {
+        self.starting.contains_key(&slot)
+            || self.waiting.contains_key(&slot)
+            || self.leaving.contains(&slot)
+    }
+
+    /// Returns the process, unless it was leaving.
+    pub fn remove(&mut self, slot: u32) -> Option<Process> {
+        self.leaving.remove(&slot);
+        self.starting.remove(&slot).or(self.waiting.remove(&slot))
+    }
+}
+
+impl Policy {
+    pub(super) fn newcomer_waits(&mut self, slot: u32, now: Moment) {
+        let Outsiders { starting, waiting, gathered_at, .. } = &mut self.outsiders;
+        for (slot, process) in starting.extract_if(slot..=slot, |_, it| it.accusation.is_none()) {
+            waiting.insert(slot, process);
+            gathered_at.get_or_insert(now + GATHERING);
+        }
+    }
+
+    /// For a process between two generations, which has no store to tell.
+    pub(super) fn aborted(&mut self, slot: u32, accusation: Accusation) {
+        let now = accusation.at;
+        if let Some(rank) = self.rank_of(slot) {
+            self.rank_accused(rank, accusation, now);
+        } else if let Some(process) = self.outsiders.waiting.get(&slot) {
+            let ending = Some(Box::new(Ending {
+                pid: process.pid.unwrap_or_default(),
+                ..Ending::default()
+            }));
+            let process =
+                Process { ending, accusation: Some(Box::new(accusation)), ..process.clone() };
+            self.last_cause = Some(self.evidence.cause_of(&process, None));
+            self.stop(libc::SIGTERM, None, now);
+        }
+    }
+
+    /// True if it is started again.
+    pub(super) fn replace(
+        &mut self,
+        old: &Process,
+        rank: Option<u32>,
+        is_with_the_last: bool,
+        now: Moment,
+    ) -> bool {
+        let cause = self.evidence.cause_of(old, rank);
+        let is_restarted = !self.budget.is_spent() && old.can_be_restarted();
+        let fate = if is_restarted {
+            let (at, when) = self.budget.spend(is_with_the_last, now);
+            self.due.push(Due { at, slot: old.slot, restarts: old.restarts + 1, rank: None });
+            format!("starting another{when}")
+        } else if self.budget.is_spent() {
+            "no restart is left for it".to_owned()
+        } else {
+            "no other is started".to_owned()
+        };
+        let text = format!("{}; {fate}", cause.headline());
+        self.actions.push_back(Action::Remark { slot: old.slot, text });
+        self.stacks.outlive(cause, old.ending.as_deref());
+        if !is_restarted {
+            self.call_up_spares(now);
+        }
+        is_restarted
+    }
+
+    pub(super) fn outsider_ended(&mut self, ending: Ending, now: Moment) {
+        let (slot, was_waiting) = (ending.slot, self.outsiders.waiting.contains_key(&ending.slot));
+        let Some(process) = self.outsiders.remove(slot) else { return };
+        if !self.goes_on_after_losses() || self.nodes.is_leaving(self.layout().node_of(slot)) {
+            return;
+        }
+        let has_succeeded = ending.succeeded() && process.accusation.is_none();
+        let process = Process { ending: Some(Box::new(ending)), ..process };
+        let cause = self.evidence.cause_of(&process, None);
+        if self.is_fatal(&cause) {
+            self.last_cause = Some(cause);
+            self.stop(libc::SIGTERM, None, now);
+        } else if has_succeeded || was_waiting {
+            let fate = if has_succeeded { "no other is started" } else { "starting another" };
+            let text = format!("{}, before it had come in; {fate}", cause.headline());
+            self.actions.push_back(Action::Remark { slot, text });
+            let (at, restarts) = (now + FREE_RESTART_DELAY, process.restarts + 1);
+            self.due.extend((!has_succeeded).then_some(Due { at, slot, restarts, rank: None }));
+            self.call_up_spares(now);
+        } else {
+            self.replace(&process, None, false, now);
+        }
+    }
+
+    /// Ends the outsiders in these slots. One that has never come in has nothing to save.
+    pub(super) fn send_away(&mut self, slots: Range<u32>) {
+        let Outsiders { starting, waiting, leaving, .. } = &mut self.outsiders;
+        let all = starting
+            .extract_if(slots.clone(), |_, _| true)
+            .chain(waiting.extract_if(slots, |_, _| true));
+        for (slot, process) in all {
+            leaving.insert(slot);
+            self.actions.push_back(match process.has_been_member {
+                true => Action::Dismiss { slot, answer: Answer::Done },
+                false => Action::Ranks(RankOrder::Kill { slot }),
+            });
+        }
+    }
+
+    /// False if there is none, or no restart is left for them.
+    pub(super) fn replace_hung_newcomers(&mut self, now: Moment) -> bool {
+        let accusation = self.lateness("join", now);
+        let hung = self
+            .outsiders
+            .starting
+            .values_mut()
+            .filter(|it| it.pid.is_some() && it.accusation.is_none());
+        let kills = hung.map(|process| {
+            process.accusation = Some(Box::new(accusation.clone()));
+            Action::Ranks(RankOrder::KillWithStack { slot: process.slot })
+        });
+        let before = self.actions.len();
+        self.actions.extend(kills);
+        self.actions.len() > before && !self.budget.is_spent()
+    }
+}
