@@ -16,8 +16,9 @@ NODES, RANKS_ON_A_NODE = 4, 2
 # Seconds of silence after which a rank or a node is lost.
 TIMEOUT = 1
 PATIENCE = 30
+# No fault here should need --rejoin-timeout, so a job that waits for it fails the run.
 FLAGS = f"""--nnodes 1:{NODES} -n {RANKS_ON_A_NODE} --master-addr 10.78.0.1 --restart rejoin
-    --min-ranks 1 --max-restarts 1000000000 --backoff 0 --rejoin-timeout 10s
+    --min-ranks 1 --max-restarts 1000000000 --backoff 0 --rejoin-timeout {2 * PATIENCE}s
     --node-timeout {TIMEOUT}s --heartbeat-timeout {TIMEOUT}s --timestamps""".split()
 
 
