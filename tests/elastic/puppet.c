@@ -3,6 +3,7 @@
 // An order that begins with & runs on a thread of its own, and its answer begins with & too.
 #include <pcoord.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,6 +17,7 @@ enum { PATIENCE_MS = 60000, LINE = 1024 };
 static int test;
 static pcoord_job_t *job;
 static pcoord_bus_t *bus;
+static sem_t released;
 static _Thread_local char result[LINE];
 
 #define RESULT(...) snprintf(result, sizeof result, __VA_ARGS__)
@@ -33,6 +35,13 @@ static void request_stop(int signal) {
 static void tell_of_loss(uint32_t rank, const char *why, void *user) {
   (void)user;
   dprintf(test, "!lost %d %s\n", (int)rank, why);
+}
+
+// Tries to rejoin, and then blocks until it is released.
+static void misbehave(uint32_t rank, const char *why, void *user) {
+  (void)rank, (void)why, (void)user;
+  dprintf(test, "!callback %s\n", pcoord_status_name(pcoord_job_rejoin(job, 0, 0)));
+  sem_wait(&released);
 }
 
 // PCOORD_NO_RANK is -1 here.
@@ -120,6 +129,8 @@ static pcoord_status_t obey(const char *verb, const char *text, int64_t second) 
   ON("stop-on-term") return signal(SIGTERM, request_stop), PCOORD_OK;
   ON("ignore-term") return signal(SIGTERM, SIG_IGN), PCOORD_OK;
   ON("tell-of-losses") return pcoord_job_on_peer_lost(job, tell_of_loss, NULL);
+  ON("misbehave-on-loss") return pcoord_job_on_peer_lost(job, misbehave, NULL);
+  ON("release") return sem_post(&released), PCOORD_OK;
   ON("abort") return pcoord_job_abort(job, 42, text, PATIENCE_MS);
   ON("barrier") return pcoord_store_barrier(pcoord_job_store(job), "all", PATIENCE_MS);
   ON("set") return pcoord_store_set(pcoord_job_store(job), text, "", 0, PATIENCE_MS);
@@ -150,6 +161,7 @@ static void *answer(void *line) {
 int main(int argc, char **argv) {
   struct sockaddr_un address = {.sun_family = AF_UNIX};
   snprintf(address.sun_path, sizeof address.sun_path, "%s", argv[argc - 1]);
+  sem_init(&released, 0, 0);
   test = socket(AF_UNIX, SOCK_STREAM, 0);
   if (connect(test, (struct sockaddr *)&address, sizeof address)) return 2;
   for (char **variable = environ; *variable; variable++)

@@ -66,6 +66,14 @@ class Changes(RangeTest):
         self.assertEqual(survivor.info.previous_ranks, [0, NONE])
         finish(ranks, nodes[0], spare)
 
+    def test_a_spare_takes_the_place_of_a_node_whose_ranks_are_gone_for_good(self):
+        nodes, (survivor, lost) = self.nodes_and_ranks(2, "2")
+        spare = self.spare(nodes[0])
+        lost.kill()
+        self.assertEqual(vote([survivor], 1), REJOIN)
+        finish(rejoin([survivor], 0, self.newcomers(spare)), *nodes, spare)
+        self.assertIn("has no rank left, and gives way to a spare", nodes[1].text)
+
     def test_a_spare_exits_with_the_code_of_the_job(self):
         for code in 0, 7:
             nodes, ranks = self.nodes_and_ranks(2, "1:2", "--no-retry-codes", 7)
@@ -218,6 +226,12 @@ class Drains(RangeTest):
         nodes, ranks = self.nodes_and_ranks(2, "2:3", "--last-call", "0")
         self.stops_all(nodes, ranks, nodes[1:])
         self.assertIn("below its minimum", nodes[0].text)
+
+    def test_ranks_that_are_gone_for_good_do_not_count_towards_a_drain(self):
+        nodes, ranks = self.nodes_and_ranks(2, "1:2", each=2)
+        ranks.pop(1).kill()
+        self.assertEqual(vote(ranks, 1), REJOIN)
+        self.stops_all(nodes, rejoin(ranks, 0), nodes[1:])
 
     def test_sigterm_to_all_nodes_stops_all_ranks(self):
         nodes, ranks = self.nodes_and_ranks(3, "1:3")

@@ -1,5 +1,6 @@
 """Ranks that hang or freeze, and failures during a rejoin."""
 
+import signal
 import unittest
 
 from puppets import (
@@ -8,6 +9,7 @@ from puppets import (
     REJOIN,
     SHORT,
     ElasticTest,
+    do,
     entered,
     finish,
     join,
@@ -105,6 +107,48 @@ class Recovery(ElasticTest):
         self.started(job)[0].tell("exit", 3)
         finish(entered([survivor, *self.newcomers(job)]), job)
         self.assertEqual((job.report["restarts"], len(job.report["generations"])), (2, 1))
+
+    def test_a_replacement_that_hangs_as_it_starts_is_replaced_too(self):
+        job, (survivor, lost) = self.job(2, "--max-restarts", 2, "--rejoin-timeout", SHORT)
+        survivor.tell("rejoin", 3)
+        lost.kill()
+        self.started(job)[0].tell("hang")
+        finish(entered([survivor, *self.newcomers(job)]), job)
+        self.assertIn("did not join within", job.report["retried"][1]["summary"])
+        self.assertIn("hang_for_ever", job.report["retried"][1]["stack"])
+
+    def test_an_abort_after_a_rejoin_has_timed_out_ends_the_job(self):
+        job, (rank, _) = self.job(2, "--max-restarts", 9)
+        rank.tell("rejoin", 3, 0).answer("TIMEOUT")
+        rank.do("abort", "enough")
+        rank.tell("exit", 0)
+        cause = job.ends_with(42).cause
+        self.assertEqual((cause["kind"], cause["message"]), ("aborted", "enough"))
+        self.assertEqual(job.report["restarts"], 0)
+
+    def test_a_callback_cannot_rejoin_and_one_that_blocks_makes_a_rejoin_time_out(self):
+        job, (survivor, lost) = self.job(2, "--min-ranks", 1)
+        survivor.do("misbehave-on-loss")
+        lost.kill()
+        self.assertEqual(survivor.hear("!callback "), "PCOORD_ERR_INVALID")
+        survivor.tell("rejoin", 3, 0).answer("TIMEOUT", "callback has not returned")
+        survivor.do("release")
+        finish(rejoin([survivor], 3), job)
+
+    def test_rejoins_with_no_step_end_a_job_that_is_stopping_at_once(self):
+        job, ranks = self.job(2, "--grace", "1h")
+        do(ranks, "stop-on-term")
+        job.signal(signal.SIGTERM)
+        for rank in ranks:
+            rank.hear("!signal")
+        job.expect("waiting for ranks 0-1 to stop")
+        for rank in tell(rejoin(ranks, 3), "rejoin", 3):
+            rank.answer("DONE")
+        finish(ranks, job)
+
+    def test_restarts_as_a_whole_back_off_as_those_of_all_ranks_do(self):
+        job = self.launch("--restart", "rejoin", "--max-restarts", 3, "--", "false").ends_with(1)
+        self.assertEqual(job.find(r"restarting all ranks(.*) \("), ["", " in 100 ms", " in 200 ms"])
 
     def test_with_no_survivor_the_job_restarts_as_a_whole_for_one_restart(self):
         job, ranks = self.job(2, "--max-restarts", 1)

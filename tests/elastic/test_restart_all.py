@@ -104,6 +104,17 @@ class RestartAll(ElasticTest):
         finish(self.running([first]), first)
         self.assertIn("is drained", first.report["generations"][0]["cause"])
 
+    def test_a_drain_does_not_excuse_a_code_that_is_never_retried(self):
+        nodes = self.cluster(2, "--nnodes", "1:2", "--no-retry-codes", 42)
+        failing, slow = self.running(nodes)
+        slow.do("stop-on-term")
+        failing.tell("exit", 42)
+        slow.hear("!signal")
+        nodes[1].signal(signal.SIGTERM)
+        nodes[0].expect("leaves")
+        slow.tell("exit", 0)
+        self.assertEqual(nodes[0].ends_with(42).report["generations"], [])
+
     def test_failures_use_up_the_budget_and_growth_does_not(self):
         flags = "--nnodes", "1:2", "--last-call", "0", "--max-restarts", 1
         nodes = self.cluster(1, *flags)

@@ -17,7 +17,8 @@ pub struct Terms {
 }
 
 /// `None` if the launcher has no further generation for this rank. The store that it has `left`
-/// goes on watching its heartbeat until the launcher has the request.
+/// goes on watching its heartbeat until the launcher has the request. It is dropped last, so that
+/// the next store takes over its heartbeat thread.
 pub fn enter(
     agent: &Agent,
     request: Request,
@@ -25,19 +26,22 @@ pub fn enter(
     terms: &Terms,
     deadline: Deadline,
 ) -> Result<Option<Generation>> {
-    let Entry { placement: info, lineage, store } =
-        match agent.ask(Question::Enter(request), deadline, || drop(left)) {
-            Ok(Answer::Enter(entry)) => *entry,
-            Ok(Answer::Done) => return Ok(None),
-            Ok(Answer::Unsupported) => return Err(unsupported("a rank was lost")),
-            Ok(_) => bail!(Refused, "the launcher has given this process up, and started another"),
-            Err(error) if error.kind == Kind::Timeout => bail!(
-                Timeout,
-                "the next generation has not begun: it awaits a rank's rejoin, a commit, or enough \
+    let Entry { placement: info, lineage, store } = match agent.ask(
+        Question::Enter(request),
+        deadline,
+        || left.iter().for_each(Leaving::leave),
+    ) {
+        Ok(Answer::Enter(entry)) => *entry,
+        Ok(Answer::Done) => return Ok(None),
+        Ok(Answer::Unsupported) => return Err(unsupported("a rank was lost")),
+        Ok(_) => bail!(Refused, "the launcher has given this process up, and started another"),
+        Err(error) if error.kind == Kind::Timeout => bail!(
+            Timeout,
+            "the next generation has not begun: it awaits a rank's rejoin, a commit, or enough \
              ranks; pcoord status says which"
-            ),
-            Err(error) => return Err(error.context("asking the launcher for a generation")),
-        };
+        ),
+        Err(error) => return Err(error.context("asking the launcher for a generation")),
+    };
     let member =
         StoreOptions { rank: info.rank, world_size: info.world_size, ..terms.member.clone() };
     let store = Store::connect(&store, &member, deadline.at_least(crate::job::TIME_TO_FINISH))?;

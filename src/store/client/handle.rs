@@ -109,16 +109,23 @@ impl Drop for Handle {
     }
 }
 
-/// Dropping it leaves the job, wakes the calls that are blocked, and frees the connection.
+/// Dropping it leaves the job, and frees the connection.
 pub struct Leaving {
     backend: Arc<Box<dyn Backend>>,
     session: Arc<Session>,
 }
 
-impl Drop for Leaving {
-    fn drop(&mut self) {
+impl Leaving {
+    /// Also wakes the calls that are blocked.
+    pub fn leave(&self) {
         self.backend.shutdown();
         self.session.wake();
+    }
+}
+
+impl Drop for Leaving {
+    fn drop(&mut self) {
+        self.leave();
     }
 }
 

@@ -27,6 +27,9 @@ impl Store {
     /// Fails every member's waits and collectives as an abort does, but the job goes on. True if this
     /// rank is the first to have stopped them.
     pub fn revoke(&self, deadline: Deadline) -> Result<bool> {
+        if !self.events_so_far(Interest::Losses)?.is_empty() {
+            return Ok(false);
+        }
         self.abort(REVOKED, &wording::revocation(), deadline)?;
         Ok(self
             .events_so_far(Interest::Losses)?
