@@ -26,9 +26,17 @@ KILLS_IN_A_SAMPLE = 5
 def output_of(*command: object) -> str:
     """Unlike harness.figures, it hides what a launcher says of its nodes and its losses."""
     words = [str(word) for word in command]
-    done = subprocess.run(
-        words, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False, timeout=120
-    )
+    # Open MPI trips over the folder that an earlier run with the same pid has left.
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(
+            words,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            check=False,
+            timeout=120,
+            env={**os.environ, "TMPDIR": folder},
+        )
     assert done.returncode == 0, done
     return done.stdout
 

@@ -92,7 +92,7 @@ class Changes(RangeTest):
         self.assertEqual(grown, ranks + newcomers)
         self.assertEqual((grown[3].info.step, grown[3].info.stale_ranks), (step, 2))
         finish(grown, first, second)
-        self.assertEqual(second.report["generations"][0]["cause"], "2 ranks came in")
+        self.assertEqual(second.report["generations"][0]["cause"], "2 ranks came in, on node 1")
 
     def test_a_node_that_is_lost_in_a_rejoin_is_one_more_loss(self):
         nodes, (survivor, waiting, _) = self.nodes_and_ranks(3, "1:3")
@@ -108,7 +108,7 @@ class Changes(RangeTest):
         nodes, (survivor, _) = self.nodes_and_ranks(2, "2:3", "--last-call", "0")
         nodes[1].kill()
         survivor.tell("rejoin", 3)
-        nodes[0].expect("has 1 rank on 1 node, but needs at least 2 nodes; waiting for more")
+        nodes[0].expect("has 1 rank and 1 node, but needs at least 2 nodes; waiting for more")
         third = self.add_node(*self.flags)
         finish(entered([survivor, *self.newcomers(third)]), nodes[0], third)
 
@@ -118,6 +118,26 @@ class Changes(RangeTest):
         survivor.tell("rejoin", 3)
         self.assertIn("no more came within 500 ms", nodes[0].ends_with(1).text)
         self.assertEqual(nodes[0].cause["kind"], "node_lost")
+
+    def test_a_node_that_has_lost_its_job_joins_no_other(self):
+        nodes, _ = self.nodes_and_ranks(2, "1:2")
+        nodes[0].kill()
+        nodes[1].expect("until it has joined afresh")
+        self.add_node(*self.flags)
+        self.assertIn("another job runs there now", nodes[1].ends_with(1).text)
+
+    def test_a_newcomer_that_never_joins_is_named(self):
+        flags = "--last-call", "0", "--rejoin-timeout", "100ms"
+        [first], ranks = self.nodes_and_ranks(1, "1:2", *flags)
+        second = self.add_node(*self.flags)
+        first.expect("new ranks on node 1 have not called pcoord_job_join within 100 ms")
+        finish(ranks, first, second)
+
+    def test_a_job_that_never_had_enough_ranks_does_not_end_well(self):
+        [node] = self.cluster(1, "--nnodes", "1:2", "--min-ranks", 2, "--last-call", "0")
+        node.expect("waiting for more")
+        node.signal(signal.SIGTERM)
+        node.ends_with(128 + signal.SIGTERM)
 
     def test_a_frozen_node_changes_nothing_and_comes_back_as_new(self):
         nodes, (survivor, cut_off) = self.nodes_and_ranks(2, "1:2", "--node-timeout", SHORT)
@@ -154,7 +174,9 @@ class Drains(RangeTest):
         self.drain(ranks[:2], ranks[2:])
         nodes[1].ends_with(0)
         finish(ranks[:2], nodes[0])
-        self.assertRegex(nodes[0].report["generations"][0]["cause"], r"^node 1 .* is drained$")
+        self.assertRegex(
+            nodes[0].report["generations"][0]["cause"], r"^node 1 .* is drained; 2 ranks went out$"
+        )
         self.assertEqual(nodes[0].report["restarts"], 0)
 
     def test_a_stop_that_a_rank_of_a_draining_node_requests_is_that_drain(self):
@@ -199,6 +221,14 @@ class Drains(RangeTest):
         nodes, ranks = self.nodes_and_ranks(2, "1:2")
         spare = self.spare(nodes[0])
         spare.signal(signal.SIGTERM)
+        spare.ends_with(0)
+        self.assertEqual(vote(ranks, 1), COMMIT)
+        finish(ranks, *nodes)
+
+    def test_a_hang_up_takes_only_a_spare_out(self):
+        nodes, ranks = self.nodes_and_ranks(2, "1:2")
+        spare = self.spare(nodes[0])
+        spare.signal(signal.SIGHUP)
         spare.ends_with(0)
         self.assertEqual(vote(ranks, 1), COMMIT)
         finish(ranks, *nodes)

@@ -148,7 +148,9 @@ class Recovery(ElasticTest):
 
     def test_restarts_as_a_whole_back_off_as_those_of_all_ranks_do(self):
         job = self.launch("--restart", "rejoin", "--max-restarts", 3, "--", "false").ends_with(1)
-        self.assertEqual(job.find(r"restarting all ranks(.*) \("), ["", " in 100 ms", " in 200 ms"])
+        self.assertEqual(
+            job.find(r"restarting all ranks instead(.*) \("), ["", " in 100 ms", " in 200 ms"]
+        )
 
     def test_with_no_survivor_the_job_restarts_as_a_whole_for_one_restart(self):
         job, ranks = self.job(2, "--max-restarts", 1)

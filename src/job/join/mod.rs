@@ -47,10 +47,10 @@ impl Job {
         let of_this_rank =
             |error: Error| error.context(format_args!("rank {rank} of {world_size} ({launcher})"));
         let job = match (&plan.agent, route) {
-            (Some(way), _) if way.rejoins => Self::come_in(&plan, way, deadline),
-            (_, route) => Self::meet(&plan, route, deadline),
+            // Its variables may be made up.
+            (Some(way), _) if way.rejoins => Self::come_in(&plan, way, deadline)?,
+            (_, route) => Self::meet(&plan, route, deadline).map_err(of_this_rank)?,
         };
-        let job = job.map_err(of_this_rank)?;
         let Generation { info, host_ip, .. } = **job.generation();
         log::info!("rank {} has joined; its address for peers is {host_ip}", info.rank);
         Ok(job)

@@ -172,7 +172,7 @@ impl Choices {
             }
             _ => bail!(
                 Invalid,
-                "the number of nodes is {}; it must be from 1 to {MOST_NODES}",
+                "the number of nodes is {}; it must be from 1 to {MOST_NODES}, or a range MIN:MAX of those",
                 quoted(text)
             ),
         }

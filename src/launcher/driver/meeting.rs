@@ -13,11 +13,10 @@ use crate::error::Doing;
 use crate::launcher::Shared;
 use crate::launcher::config::{Cluster, Config, Hosting};
 use crate::launcher::machines::message::{Greeting, Plan, Welcome};
-use crate::launcher::machines::settings::Settings;
+use crate::launcher::machines::settings::{LeftOut, Settings};
 use crate::launcher::machines::timers::{handshake_time, interval_for};
 use crate::launcher::machines::{self, agent, coordinator};
 use crate::launcher::mailbox::{Input, Mailbox};
-use crate::launcher::report::Report;
 use crate::net::stream::{self, Blocking, wait_ready};
 use crate::net::{self, Address, Backoff, Token, handshake, is_loopback, tcp};
 use crate::sys::event::Event;
@@ -32,16 +31,16 @@ const FIRST_BYTES_TIME: Duration = Duration::from_millis(200);
 /// How long a launcher that was given another number leaves the meeting point to one that was given 0.
 const YIELD_TIME: Duration = Duration::from_secs(5);
 
-/// Begins to listen or to call. One that calls may yet turn out to be node 0, unless it comes back
-/// after being `left_out`: with that report, and so much time.
+/// Begins to listen or to call. One that calls may yet turn out to be node 0, unless it was
+/// left out of a job.
 pub fn begin(
     config: &Config,
     mailbox: &Mailbox,
-    left_out: Option<(Report, Duration)>,
+    left_out: Option<LeftOut>,
 ) -> Result<(Settings, Network)> {
     let host = nix::unistd::gethostname().doing("reading the host name")?;
-    let cluster = config.cluster.clone().map(|cluster| match left_out {
-        Some((_, join_timeout)) => Cluster { hosting: Hosting::No, join_timeout, ..cluster },
+    let cluster = config.cluster.clone().map(|cluster| match &left_out {
+        Some(it) => Cluster { hosting: Hosting::No, join_timeout: it.time_to_return, ..cluster },
         None => cluster,
     });
     let cluster = cluster.as_ref();
@@ -58,6 +57,7 @@ pub fn begin(
         role: config.role.clone(),
         pid: nix::unistd::getppid().as_raw() as u32,
         run_id: config.run_id.clone(),
+        former_run_id: left_out.as_ref().map(|it| it.run_id.clone()),
     };
     let mut network = Network::new(mailbox)?;
     match cluster {
@@ -76,7 +76,7 @@ pub fn begin(
         greeting,
         join_timeout: cluster.map_or(Duration::MAX, |cluster| cluster.join_timeout),
         last_call: cluster.map_or(Duration::ZERO, |cluster| cluster.last_call),
-        left_out: left_out.map(|(report, _)| report),
+        left_out,
         node_timeout: cluster.map(|cluster| cluster.node_timeout),
         meeting_point: cluster.map(|it| it.meeting_point.to_string()).unwrap_or_default(),
         run_id: config.run_id.clone().map_or_else(net::random_hex, Ok)?,

@@ -23,6 +23,7 @@ use super::Shared;
 use super::clock::now;
 use super::machines::generation::Part;
 use super::machines::message::{Greeting, Plan};
+use super::machines::settings::LeftOut;
 use super::machines::{Action, Event, Node, agent, coordinator};
 use super::mailbox::{Input, Mailbox, Task};
 use super::output::{Output, say};
@@ -49,11 +50,14 @@ pub(super) fn run(shared: &Arc<Shared>, task_queue: Receiver<Task>) {
         loop {
             let driver = driver.insert(Driver::new(shared, task_queue.clone(), left_out)?);
             let report = driver.run()?;
-            let time = driver.node.time_to_return().filter(|_| !driver.was_interrupted);
-            let Some(time) = time else { return Ok(report) };
-            let why = report.cause.as_ref().map(|cause| cause.headline()).unwrap_or_default();
-            shared.announce(&format!("{why}; this node's ranks were killed, and it joins afresh"));
-            left_out = Some((report, time));
+            left_out = driver.node.left_out().filter(|_| !driver.was_interrupted);
+            let Some(cause) = report.cause.as_ref().filter(|_| left_out.is_some()) else {
+                return Ok(report);
+            };
+            shared.announce(&format!(
+                "{}; this node runs no rank until it has joined afresh",
+                cause.headline()
+            ));
         }
     };
     let report = sys::thread::catch_panic(drive).flatten().unwrap_or_else(|error| {
@@ -111,7 +115,7 @@ impl<'a> Driver<'a> {
     fn new(
         shared: &'a Arc<Shared>,
         task_queue: Arc<Mutex<Receiver<Task>>>,
-        left_out: Option<(Report, Duration)>,
+        left_out: Option<LeftOut>,
     ) -> Result<Self> {
         let (settings, network) = meeting::begin(&shared.config, &shared.mailbox, left_out)?;
         Ok(Self {

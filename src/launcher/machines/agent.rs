@@ -11,7 +11,7 @@ use super::message::{Incoming, Note, Order, Plan, RankEvent, RankOrder, Welcome}
 use super::peer::Peer;
 use super::policy::{self, Evidence, Loss, Policy, Process};
 use super::questions::{CallId, Questions};
-use super::settings::{Restart, Settings};
+use super::settings::{LeftOut, Restart, Settings};
 use super::timers::JoinWait;
 use crate::job::agent::{Answer, Asker, Question, SIGNAL_SPREAD};
 use crate::launcher::layout::Layout;
@@ -112,6 +112,7 @@ pub struct Agent {
     /// With when each is taken for what it seems.
     held: VecDeque<(Moment, Held)>,
     interrupted: Option<i32>,
+    has_run_ranks: bool,
     is_draining: bool,
     /// It has lost a job whose nodes come and go.
     is_left_out: bool,
@@ -134,6 +135,7 @@ impl Agent {
             questions: Questions::default(),
             held: VecDeque::new(),
             interrupted: None,
+            has_run_ranks: false,
             is_draining: false,
             is_left_out: false,
             is_stopping: false,
@@ -156,9 +158,12 @@ impl Agent {
         Some(report)
     }
 
-    pub fn time_to_return(&self) -> Option<Duration> {
+    /// Once there is a report, if the node was left out and should try to get back in.
+    pub fn left_out(&self) -> Option<LeftOut> {
         let is_wanted = self.is_left_out && self.interrupted.is_none() && !self.is_draining;
-        self.plan.as_ref().filter(|plan| is_wanted && plan.node > 0).map(|plan| plan.rejoin_timeout)
+        let plan = self.plan.as_ref().filter(|plan| is_wanted && plan.node > 0)?;
+        let (report, run_id) = (self.report()?.clone(), plan.run_id.clone());
+        Some(LeftOut { report, run_id, time_to_return: plan.rejoin_timeout })
     }
 
     pub fn next_timer(&self) -> Option<Moment> {
@@ -302,10 +307,14 @@ impl Agent {
         self.decide_alone(now);
     }
 
+    fn is_elastic(&self) -> bool {
+        let (least, most) = self.settings.greeting.nodes;
+        least < most || self.plan.as_ref().is_some_and(|plan| plan.restart == Restart::Rejoin)
+    }
+
     /// Node 0 cannot leave a job, since it has the coordinator.
     fn can_drain(&self) -> bool {
-        let (least, most) = self.settings.greeting.nodes;
-        least < most
+        self.is_elastic()
             && matches!(self.phase, Phase::Connected { .. })
             && self.plan.as_ref().is_some_and(|plan| plan.node > 0)
             && self.interrupted.is_none()
@@ -332,7 +341,7 @@ impl Agent {
 
     fn finish_without_plan(&mut self, why: String) {
         let report = match self.settings.left_out.take() {
-            Some(mut report) => {
+            Some(LeftOut { mut report, .. }) => {
                 report.consequences.push(format!("this node did not get back in: {why}"));
                 report
             }
@@ -380,7 +389,12 @@ impl Agent {
         {
             return self.lose_coordinator("it sent a plan that does not fit this node".into(), now);
         }
-        if plan.layout.node_count() > 1 && !plan.is_late {
+        if plan.is_late {
+            self.actions.push_back(Action::Announce(format!(
+                "joining the running job as node {}",
+                plan.node
+            )));
+        } else if plan.layout.node_count() > 1 {
             self.actions.push_back(Action::Announce(plan.layout.listing_for(plan.node)));
         }
         self.idle = plan.slots().map(|slot| (slot, Ending::unstarted(slot))).collect();
@@ -406,7 +420,7 @@ impl Agent {
                 for slot in std::mem::take(&mut self.idle).into_keys() {
                     self.questions.start(slot, 0, self.questions.rank(slot));
                 }
-                self.is_stopping = false;
+                (self.is_stopping, self.has_run_ranks) = (false, true);
             }
             RankOrder::Restart { slot, restarts, rank } => {
                 self.idle.remove(&slot);
@@ -422,7 +436,8 @@ impl Agent {
         if self.plan.is_none() {
             return self.finish(Report::of_early_signal(signal));
         }
-        if signal == libc::SIGTERM && self.can_drain() {
+        // Whoever closes a spare's terminal does not mean the job.
+        if (signal == libc::SIGTERM || !self.has_run_ranks) && self.can_drain() {
             self.is_draining = true;
             return self.tell(Note::Draining, now);
         }
@@ -450,8 +465,7 @@ impl Agent {
         let Some(plan) = &self.plan else { return };
         let loss = Loss { node: 0, culprit, why, last_heard };
         let summary = loss.summary(&plan.layout);
-        let (least, most) = self.settings.greeting.nodes;
-        self.is_left_out = least < most || plan.restart == Restart::Rejoin;
+        self.is_left_out = self.is_elastic();
         let mut evidence = Evidence { layout: plan.layout.clone(), ..Evidence::default() };
         let member = |(rank, slot)| (rank, Process::started(slot, 0));
         if self.is_left_out {

@@ -33,6 +33,8 @@ pub struct Greeting {
     pub role: String,
     pub pid: u32,
     pub run_id: Option<String>,
+    /// That of the job which it was left out of. It joins no other.
+    pub former_run_id: Option<String>,
     /// It writes a report with every rank in it, and so must be told of them all.
     pub writes_report: bool,
 }
@@ -144,7 +146,7 @@ pub enum Note {
     Interrupted {
         signal: i32,
     },
-    /// In place of that, for SIGTERM in a job with a range.
+    /// In place of that, for SIGTERM in a job whose nodes come and go.
     Draining,
     /// Sent only by a launcher that has a `stopped_exit_code`.
     Warned {

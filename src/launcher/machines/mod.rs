@@ -19,7 +19,7 @@ use super::report::Report;
 use agent::Agent;
 use coordinator::{ConnectionId, Coordinator};
 use message::Incoming;
-use settings::Settings;
+use settings::{LeftOut, Settings};
 
 /// A reading of a node's monotonic clock. The coordinator shifts other nodes' readings to its own.
 pub type Moment = Duration;
@@ -117,9 +117,8 @@ impl Node {
         self.agent.next_timer().into_iter().chain(coordinator).min()
     }
 
-    /// Once there is a report: how long this node should try to get back in, if it was left out.
-    pub fn time_to_return(&self) -> Option<Duration> {
-        self.agent.time_to_return()
+    pub fn left_out(&self) -> Option<LeftOut> {
+        self.agent.left_out()
     }
 
     /// Once the process may end.

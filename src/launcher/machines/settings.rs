@@ -16,8 +16,7 @@ pub struct Settings {
     pub join_timeout: Duration,
     /// How long a job with enough nodes waits for more, before it first starts.
     pub last_call: Duration,
-    /// For a node that was left out and calls again: its report, if it does not get back in.
-    pub left_out: Option<Report>,
+    pub left_out: Option<LeftOut>,
     /// `None` for a job of one node.
     pub node_timeout: Option<Duration>,
     /// For messages.
@@ -26,6 +25,15 @@ pub struct Settings {
     pub run_id: String,
     pub seed: String,
     pub master_addr: Option<String>,
+}
+
+/// For a node that has lost its job, and calls again.
+#[derive(Clone)]
+pub struct LeftOut {
+    /// In case it does not get back in.
+    pub report: Report,
+    pub run_id: String,
+    pub time_to_return: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -15,7 +15,7 @@ use crate::launcher::Rules;
 use crate::launcher::layout::Layout;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::{Greeting, Incoming, Order};
-use crate::launcher::machines::settings::Settings;
+use crate::launcher::machines::settings::{LeftOut, Settings};
 use crate::launcher::machines::{Action, Event, Moment, Node, agent, coordinator};
 use crate::launcher::report::Report;
 
@@ -49,8 +49,7 @@ pub struct Host {
     life: u32,
     /// How long after its launcher's end another starts.
     away: Option<Duration>,
-    /// Its report, and the time that it has to get back in.
-    left_out: Option<(Report, Duration)>,
+    left_out: Option<LeftOut>,
     pub slots: Range<u32>,
     clock_offset: Duration,
     timer: Option<Duration>,
@@ -280,8 +279,8 @@ impl World {
         let settings = Settings {
             rules: Rules { least_nodes, most_nodes, ..self.scenario.rules.clone() },
             greeting: self.greeting(node),
-            join_timeout: left_out.as_ref().map_or(JOIN_TIMEOUT, |it| it.1),
-            left_out: left_out.map(|it| it.0),
+            join_timeout: left_out.as_ref().map_or(JOIN_TIMEOUT, |it| it.time_to_return),
+            left_out,
             last_call: SECOND,
             node_timeout: Some(self.scenario.node_timeout),
             ..Settings::default()
@@ -307,7 +306,7 @@ impl World {
         }
         let actions: Vec<_> = std::iter::from_fn(|| machines.next_action(now)).collect();
         let (report, timer) = (machines.report().cloned(), machines.next_timer());
-        let time_to_return = machines.time_to_return();
+        let left_out = machines.left_out();
         let timer = timer.map(|due| self.now + due.saturating_sub(now));
         if std::mem::replace(&mut self.hosts[node].timer, timer) != timer {
             timer.inspect(|due| self.after(*due - self.now, node, Step::Timer));
@@ -317,11 +316,11 @@ impl World {
         if let Some(report) = report {
             self.check_no_rank_is_left(node);
             if self.scenario.has_trainers {
-                self.check_report_of(node, &report, time_to_return.is_some());
+                self.check_report_of(node, &report, left_out.is_some());
             }
             let host = &mut self.hosts[node];
-            host.left_out = time_to_return.map(|time| (report.clone(), time));
-            host.away = host.away.or(time_to_return.map(|_| Duration::ZERO));
+            host.away = host.away.or(left_out.as_ref().map(|_| Duration::ZERO));
+            host.left_out = left_out;
             (host.report, host.ended_at) = (Some(report), self.now);
             self.vanish(node, true);
         }

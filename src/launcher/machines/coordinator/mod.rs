@@ -260,6 +260,9 @@ impl Coordinator {
             _ if greeting.is_returning => {
                 Err(Kind::Refused.error("this node is not in the job there"))
             }
+            _ if greeting.former_run_id.as_ref().is_some_and(|it| *it != self.settings.run_id) => {
+                Err(Kind::Refused.error("another job runs there now"))
+            }
             Phase::Delivering { .. } => ending("has ended"),
             _ => self.members.check(&greeting).and_then(|()| match self.members.are_all_here() {
                 _ if rules.is_elastic() && !is_meeting => Ok(()),

@@ -1,5 +1,6 @@
 //! Finds the rank that holds a job up.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use crate::launcher::machines::Moment;
@@ -71,8 +72,13 @@ impl Watchdog {
         let awaited = |member: &MemberStatus| {
             status.rounds.iter().any(|round| round.absent.binary_search(&member.rank).is_ok())
         };
+        // Of two collectives that wait for each other, the smaller has gone astray.
+        let lacking = |member: &MemberStatus| {
+            let own = status.rounds.iter().filter(|round| member.waits.contains(&round.what));
+            Reverse(own.map(|round| round.absent.len()).max())
+        };
         let culprit = suspects.min_by_key(|member| {
-            (!busy(member), !awaited(member), member.step, std::cmp::Reverse(member.idle_ms))
+            (!busy(member), !awaited(member), member.step, lacking(member), Reverse(member.idle_ms))
         })?;
         Some(self.describe(culprit, status))
     }
@@ -146,6 +152,15 @@ mod tests {
     #[test]
     fn a_deadlock_is_a_stall() {
         assert_eq!(culprit(&status(&[(Some(2), 11, "key a"), (Some(1), 11, "key b")])), Some(1));
+    }
+
+    #[test]
+    fn of_two_collectives_the_smaller_is_the_culprit() {
+        let mut status =
+            status(&[(Some(5), 12, "sum"), (Some(5), 11, "vote"), (Some(5), 12, "sum")]);
+        status.rounds.push(RoundStatus { what: "sum".into(), absent: vec![1] });
+        status.rounds.push(RoundStatus { what: "vote".into(), absent: vec![0, 2] });
+        assert_eq!(culprit(&status), Some(1));
     }
 
     #[test]

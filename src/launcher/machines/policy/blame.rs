@@ -180,7 +180,9 @@ impl Evidence {
         let (result, exit_code) = match (&cause, interrupted_by) {
             (Some(cause), _) => (JobResult::Failed, exit_code(cause)),
             (None, None) => (JobResult::Succeeded, 0),
-            (None, Some(_)) if ranks.iter().all(|rank| rank.code == Some(0)) => {
+            (None, Some(_))
+                if !ranks.is_empty() && ranks.iter().all(|rank| rank.code == Some(0)) =>
+            {
                 (JobResult::Interrupted, 0)
             }
             (None, Some(signal)) => (JobResult::Interrupted, 128 + signal),

@@ -91,7 +91,7 @@ pub enum Event {
         accusation: Accusation,
     },
     NodeCame(LayoutNode),
-    /// Its launcher has had SIGTERM, in a job with a range.
+    /// Its launcher has had SIGTERM, and asks to be drained.
     NodeSignalled(u32),
     NodeLost(Loss),
 }
@@ -276,8 +276,13 @@ impl Policy {
             }
             RankEvent::Stack { slot, pid, stack } => {
                 let process = (self.layout().node_of(slot), slot, pid);
+                let when = match self.rules.restart {
+                    Restart::Rejoin => "when it failed",
+                    _ => "before the restart",
+                };
                 let last = self.report.as_mut().and_then(|report| report.cause.as_mut());
-                self.actions.extend(self.stacks.add(process, stack, last).map(Action::Announce));
+                self.actions
+                    .extend(self.stacks.add(process, stack, last, when).map(Action::Announce));
             }
         }
     }
@@ -475,7 +480,13 @@ impl Policy {
     /// For the user, if ranks were lost and the program did nothing about it.
     fn missing_rejoin(&self) -> Option<String> {
         let change = self.change.as_ref().filter(|_| self.rules.restart == Restart::Rejoin)?;
-        (change.asked_by.is_none() && self.evidence.world_size > 1).then(|| {
+        let saw_the_loss = |it: &Process| {
+            it.accusation.is_some()
+                || it.ending.as_ref().is_some_and(|it| it.lost_peer || it.succeeded())
+        };
+        let is_ignored =
+            change.asked_by.is_none() && self.evidence.members.values().any(saw_the_loss);
+        (is_ignored && self.rejoined_at_step.is_none() && self.evidence.world_size > 1).then(|| {
             "no rank called pcoord_job_rejoin after the loss; --restart all suits a program that \
              does not"
                 .to_owned()

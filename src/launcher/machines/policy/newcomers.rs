@@ -11,6 +11,8 @@ use crate::job::agent::Answer;
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::RankOrder;
+use crate::text::numbered;
+use crate::units::show_duration;
 
 /// How long newcomers wait for others that are still starting, so as to come in together.
 const GATHERING: Duration = Duration::from_secs(10);
@@ -27,6 +29,8 @@ pub struct Outsiders {
     pub leaving: BTreeSet<u32>,
     /// When those that wait are called in, whoever is still starting.
     pub gathered_at: Option<Moment>,
+    /// When the user is told of those that are still starting.
+    pub overdue_at: Option<Moment>,
 }
 
 impl Outsiders {
@@ -59,6 +63,26 @@ impl Policy {
         for (slot, process) in starting.extract_if(slot..=slot, |_, it| it.accusation.is_none()) {
             waiting.insert(slot, process);
             gathered_at.get_or_insert(now + GATHERING);
+        }
+    }
+
+    pub(super) fn start_newcomer(&mut self, slot: u32, restarts: u32, now: Moment) {
+        self.outsiders.starting.insert(slot, Process::started(slot, restarts));
+        self.outsiders.overdue_at = Some(now.saturating_add(self.rules.rejoin_timeout));
+    }
+
+    /// The job does not need them, so they are left to take their time.
+    pub(super) fn explain_slow_newcomers(&mut self, now: Moment) {
+        if self.outsiders.overdue_at.take_if(|at| *at <= now).is_some()
+            && !self.outsiders.starting.is_empty()
+        {
+            let nodes: BTreeSet<_> =
+                self.outsiders.starting.keys().map(|it| self.layout().node_of(*it)).collect();
+            self.actions.push_back(Action::Announce(format!(
+                "new ranks on {} have not called pcoord_job_join within {}; the job goes on without them",
+                numbered("node", nodes),
+                show_duration(self.rules.rejoin_timeout)
+            )));
         }
     }
 
@@ -120,8 +144,8 @@ impl Policy {
             self.last_cause = Some(cause);
             self.stop(libc::SIGTERM, None, now);
         } else if has_succeeded || was_waiting {
-            let fate = if has_succeeded { "no other is started" } else { "starting another" };
-            let text = format!("{}, before it had come in; {fate}", cause.headline());
+            let fate = if has_succeeded { "no other is started" } else { "another is started" };
+            let text = format!("{}; it had not come in, and {fate}", cause.headline());
             self.actions.push_back(Action::Remark { slot, text });
             let (at, restarts) = (now + FREE_RESTART_DELAY, process.restarts + 1);
             self.due.extend((!has_succeeded).then_some(Due { at, slot, restarts, rank: None }));

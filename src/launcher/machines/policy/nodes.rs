@@ -108,7 +108,7 @@ impl Policy {
         {
             self.nodes.active.insert(node);
             if may_grow && self.rules.restart == Restart::Rejoin {
-                self.start_nodes(vec![node]);
+                self.start_nodes(vec![node], now);
             } else if may_grow && self.first_slots().is_some_and(|it| it.len() > self.ranks.len()) {
                 self.resize(format!("{} has come", self.node_title(node)), now);
             }

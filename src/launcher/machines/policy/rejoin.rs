@@ -57,7 +57,7 @@ impl Policy {
         match &self.change {
             _ if self.is_ending => None,
             Some(it) => Some(it.patience.next_timer().min(it.reminder.next_timer())),
-            None => self.outsiders.gathered_at,
+            None => self.outsiders.gathered_at.into_iter().chain(self.outsiders.overdue_at).min(),
         }
     }
 
@@ -119,6 +119,7 @@ impl Policy {
             return self.dismiss_members();
         }
         let Some(change) = &mut self.change else {
+            self.explain_slow_newcomers(now);
             return self.call_for_rejoin(now);
         };
         if change.brought.len() == self.ranks.len() {
@@ -245,9 +246,9 @@ impl Policy {
             );
             return self.resize(why, now);
         }
-        let newcomers = entrants.iter().filter(|it| it.previous_rank.is_none()).count();
-        let is_same = newcomers == 0 && slots.len() == before.len();
-        let mut why = self.explain_change(newcomers);
+        let is_same =
+            entrants.iter().all(|it| it.previous_rank.is_some()) && slots.len() == before.len();
+        let mut why = self.explain_change(&slots, &entrants);
         let step = lineage.donor.map(|_| lineage.step);
         if self.rejoined_at_step.replace(step).is_some_and(|last| is_same && step <= last) {
             why += ", with no step made since the last";
@@ -263,10 +264,20 @@ impl Policy {
         self.begin(lineage, slots, why, now);
     }
 
-    fn explain_change(&self, newcomers: usize) -> String {
+    fn explain_change(&self, slots: &[u32], entrants: &[Entrant]) -> String {
         let Some(Change { drained, asked_by, .. }) = &self.change else { return String::new() };
         let loss = self.evidence.cause().map(|cause| cut(&cause.headline(), CAUSE_BYTES));
-        let came = (newcomers > 0).then(|| format!("{} came in", counted(newcomers, "rank")));
+        let new = slots.iter().zip(entrants).filter(|(_, it)| it.previous_rank.is_none());
+        let nodes: Vec<_> = new.map(|(slot, _)| self.layout().node_of(*slot)).collect();
+        let came = (!nodes.is_empty()).then(|| {
+            let ranks = counted(nodes.len(), "rank");
+            format!(
+                "{ranks} came in, on {}",
+                numbered("node", BTreeSet::from_iter(&nodes).into_iter().copied())
+            )
+        });
+        let gone = self.evidence.members.len() + nodes.len() - slots.len();
+        let gone = (gone > 1).then(|| format!("{gone} ranks went out"));
         let handover = self
             .draining_ranks()
             .first()
@@ -275,7 +286,7 @@ impl Policy {
             0 => first.clone(),
             more => format!("{first}, with {}", counted(more, "other")),
         });
-        let causes: Vec<_> = [loss, drains, handover, came].into_iter().flatten().collect();
+        let causes: Vec<_> = [loss, drains, handover, gone, came].into_iter().flatten().collect();
         match asked_by {
             Some(rank) if causes.is_empty() => format!("rank {rank} asked for a rejoin"),
             _ => causes.join("; "),

@@ -67,6 +67,7 @@ impl Stacks {
         (node, slot, pid): (u32, u32, i32),
         stack: String,
         last: Option<&mut Cause>,
+        when: &str,
     ) -> Option<String> {
         self.awaited.retain(|awaited| *awaited != (slot, pid));
         let is_it = |cause: &&mut Cause| (cause.node, cause.pid) == (Some(node), Some(pid));
@@ -77,6 +78,6 @@ impl Stacks {
         let cause = self.outlived.iter_mut().find(is_it).filter(|_| !stack.is_empty())?;
         cause.stack = stack;
         let who = super::blame::title(cause.rank);
-        Some(cause.with_stack(format!("where {who} (pid {pid}) was, before the restart")))
+        Some(cause.with_stack(format!("where {who} (pid {pid}) was, {when}")))
     }
 }

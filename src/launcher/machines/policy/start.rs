@@ -31,7 +31,7 @@ impl Policy {
             multiple => format!(", with ranks in a multiple of {multiple}"),
         };
         format!(
-            "the job has {} on {nodes}, but needs at least {needed}{multiple}",
+            "the job has {} and {nodes}, but needs at least {needed}{multiple}",
             counted(ranks as usize, "rank")
         )
     }
@@ -46,7 +46,11 @@ impl Policy {
             Some(cause) if self.rules.restart != Restart::Failed && self.may_retry(&cause) => {
                 self.actions.extend(self.missing_rejoin().map(Action::Announce));
                 self.retried = Some(cause.clone());
-                self.spend_restart(cause, "all ranks", now)
+                let who = match self.change.as_ref().is_some_and(|it| it.restarts > 0) {
+                    true => "all ranks instead",
+                    false => "all ranks",
+                };
+                self.spend_restart(cause, who, now)
             }
             _ => return self.conclude(now),
         };
@@ -78,24 +82,25 @@ impl Policy {
     }
 
     pub(super) fn start_due(&mut self, now: Moment) {
-        for Due { slot, restarts, rank, .. } in self.due.extract_if(.., |due| due.at <= now) {
-            let process = Process::started(slot, restarts);
+        for Due { slot, restarts, rank, .. } in
+            self.due.extract_if(.., |due| due.at <= now).collect::<Vec<_>>()
+        {
             match rank {
                 Some(rank) => {
-                    self.evidence.members.insert(rank, process);
+                    self.evidence.members.insert(rank, Process::started(slot, restarts));
                     self.ranks.insert(slot, rank);
                 }
-                None => _ = self.outsiders.starting.insert(slot, process),
+                None => self.start_newcomer(slot, restarts, now),
             }
             self.actions.push_back(Action::Ranks(RankOrder::Restart { slot, restarts, rank }));
         }
     }
 
     /// Their slots that are not members start as newcomers.
-    pub(super) fn start_nodes(&mut self, nodes: Vec<u32>) {
+    pub(super) fn start_nodes(&mut self, nodes: Vec<u32>, now: Moment) {
         let slots = nodes.iter().flat_map(|node| self.evidence.layout.slots(*node));
-        let newcomers = slots.filter(|slot| !self.ranks.contains_key(slot));
-        self.outsiders.starting.extend(newcomers.map(|slot| (slot, Process::started(slot, 0))));
+        let newcomers: Vec<_> = slots.filter(|slot| !self.ranks.contains_key(slot)).collect();
+        newcomers.into_iter().for_each(|slot| self.start_newcomer(slot, 0, now));
         self.actions.push_back(Action::OnNodes(nodes, RankOrder::StartAll));
     }
 
@@ -113,7 +118,7 @@ impl Policy {
             (0..).zip(slots.iter().map(|slot| Process::started(*slot, 0))).collect();
         self.attempts_begun += 1;
         self.begin(Lineage::of_a_start(self.generations_begun), slots, why, now);
-        self.start_nodes(nodes);
+        self.start_nodes(nodes, now);
     }
 
     fn await_nodes(&mut self, now: Moment) {

@@ -68,7 +68,7 @@ impl Scenario {
         let (up, down) = [(true, true), (true, false), (false, true)][rng.usize(..3)];
         let away = (rng.u32(..8) > 0).then(|| up_to(rng, SECOND * 10));
         let fault = match rng.u32(..kinds) {
-            0 | 1 if node == 0 || !self.rules.has_range() => return,
+            0 | 1 if node == 0 => return,
             0 | 1 => Fault::Drain { hits_ranks: rng.bool(), away },
             2 => Fault::Partition { length: brief, up, down },
             3 => Fault::Pause(brief),
