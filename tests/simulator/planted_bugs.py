@@ -37,7 +37,7 @@ BUGS = {
         "no rank runs twice|no rank outlives its job",
     ),
     "an agent never gives up on a silent coordinator": (
-        "agent.rs",
+        "agent/mod.rs",
         "|| coordinator.check(now)",
         "|| coordinator.check(now).or(Ok::<_, String>(()))",
         "the job ends",
@@ -49,13 +49,13 @@ BUGS = {
         "the end",
     ),
     "a replacement is told of its predecessor's place": (
-        "agent.rs",
+        "agent/mod.rs",
         "self.questions.start(slot, restarts, rank)",
         "self.questions.start(slot, restarts, rank.or(self.questions.rank(slot)))",
         "one history",
     ),
     "a rank that dies of its node's drain costs a restart": (
-        "agent.rs",
+        "agent/drain.rs",
         "may_be_drain && self.may_be_drained()",
         "may_be_drain && false",
         "a drain costs no restart|the job goes on",

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use crate::job::agent::SERVICE;
 use crate::launcher::layout::MOST_RANKS_ON_A_NODE;
-use crate::launcher::machines::agent::Event;
-use crate::launcher::machines::questions::CallId;
+use crate::launcher::machines::agent::{CallId, Event};
 use crate::net::{self, Acceptor, Arrival, Caller, Terms, Token, local};
 use crate::store::limits::MAX_REASON;
 use crate::text::malformed;

@@ -39,6 +39,8 @@ pub struct Stores {
     torch_address: SocketAddr,
     /// The job's and PyTorch's. Only node 0 ever starts them.
     server: Option<Server>,
+    /// The generation before's. It has been told to stop, and a rejoin does not wait for that.
+    old_server: Option<Server>,
     torch_server: Option<Server>,
     ports: Ports,
     /// For each replaced rank, the pid and claim number of the last member before the replacement.
@@ -51,8 +53,17 @@ impl Stores {
         meeting_point: Option<SocketAddr>,
         torch_address: SocketAddr,
     ) -> Self {
-        let (server, torch_server, ports, replaced) = Default::default();
-        Self { starter, meeting_point, torch_address, server, torch_server, ports, replaced }
+        let (server, old_server, torch_server, ports, replaced) = Default::default();
+        Self {
+            starter,
+            meeting_point,
+            torch_address,
+            server,
+            old_server,
+            torch_server,
+            ports,
+            replaced,
+        }
     }
 
     fn start(
@@ -62,7 +73,9 @@ impl Stores {
         world_size: u32,
         is_rejoin: bool,
     ) -> Result<Ports> {
-        (self.server, self.replaced) = Default::default();
+        self.inlet().iter().for_each(ServerInlet::stop);
+        self.old_server = self.server.take().filter(|_| is_rejoin);
+        self.replaced.clear();
         let Starter { shared, token, .. } = &*self.starter;
         let config = &shared.config;
         if config.owns_process {

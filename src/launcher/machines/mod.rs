@@ -8,7 +8,6 @@ pub mod generation;
 pub mod message;
 mod peer;
 pub mod policy;
-pub mod questions;
 pub mod sequence;
 pub mod settings;
 pub mod timers;

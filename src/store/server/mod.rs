@@ -98,6 +98,11 @@ impl ServerInlet {
         });
     }
 
+    /// With no linger.
+    pub fn stop(&self) {
+        self.send(|reactor| reactor.stop(Deadline::EXPIRED));
+    }
+
     /// Runs `body` on the server's thread, as a client of `job` with no rank and no socket.
     fn visit<T: Send + 'static>(
         &self,

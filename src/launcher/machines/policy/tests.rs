@@ -1,5 +1,8 @@
+use std::time::Duration;
+
 use libc::{SIGABRT, SIGINT, SIGKILL, SIGSEGV, SIGTERM};
 
+use super::stop::SLOW_STOP;
 use super::*;
 use crate::job::agent::Request;
 use crate::job::generation::Lineage;

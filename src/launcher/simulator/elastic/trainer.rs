@@ -248,7 +248,7 @@ impl World {
                 .wrapping_mul(0x9e37_79b9_7f4a_7c15)
                 .wrapping_add(step);
             let weights = *trainer.weights.insert(Weights { step: step + 1, history });
-            if placement.rank == 0 && (decision.stop || weights.step % SAVE_EVERY == 0) {
+            if placement.rank == 0 && (decision.stop || weights.step.is_multiple_of(SAVE_EVERY)) {
                 self.trainers.saved = weights;
             }
             match decision {

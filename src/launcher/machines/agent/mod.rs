@@ -1,6 +1,10 @@
 //! Every node's machine. It follows the coordinator's orders, tells it what the node's ranks do,
 //! and winds the node up alone if it loses the coordinator.
 
+mod alone;
+mod drain;
+mod questions;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
@@ -9,8 +13,7 @@ use super::ending::Ending;
 use super::generation::Part;
 use super::message::{Incoming, Note, Order, Plan, RankEvent, RankOrder, Welcome};
 use super::peer::Peer;
-use super::policy::{self, Evidence, Loss, Policy, Process};
-use super::questions::{CallId, Questions};
+use super::policy::{self, Policy};
 use super::settings::{LeftOut, Restart, Settings};
 use super::timers::JoinWait;
 use crate::job::agent::{Answer, Asker, Question, SIGNAL_SPREAD};
@@ -19,6 +22,9 @@ use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
 use crate::text::printable;
 use crate::units::show_duration;
+use drain::Held;
+pub use questions::CallId;
+use questions::Questions;
 
 /// A signal after which the job goes on.
 pub fn is_warning(signal: i32) -> bool {
@@ -93,12 +99,6 @@ enum Phase {
     Alone(Box<Policy>),
     Finishing(Box<Report>),
     Finished(Box<Report>),
-}
-
-/// What a scheduler's SIGTERM to a rank may lead to, before the launcher's own has come.
-enum Held {
-    Ending(Ending),
-    StopRequest(CallId),
 }
 
 pub struct Agent {
@@ -201,13 +201,7 @@ impl Agent {
                     Err(why) => self.lose_coordinator(why, now),
                 }
             }
-            (Event::Rank(RankEvent::Ended(ending)), _) => {
-                let may_be_drain = ending.succeeded() || ending.died_of(libc::SIGTERM);
-                match may_be_drain && self.may_be_drained() {
-                    true => self.held.push_back((now + SIGNAL_SPREAD, Held::Ending(ending))),
-                    false => self.report_ending(ending, now),
-                }
-            }
+            (Event::Rank(RankEvent::Ended(ending)), _) => self.rank_ended(ending, now),
             // A stack may be for this launcher's earlier part in the job.
             (Event::Rank(event), _)
                 if self.plan.as_ref().is_some_and(|it| it.slots().contains(&event.slot())) =>
@@ -292,42 +286,13 @@ impl Agent {
             }
             _ => {}
         }
-        while let Some((_, held)) = {
-            let may_be_drained = self.may_be_drained();
-            self.held.pop_front_if(|(until, _)| *until <= now || !may_be_drained)
-        } {
-            match held {
-                Held::Ending(ending) => self.report_ending(ending, now),
-                Held::StopRequest(call) => {
-                    let answer = Answer::Stop(!self.is_draining || self.is_stopping);
-                    self.actions.push_back(Action::Answer(call, answer))
-                }
-            }
-        }
+        self.release_held(now);
         self.decide_alone(now);
     }
 
     fn is_elastic(&self) -> bool {
         let (least, most) = self.settings.greeting.nodes;
         least < most || self.plan.as_ref().is_some_and(|plan| plan.restart == Restart::Rejoin)
-    }
-
-    /// Node 0 cannot leave a job, since it has the coordinator.
-    fn can_drain(&self) -> bool {
-        self.is_elastic()
-            && matches!(self.phase, Phase::Connected { .. })
-            && self.plan.as_ref().is_some_and(|plan| plan.node > 0)
-            && self.interrupted.is_none()
-    }
-
-    fn may_be_drained(&self) -> bool {
-        self.can_drain() && !self.is_draining && !self.is_stopping
-    }
-
-    fn report_ending(&mut self, ending: Ending, now: Moment) {
-        self.questions.end(ending.slot);
-        self.idle.insert(ending.slot, ending.clone());
-        self.tell(Note::Rank(RankEvent::Ended(ending)), now)
     }
 
     fn awaited(&self) -> String {
@@ -445,69 +410,6 @@ impl Agent {
         self.actions.extend(grace.map(RankCommand::SetGrace).map(Action::Ranks));
         self.command(RankOrder::Stop { signal, interrupted: true, spared: None });
         self.tell(Note::Interrupted { signal }, now);
-    }
-
-    fn lose_coordinator(&mut self, why: String, now: Moment) {
-        match (&self.phase, &self.plan) {
-            (Phase::Connected { coordinator, .. }, Some(plan)) => {
-                let (culprit, why) = coordinator.own_fault().map_or((0, why), |it| (plan.node, it));
-                self.go_alone(culprit, why, coordinator.last_heard, now)
-            }
-            _ => self.finish_without_plan(format!(
-                "node 0 at {} was lost before the job began: {why}",
-                self.settings.meeting_point
-            )),
-        }
-    }
-
-    /// From here on the node runs a policy of its own, to which every other node is out of reach.
-    fn go_alone(&mut self, culprit: u32, why: String, last_heard: Moment, now: Moment) {
-        let Some(plan) = &self.plan else { return };
-        let loss = Loss { node: 0, culprit, why, last_heard };
-        let summary = loss.summary(&plan.layout);
-        self.is_left_out = self.is_elastic();
-        let mut evidence = Evidence { layout: plan.layout.clone(), ..Evidence::default() };
-        let member = |(rank, slot)| (rank, Process::started(slot, 0));
-        if self.is_left_out {
-            let own = plan.slots().filter_map(|slot| self.questions.rank(slot).zip(Some(slot)));
-            evidence.members = own.map(member).collect();
-            evidence.world_size = self.questions.part.as_ref().map_or(0, |part| part.world_size);
-        } else {
-            evidence.members = plan.layout.known_slots().map(|slot| member((slot, slot))).collect();
-            evidence.world_size = plan.layout.slot_count();
-        }
-        // The job may have gone on, so these ranks must save nothing.
-        let is_fenced = self.is_left_out && self.interrupted.is_none();
-        let signal = if is_fenced { libc::SIGKILL } else { libc::SIGTERM };
-        let policy = Policy::alone(evidence, plan.slots(), loss, signal, now);
-        self.phase = Phase::Alone(Box::new(policy));
-        self.actions.push_back(Action::Close { is_node_zero_there: false });
-        self.decide_alone(now);
-        self.actions.push_back(Action::LoseStore(summary));
-        if let Some(signal) = self.interrupted {
-            self.tell(Note::Interrupted { signal }, now);
-        }
-        for ending in self.idle.clone().into_values() {
-            self.tell(Note::Rank(RankEvent::Ended(ending)), now);
-        }
-    }
-
-    fn decide_alone(&mut self, now: Moment) {
-        while let Phase::Alone(policy) = &mut self.phase {
-            policy.advance(now);
-            match policy.next_action() {
-                Some(policy::Action::Ranks(order)) => self.command(order),
-                Some(policy::Action::Announce(text) | policy::Action::Remark { text, .. }) => {
-                    self.obey(Order::Announce(text), now)
-                }
-                Some(policy::Action::Finish(report)) => self.finish(*report),
-                Some(policy::Action::Dismiss { slot, answer }) => {
-                    self.questions.dismiss(slot, answer)
-                }
-                Some(_) => {}
-                None => break,
-            }
-        }
     }
 
     fn finish(&mut self, report: Report) {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::generation::Part;
-use super::message::RankEvent;
 use crate::job::agent::{Answer, Asker, Entry, Request};
+use crate::launcher::machines::generation::Part;
+use crate::launcher::machines::message::RankEvent;
 
 /// One question, for as long as it has no answer.
 pub type CallId = u64;
