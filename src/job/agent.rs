@@ -96,3 +96,35 @@ impl Agent {
         serde_json::from_slice(&answer).map_err(|it| Kind::Protocol.error(malformed("answer", &it)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A rank may have the library linked in, so these must be read by every later release.
+    #[test]
+    fn version_1_keeps_its_words() {
+        fn is_kept<T: Serialize + for<'a> Deserialize<'a>>(text: &str) {
+            let value: T = serde_json::from_str(text).unwrap();
+            assert_eq!(serde_json::to_string(&value).unwrap(), text);
+        }
+        for question in [
+            r#"{"Enter":{"after":4,"step":null,"has_revoked":true}}"#,
+            r#""Stop""#,
+            r#"{"Abort":{"code":3,"message":"m"}}"#,
+        ] {
+            let asker = r#"{"local_rank":1,"attempt":2,"restarts":3}"#;
+            is_kept::<(Asker, Question)>(&format!("[{asker},{question}]"));
+        }
+        let entry = concat!(
+            r#"{"Enter":{"placement":{"rank":1,"world_size":2,"local_rank":3,"local_size":1,"#,
+            r#""node_rank":1,"node_count":2,"attempt":0,"restarts":1},"lineage":{"generation":5,"#,
+            r#""step":9,"donor":0,"stale_ranks":1,"previous_world_size":3,"runs":[[0,2,1]]},"#,
+            r#""store":"a:1"}}"#
+        );
+        for answer in [entry, r#""Done""#, r#""Unsupported""#, r#""Replaced""#, r#"{"Stop":true}"#]
+        {
+            is_kept::<Answer>(answer);
+        }
+    }
+}

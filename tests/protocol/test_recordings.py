@@ -98,6 +98,9 @@ class Recordings(unittest.TestCase):
     def test_the_server_answers_a_recorded_census_and_watch(self):
         self.play_client(self.dial_server(), recording("version_1_watch.txt"))
 
+    def test_the_server_answers_recorded_votes(self):
+        self.play_client(self.dial_server(), recording("version_1_vote.txt"))
+
     def test_the_client_works_with_a_recorded_server(self):
         listener = self.enterContext(socket.create_server(("127.0.0.1", 0)))
         listener.settimeout(PATIENCE)

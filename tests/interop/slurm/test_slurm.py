@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 
+import rejoins
 from jobs import (
     ACCEPTED,
     HYDRA,
@@ -64,6 +65,9 @@ class Srun(SlurmCase):
         for mode in MODES:
             with self.subTest(mode):
                 self.trains(self.srun(mode, *TWO_NODES, TRAIN))
+
+    def test_votes_work_and_rejoins_do_until_a_loss(self):
+        rejoins.check_all(self, lambda *steps: self.srun(*TWO_NODES, "-n3", self.rank, *steps))
 
     def test_uneven_nodes_and_a_token_where_srun_can_carry_one(self):
         for mode, stranger in zip(MODES, (ACCEPTED, REFUSED, REFUSED), strict=True):
