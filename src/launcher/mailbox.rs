@@ -1,15 +1,15 @@
 //! How other threads reach the driver and the executor.
 
 use std::collections::VecDeque;
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use super::machines::coordinator::StoreCommand;
+use super::machines::generation::Part;
 use super::machines::message::Welcome;
 use super::machines::{self, Moment, agent};
-use super::ranks::Place;
 use super::status::Snapshot;
 use crate::job::agent::Answer;
 use crate::net::Caller;
@@ -62,6 +62,15 @@ pub enum Task {
     Resized,
     /// Kill whatever is left.
     Quit,
+}
+
+/// A generation, as this node's ranks reach it.
+pub struct Place {
+    pub part: Part,
+    /// With its zone.
+    pub store: SocketAddr,
+    /// The address by which the nodes reach node 0.
+    pub node_zero: SocketAddr,
 }
 
 #[derive(Clone)]

@@ -85,7 +85,8 @@ def main():
             command, cwd=copy, env=env, capture_output=True, text=True, check=False
         )
         file.write_text(original)
-        found = re.search(rf"^({invariant})\b.*^(SEED=\d+)", run.stdout, re.MULTILINE | re.DOTALL)
+        pattern = rf"^(?:assertion `left == right` failed: )?({invariant})\b.*^(SEED=\d+)"
+        found = re.search(pattern, run.stdout, re.MULTILINE | re.DOTALL)
         if found:
             print(f'found: {bug}; {found[2]} breaks "{found[1]}"', flush=True)
         else:

@@ -5,6 +5,7 @@ pub mod agent;
 pub mod coordinator;
 pub mod ending;
 pub mod generation;
+pub mod greeting;
 pub mod message;
 mod peer;
 pub mod policy;

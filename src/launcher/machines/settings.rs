@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::message::Greeting;
+use super::greeting::Greeting;
 use crate::launcher::report::Report;
 use crate::store::Limits;
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-pub use starter::{Place, Starter};
+pub use starter::Starter;
 
 use super::clock::now;
 use super::machines::agent::{Event, RankCommand, is_warning};
@@ -22,7 +22,7 @@ use super::machines::ending::Ending;
 use super::machines::generation::Part;
 use super::machines::message::{RankEvent, RankOrder};
 use super::machines::policy::title;
-use super::mailbox::Task;
+use super::mailbox::{Place, Task};
 use super::output::{Output, Source};
 use super::{Config, Shared};
 use crate::process::{Stack, misformatted_script, signal_name};

@@ -3,7 +3,6 @@
 
 use std::collections::VecDeque;
 use std::ffi::OsString;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
@@ -14,6 +13,7 @@ use crate::job::detect::pcoord as names;
 use crate::launcher::machines::generation::Part;
 use crate::launcher::machines::message::Plan;
 use crate::launcher::machines::policy::title;
+use crate::launcher::mailbox::Place;
 use crate::launcher::output::{LogFolder, Source};
 use crate::launcher::{Restart, Shared, Target, hardware};
 use crate::net::{Address, Token};
@@ -34,15 +34,6 @@ pub struct Start {
     pub slot: u32,
     pub restarts: u32,
     pub rank: Option<u32>,
-}
-
-/// A generation, as this node's ranks reach it.
-pub struct Place {
-    pub part: Part,
-    /// With its zone.
-    pub store: SocketAddr,
-    /// The address by which the nodes reach node 0.
-    pub node_zero: SocketAddr,
 }
 
 struct Batch {

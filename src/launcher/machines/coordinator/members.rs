@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::ConnectionId;
 use crate::launcher::layout::{Layout, LayoutNode, MOST_RANKS_ON_A_NODE};
-use crate::launcher::machines::message::Greeting;
+use crate::launcher::machines::greeting::Greeting;
 use crate::launcher::machines::peer::Peer;
 use crate::store::limits::MAX_WORLD_SIZE;
 use crate::text::quoted;

@@ -12,7 +12,8 @@ use std::time::Duration;
 
 pub use stores::{StoreCommand, StoreEvent, Told};
 
-use super::message::{Greeting, Incoming, Note, Order, Plan, RankEvent, Welcome};
+use super::greeting::Greeting;
+use super::message::{Incoming, Note, Order, Plan, RankEvent, Welcome};
 use super::peer::Peer;
 use super::policy::{self, Event::NodeLost, Loss};
 use super::settings::Settings;
