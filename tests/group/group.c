@@ -254,7 +254,7 @@ TEST(bad_options_are_named) {
   CHECK_REFUSED(argv = (const char *[]){NULL}, PCOORD_ERR_INVALID, "argv");
   CHECK_REFUSED(worker = &worker, PCOORD_ERR_INVALID, "options.worker");
   CHECK_REFUSED(flags = 64, PCOORD_ERR_INVALID, "options.flags");
-  CHECK_REFUSED(restart = 2, PCOORD_ERR_INVALID, "options.restart");
+  CHECK_REFUSED(restart = 3, PCOORD_ERR_INVALID, "options.restart");
   CHECK_REFUSED(grace_ms = -2, PCOORD_ERR_INVALID, "options.grace_ms");
   CHECK_REFUSED(no_retry_count = 1, PCOORD_ERR_INVALID, "options.no_retry_codes");
   CHECK_REFUSED(size = 8, PCOORD_ERR_INVALID, "options.size");
