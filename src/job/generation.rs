@@ -54,6 +54,10 @@ impl Lineage {
         }
     }
 
+    pub fn is_rejoin(&self) -> bool {
+        self.previous_world_size > 0
+    }
+
     pub fn previous_rank(&self, rank: u32) -> Option<u32> {
         let [first, was, len] =
             *self.runs[..self.runs.partition_point(|it| it[0] <= rank)].last()?;

@@ -89,7 +89,7 @@ impl Job {
             let request = Request { after, ..Request::default() };
             let next =
                 through_agent::enter(&agent, request, None, &terms, deadline)?.ok_or(loss)?;
-            if next.lineage.previous_world_size > 0 {
+            if next.lineage.is_rejoin() {
                 break next;
             }
             match next.store.wait_for_members(deadline) {

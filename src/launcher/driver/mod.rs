@@ -229,10 +229,9 @@ impl<'a> Driver<'a> {
                 Action::Agent(A::Begin(part)) => self.begin(*part)?,
                 Action::Agent(A::Ranks(command)) => self.give(Task::Ranks(command)),
                 Action::Agent(A::Answer(call, answer)) => {
-                    let caller = self.askers.as_mut().and_then(|askers| askers.take(call));
-                    caller
-                        .into_iter()
-                        .for_each(|caller| self.give(Task::Answer(caller, answer.clone())))
+                    if let Some(caller) = self.askers.as_mut().and_then(|it| it.take(call)) {
+                        self.give(Task::Answer(caller, answer));
+                    }
                 }
                 Action::Agent(A::Status(snapshot)) => {
                     self.inquirers.drain(..).for_each(|it| drop(it.send(snapshot.clone())))

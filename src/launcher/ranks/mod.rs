@@ -136,12 +136,9 @@ impl<'a> Ranks<'a> {
 
     pub fn begin(&mut self, place: Place) {
         self.place = Some(Arc::new(place));
-        self.running
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|slot| self.renumber(slot));
+        for slot in self.running.keys().copied().collect::<Vec<_>>() {
+            self.renumber(slot);
+        }
     }
 
     fn renumber(&mut self, slot: u32) {

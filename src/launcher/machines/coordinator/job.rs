@@ -151,7 +151,7 @@ impl Job {
                     generation: next.lineage.generation,
                     attempt: next.attempt,
                     world_size: next.slots.len() as u32,
-                    is_rejoin: next.lineage.previous_world_size > 0,
+                    is_rejoin: next.lineage.is_rejoin(),
                 };
                 self.ask(command, Question::Begin(next))
             }
@@ -294,7 +294,7 @@ impl Job {
             let part = parts.remove(&node).unwrap_or_else(|| outside.clone());
             self.outputs.push_back(Output::To(node, Order::Generation(Box::new(part))));
         }
-        let (rules, is_rejoin) = (&self.settings.rules, next.lineage.previous_world_size > 0);
+        let (rules, is_rejoin) = (&self.settings.rules, next.lineage.is_rejoin());
         let time = rules.heartbeat_timeout().min(rules.rejoin_timeout);
         self.time_to_enter = is_rejoin.then(|| Countdown::new(time, now));
         self.warning = self.warning.filter(|_| is_rejoin);

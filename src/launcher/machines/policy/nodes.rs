@@ -147,9 +147,7 @@ impl Policy {
             true => self.capacity_of(*node) as u32,
             false => self.layout().slots(*node).len() as u32,
         };
-        let ranks: u32 = rest.iter().map(capacity).sum();
-        let minimum = sizes::minimum(&self.rules, self.layout(), &rest);
-        minimum.is_some_and(|minimum| ranks - ranks % self.rules.rank_multiple >= minimum)
+        sizes::is_enough(&self.rules, self.layout(), &rest, rest.iter().map(capacity).sum())
     }
 
     fn has_members(&self, node: u32) -> bool {

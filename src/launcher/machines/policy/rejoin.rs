@@ -76,6 +76,11 @@ impl Policy {
         }
     }
 
+    /// Whether a failure in this generation has cost a restart already.
+    pub(super) fn has_replaced_members(&self) -> bool {
+        self.change.as_ref().is_some_and(|it| it.restarts > 0)
+    }
+
     /// For a member that has failed in a job that goes on.
     pub(super) fn replace_member(&mut self, rank: u32, now: Moment) {
         let process = self.evidence.members[&rank].clone();
@@ -223,14 +228,12 @@ impl Policy {
 
     /// Once every survivor waits.
     fn form_generation(&mut self, now: Moment) {
-        let (present, multiple) =
-            ((self.ranks.len() + self.outsiders.waiting.len()) as u32, self.rules.rank_multiple);
-        let minimum = sizes::minimum(&self.rules, self.layout(), &self.nodes.active);
-        if minimum.is_none_or(|minimum| present - present % multiple < minimum) {
+        let present = (self.ranks.len() + self.outsiders.waiting.len()) as u32;
+        if !sizes::is_enough(&self.rules, self.layout(), &self.nodes.active, present) {
             return self.await_newcomers(present, now);
         }
         let waiting: Vec<_> = self.outsiders.waiting.keys().copied().collect();
-        let before = self.survivors(&BTreeSet::new());
+        let (before, multiple) = (self.survivors(&BTreeSet::new()), self.rules.rank_multiple);
         let slots = sizes::next_slots(&before, &waiting, multiple);
         let Some(change) = &self.change else { return };
         let entrant = |slot| {

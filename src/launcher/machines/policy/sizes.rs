@@ -16,6 +16,11 @@ pub fn minimum(rules: &Rules, layout: &Layout, nodes: &BTreeSet<u32>) -> Option<
     Some(of_nodes.max(rules.min_ranks.unwrap_or(1)))
 }
 
+/// Whether the whole blocks among so many ranks make a job on these nodes.
+pub fn is_enough(rules: &Rules, layout: &Layout, nodes: &BTreeSet<u32>, ranks: u32) -> bool {
+    minimum(rules, layout, nodes).is_some_and(|it| ranks - ranks % rules.rank_multiple >= it)
+}
+
 /// The slots, by rank, of the largest job that these nodes can start.
 pub fn first_slots(rules: &Rules, layout: &Layout, nodes: &BTreeSet<u32>) -> Option<Vec<u32>> {
     let mut slots: Vec<_> = nodes.iter().flat_map(|node| layout.slots(*node)).collect();

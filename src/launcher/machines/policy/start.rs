@@ -46,10 +46,8 @@ impl Policy {
             Some(cause) if self.rules.restart != Restart::Failed && self.may_retry(&cause) => {
                 self.actions.extend(self.missing_rejoin().map(Action::Announce));
                 self.retried = Some(cause.clone());
-                let who = match self.change.as_ref().is_some_and(|it| it.restarts > 0) {
-                    true => "all ranks instead",
-                    false => "all ranks",
-                };
+                let who =
+                    if self.has_replaced_members() { "all ranks instead" } else { "all ranks" };
                 self.spend_restart(cause, who, now)
             }
             _ => return self.conclude(now),
@@ -72,8 +70,7 @@ impl Policy {
 
     /// Returns when the restart is due.
     fn spend_restart(&mut self, cause: Cause, who: &str, now: Moment) -> Moment {
-        let (at, when) =
-            self.budget.spend(self.change.as_ref().is_some_and(|it| it.restarts > 0), now);
+        let (at, when) = self.budget.spend(self.has_replaced_members(), now);
         let text = format!("{}\n  restarting {who}{when}", cause.headline());
         self.actions.push_back(Action::Announce(text));
         let ending = self.evidence.reachable_ending(&cause);
@@ -154,7 +151,7 @@ impl Policy {
 
         let pause =
             self.disturbed_since.take().map(|since| now.saturating_sub(since)).unwrap_or_default();
-        let Lineage { generation, step, previous_world_size, .. } = lineage;
+        let (generation, step, is_rejoin) = (lineage.generation, lineage.step, lineage.is_rejoin());
         let (attempt, restarts) = (self.attempts_begun - 1, self.budget.spent);
         let (size, world_size) = (counted(slots.len(), "rank"), slots.len() as u32);
         self.actions.push_back(Action::Begin(Box::new(Generation {
@@ -166,12 +163,8 @@ impl Policy {
         if generation == 0 {
             return;
         }
-        if self.rules.is_elastic() || previous_world_size > 0 {
-            let from = if previous_world_size > 0 {
-                format!("at step {step}")
-            } else {
-                "started anew".into()
-            };
+        if self.rules.is_elastic() || is_rejoin {
+            let from = if is_rejoin { format!("at step {step}") } else { "started anew".into() };
             let pause = show_duration(pause);
             let text = format!("generation {generation} has {size}, {from} after {pause}: {cause}");
             self.actions.push_back(Action::Announce(text));
