@@ -20,8 +20,8 @@ PEER_HEADERS = [
     ROOT / ".tools/cuda/nvidia/cu13/include",
     ROOT / ".tools/cuda/nvidia/nccl/include",
 ]
-# Blocks may use fixed ports and background servers, which end with these namespaces.
-ISOLATED = "unshare --net --pid --fork --kill-child --mount-proc".split()
+# Blocks may use fixed ports and background servers, which end with its namespaces.
+ISOLATED = ROOT / "tests/interop/support/isolated"
 
 
 def blocks(language):
@@ -90,8 +90,7 @@ class Blocks(unittest.TestCase):
     def test_sh(self):
         def check(code):
             if not code.startswith("make "):
-                script = f"ip link set lo up\n{code}"
-                self.execute("timeout", 120, *ISOLATED, "bash", "-euc", script)
+                self.execute("timeout", 120, ISOLATED, "bash", "-euc", code)
                 return
             for line in code.splitlines():
                 command = line.split("#")[0].strip()

@@ -15,6 +15,7 @@ from random import Random
 
 from cluster import NODES, PATIENCE, Cluster
 from faults import OF_NODES, OF_ONE_RANK, OF_RANKS, Fault
+from hosts import run
 
 
 def choose_faults(cluster, members, random, most):
@@ -105,16 +106,20 @@ def main():
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=Random().randrange(10**6))
     options = parser.parse_args()
+    kept = Path(tempfile.mkdtemp(prefix="pcoord-chaos-"))
+    print(f"seed {options.seed}; a failure leaves its logs in {kept}", flush=True)
     # In memory, since a rank that waits for a busy disk looks frozen.
-    folder = Path(tempfile.mkdtemp(prefix="pcoord-chaos-", dir="/dev/shm"))
-    print(f"seed {options.seed}; a failure leaves its logs in {folder}", flush=True)
+    folder = kept / "memory"
+    run("mount", "--mkdir", "-t", "tmpfs", "chaos", folder)
     began, cluster = time.monotonic(), Cluster(folder)
     try:
         with (folder / "faults.log").open("w") as log:
             run_job(cluster, options.faults, Random(options.seed), log)
     finally:
         cluster.remove()
-    shutil.rmtree(folder)
+        shutil.copytree(folder, kept, dirs_exist_ok=True)
+        run("umount", "--lazy", folder)
+    shutil.rmtree(kept)
     record, seconds = cluster.record, time.monotonic() - began
     print(
         f"{options.faults} faults in {seconds:.0f} s: {len(record.generations)} generations,"

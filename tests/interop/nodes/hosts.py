@@ -24,7 +24,9 @@ class Host:
         if number == 1:
             run("ip", "link", "add", "switch", "up", "type", "bridge")
         self.cable = f"cable{number}"
-        script = f"hostname {name} && mount --bind {hosts_file} /etc/hosts && echo && exec cat"
+        # OpenMP names a file in /dev/shm by its pid, and aborts if another host is writing that one.
+        mounts = f"mount --bind {hosts_file} /etc/hosts && mount -t tmpfs shm /dev/shm"
+        script = f"hostname {name} && {mounts} && echo && exec cat"
         unshare = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.holder = subprocess.Popen([*unshare, "sh", "-c", script], **pipes)

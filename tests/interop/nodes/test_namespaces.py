@@ -32,6 +32,12 @@ class Namespaces(HostsTest):
         status = json.loads(run(*self.hosts[1].enter, PCOORD, "status", "--json"))
         run(*self.hosts[1].enter, "sh", "-c", f"kill -9 {status['jobs'][0]['ranks'][3]['pid']}")
 
+    def test_hosts_have_the_same_pids_and_so_share_no_memory(self):
+        claim = "set -C; : >/dev/shm/$$; echo $$"
+        first, second = (run(*host.enter, "sh", "-c", claim) for host in self.make_hosts())
+        self.assertEqual(first, second)
+        self.assertFalse(Path("/dev/shm", first.strip()).exists())
+
     def test_the_documented_commands_work_as_written(self):
         page = (ROOT / "docs/nodes.md").read_text()
         commands = dict(re.findall(r"^(\w+)\$ pcoord run (.*)", page, re.MULTILINE))

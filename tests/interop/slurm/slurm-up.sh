@@ -26,6 +26,7 @@ ip link add name br0 type bridge; ip addr add 10.77.0.254/24 dev br0; ip link se
   for i in $(seq "$NODES"); do printf '10.77.0.%d node%02d\n' "$i" "$i"; done; } >"$D/hosts"
 mount --bind "$D/hosts" /etc/hosts   # seen in this mount namespace only
 mount -t tmpfs tmpfs /run            # private home for `ip netns` and munge's socket
+mount -t tmpfs tmpfs /dev/shm        # files there are named by pid, and every run has the same pids
 mkdir /run/munge "$D/state"
 
 export SLURM_CONF=$D/slurm.conf
