@@ -80,8 +80,7 @@ class Host:
         for name, text in files.items():
             (folder / name).write_text(text)
         mounts = "".join(f"mount --bind {folder / name} /etc/{name}; " for name in files)
-        # faketime names files in /dev/shm by pid, and leaves them there if it is killed.
-        script = f"{mounts} mount -t tmpfs shm /dev/shm; ip link set lo up; echo ready; exec cat"
+        script = f"{mounts} ip link set lo up; echo ready; exec cat"
         holder = start(case, ["unshare", "--net", "--mount", "sh", "-ec", script])
         assert next_line(holder) == "ready"
         self.pid = holder.pid
