@@ -68,7 +68,7 @@ class Node:
         self.host = f"node{number}"
         greeting = {"identity": self.host, "node": number, "nodes": [nodes] * 2, "ranks": ranks}
         greeting |= {"host": self.host, "role": "default", "pid": 1, "run_id": None}
-        greeting |= dict.fromkeys(["is_returning", "may_be_renumbered", "writes_report"], False)
+        greeting |= dict.fromkeys(["may_be_renumbered", "writes_report"], False)
         self.socket = socket.create_connection(("127.0.0.1", port))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket.sendall(hello(b"PCLN", 3, json.dumps(greeting).encode()))
@@ -102,7 +102,7 @@ class Node:
         if not self.heartbeat:
             assert self.unread[4] == WELCOME, self.unread
             end = 9 + struct.unpack_from("<I", self.unread, 5)[0]
-            interval = json.loads(self.unread[9 + 32 : end])["pace"]["heartbeat"]
+            interval = json.loads(self.unread[9 + 32 : end])["Welcome"]["pace"]["heartbeat"]
             self.heartbeat = interval["secs"] + interval["nanos"] / 1e9
             self.unread = self.unread[end:]
         while len(self.unread) >= HEADER.size:

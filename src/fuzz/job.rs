@@ -50,6 +50,6 @@ pub fn run(input: &[u8]) {
         accepted(Choices::default().apply(config))
     {
         assert!(rules.has_range() || cluster.node_rank.is_none_or(|node| node < rules.most_nodes));
-        assert_ne!(cluster.meeting_point.port(), 0);
+        assert!(cluster.meeting_points.iter().all(|it| it.port() != 0));
     }
 }

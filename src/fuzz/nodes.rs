@@ -11,8 +11,8 @@ use crate::launcher::driver::link::{Link, Received};
 use crate::launcher::machines::agent::{self, RankCommand};
 use crate::launcher::machines::coordinator::{self, StoreCommand, StoreEvent};
 use crate::launcher::machines::ending::Ending;
-use crate::launcher::machines::greeting::Greeting;
-use crate::launcher::machines::message::{Incoming, RankEvent, RankOrder, Welcome};
+use crate::launcher::machines::greeting::{Greeting, Welcome};
+use crate::launcher::machines::message::{Incoming, RankEvent, RankOrder};
 use crate::launcher::machines::settings::Settings;
 use crate::launcher::machines::{Action, Event, Moment, Node};
 use crate::launcher::report::Report;
@@ -45,22 +45,20 @@ pub fn run(input: &[u8]) {
         greeting,
         join_timeout: SECOND,
         last_call: SECOND,
+        meeting_points: vec![String::new()],
         ..Settings::default()
     };
 
-    let welcomed = agent::Event::Welcomed(Welcome { pace: None });
+    let welcomed = agent::Event::Welcomed(Welcome { identity: "0".into(), ..Welcome::default() });
     let orders = [welcomed].into_iter().chain(read_to_the_end(stream).map(agent::Event::Arrived));
-    play(Node::new(settings.clone(), false, SECOND), orders.map(Event::Agent));
+    play(Node::new(settings.clone(), SECOND), orders.map(Event::Agent));
 
-    let greeted = coordinator::Event::Greeted(
-        1,
-        Greeting { identity: "1".into(), ..settings.greeting.clone() },
-    );
-    let notes = read_to_the_end(stream).map(|note| coordinator::Event::Arrived(1, note));
-    play(
-        Node::new(settings, true, SECOND),
-        [greeted].into_iter().chain(notes).map(Event::Coordinator),
-    );
+    let greeted =
+        Event::Greeted(1, Box::new(Greeting { identity: "1".into(), ..settings.greeting.clone() }));
+    let at_meeting_point = Event::Agent(agent::Event::AtMeetingPoint(0));
+    let notes = read_to_the_end(stream)
+        .map(|note| Event::Coordinator(coordinator::Event::Arrived(1, note)));
+    play(Node::new(settings, SECOND), [at_meeting_point, greeted].into_iter().chain(notes));
 }
 
 fn read_to_the_end<M: DeserializeOwned>(stream: &[u8]) -> impl Iterator<Item = Incoming<M>> {

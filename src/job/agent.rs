@@ -68,6 +68,7 @@ pub enum Answer {
 pub struct Entry {
     pub placement: Placement<u32>,
     pub lineage: Lineage,
+    /// With the port 0 if it is lost already.
     pub store: String,
 }
 

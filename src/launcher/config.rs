@@ -79,7 +79,7 @@ pub enum Lines {
 pub enum Hosting {
     Yes,
     No,
-    /// If the meeting point is an address of its host, and it is the first to listen there.
+    /// If a meeting point is an address of its host, and it is the first to listen there.
     IfAtMeetingPoint,
 }
 
@@ -89,8 +89,9 @@ pub struct Cluster {
     /// Node 0 is chosen by `hosting`, whatever this says.
     pub node_rank: Option<u32>,
     pub hosting: Hosting,
-    pub meeting_point: Address,
-    /// If this is node 0: what `MASTER_ADDR` says on all nodes.
+    /// At least one. Several only in an elastic job.
+    pub meeting_points: Vec<Address>,
+    /// While this node has the coordinator: what `MASTER_ADDR` says on all nodes.
     pub local_addr: Option<String>,
     pub token: Option<Token>,
     pub join_timeout: Duration,

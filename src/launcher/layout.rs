@@ -26,7 +26,6 @@ pub struct LayoutNode {
     pub number: u32,
     pub host: String,
     pub slots: Range<u32>,
-    #[serde(skip)]
     pub role: String,
 }
 

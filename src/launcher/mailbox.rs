@@ -8,7 +8,7 @@ use std::sync::mpsc::Sender;
 
 use super::machines::coordinator::StoreCommand;
 use super::machines::generation::Part;
-use super::machines::message::Welcome;
+use super::machines::greeting::{Call, Welcome};
 use super::machines::{self, Moment, agent};
 use super::status::Snapshot;
 use crate::job::agent::Answer;
@@ -25,12 +25,12 @@ use crate::{Error, Result};
 pub enum Input {
     Event(machines::Event),
     /// With the identity that called, which may be an earlier one of this launcher.
-    Connected(TcpStream, Welcome, String),
+    Called(String, Call, std::result::Result<(TcpStream, Welcome), agent::Failure>),
     /// A new generation's server, and what a server has for the other nodes' relays.
     Server(ServerInlet),
     ForRelays(Vec<(RelayId, Packet)>),
-    /// This launcher has turned out to be node 0.
-    Hosting(TcpListener),
+    /// With that identity too, and the index of a meeting point at which it may found a job.
+    Listening(String, TcpListener, Option<usize>),
     Status(Sender<Snapshot>),
     /// A thread that the driver relies on has ended with this.
     Failed(Error),
@@ -69,8 +69,8 @@ pub struct Place {
     pub part: Part,
     /// With its zone.
     pub store: SocketAddr,
-    /// The address by which the nodes reach node 0.
-    pub node_zero: SocketAddr,
+    /// The address by which the nodes reach the coordinator.
+    pub coordinator: SocketAddr,
 }
 
 #[derive(Clone)]

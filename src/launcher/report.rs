@@ -129,6 +129,11 @@ impl Report {
         }
     }
 
+    /// For a node that has left a job which goes on.
+    pub(super) fn of_drain(stopped_exit_code: Option<i32>) -> Self {
+        Self { exit_code: stopped_exit_code.unwrap_or(0), ..Self::of_early_signal(libc::SIGTERM) }
+    }
+
     pub fn json(&self) -> String {
         let report = Self { consequences: Vec::new(), ..self.clone() };
         serde_json::to_string_pretty(&report).unwrap_or_default()

@@ -19,6 +19,8 @@ const PATIENCE_WITH_SILENCE: Duration = Duration::from_secs(2);
 /// What each address gets before the next is tried beside it, even in a call that does not wait.
 const HEAD_START: Duration = Duration::from_millis(100);
 
+const NOTHING_LISTENS: &str = "nothing is listening on";
+
 fn new_socket(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_tcp_nodelay(true)?;
@@ -151,9 +153,14 @@ impl Attempts<'_> {
     }
 }
 
+/// For an error of `connect_once` to a numeric address: its host is there, and has no listener.
+pub fn is_refusal(error: &Error) -> bool {
+    error.message.contains(NOTHING_LISTENS)
+}
+
 fn reason(candidate: SocketAddr, cause: &io::Error) -> String {
     match cause.raw_os_error() {
-        Some(libc::ECONNREFUSED) => format!("nothing is listening on {candidate}"),
+        Some(libc::ECONNREFUSED) => format!("{NOTHING_LISTENS} {candidate}"),
         Some(libc::ETIMEDOUT) => format!("{candidate} did not answer"),
         _ => format!("{candidate}: {}", describe(cause)),
     }

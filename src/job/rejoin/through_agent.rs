@@ -1,6 +1,6 @@
 //! A generation that our own launcher brings together.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::unsupported;
 use crate::job::Generation;
@@ -42,9 +42,24 @@ pub fn enter(
         ),
         Err(error) => return Err(error.context("asking the launcher for a generation")),
     };
-    let member =
-        StoreOptions { rank: info.rank, world_size: info.world_size, ..terms.member.clone() };
-    let store = Store::connect(&store, &member, deadline.at_least(crate::job::TIME_TO_FINISH))?;
+    let (rank, world_size) = (info.rank, info.world_size);
+    let member = StoreOptions { rank, world_size, has_listened: true, ..terms.member.clone() };
+    let store = connect(&store, &member, deadline.at_least(crate::job::TIME_TO_FINISH))?;
     let host_ip = host_ip(terms.chosen_ip, store.local_ip(), info.node_count == 1, None)?;
     Ok(Some(Generation { info, lineage, store, host_ip }))
+}
+
+/// A generation may lose its coordinator before this rank is in it. The rank passes through it all
+/// the same, since the next one gives its previous rank by this one's numbers.
+fn connect(address: &str, member: &StoreOptions, deadline: Deadline) -> Result<Store> {
+    let place: SocketAddr =
+        address.parse().map_err(|_| Kind::Protocol.error("no store is named"))?;
+    let outcome = match place.port() {
+        0 => Err(Kind::PeerLost.error("the store is lost, with the coordinator")),
+        _ => Store::connect(address, member, deadline),
+    };
+    match outcome {
+        Err(why) if why.kind == Kind::PeerLost => Ok(Store::lost(why, place.ip(), member)),
+        outcome => outcome,
+    }
 }

@@ -38,7 +38,7 @@ impl Choices {
     pub(super) fn read_slurm(&mut self, env: &Variables) -> Result<bool> {
         let Some(step) = Step::read(env)? else { return Ok(false) };
         // Nodes cannot meet on a free port, so this is torchrun's way to say "one node".
-        if self.nodes.is_none() && self.endpoint().is_ok_and(|address| address.port() == 0) {
+        if self.nodes.is_none() && self.endpoints().is_ok_and(|all| all[0].port() == 0) {
             return Ok(false);
         }
         let (nodes, tasks) = (step.nodes.value, step.tasks.value);

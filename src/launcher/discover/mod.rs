@@ -16,6 +16,7 @@ use crate::{Kind, Result, bail};
 use engines::{read, users_master};
 
 pub(super) const MOST_NODES: u32 = 16_384;
+const MOST_MEETING_POINTS: usize = 16;
 const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
 const NODE_TIMEOUT: Duration = Duration::from_secs(20);
 const LAST_CALL: Duration = Duration::from_secs(30);
@@ -100,6 +101,11 @@ impl Choices {
             1 => config.may_move_master_port = self.choose_lone_master()?,
             _ => config.cluster = Some(self.cluster(is_rank_binding, env)?),
         }
+        if config.cluster.as_ref().is_some_and(|it| it.meeting_points.len() > 1)
+            && !config.rules.is_elastic()
+        {
+            bail!(Invalid, "several meeting points need --restart rejoin, or a range in --nnodes");
+        }
         Ok(Config {
             ranks: self.ranks.unwrap_or(RankCount::Exactly(1)).resolve()?,
             run_id: self.run_id,
@@ -125,15 +131,17 @@ impl Choices {
 
     fn cluster(&self, is_rank_binding: bool, env: &Variables) -> Result<Cluster> {
         let rendezvous = &self.rendezvous;
-        let by_rank = self.node_rank.filter(|_| is_rank_binding).map(|rank| rank == 0);
+        let meeting_points = self.meeting_points(env)?;
+        let is_single = meeting_points.len() == 1;
+        let by_rank = self.node_rank.filter(|_| is_rank_binding && is_single).map(|rank| rank == 0);
         Ok(Cluster {
             node_rank: self.node_rank,
             hosting: match rendezvous.is_host().or(by_rank) {
-                Some(true) => Hosting::Yes,
+                Some(true) if is_single => Hosting::Yes,
                 Some(false) => Hosting::No,
-                None => Hosting::IfAtMeetingPoint,
+                _ => Hosting::IfAtMeetingPoint,
             },
-            meeting_point: self.meeting_point(env)?,
+            meeting_points,
             // A zone would mean nothing on the other nodes.
             local_addr: (rendezvous.local_addr.clone())
                 .filter(|host| rendezvous.is_c10d() && !host.contains('%')),
@@ -149,7 +157,7 @@ impl Choices {
     fn choose_lone_master(&mut self) -> Result<bool> {
         let is_static = !self.standalone && !self.rendezvous.is_c10d();
         if is_static && self.endpoint.is_some() {
-            let endpoint = self.endpoint()?;
+            let endpoint = self.endpoints()?.swap_remove(0);
             (self.master_addr, self.master_port) = (Some(endpoint.host()), Some(endpoint.port()));
             return Ok(true);
         } else if !is_static || self.master_port.is_none() {
@@ -178,8 +186,26 @@ impl Choices {
         }
     }
 
-    fn endpoint(&self) -> Result<Address> {
-        let text = self.endpoint.as_deref().unwrap_or_default().trim();
+    /// At least one.
+    fn endpoints(&self) -> Result<Vec<Address>> {
+        let texts = self.endpoint.as_deref().unwrap_or_default().trim().trim_end_matches(',');
+        let mut all = Vec::<Address>::new();
+        for text in texts.split(',') {
+            let address = Self::endpoint(text.trim())?;
+            if all.iter().any(|it| it.to_string().eq_ignore_ascii_case(&address.to_string())) {
+                bail!(Invalid, "--rdzv-endpoint has {address} twice");
+            } else if all.len() == MOST_MEETING_POINTS {
+                bail!(
+                    Limit,
+                    "--rdzv-endpoint has more than {MOST_MEETING_POINTS} addresses, the limit"
+                );
+            }
+            all.push(address);
+        }
+        Ok(all)
+    }
+
+    fn endpoint(text: &str) -> Result<Address> {
         let address = Address::new(text, RENDEZVOUS_PORT);
         // With a zone and no port, the first error is the one that names the cause.
         let has_port = text.rsplit_once(['%', ']']).is_none_or(|(_, end)| end.contains(':'));
@@ -187,25 +213,24 @@ impl Choices {
         address.map_err(|error| error.context("--rdzv-endpoint"))
     }
 
-    fn meeting_point(&self, env: &Variables) -> Result<Address> {
-        let address = match (&self.endpoint, self.master_addr.as_deref().or(env.get("MASTER_ADDR")))
-        {
-            (Some(_), _) => self.endpoint()?,
+    fn meeting_points(&self, env: &Variables) -> Result<Vec<Address>> {
+        let all = match (&self.endpoint, self.master_addr.as_deref().or(env.get("MASTER_ADDR"))) {
+            (Some(_), _) => self.endpoints()?,
             (None, Some(host)) => {
                 let port = self
                     .master_port
                     .map_or_else(|| read(env, "MASTER_PORT"), |port| Ok(Some(port)))?;
-                Address::new(host, port.unwrap_or(MASTER_PORT))
-                    .map_err(|error| error.context("--master-addr"))?
+                let address = Address::new(host, port.unwrap_or(MASTER_PORT));
+                vec![address.map_err(|error| error.context("--master-addr"))?]
             }
             (None, None) => bail!(
                 Invalid,
                 "a job on several nodes needs --master-addr or --rdzv-endpoint: where node 0 is"
             ),
         };
-        if address.port() == 0 {
+        if let Some(address) = all.iter().find(|it| it.port() == 0) {
             bail!(Invalid, "the nodes cannot meet at {address}: they must all know the port");
         }
-        Ok(address)
+        Ok(all)
     }
 }

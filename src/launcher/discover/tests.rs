@@ -10,7 +10,10 @@ fn resolved(choices: Choices, variables: &str) -> String {
         Ok(Config { cluster: Some(cluster), rules, .. }) => {
             let least =
                 if rules.has_range() { format!("{}:", rules.least_nodes) } else { String::new() };
-            format!("{least}{} {:?} {}", rules.most_nodes, cluster.node_rank, cluster.meeting_point)
+            format!(
+                "{least}{} {:?} {}",
+                rules.most_nodes, cluster.node_rank, cluster.meeting_points[0]
+            )
         }
         Ok(_) => "alone".to_owned(),
         Err(error) => error.to_string(),

@@ -33,7 +33,7 @@ const FRAMING: Framing = Framing {
     largest_body: 256 << 20,
     too_long: "it sent a message of",
 };
-/// Node 0 has this much for each node.
+/// The coordinator has this much for each node.
 const BUFFER_LEN: usize = 1024;
 const READS_IN_A_TURN: usize = 16;
 const CLOSED: &str = "its launcher closed the connection";

@@ -4,13 +4,16 @@
 //! calling a store, looking up a name and writing output each happen on another.
 
 mod askers;
+mod calls;
 mod executor;
 pub mod link;
+mod listening;
 mod meeting;
 mod network;
 mod store_traffic;
 mod stores;
 
+use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
@@ -18,12 +21,10 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
 
-use super::Restart;
-use super::Shared;
 use super::clock::now;
 use super::machines::generation::Part;
-use super::machines::greeting::Greeting;
-use super::machines::message::Plan;
+use super::machines::greeting::{Call, Reply, Welcome};
+use super::machines::message::{Note, Plan};
 use super::machines::settings::LeftOut;
 use super::machines::{Action, Event, Node, agent, coordinator};
 use super::mailbox::{Input, Mailbox, Place, Task};
@@ -31,11 +32,14 @@ use super::output::{Output, say};
 use super::ranks::Starter;
 use super::report::Report;
 use super::status::Snapshot;
+use super::{Hosting, Restart, Shared};
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, sys};
 use askers::Askers;
+use calls::Calls;
 use link::Outgoing;
+use listening::Unbound;
 use network::{COORDINATOR, LOOPBACK, Network, News};
 use store_traffic::StoreTraffic;
 use stores::Stores;
@@ -97,10 +101,32 @@ fn is_an_end(input: &Input) -> bool {
     matches!(input, Input::Event(Event::Agent(agent::Event::Interrupt { .. })) | Input::Abandon)
 }
 
+/// True if this launcher was told to be node 0, and now listens at the meeting point.
+fn listen_as_told(shared: &Shared, network: &mut Network) -> Result<bool> {
+    let config = &shared.config;
+    let Some(cluster) = config.cluster.clone().filter(|it| it.hosting == Hosting::Yes) else {
+        return Ok(false);
+    };
+    match listening::listen_at(&cluster.meeting_points[0], &cluster) {
+        // A launcher of its job may have moved in while it was away.
+        Err(error) if error.kind == Kind::AddressInUse && config.rules.is_elastic() => {
+            return Ok(false);
+        }
+        listener => network
+            .listen(listener.map_err(|it| it.context("listening for the other nodes"))?, config)?,
+    }
+    let explain = move |mailbox: &Mailbox| {
+        listening::explain_reach(&cluster.meeting_points[0], &cluster, mailbox)
+    };
+    shared.mailbox.spawn("pcoord-call", explain).map(|_| true)
+}
+
 struct Driver<'a> {
     shared: &'a Arc<Shared>,
     node: Node,
-    greeting: Greeting,
+    identity: String,
+    /// `None` in a job of one node.
+    calls: Option<Calls>,
     network: Network,
     store: StoreTraffic,
     /// Once there is a plan, if the job has generations.
@@ -118,11 +144,21 @@ impl<'a> Driver<'a> {
         task_queue: Arc<Mutex<Receiver<Task>>>,
         left_out: Option<LeftOut>,
     ) -> Result<Self> {
-        let (settings, network) = meeting::begin(&shared.config, &shared.mailbox, left_out)?;
+        let (config, may_found) = (&shared.config, left_out.is_none());
+        let (mut settings, mut network) =
+            (meeting::settings(config, left_out)?, Network::new(&shared.mailbox)?);
+        if may_found && listen_as_told(shared, &mut network)? {
+            settings.greeting.meeting_point = Some(0);
+        }
+        let calls = config.cluster.clone().map(|cluster| {
+            let unbound = network.bound.is_none().then(|| Unbound::new(cluster.clone(), may_found));
+            Calls::new(cluster, unbound)
+        });
         Ok(Self {
             shared,
-            greeting: settings.greeting.clone(),
-            node: Node::new(settings, network.is_node_zero(), now()),
+            identity: settings.greeting.identity.clone(),
+            calls,
+            node: Node::new(settings, now()),
             network,
             store: StoreTraffic::default(),
             askers: None,
@@ -180,17 +216,19 @@ impl<'a> Driver<'a> {
     fn take(&mut self, input: Input) -> Result<Option<Report>> {
         match input {
             Input::Event(event) => self.handle(event)?,
-            Input::Connected(stream, welcome, identity)
-                if identity == self.greeting.identity && !self.network.has_hung_up() =>
-            {
-                self.network.connect(COORDINATOR, stream);
-                self.handle(Event::Agent(agent::Event::Welcomed(welcome)))?;
+            Input::Called(identity, ..) | Input::Listening(identity, ..)
+                if identity != self.identity => {}
+            Input::Called(_, call, Ok((stream, welcome))) => {
+                self.take_link(call, stream, welcome)?
             }
-            Input::Connected(..) => {}
-            Input::Hosting(listener) => {
+            Input::Called(_, call, Err(failure)) => {
+                self.handle(Event::Agent(agent::Event::CallFailed(call, failure)))?
+            }
+            Input::Listening(_, listener, point) => {
                 self.network.listen(listener, &self.shared.config)?;
-                self.node.begin_hosting(now());
-                self.perform_actions()?;
+                if let Some(point) = point {
+                    self.handle(Event::Agent(agent::Event::AtMeetingPoint(point)))?;
+                }
             }
             Input::Server(inlet) => self.store.server = Some(inlet),
             Input::ForRelays(packets) => packets
@@ -206,6 +244,19 @@ impl<'a> Driver<'a> {
         Ok(None)
     }
 
+    fn take_link(&mut self, call: Call, stream: TcpStream, welcome: Welcome) -> Result<()> {
+        if !self.node.awaits(call) {
+            return Ok(());
+        }
+        let (is_elastic, is_new) = (welcome.is_elastic, !self.network.is_linked_to_coordinator());
+        self.network.connect(COORDINATOR, stream);
+        if let Some(own) = self.network.own_address().filter(|_| is_elastic && is_new) {
+            let note = Note::Listening { own, coordinator: self.network.ends().1 };
+            self.network.send(COORDINATOR, Outgoing::message(&note));
+        }
+        self.handle(Event::Agent(agent::Event::Welcomed(welcome)))
+    }
+
     fn handle(&mut self, event: Event) -> Result<()> {
         self.node.handle(event, now());
         self.perform_actions()
@@ -218,12 +269,21 @@ impl<'a> Driver<'a> {
                 Action::Agent(A::Send(note)) => {
                     self.network.send(COORDINATOR, Outgoing::message(&note))
                 }
-                Action::Agent(A::Redial(timeout)) => self.redial(timeout)?,
+                Action::Refer(call, referral) => {
+                    drop(self.network.reply(call, &Reply::Referral(referral)))
+                }
+                Action::Agent(A::Call { greeting, timeout }) => {
+                    let (linked, mailbox) = (self.network.ends().1, &self.shared.mailbox);
+                    self.calls
+                        .iter_mut()
+                        .try_for_each(|it| it.add((*greeting).clone(), linked, timeout, mailbox))?
+                }
+                Action::Agent(A::StopCalling) => self.calls.iter_mut().for_each(Calls::stop),
                 Action::Agent(A::LoseStore(why)) => {
                     self.store.lose_server(&Kind::PeerLost.error(why))
                 }
-                Action::Agent(A::Close { is_node_zero_there }) => {
-                    self.network.hang_up(is_node_zero_there)
+                Action::Agent(A::Close { is_coordinator_there }) => {
+                    self.network.hang_up(is_coordinator_there)
                 }
                 Action::Agent(A::Prepare(plan)) => self.start_executor(plan)?,
                 Action::Agent(A::Begin(part)) => self.begin(*part)?,
@@ -261,16 +321,6 @@ impl<'a> Driver<'a> {
         Ok(())
     }
 
-    fn redial(&self, timeout: Duration) -> Result<()> {
-        let (Network { ends: Some((_, address)), cancel: Some(cancel), .. }, Some(cluster)) =
-            (&self.network, &self.shared.config.cluster)
-        else {
-            return Ok(());
-        };
-        let (token, mailbox) = (cluster.token.clone(), &self.shared.mailbox);
-        meeting::redial(*address, token, &self.greeting, timeout, cancel.clone(), mailbox)
-    }
-
     fn start_executor(&mut self, plan: Plan) -> Result<()> {
         let shared = self.shared.clone();
         let token = meeting::ranks_token(&shared.config, &plan)?;
@@ -284,7 +334,7 @@ impl<'a> Driver<'a> {
         // The set-up looks up a name and reads /sys, so it is the executor's work too.
         let run = move |mailbox: &Mailbox| {
             let (master_addr, master) = match shared.config.cluster {
-                Some(_) => (plan.master_addr.clone(), LOOPBACK),
+                Some(_) => (None, LOOPBACK),
                 None => {
                     let (name, address) = meeting::lone_master(&shared);
                     (Some(name), address)
@@ -304,12 +354,15 @@ impl<'a> Driver<'a> {
     }
 
     fn begin(&mut self, part: Part) -> Result<()> {
-        let (mut store, node_zero) = self.network.ends();
-        store.set_port(match self.network.is_node_zero() {
-            true => part.ports.store,
-            false => self.store.start_relay(&part, store, &self.network)?,
+        let (mut store, coordinator) = self.network.ends();
+        store.set_port(match part.ports {
+            None => 0,
+            Some(_) if self.network.is_linked_to_coordinator() => {
+                self.store.start_relay(&part, store, &self.network)?
+            }
+            Some(ports) => ports.store,
         });
-        self.give(Task::Begin(Box::new(Place { part, store, node_zero })));
+        self.give(Task::Begin(Box::new(Place { part, store, coordinator })));
         Ok(())
     }
 

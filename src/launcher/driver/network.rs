@@ -1,10 +1,9 @@
-//! One node's sockets: on node 0 the listener and a link for each other node, and elsewhere the one
-//! link to node 0.
+//! One node's sockets: the listener, and either a link for each other node or the one link to the
+//! coordinator.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
@@ -15,14 +14,14 @@ use serde::de::DeserializeOwned;
 use super::link::{Link, Outgoing, Received, SERVICE};
 use crate::error::Doing;
 use crate::launcher::machines::coordinator::{self, ConnectionId};
-use crate::launcher::machines::greeting::Greeting;
-use crate::launcher::machines::message::{Incoming, Welcome};
+use crate::launcher::machines::greeting::{Greeting, Reply, Welcome};
+use crate::launcher::machines::message::Incoming;
 use crate::launcher::machines::{Event, agent};
 use crate::launcher::mailbox::{Mailbox, Task};
 use crate::launcher::{Config, hardware};
 use crate::net::{Acceptor, Arrival, Caller, Poller, Terms, handshake};
 use crate::text::malformed;
-use crate::{Deadline, Error, Kind, Result, bail, sys};
+use crate::{Deadline, Error, Kind, Result, bail};
 
 pub const LOOPBACK: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 /// An agent's one link.
@@ -60,10 +59,8 @@ pub struct Network {
     dirty: Vec<ConnectionId>,
     /// It starts as that of the agent in this process.
     last_id: ConnectionId,
-    /// This end and node 0's, of the connection that best shows how the nodes reach each other.
-    pub ends: Option<(SocketAddr, SocketAddr)>,
-    /// Ends the calls to node 0.
-    pub cancel: Option<Arc<sys::event::Event>>,
+    /// This end and the coordinator's, of the connection that best shows how the nodes reach each other.
+    ends: Option<(SocketAddr, SocketAddr)>,
     news: Vec<News>,
 }
 
@@ -82,18 +79,12 @@ impl Network {
             dirty: Vec::new(),
             last_id: 0,
             ends: None,
-            cancel: None,
             news: Vec::new(),
         })
     }
 
-    pub fn is_node_zero(&self) -> bool {
-        self.cancel.is_none()
-    }
-
-    /// The agent has ended its link, and takes no other.
-    pub fn has_hung_up(&self) -> bool {
-        self.cancel.as_ref().is_some_and(|cancel| cancel.wait(Deadline::EXPIRED))
+    pub fn is_linked_to_coordinator(&self) -> bool {
+        self.links.contains_key(&COORDINATOR)
     }
 
     pub fn listen(&mut self, listener: TcpListener, config: &Config) -> Result<()> {
@@ -108,14 +99,17 @@ impl Network {
         if config.torch_port == Some(port) {
             bail!(Invalid, "--torch-port {port} is the meeting port, where this launcher listens");
         }
-        self.cancel = None;
+        let failure = match config.rules.is_elastic() {
+            true => "this launcher cannot accept another connection",
+            false => "node 0 cannot accept another connection",
+        };
         let terms = Terms {
             service: &SERVICE,
             token: cluster.token.clone(),
             largest_message: handshake::LARGEST_BODY,
             most_pending: 256,
             handshake_time: Duration::from_secs(10),
-            failure: "node 0 cannot accept another connection".to_owned(),
+            failure: failure.to_owned().to_owned(),
         };
         let acceptor = self.acceptor.insert(Acceptor::new()?);
         acceptor.add(listener, terms, ())?;
@@ -130,10 +124,17 @@ impl Network {
         self.poller.add(askers, ASKERS, EpollFlags::EPOLLIN)
     }
 
-    /// This node's address and node 0's. Before any other node has come, those of the listener.
+    /// This node's address and the coordinator's. Before any other node has come, those of the listener.
     pub fn ends(&self) -> (SocketAddr, SocketAddr) {
         let own = self.bound.filter(|it| !it.ip().is_unspecified()).unwrap_or(LOOPBACK);
         self.ends.unwrap_or((own, own))
+    }
+
+    /// Where the other nodes can call this one.
+    pub fn own_address(&self) -> Option<SocketAddr> {
+        let (bound, (mut own, _)) = (self.bound?, self.ends());
+        own.set_port(bound.port());
+        Some(if bound.ip().is_unspecified() { own } else { bound })
     }
 
     /// Sends what has gathered, and sleeps until something is ready or it is `until`.
@@ -204,8 +205,7 @@ impl Network {
                 Ok(greeting) => {
                     self.last_id += 1;
                     self.callers.insert(self.last_id, caller);
-                    let event = coordinator::Event::Greeted(self.last_id, greeting);
-                    self.news.push(News::Event(Event::Coordinator(event)));
+                    self.news.push(News::Event(Event::Greeted(self.last_id, Box::new(greeting))));
                 }
                 Err(why) => caller.refuse(&why),
             }
@@ -213,12 +213,18 @@ impl Network {
     }
 
     pub fn welcome(&mut self, call: ConnectionId, link: ConnectionId, welcome: Welcome) {
-        let Some(caller) = self.callers.remove(&call) else { return };
-        let is_there = caller.welcome(&serde_json::to_vec(&welcome).unwrap_or_default()).is_ok();
+        let Some((caller, is_there)) = self.reply(call, &Reply::Welcome(welcome)) else { return };
         // A call that was given up must not replace a connection. A first one is found out by a read.
         if is_there || call == link {
             self.connect(link, caller.socket.into());
         }
+    }
+
+    /// Returns the caller, and whether it is still there.
+    pub fn reply(&mut self, call: ConnectionId, reply: &Reply) -> Option<(Box<Caller>, bool)> {
+        let caller = self.callers.remove(&call)?;
+        let is_there = caller.welcome(&serde_json::to_vec(reply).unwrap_or_default()).is_ok();
+        Some((caller, is_there))
     }
 
     pub fn refuse(&mut self, id: ConnectionId, why: &Error) {
@@ -229,7 +235,7 @@ impl Network {
     pub fn connect(&mut self, id: ConnectionId, stream: TcpStream) {
         // The old one may hold the peer's last words.
         while self.receive(id) {}
-        self.note_ends(&stream);
+        self.note_ends(id, &stream);
         let stream = self.poller.add(&stream, id, EpollFlags::EPOLLIN).map(|()| stream);
         let why = stream.as_ref().err().map(ToString::to_string);
         let old = self.links.entry(id).or_default().switch_to(stream.ok());
@@ -241,12 +247,14 @@ impl Network {
         }));
     }
 
-    fn note_ends(&mut self, stream: &TcpStream) {
+    fn note_ends(&mut self, id: ConnectionId, stream: &TcpStream) {
         let (Ok(mut own), Ok(mut peer)) = (stream.local_addr(), stream.peer_addr()) else { return };
         [&mut own, &mut peer].into_iter().for_each(|it| it.set_ip(it.ip().to_canonical()));
-        let ends = (own, if self.is_node_zero() { own } else { peer });
-        self.ends =
-            self.ends.into_iter().chain([ends]).min_by_key(|it| (it.1.ip().is_loopback(), it.1));
+        let all = self.ends.into_iter().chain([(own, own)]);
+        self.ends = match id {
+            COORDINATOR => Some((own, peer)),
+            _ => all.min_by_key(|it| (it.1.ip().is_loopback(), it.1)),
+        };
     }
 
     pub fn send(&mut self, id: ConnectionId, frame: Outgoing) {
@@ -275,10 +283,10 @@ impl Network {
         Some(link)
     }
 
-    /// Ends an agent's link, and its calls.
-    pub fn hang_up(&mut self, is_node_zero_there: bool) {
-        self.parting = self.close(COORDINATOR).filter(|_| is_node_zero_there);
-        self.cancel.iter().for_each(|cancel| cancel.set());
+    /// Ends an agent's link. This node may be the next coordinator.
+    pub fn hang_up(&mut self, is_coordinator_there: bool) {
+        self.parting = self.close(COORDINATOR).filter(|_| is_coordinator_there);
+        self.ends = self.ends.map(|(own, _)| (own, own));
     }
 }
 

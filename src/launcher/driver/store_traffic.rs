@@ -1,4 +1,4 @@
-//! The store's share of the links. Node 0 hands packets to its server, and the others to their relay.
+//! The store's share of the links. The coordinator hands packets to its server, and the others to their relay.
 
 use std::net::SocketAddr;
 

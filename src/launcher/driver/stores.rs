@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
+use std::time::Duration;
 
 use super::network::LOOPBACK;
 use crate::error::Doing;
@@ -37,7 +38,7 @@ pub struct Stores {
     meeting_point: Option<SocketAddr>,
     /// Where PyTorch's store listens itself.
     torch_address: SocketAddr,
-    /// The job's and PyTorch's. Only node 0 ever starts them.
+    /// The job's and PyTorch's. Only a coordinator starts them.
     server: Option<Server>,
     /// The generation before's. It has been told to stop, and a rejoin does not wait for that.
     old_server: Option<Server>,
@@ -72,11 +73,12 @@ impl Stores {
         attempt: u32,
         world_size: u32,
         is_rejoin: bool,
+        heartbeat_timeout: Option<Duration>,
     ) -> Result<Ports> {
         self.inlet().iter().for_each(ServerInlet::stop);
         self.old_server = self.server.take().filter(|_| is_rejoin);
         self.replaced.clear();
-        let Starter { shared, token, .. } = &*self.starter;
+        let Starter { shared, token, plan, .. } = &*self.starter;
         let config = &shared.config;
         if config.owns_process {
             // Each rank may call PyTorch's store.
@@ -88,12 +90,12 @@ impl Stores {
             token: Some(token.clone()),
             supervised: true,
             generation,
-            restart_ranks: config.rules.restart == Restart::Failed,
+            restart_ranks: plan.restart == Restart::Failed,
             observer: Some(Arc::new(observer(shared.tasks.clone()))),
             to_relays: Some(Arc::new(move |packets| mailbox.post(Input::ForRelays(packets)))),
             ..common()
         };
-        if let Some(timeout) = config.rules.heartbeat_timeout {
+        if let Some(timeout) = heartbeat_timeout {
             options.limits.heartbeat_timeout = timeout;
         }
         let mut any_port = self.meeting_point.unwrap_or(LOOPBACK);
@@ -101,7 +103,7 @@ impl Stores {
         let native = Server::start(&any_port.to_string(), options)?;
         shared.mailbox.post(Input::Server(native.inlet()?));
         self.ports.store = self.server.insert(native).local_addr().port();
-        if is_rejoin {
+        if is_rejoin && self.ports.master != 0 {
             return Ok(self.ports);
         }
         // The old one goes first, since it may have a fixed port.
@@ -162,13 +164,23 @@ impl Stores {
 
     pub fn execute(&mut self, command: StoreCommand) {
         let answer = match command {
-            StoreCommand::Start { generation, attempt, world_size, is_rejoin } => {
-                StoreEvent::Started(self.start(generation, attempt, world_size, is_rejoin).map_err(
+            StoreCommand::Start {
+                generation,
+                attempt,
+                world_size,
+                is_rejoin,
+                heartbeat_timeout,
+            } => StoreEvent::Started(
+                self.start(generation, attempt, world_size, is_rejoin, heartbeat_timeout).map_err(
                     |error| {
                         let _ = self.starter.shared.started.set(Err(error.clone()));
                         error.to_string()
                     },
-                ))
+                ),
+            ),
+            StoreCommand::Stop => {
+                (self.server, self.old_server, self.torch_server, self.ports) = Default::default();
+                StoreEvent::Stopped
             }
             StoreCommand::Replace { rank } => {
                 // The store announces a loss that we settled too, perhaps after the replacement began.

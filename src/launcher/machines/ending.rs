@@ -34,6 +34,9 @@ pub struct Ending {
     pub killed_from_outside: bool,
     /// It has not ended at all, but we have stopped waiting.
     pub unkillable: bool,
+    /// Its launcher killed it, for want of a majority of the voters.
+    #[serde(default)]
+    pub was_fenced: bool,
 }
 
 impl Ending {

@@ -8,7 +8,7 @@ use crate::job::detect::Placement;
 use crate::job::generation::Lineage;
 use crate::launcher::layout::Layout;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
     pub lineage: Lineage,
     /// How often all ranks have been started before, and how much of the budget is spent.
@@ -21,7 +21,7 @@ pub struct Generation {
 /// Where a generation's stores listen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ports {
-    /// On node 0. The other nodes' ranks get their relay's.
+    /// On the coordinator's node. The other nodes' ranks get their relay's.
     #[serde(skip)]
     pub store: u16,
     pub master: u16,
@@ -34,7 +34,10 @@ pub struct Part {
     pub lineage: Lineage,
     pub attempt: u32,
     pub restarts: u32,
-    pub ports: Ports,
+    /// `None` if the stores were lost with their coordinator.
+    pub ports: Option<Ports>,
+    /// Otherwise each node's `MASTER_ADDR` is the address by which it reached the coordinator.
+    pub master_addr: Option<String>,
     pub world_size: u32,
     /// Among the nodes that have ranks, in the order of their lowest.
     pub node_rank: u32,
@@ -47,10 +50,16 @@ pub struct Part {
 
 impl Generation {
     /// For each node that has ranks in it, and for any other node.
-    pub fn parts(&self, layout: &Layout, ports: Ports) -> (BTreeMap<u32, Part>, Part) {
+    pub fn parts(
+        &self,
+        layout: &Layout,
+        ports: Option<Ports>,
+        master_addr: Option<String>,
+    ) -> (BTreeMap<u32, Part>, Part) {
         let Self { ref lineage, attempt, restarts, ref slots } = *self;
         let (lineage, world_size) = (lineage.clone(), slots.len() as u32);
-        let mut outside = Part { lineage, attempt, restarts, ports, world_size, ..Part::default() };
+        let mut outside =
+            Part { lineage, attempt, restarts, ports, master_addr, world_size, ..Part::default() };
         let (mut parts, mut in_role) = (BTreeMap::new(), HashMap::<&str, u32>::new());
         for (rank, &slot) in (0..).zip(slots) {
             let (node, node_rank) = (layout.node_of(slot), parts.len() as u32);

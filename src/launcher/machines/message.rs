@@ -1,25 +1,22 @@
 //! What agents and the coordinator say to each other. `docs/protocol.md` describes the exchange.
 
+use core::net::SocketAddr;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Moment;
+use super::consensus;
 use super::ending::Ending;
 use super::generation::Part;
 use super::settings::Restart;
-use super::timers::Pace;
+use super::voters::Voters;
 use crate::job::agent::{Answer, Request};
 use crate::launcher::layout::Layout;
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Welcome {
-    /// The agent in the coordinator's own process has none.
-    pub pace: Option<Pace>,
-}
 
 /// From the coordinator to an agent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,6 +37,11 @@ pub enum Order {
     /// The coordinator has taken this node for lost, for this reason.
     Excluded(String),
     Finish(Box<Report>),
+    /// For every node, at each change.
+    Voters(Voters),
+    Consensus(Box<consensus::Message>),
+    /// The launcher at the other end has become the coordinator.
+    Elected,
 }
 
 /// A node's part in the job. It holds for all generations.
@@ -56,8 +58,6 @@ pub struct Plan {
     pub run_id: String,
     /// The ranks' token is made from this, and from the launchers' token if they have one.
     pub seed: String,
-    /// Otherwise each node's `MASTER_ADDR` is the address by which it reached node 0.
-    pub master_addr: Option<String>,
 }
 
 impl Plan {
@@ -125,6 +125,22 @@ pub enum Note {
     StatusWanted,
     /// The last note of an agent to which the coordinator has been silent for too long.
     GivingUp,
+    /// Where this launcher listens, and where it has reached the coordinator. It is the first on a link.
+    Listening {
+        own: SocketAddr,
+        coordinator: SocketAddr,
+    },
+    Consensus(Box<consensus::Message>),
+    /// To a new coordinator. It follows a repeat of the notes about each slot's latest process.
+    Returned(NodeState),
+}
+
+/// Which of the last coordinator's orders have reached a node.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct NodeState {
+    pub generation: Option<u64>,
+    /// By slot, the attempt and the restarts of its latest process.
+    pub starts: BTreeMap<u32, (u32, u32)>,
 }
 
 /// Each rank that was ordered to start is `Ended` exactly once, even if it never ran.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::greeting::Greeting;
+use super::voters::Voters;
 use crate::launcher::report::Report;
 use crate::store::Limits;
 
@@ -19,12 +20,20 @@ pub struct Settings {
     pub left_out: Option<LeftOut>,
     /// `None` for a job of one node.
     pub node_timeout: Option<Duration>,
-    /// For messages.
-    pub meeting_point: String,
-    /// These three go into the plan, if this is node 0.
+    /// As the user wrote them.
+    pub meeting_points: Vec<String>,
+    /// These two become the job's, if this node founds it.
     pub run_id: String,
     pub seed: String,
+    /// What `MASTER_ADDR` says while this node has the coordinator.
     pub master_addr: Option<String>,
+}
+
+impl Settings {
+    /// By the rules of a launcher that has the coordinator.
+    pub fn may_lose_coordinator(&self) -> bool {
+        self.rules.is_elastic() && self.node_timeout.is_some()
+    }
 }
 
 /// For a node that has lost its job, and calls again.
@@ -34,6 +43,7 @@ pub struct LeftOut {
     pub report: Report,
     pub run_id: String,
     pub time_to_return: Duration,
+    pub voters: Option<Voters>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,7 +58,7 @@ pub enum Restart {
 }
 
 /// When ranks are stopped and restarted. Node 0's hold for the whole job, but for the grace.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rules {
     pub restart: Restart,
     pub max_restarts: u32,

@@ -19,7 +19,7 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// Node 0 sends a thousand heartbeats a second at most, but each node five in a timeout.
+    /// The coordinator sends a thousand heartbeats a second at most, but each node five in a timeout.
     pub fn new(timeout: Duration, nodes: u32) -> Self {
         let heartbeat =
             (Duration::from_millis(1) * nodes).clamp(interval_for(timeout), timeout / 5);
@@ -40,7 +40,7 @@ pub fn handshake_time(node_timeout: Duration) -> Duration {
 
 /// A timeout that counts only the time during which this process ran. It is looked at every
 /// interval, so a longer gap means that we were suspended, and is charged as one interval.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Countdown {
     pub length: Duration,
     pub interval: Duration,
@@ -73,7 +73,7 @@ impl Countdown {
 }
 
 /// The wait for the other nodes, before ranks can start.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JoinWait {
     pub limit: Countdown,
     pub reminder: Reminder,
@@ -93,7 +93,7 @@ impl JoinWait {
 }
 
 /// When to say what we are waiting for: at growing intervals.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reminder {
     began: Moment,
     next: Moment,

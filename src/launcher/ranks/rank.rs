@@ -239,6 +239,7 @@ impl Rank {
         let error_file = self.error_file.as_ref().filter(|_| message.is_empty() && !exit.success());
         let message = error_file.and_then(ErrorFile::message).unwrap_or(message);
         Ending {
+            was_fenced: false,
             slot,
             pid: exit.pid,
             code: exit.code(),

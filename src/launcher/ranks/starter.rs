@@ -48,7 +48,7 @@ pub struct Starter {
     pub plan: Plan,
     /// Where the ranks ask their questions, if they can.
     socket: Option<String>,
-    /// What `MASTER_ADDR` says, if the user has chosen.
+    /// What `MASTER_ADDR` says in a job of one node.
     master_addr: Option<String>,
     pub token: Token,
     defaults: Vec<(&'static str, String)>,
@@ -200,6 +200,7 @@ impl Starter {
                 (part.placement(before + local_rank, local_rank, restarts), (before, world_size))
             }
         };
+        let ports = part.ports.unwrap_or_default();
         let numbers: [(&[&str], u32); 13] = [
             (&[names::RANK, "RANK"], own.rank),
             (&[names::WORLD_SIZE, "WORLD_SIZE"], own.world_size),
@@ -213,7 +214,7 @@ impl Starter {
             (&[names::RESTARTS], restarts),
             (&["TORCHELASTIC_RESTART_COUNT"], part.restarts),
             (&["TORCHELASTIC_MAX_RESTARTS"], *max_restarts),
-            (&["MASTER_PORT"], part.ports.master.into()),
+            (&["MASTER_PORT"], ports.master.into()),
         ];
         command.env(names::GENERATION, part.lineage.generation.to_string());
         match &self.socket {
@@ -233,8 +234,8 @@ impl Starter {
             command.env("LOCAL_RANK", "0").env("CUDA_VISIBLE_DEVICES", device);
         }
         let store = place.store.to_string();
-        let master_addr =
-            self.master_addr.clone().unwrap_or_else(|| Address::from(place.node_zero).host());
+        let master_addr = self.master_addr.clone().or(part.master_addr.clone());
+        let master_addr = master_addr.unwrap_or_else(|| Address::from(place.coordinator).host());
         // Any other inherited value is an outer job's, but a Redis server is the user's choice.
         if !config
             .variables
@@ -250,7 +251,7 @@ impl Starter {
             .env("TORCHELASTIC_RUN_ID", run_id)
             .env(
                 "TORCHELASTIC_USE_AGENT_STORE",
-                if part.ports.has_torch_store { "True" } else { "False" },
+                if ports.has_torch_store { "True" } else { "False" },
             )
             // An outer launcher's channels are not the ranks'.
             .env_remove("PMI_FD")

@@ -3,6 +3,7 @@
 //! `SEEDS=N` runs that many, and `SEED=N` replays one and prints its every step.
 
 mod elastic;
+mod faults;
 mod invariants;
 mod network;
 mod ranks;

@@ -1,14 +1,16 @@
 //! Connections as TCP gives them: in order, late, and held up by a partition for up to twice its
 //! length. And the links over them, as the driver keeps them.
 
+use core::net::{Ipv4Addr, SocketAddr};
 use std::convert::Infallible;
 use std::time::Duration;
 
 use super::elastic::{FromRank, Wake};
 use super::scenario::{SECOND, up_to};
 use super::world::{Step, World};
-use crate::launcher::machines::greeting::Greeting;
-use crate::launcher::machines::message::{Incoming, Note, Order, Welcome};
+use crate::launcher::machines::agent::Failure;
+use crate::launcher::machines::greeting::{Call, Greeting, Purpose, Referral, Target, Welcome};
+use crate::launcher::machines::message::{Incoming, Note, Order};
 use crate::launcher::machines::sequence::Sequence;
 use crate::launcher::machines::timers::{handshake_time, interval_for};
 use crate::launcher::machines::{Event, agent, coordinator};
@@ -48,9 +50,11 @@ impl Payload {
 
 #[derive(Debug)]
 pub enum Packet {
-    Greeting(Greeting),
+    Greeting(Box<Greeting>),
     Welcome(Welcome),
+    Referral(Referral),
     Refusal(Error),
+    NothingListens,
     Frame { number: u64, received: u64, payload: Payload },
     End { was_closed: bool },
 }
@@ -65,13 +69,14 @@ pub struct Direction {
     is_cut: bool,
 }
 
-/// Between node 0 and `node`. Its index is its id.
+/// From `node`, which has called, to `callee`. Its index is its id.
 #[derive(Default)]
 pub struct Connection {
     pub node: usize,
-    /// The link that node 0 has taken it for.
+    callee: usize,
+    /// The link that the callee has taken it for.
     link: usize,
-    /// To node 0, and from it.
+    /// To the callee, and from it.
     directions: [Direction; 2],
 }
 
@@ -80,6 +85,24 @@ pub struct Connection {
 pub struct LinkEnd {
     connection: Option<usize>,
     sequence: Sequence<Payload>,
+}
+
+/// A call that is being repeated, with the connection of its present try.
+pub struct Calling {
+    greeting: Greeting,
+    connection: Option<usize>,
+    tries: u32,
+}
+
+/// Nothing gets from the one set of hosts to the other. Each is a mask.
+pub struct Barrier {
+    pub from: u8,
+    pub to: u8,
+    pub until: Duration,
+}
+
+fn address_of(node: usize) -> SocketAddr {
+    (Ipv4Addr::BROADCAST, node as u16).into()
 }
 
 pub const UP: usize = 0;
@@ -95,60 +118,93 @@ pub struct InFlight {
 }
 
 impl World {
-    /// An agent's end sends up, and is known by its node. Node 0's send down.
+    /// An agent's end sends up, and is known by its node. A coordinator's send down.
     fn end_of(&mut self, link: usize, direction: usize) -> Option<&mut LinkEnd> {
         self.links.get_mut(&(direction, link))
     }
 
     /// Each with its direction.
     pub fn links_of(&self, node: usize) -> Vec<(usize, usize)> {
-        let keys = if node == 0 { (DOWN, 0)..=(DOWN, usize::MAX) } else { (UP, node)..=(UP, node) };
-        self.links.range(keys).map(|(key, _)| *key).collect()
+        let own = self.links.range((UP, node)..=(UP, node));
+        let others = self.hosts[node].has_welcomed.then(|| self.links.range((DOWN, 0)..));
+        let others = others
+            .into_iter()
+            .flatten()
+            .filter(|((_, id), _)| self.connections[*id].callee == node);
+        own.chain(others).map(|(key, _)| *key).collect()
     }
 
-    fn blocked_until(&self, node: usize, direction: usize) -> Duration {
-        self.hosts[0].blocked_until[direction].max(self.hosts[node].blocked_until[direction])
+    fn blocked_until(&self, from: usize, to: usize) -> Duration {
+        let between = self.barriers.iter().filter(|it| (it.from >> from) & (it.to >> to) & 1 == 1);
+        let at_the_ends =
+            self.hosts[from].blocked_until[UP].max(self.hosts[to].blocked_until[DOWN]);
+        between.map(|it| it.until).fold(at_the_ends, Duration::max)
     }
 
-    pub fn is_cut_off(&self, node: usize) -> bool {
-        node > 0
-            && [UP, DOWN].iter().any(|direction| self.blocked_until(node, *direction) > self.now)
+    pub fn is_cut_off(&self, node: usize, other: usize) -> bool {
+        node != other
+            && self.blocked_until(node, other).max(self.blocked_until(other, node)) > self.now
     }
 
-    pub fn call(&mut self, node: usize) {
-        let timeout = self.scenario.node_timeout;
-        if self.hosts[node].has_hung_up {
+    pub fn add_call(&mut self, node: usize, greeting: Greeting) {
+        self.after(Duration::ZERO, node, Step::Call(greeting.call));
+        self.hosts[node].calls.push(Calling { greeting, connection: None, tries: 0 });
+    }
+
+    pub fn stop_calls(&mut self, node: usize) {
+        let open =
+            std::mem::take(&mut self.hosts[node].calls).into_iter().filter_map(|it| it.connection);
+        open.for_each(|connection| self.close(connection, UP, false));
+    }
+
+    pub fn call(&mut self, node: usize, call: Call) {
+        let (timeout, id) = (self.scenario.node_timeout, self.connections.len());
+        let Some(index) = self.hosts[node].calls.iter().position(|it| it.greeting.call == call)
+        else {
             return;
+        };
+        let callee = match call.target {
+            Target::Link => self.hosts[node].linked_to,
+            Target::MeetingPoint(point) => point,
+            Target::Voter(address) => address.port().into(),
+        };
+        if self.is_cut_off(node, callee) || self.hosts[callee].is_powered_off {
+            return self.after(interval_for(timeout), node, Step::Call(call));
         }
-        if self.is_cut_off(node) {
-            return self.after(interval_for(timeout), node, Step::Call);
-        }
-        let id = self.connections.len();
-        self.connections.push(Connection { node, ..Connection::default() });
-        self.hosts[node].call = Some(id);
-        let is_returning = self.hosts[node].was_welcomed;
-        self.transmit(id, UP, Packet::Greeting(Greeting { is_returning, ..self.greeting(node) }));
+        self.connections.push(Connection { node, callee, ..Connection::default() });
+        let calling = &mut self.hosts[node].calls[index];
+        let greeting = Box::new(calling.greeting.clone());
+        calling.connection = Some(id);
+        self.transmit(id, UP, Packet::Greeting(greeting));
         self.after(handshake_time(timeout), node, Step::GiveUpCall(id));
     }
 
-    pub fn give_up_call(&mut self, node: usize, call: usize) {
-        if self.hosts[node].call.take_if(|it| *it == call).is_some() {
-            self.close(call, UP, false);
-            let pause = up_to(&mut self.rng, SECOND / 5);
-            self.after(pause, node, Step::Call);
-        }
+    /// Returns the call, if that connection is its present try.
+    pub fn give_up_call(&mut self, node: usize, connection: usize) -> Option<Call> {
+        let calling =
+            self.hosts[node].calls.iter_mut().find(|it| it.connection == Some(connection))?;
+        (calling.connection, calling.tries) = (None, calling.tries + 1);
+        let pause = match calling.greeting.purpose {
+            Purpose::Invite => SECOND / 2,
+            _ => (SECOND / 200 * (1 << calling.tries.min(6))).min(SECOND / 5),
+        };
+        let (call, pause) = (calling.greeting.call, pause / 2 + up_to(&mut self.rng, pause / 2));
+        self.close(connection, UP, false);
+        self.after(pause, node, Step::Call(call));
+        Some(call)
     }
 
     pub fn transmit(&mut self, connection: usize, direction: usize, packet: Packet) {
-        let node = self.connections[connection].node;
-        let blocked_for = [direction, 1 - direction].map(|it| self.blocked_until(node, it));
+        let Connection { node, callee, .. } = self.connections[connection];
+        let (from, to) = if direction == UP { (node, callee) } else { (callee, node) };
+        let blocked_for = [(from, to), (to, from)].map(|(from, to)| self.blocked_until(from, to));
         let blocked_for = blocked_for.map(|until| until.saturating_sub(self.now));
         let back_off = up_to(&mut self.rng, blocked_for[0].min(blocked_for[1]));
         let time = blocked_for[0] + back_off + up_to(&mut self.rng, self.scenario.longest_delay);
         let way = &mut self.connections[connection].directions[direction];
         if !way.is_closed {
             way.last_arrival = way.last_arrival.max(self.now + time);
-            let (time, to) = (way.last_arrival - self.now, if direction == UP { 0 } else { node });
+            let time = way.last_arrival - self.now;
             let was_held = !blocked_for[0].is_zero() && !matches!(packet, Packet::End { .. });
             self.after(
                 time,
@@ -156,6 +212,18 @@ impl World {
                 Step::Arrives(InFlight { connection, direction, was_held, packet }),
             );
         }
+    }
+
+    /// A process that dies may not have sent all that it had to.
+    pub fn lose_unsent(&mut self, link: usize, direction: usize) {
+        if let Some(id) = self.end_of(link, direction).and_then(|end| end.connection) {
+            self.connections[id].directions[direction].is_cut |= self.rng.bool();
+        }
+    }
+
+    /// The host has lost its power, and says nothing.
+    pub fn forget_link(&mut self, link: usize, direction: usize) {
+        self.links.remove(&(direction, link));
     }
 
     fn close(&mut self, connection: usize, direction: usize, was_closed: bool) {
@@ -193,17 +261,14 @@ impl World {
         end.and_then(|end| end.connection).inspect(|id| self.close(*id, direction, true));
     }
 
-    pub fn hang_up(&mut self, node: usize, says_goodbye: bool) {
-        self.hosts[node].has_hung_up = true;
-        self.hosts[node].call.inspect(|call| self.give_up_call(node, *call));
-        self.end_link(node, UP, says_goodbye);
-    }
-
     pub fn welcome(&mut self, call: usize, link: usize, welcome: Welcome) {
         if call == link || !self.connections[call].directions[UP].is_closed {
             self.connections[call].link = link;
+            self.hosts[self.connections[call].callee].has_welcomed = true;
             self.transmit(call, DOWN, Packet::Welcome(welcome));
             self.connect(link, DOWN, call);
+            let connected = coordinator::Event::Arrived(link as u64, Incoming::Connected);
+            self.after(Duration::ZERO, self.connections[call].callee, Step::Coordinator(connected));
         }
     }
 
@@ -216,7 +281,6 @@ impl World {
         for (number, payload) in repeats {
             self.transmit(id, direction, Packet::Frame { number, received, payload });
         }
-        self.deliver(link, Payload::of(1 - direction, Incoming::Connected));
     }
 
     pub fn is_dropped(&mut self, it: &InFlight) -> bool {
@@ -231,26 +295,28 @@ impl World {
         InFlight { connection, direction, packet, .. }: InFlight,
     ) {
         let link = if direction == UP { self.connections[connection].link } else { node };
-        let is_call = direction == DOWN && self.hosts[node].call == Some(connection);
+        let is_open = |it: &Calling| direction == DOWN && it.connection == Some(connection);
+        let call = self.hosts[node].calls.iter().position(is_open);
         let end = self.end_of(link, 1 - direction).filter(|end| end.connection == Some(connection));
         match (packet, end) {
             (Packet::Greeting(greeting), _) => {
-                let event = coordinator::Event::Greeted(connection as u64, greeting);
-                self.drive(0, Some(Event::Coordinator(event)))
+                self.drive(node, Some(Event::Greeted(connection as u64, greeting)))
             }
-            (Packet::Welcome(welcome), _) if is_call => {
-                (self.hosts[node].call, self.hosts[node].was_welcomed) = (None, true);
-                self.connect(node, UP, connection);
-                self.tell_agent(node, agent::Event::Welcomed(welcome))
+            (Packet::Welcome(welcome), _) if call.is_some() => {
+                let calling = self.hosts[node].calls.remove(call.unwrap());
+                self.take_link(node, connection, calling.greeting.call, welcome)
             }
-            (packet, _) if is_call => {
-                self.give_up_call(node, connection);
-                let is_final =
-                    matches!(packet, Packet::Refusal(it) if it.kind != Kind::Unreachable);
-                self.tell_agent(
-                    node,
-                    agent::Event::CallFailed { why: "refused".to_owned(), is_final },
-                )
+            (packet, _) if call.is_some() => {
+                let (call, why) = (self.give_up_call(node, connection).unwrap(), "no".to_owned());
+                let failure = match packet {
+                    Packet::Refusal(it) if it.kind != Kind::Unreachable => {
+                        Failure::Refused(it.to_string())
+                    }
+                    Packet::Referral(referral) => Failure::Referred(referral),
+                    Packet::NothingListens => Failure::NothingListens(why),
+                    _ => Failure::Unanswered(why),
+                };
+                self.tell_agent(node, agent::Event::CallFailed(call, failure))
             }
             (Packet::Frame { number, received, payload }, Some(end)) => {
                 let is_new = end.sequence.accept(number, received).expect("no message is lost");
@@ -269,16 +335,33 @@ impl World {
         }
     }
 
+    fn take_link(&mut self, node: usize, connection: usize, call: Call, welcome: Welcome) {
+        self.hosts[node].is_listening |= welcome.is_elastic;
+        if !self.hosts[node].node.as_ref().is_some_and(|it| it.awaits(call)) {
+            return self.close(connection, UP, true);
+        }
+        let (callee, is_new) =
+            (self.connections[connection].callee, !self.links.contains_key(&(UP, node)));
+        (self.hosts[node].linked_to, self.hosts[node].was_welcomed) = (callee, true);
+        self.connect(node, UP, connection);
+        if is_new && welcome.is_elastic {
+            let note = Note::Listening { own: address_of(node), coordinator: address_of(callee) };
+            self.send(node, UP, Payload::Note(Incoming::Message(note, self.clock(node))));
+        }
+        self.tell_agent(node, agent::Event::Welcomed(welcome));
+        self.deliver(node, Payload::of(DOWN, Incoming::Connected));
+    }
+
     fn deliver(&mut self, link: usize, payload: Payload) {
         match payload {
             Payload::Order(order) => self.tell_agent(link, agent::Event::Arrived(order)),
             Payload::FromRank(pid, generation, it) => {
-                self.store_hears(Some(link), pid, generation, it)
+                self.store_hears(self.connections[link].callee, Some(link), pid, generation, it)
             }
             Payload::ToRank(pid, wake) => self.wake_trainer(link, pid, wake),
             Payload::Note(note) => {
                 let event = coordinator::Event::Arrived(link as u64, note);
-                self.drive(0, Some(Event::Coordinator(event)))
+                self.drive(self.connections[link].callee, Some(Event::Coordinator(event)))
             }
         }
     }

@@ -72,6 +72,9 @@ impl World {
     }
 
     pub fn execute(&mut self, node: usize, command: RankCommand) {
+        if matches!(command, RankCommand::Order(RankOrder::StartAll | RankOrder::Restart { .. })) {
+            self.hosts[node].slots = self.hosts[node].planned_slots.clone();
+        }
         let (own, executor) = (self.hosts[node].slots.clone(), &mut self.hosts[node].ranks);
         let order = match command {
             RankCommand::Order(order) => order,

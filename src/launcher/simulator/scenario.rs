@@ -27,11 +27,19 @@ pub enum Fault {
     SlowExec(Option<Duration>),
     /// All of the node's processes stand still, while its kernel goes on.
     Pause(Duration),
-    /// Nothing gets through, in one direction or both, until the time is over.
+    /// Nothing gets out (`up`) or in (`down`) until the time is over.
     Partition {
         length: Duration,
         up: bool,
         down: bool,
+    },
+    /// The same between the node with its `side`, and the `others`. Those are masks of hosts.
+    Split {
+        length: Duration,
+        up: bool,
+        down: bool,
+        side: u8,
+        others: u8,
     },
     /// Both ends see the connection reset, or closed as if the other had died.
     Cut {
@@ -60,15 +68,16 @@ pub enum Fault {
 impl Fault {
     pub fn length(self) -> Duration {
         match self {
-            Self::SlowExec(Some(length)) | Self::Pause(length) | Self::Partition { length, .. } => {
-                length
-            }
+            Self::SlowExec(Some(length))
+            | Self::Pause(length)
+            | Self::Partition { length, .. }
+            | Self::Split { length, .. } => length,
             _ => Duration::ZERO,
         }
     }
 
     pub fn breaks_a_link(self) -> bool {
-        matches!(self, Self::Partition { .. } | Self::Cut { .. })
+        matches!(self, Self::Partition { .. } | Self::Split { .. } | Self::Cut { .. })
     }
 
     pub fn silences(self) -> bool {
@@ -94,9 +103,22 @@ pub enum When {
     At(Duration),
     /// Just as the coordinator sends the report.
     AtTheEnd,
-    /// Just as a rank makes the call to rejoin that has this number.
-    AtRejoin(u32),
+    /// Just behind the occasion of that kind which has this number.
+    On(Occasion, u32),
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Occasion {
+    Vote,
+    Rejoin,
+    /// A coordinator asks the voters to accept a record: any, or one with other voters.
+    Proposal,
+    ChangeOfVoters,
+    Election,
+}
+
+/// In place of a node: the one that has the coordinator when the fault comes.
+pub const COORDINATOR: usize = usize::MAX;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Planned {
@@ -126,6 +148,8 @@ pub struct Scenario {
     pub handles_sigterm: bool,
     /// The nodes that boot while the job runs.
     pub late: Vec<usize>,
+    /// They are at the first hosts.
+    pub meeting_points: usize,
 }
 
 pub fn up_to(rng: &mut Rng, most: Duration) -> Duration {
@@ -158,6 +182,7 @@ impl Scenario {
             has_trainers: false,
             handles_sigterm: false,
             late: Vec::new(),
+            meeting_points: 1,
         }
     }
 

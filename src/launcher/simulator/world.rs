@@ -7,14 +7,13 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::elastic::{Store, Trainers, Wake};
-use super::network::{Connection, DOWN, InFlight, LinkEnd, Packet, Payload, UP};
+use super::network::{Barrier, Calling, Connection, DOWN, InFlight, LinkEnd, Packet, Payload, UP};
 use super::ranks::{Executor, Process};
-use super::scenario::{Fault, Hit, JOIN_TIMEOUT, Planned, SECOND, Scenario, When, up_to};
-use crate::Kind;
+use super::scenario::{Fault, Hit, JOIN_TIMEOUT, Occasion, Planned, SECOND, Scenario, When, up_to};
 use crate::launcher::Rules;
 use crate::launcher::layout::Layout;
 use crate::launcher::machines::ending::Ending;
-use crate::launcher::machines::greeting::Greeting;
+use crate::launcher::machines::greeting::{Call, Greeting};
 use crate::launcher::machines::message::{Incoming, Order};
 use crate::launcher::machines::settings::{LeftOut, Settings};
 use crate::launcher::machines::{Action, Event, Moment, Node, agent, coordinator};
@@ -26,7 +25,7 @@ const END_OF_TIME: Duration = Duration::from_secs(3600);
 #[derive(Debug)]
 pub enum Step {
     Boot,
-    Call,
+    Call(Call),
     GiveUpCall(usize),
     Timer,
     Resume,
@@ -45,25 +44,33 @@ pub enum Step {
 
 #[derive(Default)]
 pub struct Host {
-    node: Option<Node>,
+    pub node: Option<Node>,
     /// Counts its launchers. What was due for an earlier one does not happen.
     life: u32,
     /// How long after its launcher's end another starts.
-    away: Option<Duration>,
+    pub away: Option<Duration>,
     left_out: Option<LeftOut>,
     pub slots: Range<u32>,
     clock_offset: Duration,
     timer: Option<Duration>,
-    /// To node 0, and not answered yet.
-    pub call: Option<usize>,
+    /// Those of its plan. A later coordinator may give them away again, until a rank is started.
+    pub planned_slots: Range<u32>,
+    pub calls: Vec<Calling>,
+    pub is_listening: bool,
+    pub is_powered_off: bool,
+    pub linked_to: usize,
     pub was_welcomed: bool,
-    pub has_hung_up: bool,
+    pub has_welcomed: bool,
+    /// The generation whose store its ranks reach through the link.
+    pub relay: Option<u64>,
+    pub store: Store,
+    pub store_busy_until: Duration,
     pub blocked_until: [Duration; 2],
     pub cut_off_since: Option<Duration>,
     /// The latest.
     pub pause: Range<Duration>,
     /// What has come due during a pause.
-    backlog: Vec<Step>,
+    pub backlog: Vec<Step>,
     pub ranks: Executor,
     pub has_plan: bool,
     pub has_crashed: bool,
@@ -90,7 +97,11 @@ pub struct World {
     /// By rank, those that are alive.
     pub processes: BTreeMap<u32, Process>,
     pub last_pid: i32,
-    pub store_busy_until: Duration,
+    pub barriers: Vec<Barrier>,
+    /// The host of the latest to be elected, or to start a store.
+    pub coordinator: usize,
+    /// How often each has come.
+    pub occasions: BTreeMap<Occasion, u32>,
     /// The faults that have happened and are not harmless.
     pub harms: Vec<Fault>,
     /// The pids of the ranks that were hit, with their nodes.
@@ -104,7 +115,6 @@ pub struct World {
     pub farewells_unread: i32,
     /// Node 0 was told to end before the job began, or while the report was on its way.
     pub was_hurried: bool,
-    pub store: Store,
     pub trainers: Trainers,
     is_traced: bool,
 }
@@ -123,7 +133,9 @@ impl World {
             links: BTreeMap::new(),
             processes: BTreeMap::new(),
             last_pid: 0,
-            store_busy_until: Duration::ZERO,
+            barriers: Vec::new(),
+            coordinator: 0,
+            occasions: BTreeMap::new(),
             harms: Vec::new(),
             hits: BTreeMap::new(),
             told: BTreeMap::new(),
@@ -131,7 +143,6 @@ impl World {
             is_over: false,
             farewells_unread: 0,
             was_hurried: false,
-            store: Store::default(),
             trainers: Trainers::default(),
             is_traced,
             scenario,
@@ -179,7 +190,7 @@ impl World {
         self.queue.insert((self.now + time, self.steps), (node, self.hosts[node].life, step));
     }
 
-    fn take(&mut self, node: usize, step: Step) {
+    pub fn take(&mut self, node: usize, step: Step) {
         if matches!(&step, Step::Arrives(it) if self.is_dropped(it)) {
             return;
         }
@@ -191,9 +202,10 @@ impl World {
         }
         match step {
             Step::Arrives(InFlight { connection, packet: Packet::Greeting(_), .. })
-                if is_gone || self.hosts[node].node.is_none() =>
+                if (is_gone || !self.hosts[node].is_listening)
+                    && !self.hosts[node].is_powered_off =>
             {
-                self.transmit(connection, DOWN, Packet::Refusal(Kind::Unreachable.error("refused")))
+                self.transmit(connection, DOWN, Packet::NothingListens)
             }
             Step::StoreNotices { rank, pid, hit } if is_gone => {
                 self.release_aborter(rank, pid, hit)
@@ -217,8 +229,8 @@ impl World {
             }
             Step::Fault(_) => unreachable!(),
             Step::Boot => self.boot(node),
-            Step::Call => self.call(node),
-            Step::GiveUpCall(call) => self.give_up_call(node, call),
+            Step::Call(call) => self.call(node, call),
+            Step::GiveUpCall(call) => _ = self.give_up_call(node, call),
             Step::Timer if self.hosts[node].timer.is_some_and(|due| due <= self.now) => {
                 self.drive(node, None)
             }
@@ -227,7 +239,7 @@ impl World {
             Step::Agent(event) => self.tell_agent(node, event),
             Step::Coordinator(event) => self.drive(node, Some(Event::Coordinator(event))),
             Step::Command(command) => self.execute(node, command),
-            Step::StoreTimer => self.serve_store(),
+            Step::StoreTimer => self.serve_store(node),
             Step::Trainer(pid, wake) => self.wake_trainer(node, pid, wake),
             Step::Spawned(exec) => self.spawned(node, exec),
             Step::Ends(ending) => self.end(node, ending),
@@ -270,27 +282,32 @@ impl World {
             ..Host::default()
         };
         self.hosts[node].ranks.grace = self.scenario.rules.grace;
-        self.links.remove(&(UP, node));
         self.take(node, Step::Boot);
     }
 
     fn boot(&mut self, node: usize) {
         let ((least_nodes, most_nodes), left_out) =
             (self.node_range(), self.hosts[node].left_out.take());
+        let greeting = Greeting {
+            meeting_point: Some(node)
+                .filter(|it| *it < self.scenario.meeting_points && left_out.is_none()),
+            former_run_id: left_out.as_ref().map(|it| it.run_id.clone()),
+            ..self.greeting(node)
+        };
+        self.hosts[node].is_listening = greeting.meeting_point.is_some();
         let settings = Settings {
             rules: Rules { least_nodes, most_nodes, ..self.scenario.rules.clone() },
-            greeting: self.greeting(node),
+            greeting,
+            run_id: format!("{node}.{}", self.hosts[node].life),
+            meeting_points: vec![String::new(); self.scenario.meeting_points],
             join_timeout: left_out.as_ref().map_or(JOIN_TIMEOUT, |it| it.time_to_return),
             left_out,
             last_call: SECOND,
             node_timeout: Some(self.scenario.node_timeout),
             ..Settings::default()
         };
-        self.hosts[node].node = Some(Node::new(settings, node == 0, self.clock(node)));
+        self.hosts[node].node = Some(Node::new(settings, self.clock(node)));
         self.drive(node, None);
-        if node > 0 {
-            self.call(node);
-        }
     }
 
     pub fn tell_agent(&mut self, node: usize, event: agent::Event) {
@@ -313,6 +330,10 @@ impl World {
             timer.inspect(|due| self.after(*due - self.now, node, Step::Timer));
         }
         assert!(timer != Some(self.now), "node {node} has a timer that it does not serve");
+        if self.scenario.has_trainers && !self.check_agreement(node, &actions) {
+            self.hosts[node].has_crashed = true;
+            return self.vanish(node, true);
+        }
         actions.into_iter().for_each(|action| self.perform(node, action));
         if let Some(report) = report {
             self.check_no_rank_is_left(node);
@@ -334,24 +355,35 @@ impl World {
             Action::Agent(A::Send(note)) => {
                 self.send(node, UP, Payload::Note(Incoming::Message(note, now)))
             }
-            Action::Agent(A::Redial(_)) => self.after(Duration::ZERO, node, Step::Call),
-            Action::Agent(A::Close { .. }) => self.hang_up(node, true),
+            Action::Refer(id, it) => self.transmit(id as usize, DOWN, Packet::Referral(it)),
+            Action::Agent(A::Call { greeting, .. }) => self.add_call(node, *greeting),
+            Action::Agent(A::StopCalling) => self.stop_calls(node),
+            Action::Agent(A::Close { .. }) => self.end_link(node, UP, true),
             Action::Agent(A::Prepare(plan)) => {
                 let place = (plan.node as usize, plan.slots());
                 assert!(
                     self.scenario.has_trainers || place == (node, self.layout.slots(node as u32))
                 );
-                (self.hosts[node].has_plan, self.hosts[node].slots) = (true, place.1);
+                (self.hosts[node].has_plan, self.hosts[node].planned_slots) = (true, place.1);
             }
             Action::Agent(A::Ranks(command)) => {
                 self.after(Duration::ZERO, node, Step::Command(command))
             }
-            Action::Agent(A::Status(_) | A::LoseStore(_)) => {}
+            Action::Agent(A::Status(_)) => {}
+            Action::Agent(A::LoseStore(_)) => self.lose_store(node),
             Action::Agent(A::Answer(pid, it)) => {
                 self.after(Duration::ZERO, node, Step::Trainer(pid as i32, Wake::Answer(it)))
             }
-            Action::Agent(A::Begin(part)) => self.hosts[node].ranks.attempt = part.attempt,
+            Action::Agent(A::Begin(part)) => {
+                let is_relayed = part.ports.is_some() && self.links.contains_key(&(UP, node));
+                self.hosts[node].relay = is_relayed.then_some(part.lineage.generation);
+                self.hosts[node].ranks.attempt = part.attempt
+            }
             Action::Agent(A::Announce(text)) | Action::Coordinator(C::Announce(text)) => {
+                if self.is_traced {
+                    eprintln!("{:10.6} node {node} says: {text}", self.now.as_secs_f64());
+                }
+                self.trainers.record.note_line(&text);
                 self.hosts[node].announced.push(text)
             }
             Action::Coordinator(C::Welcome { call, link, welcome }) => {
@@ -361,12 +393,9 @@ impl World {
                 self.transmit(id as usize, DOWN, Packet::Refusal(it))
             }
             Action::Coordinator(C::Send(ids, order)) => {
-                let is_signalled = |id: &u64| {
-                    let harms = &self.hosts[self.connections[*id as usize].node].harms;
-                    harms.iter().any(|it| matches!(it, Fault::Drain { .. } | Fault::Interrupt(_)))
-                };
-                let is_drain = self.scenario.has_trainers && ids.iter().all(is_signalled);
-                if matches!(order, Order::Finish(_)) && !is_drain && !self.is_over {
+                self.note_order(node, &order);
+                if matches!(order, Order::Finish(_)) && !self.scenario.has_trainers && !self.is_over
+                {
                     self.check_the_job_is_over();
                     self.is_over = true;
                     let faults = self.scenario.faults.clone().into_iter();
@@ -383,91 +412,9 @@ impl World {
             }
             Action::Coordinator(C::Close(id)) => {
                 self.end_link(id as usize, DOWN, true);
-                self.store_loses(id as usize);
+                self.store_loses(node, id as usize);
             }
-            Action::Coordinator(C::Store(command)) => self.command_store(command),
+            Action::Coordinator(C::Store(command)) => self.command_store(node, command),
         }
-    }
-
-    /// A partition catches the report itself. Any other fault comes right behind it.
-    fn inflict_at_the_end(&mut self, planned: Planned) {
-        match planned.fault {
-            Fault::Partition { .. } => self.inflict(planned),
-            _ => self.after(Duration::ZERO, planned.node, Step::Fault(planned)),
-        }
-    }
-
-    fn inflict(&mut self, planned: Planned) {
-        let Planned { node, fault, is_harmless, .. } = planned;
-        let harm = Some(fault).filter(|_| !is_harmless);
-        self.harms.extend(harm);
-        self.hosts[node].harms.extend(harm);
-        let is_running =
-            self.processes.range(self.hosts[node].slots.clone()).any(|(_, it)| !it.is_ending);
-        self.is_doomed |= is_running && matches!(fault, Fault::Crash { .. } | Fault::Interrupt(_));
-        let (now, host) = (self.now, &mut self.hosts[node]);
-        match fault {
-            Fault::SlowExec(time) => host.ranks.slow_exec = Some(time),
-            Fault::Pause(length) => {
-                let start = if now < host.pause.end { host.pause.start } else { now };
-                host.pause = start..host.pause.end.max(now + length);
-                self.after(length, node, Step::Resume);
-            }
-            Fault::Partition { length, up, down } => {
-                host.cut_off_since = Some(now);
-                for (until, _) in host.blocked_until.iter_mut().zip([up, down]).filter(|it| it.1) {
-                    *until = (*until).max(now + length);
-                }
-            }
-            Fault::Cut { was_closed } => self
-                .links_of(node)
-                .into_iter()
-                .for_each(|(way, link)| self.cut(link, way, was_closed)),
-            Fault::Crash { closes_sockets } => {
-                host.has_crashed = true;
-                self.vanish(node, closes_sockets);
-            }
-            Fault::Reboot { closes_sockets, away } => {
-                (host.has_crashed, host.away) = (true, away);
-                self.vanish(node, closes_sockets);
-            }
-            Fault::Drain { hits_ranks, away } => {
-                host.away = away;
-                host.slots
-                    .clone()
-                    .filter(|_| hits_ranks)
-                    .for_each(|slot| self.terminate(node, slot));
-                let (signal, time) = (libc::SIGTERM, up_to(&mut self.rng, SECOND / 5));
-                self.after(time, node, Step::Agent(agent::Event::Interrupt { signal, grace: None }))
-            }
-            Fault::Interrupt(signal) => {
-                self.was_hurried |= node == 0 && (self.is_over || !host.has_plan);
-                self.tell_agent(node, agent::Event::Interrupt { signal, grace: None })
-            }
-            Fault::Rank(local, hit) => {
-                let slot = host.slots.clone().nth(local as usize);
-                slot.into_iter().for_each(|slot| self.hit(node, slot, hit))
-            }
-            Fault::StoreFails => {}
-            Fault::StatusRequest => self.tell_agent(node, agent::Event::StatusWanted),
-        }
-    }
-
-    /// The launcher has ended, and its ranks die with it.
-    fn vanish(&mut self, node: usize, closes_sockets: bool) {
-        self.hosts[node].slots.clone().for_each(|slot| _ = self.processes.remove(&slot));
-        self.hosts[node]
-            .away
-            .take()
-            .into_iter()
-            .for_each(|time| self.after(time, node, Step::Boot));
-        if closes_sockets {
-            self.links_of(node).into_iter().for_each(|(way, link)| self.end_link(link, way, false));
-            self.hang_up(node, false);
-        }
-        // An aborting rank waits no longer for this store.
-        std::mem::take(&mut self.hosts[node].backlog)
-            .into_iter()
-            .for_each(|it| self.take(node, it));
     }
 }

@@ -22,6 +22,11 @@ pub struct Snapshot {
     pub newcomers: Vec<Newcomer>,
     #[serde(default)]
     pub spares: Vec<Spare>,
+    /// Nodes. A fixed job has no voters.
+    #[serde(default)]
+    pub coordinator: u32,
+    #[serde(default)]
+    pub voters: Vec<u32>,
 }
 
 /// A process that is not in the present generation.

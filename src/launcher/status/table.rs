@@ -59,6 +59,10 @@ impl Snapshot {
             let _ =
                 writeln!(text, "spare: {}", numbered("node", self.spares.iter().map(|it| it.node)));
         }
+        if !self.voters.is_empty() {
+            let voters = numbered("node", self.voters.iter().copied());
+            let _ = writeln!(text, "coordinator: node {}; voters: {voters}", self.coordinator);
+        }
         printable(text)
     }
 }

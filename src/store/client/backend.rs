@@ -29,6 +29,8 @@ pub struct StoreOptions {
     pub hosted_by: Option<String>,
     /// The members are the ranks of this process's job, so a loss here can excuse its failure.
     pub among_ranks: bool,
+    /// The server has been listening, so if it is not now, it is lost and no wait will bring it.
+    pub has_listened: bool,
 }
 
 impl StoreOptions {

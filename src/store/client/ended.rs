@@ -1,10 +1,11 @@
-//! The back end of a store whose generation has ended. It holds no descriptor.
+//! The back end of a store whose generation has ended, or whose server was lost before it was reached.
+//! It holds no descriptor.
 
 use std::net::IpAddr;
 
 use super::backend::{Backend, Call};
 use crate::store::request::{Reply, Request};
-use crate::{Error, Result};
+use crate::{Error, Kind, Result};
 
 pub(super) struct Ended {
     pub why: Error,
@@ -21,7 +22,7 @@ impl Backend for Ended {
     fn shutdown(&self) {}
 
     fn why_ended(&self) -> Option<Error> {
-        Some(self.why.clone())
+        Some(self.why.clone()).filter(|why| why.kind == Kind::Closed)
     }
 
     fn local_ip(&self) -> IpAddr {

@@ -155,8 +155,23 @@ impl Store {
         deadline: Deadline,
     ) -> Result<Self> {
         options.claim().check()?;
+        let backend = scheme::connect(&origin.0, options, deadline)?;
+        Ok(Self::of_session(backend, origin, options))
+    }
+
+    /// As a connection whose server is lost: every call gives `why`.
+    pub fn lost(why: Error, local_ip: IpAddr, options: &StoreOptions) -> Self {
+        let origin = Arc::new((String::new(), options.clone()));
+        Self::of_session(Box::new(Ended { why, local_ip }), origin, options)
+    }
+
+    fn of_session(
+        backend: Box<dyn Backend>,
+        origin: Arc<(String, StoreOptions)>,
+        options: &StoreOptions,
+    ) -> Self {
         let session = Arc::new(Session {
-            backend: ArcSwap::from_pointee(scheme::connect(&origin.0, options, deadline)?),
+            backend: ArcSwap::from_pointee(backend),
             unconfirmed: Arc::default(),
             origin,
             server_is_first_release: AtomicBool::new(false),
@@ -165,7 +180,7 @@ impl Store {
         });
         let rank = if options.world_size == 0 { 0 } else { options.rank };
         let membership = Membership { group: WHOLE_JOB, rank, size: options.world_size };
-        Ok(Self::new(session, Role::Connection, membership, Vec::new()))
+        Self::new(session, Role::Connection, membership, Vec::new())
     }
 
     /// As `connect`, but if the server is not there after a few seconds, tells `still_trying` why.

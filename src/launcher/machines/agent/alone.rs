@@ -1,4 +1,4 @@
-//! Winds a node up once it has lost the coordinator.
+//! Winds a node up once it has lost the coordinator, and no other can follow.
 
 use super::{Action, Agent, Phase};
 use crate::launcher::machines::Moment;
@@ -6,28 +6,52 @@ use crate::launcher::machines::message::{Note, Order, RankEvent};
 use crate::launcher::machines::policy::{self, Evidence, Loss, Policy, Process};
 
 impl Agent {
-    pub(super) fn lose_coordinator(&mut self, why: String, now: Moment) {
-        match (&self.phase, &self.plan) {
-            (Phase::Connected { coordinator, .. }, Some(plan)) => {
-                let (culprit, why) = coordinator.own_fault().map_or((0, why), |it| (plan.node, it));
-                self.go_alone(culprit, why, coordinator.last_heard, now)
+    /// `is_gone` unless it has ended the link in good order.
+    pub(super) fn lose_coordinator(&mut self, why: String, is_gone: bool, now: Moment) {
+        let Phase::Connected { coordinator, .. } = &self.phase else { return };
+        match coordinator.own_fault().filter(|_| self.plan.is_some()) {
+            Some(why) => {
+                self.part_from_coordinator(self.own_loss(why, coordinator.last_heard), true, now)
             }
-            _ => self.finish_without_plan(format!(
-                "node 0 at {} was lost before the job began: {why}",
-                self.settings.meeting_point
+            None => {
+                let (culprit, host) = (self.welcome.node, self.welcome.host.clone());
+                let loss =
+                    Loss { node: culprit, culprit, why, host, last_heard: coordinator.last_heard };
+                self.part_from_coordinator(loss, is_gone, now)
+            }
+        }
+    }
+
+    pub(super) fn own_loss(&self, why: String, last_heard: Moment) -> Loss {
+        let (culprit, host) =
+            (self.plan.as_ref().map_or(0, |it| it.node), self.settings.greeting.host.clone());
+        Loss { node: self.welcome.node, culprit, why, host, last_heard }
+    }
+
+    pub(super) fn part_from_coordinator(&mut self, loss: Loss, is_gone: bool, now: Moment) {
+        match (&self.plan, self.welcome.is_elastic) {
+            (Some(_), true) if self.voters.is_some() => self.seek(loss, is_gone, now),
+            (Some(_), _) => self.go_alone(loss, now),
+            (None, true) => {
+                self.actions.push_back(Action::Close { is_coordinator_there: false });
+                self.begin_joining(format!("it was lost before the job began: {}", loss.why), now)
+            }
+            (None, false) => self.finish_without_plan(format!(
+                "node 0 at {} was lost before the job began: {}",
+                self.meeting_points(),
+                loss.why
             )),
         }
     }
 
     /// From here on the node runs a policy of its own, to which every other node is out of reach.
-    pub(super) fn go_alone(&mut self, culprit: u32, why: String, last_heard: Moment, now: Moment) {
+    pub(super) fn go_alone(&mut self, loss: Loss, now: Moment) {
         let Some(plan) = &self.plan else { return };
-        let loss = Loss { node: 0, culprit, why, last_heard };
-        let summary = loss.summary(&plan.layout);
-        self.is_left_out = self.is_elastic();
+        let summary = loss.summary();
+        self.may_return = self.welcome.is_elastic;
         let mut evidence = Evidence { layout: plan.layout.clone(), ..Evidence::default() };
         let member = |(rank, slot)| (rank, Process::started(slot, 0));
-        if self.is_left_out {
+        if self.may_return {
             let own = plan.slots().filter_map(|slot| self.questions.rank(slot).zip(Some(slot)));
             evidence.members = own.map(member).collect();
             evidence.world_size = self.questions.part.as_ref().map_or(0, |part| part.world_size);
@@ -36,11 +60,12 @@ impl Agent {
             evidence.world_size = plan.layout.slot_count();
         }
         // The job may have gone on, so these ranks must save nothing.
-        let is_fenced = self.is_left_out && self.interrupted.is_none();
+        let is_fenced = self.may_return && self.interrupted.is_none();
         let signal = if is_fenced { libc::SIGKILL } else { libc::SIGTERM };
         let policy = Policy::alone(evidence, plan.slots(), loss, signal, now);
         self.phase = Phase::Alone(Box::new(policy));
-        self.actions.push_back(Action::Close { is_node_zero_there: false });
+        self.stop_calling();
+        self.actions.push_back(Action::Close { is_coordinator_there: false });
         self.decide_alone(now);
         self.actions.push_back(Action::LoseStore(summary));
         if let Some(signal) = self.interrupted {
@@ -59,7 +84,10 @@ impl Agent {
                 Some(policy::Action::Announce(text) | policy::Action::Remark { text, .. }) => {
                     self.obey(Order::Announce(text), now)
                 }
-                Some(policy::Action::Finish(report)) => self.finish(*report),
+                Some(policy::Action::Finish(mut report)) => {
+                    report.consequences.extend(self.last_word.take());
+                    self.finish(*report)
+                }
                 Some(policy::Action::Dismiss { slot, answer }) => {
                     self.questions.dismiss(slot, answer)
                 }

@@ -4,7 +4,7 @@ use super::{Action, Agent, CallId, Phase};
 use crate::job::agent::{Answer, SIGNAL_SPREAD};
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::ending::Ending;
-use crate::launcher::machines::message::{Note, RankEvent};
+use crate::launcher::machines::message::RankEvent;
 
 /// What a scheduler's SIGTERM to a rank may lead to, before the launcher's own has come.
 pub enum Held {
@@ -13,11 +13,10 @@ pub enum Held {
 }
 
 impl Agent {
-    /// Node 0 cannot leave a job, since it has the coordinator.
     pub(super) fn can_drain(&self) -> bool {
-        self.is_elastic()
-            && matches!(self.phase, Phase::Connected { .. })
-            && self.plan.as_ref().is_some_and(|plan| plan.node > 0)
+        self.welcome.is_elastic
+            && matches!(self.phase, Phase::Connected { .. } | Phase::Seeking)
+            && self.plan.is_some()
             && self.interrupted.is_none()
     }
 
@@ -28,7 +27,7 @@ impl Agent {
     fn report_ending(&mut self, ending: Ending, now: Moment) {
         self.questions.end(ending.slot);
         self.idle.insert(ending.slot, ending.clone());
-        self.tell(Note::Rank(RankEvent::Ended(ending)), now)
+        self.tell_of_rank(RankEvent::Ended(ending), now)
     }
 
     pub(super) fn rank_ended(&mut self, ending: Ending, now: Moment) {

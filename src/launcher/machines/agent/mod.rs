@@ -1,30 +1,40 @@
-//! Every node's machine. It follows the coordinator's orders, tells it what the node's ranks do,
-//! and winds the node up alone if it loses the coordinator.
+//! Every node's machine. It follows the coordinator's orders, and tells it what the node's ranks do.
+//! If it loses the coordinator, it looks for the next, or else winds the node up alone.
 
 mod alone;
+mod calls;
 mod drain;
+mod journal;
 mod questions;
+mod search;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::Moment;
+use super::consensus::Replica;
 use super::ending::Ending;
 use super::generation::Part;
-use super::message::{Incoming, Note, Order, Plan, RankEvent, RankOrder, Welcome};
+use super::greeting::{Call, Greeting, Purpose, Welcome};
+use super::message::{Incoming, Note, Order, Plan, RankEvent, RankOrder};
 use super::peer::Peer;
-use super::policy::{self, Policy};
-use super::settings::{LeftOut, Restart, Settings};
+use super::policy::{self, Loss, Policy};
+use super::settings::{LeftOut, Settings};
 use super::timers::JoinWait;
+use super::voters::Voters;
 use crate::job::agent::{Answer, Asker, Question, SIGNAL_SPREAD};
 use crate::launcher::layout::Layout;
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
 use crate::text::printable;
 use crate::units::show_duration;
+use calls::Calls;
+pub use calls::Failure;
 use drain::Held;
+use journal::Journal;
 pub use questions::CallId;
 use questions::Questions;
+use search::Search;
 
 /// A signal after which the job goes on.
 pub fn is_warning(signal: i32) -> bool {
@@ -33,12 +43,11 @@ pub fn is_warning(signal: i32) -> bool {
 
 #[derive(Debug)]
 pub enum Event {
+    /// For a call that it `awaits`.
     Welcomed(Welcome),
-    /// Unless it is final, as a refusal is, another call follows.
-    CallFailed {
-        why: String,
-        is_final: bool,
-    },
+    CallFailed(Call, Failure),
+    /// This launcher listens at the meeting point with this index.
+    AtMeetingPoint(usize),
     Arrived(Incoming<Order>),
     Rank(RankEvent),
     /// Each gets one `Answer`, unless the node ends first.
@@ -58,11 +67,15 @@ pub enum Event {
 #[derive(Debug)]
 pub enum Action {
     Send(Note),
-    /// Call node 0 again until the link has a new connection or is closed. With node 0's timeout.
-    Redial(Duration),
-    /// If node 0 is there, it hangs up in turn.
+    /// Call its target again and again, beside any other. With the job's timeout for nodes.
+    Call {
+        greeting: Box<Greeting>,
+        timeout: Duration,
+    },
+    StopCalling,
+    /// If the coordinator is there, it hangs up in turn.
     Close {
-        is_node_zero_there: bool,
+        is_coordinator_there: bool,
     },
     /// For the ranks' store.
     LoseStore(String),
@@ -96,6 +109,8 @@ enum Phase {
         heartbeat: Option<(Moment, Duration)>,
         is_redialling: bool,
     },
+    /// It has a part in a job, but no link.
+    Seeking,
     Alone(Box<Policy>),
     Finishing(Box<Report>),
     Finished(Box<Report>),
@@ -104,6 +119,16 @@ enum Phase {
 pub struct Agent {
     settings: Settings,
     phase: Phase,
+    calls: Calls,
+    /// From the other end of the latest link.
+    welcome: Welcome,
+    voters: Option<Voters>,
+    /// If it is or was a voter. A coordinator in this process has it meanwhile.
+    pub replica: Option<Replica>,
+    search: Option<Search>,
+    /// By identity, the launchers that the latest search has found to be gone.
+    pub absent: BTreeMap<String, Loss>,
+    journal: Journal,
     plan: Option<Plan>,
     whole_layout: Option<Layout>,
     /// The slots where nothing runs, with how their last processes ended.
@@ -112,10 +137,13 @@ pub struct Agent {
     /// With when each is taken for what it seems.
     held: VecDeque<(Moment, Held)>,
     interrupted: Option<i32>,
+    warned: Option<i32>,
     has_run_ranks: bool,
     is_draining: bool,
     /// It has lost a job whose nodes come and go.
-    is_left_out: bool,
+    may_return: bool,
+    /// Why it has, for the report.
+    last_word: Option<String>,
     /// This attempt's ranks have been told to stop.
     is_stopping: bool,
     actions: VecDeque<Action>,
@@ -123,24 +151,32 @@ pub struct Agent {
 
 impl Agent {
     pub fn new(settings: Settings, now: Moment) -> Self {
-        Self {
-            phase: Phase::Connecting {
-                wait: JoinWait::new(settings.join_timeout, now),
-                last_failure: "no call has been answered".to_owned(),
-            },
+        let mut agent = Self {
+            phase: Phase::Seeking,
+            calls: Calls::default(),
+            welcome: Welcome::default(),
+            voters: settings.left_out.as_ref().and_then(|it| it.voters.clone()),
             settings,
+            replica: None,
+            search: None,
+            absent: BTreeMap::new(),
+            journal: Journal::default(),
             plan: None,
             whole_layout: None,
             idle: BTreeMap::new(),
             questions: Questions::default(),
             held: VecDeque::new(),
             interrupted: None,
+            warned: None,
             has_run_ranks: false,
             is_draining: false,
-            is_left_out: false,
+            may_return: false,
+            last_word: None,
             is_stopping: false,
             actions: VecDeque::new(),
-        }
+        };
+        agent.begin_joining("no call has been answered".to_owned(), now);
+        agent
     }
 
     pub fn next_action(&mut self) -> Option<Action> {
@@ -148,8 +184,24 @@ impl Agent {
         self.actions.pop_front().or_else(answer)
     }
 
-    pub(super) fn settings_while_calling(&self) -> Option<&Settings> {
-        matches!(self.phase, Phase::Connecting { .. }).then_some(&self.settings)
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn node(&self) -> Option<u32> {
+        self.plan.as_ref().map(|plan| plan.node)
+    }
+
+    /// A launcher that was left out of a job founds no rival to it.
+    pub fn may_found(&self) -> bool {
+        let Settings { greeting, left_out, .. } = &self.settings;
+        let is_free = matches!(self.phase, Phase::Connecting { .. }) && left_out.is_none();
+        is_free && (greeting.meeting_point.is_some() || self.settings.meeting_points.is_empty())
+    }
+
+    pub fn has_coordinator_here(&self) -> bool {
+        matches!(self.phase, Phase::Connected { .. })
+            && self.welcome.identity == self.settings.greeting.identity
     }
 
     /// Once this node has nothing left to do.
@@ -158,12 +210,19 @@ impl Agent {
         Some(report)
     }
 
+    #[cfg(test)]
+    pub fn report_so_far(&self) -> Option<&Report> {
+        let (Phase::Finishing(report) | Phase::Finished(report)) = &self.phase else { return None };
+        Some(report)
+    }
+
     /// Once there is a report, if the node was left out and should try to get back in.
     pub fn left_out(&self) -> Option<LeftOut> {
-        let is_wanted = self.is_left_out && self.interrupted.is_none() && !self.is_draining;
-        let plan = self.plan.as_ref().filter(|plan| is_wanted && plan.node > 0)?;
-        let (report, run_id) = (self.report()?.clone(), plan.run_id.clone());
-        Some(LeftOut { report, run_id, time_to_return: plan.rejoin_timeout })
+        let is_wanted = self.may_return && self.interrupted.is_none() && !self.is_draining;
+        let plan = self.plan.as_ref().filter(|_| is_wanted)?;
+        let (report, run_id, voters) =
+            (self.report()?.clone(), plan.run_id.clone(), self.voters.clone());
+        Some(LeftOut { report, run_id, time_to_return: plan.rejoin_timeout, voters })
     }
 
     pub fn next_timer(&self) -> Option<Moment> {
@@ -172,33 +231,27 @@ impl Agent {
             Phase::Connected { heartbeat, coordinator, .. } => {
                 heartbeat.map(|(due, _)| due.min(coordinator.lost_at.unwrap_or(due)))
             }
+            Phase::Seeking => None,
             Phase::Alone(policy) => policy.next_timer(),
             Phase::Finishing(_) | Phase::Finished(_) => return None,
         };
-        own.into_iter().chain(self.held.front().map(|(until, _)| *until)).min()
+        let held = self.held.front().map(|(until, _)| *until);
+        [own, held, self.search.as_ref().map(Search::next_timer)].into_iter().flatten().min()
     }
 
     pub fn handle(&mut self, event: Event, now: Moment) {
         match (event, &mut self.phase) {
-            (Event::Welcomed(Welcome { pace }), Phase::Connecting { .. }) => {
-                let heartbeat = pace.map(|pace| (now, pace.heartbeat));
-                self.phase = Phase::Connected {
-                    coordinator: Peer::new(pace, now),
-                    heartbeat,
-                    is_redialling: false,
-                };
-            }
-            (Event::CallFailed { why, is_final }, Phase::Connecting { last_failure, .. }) => {
-                match is_final {
-                    true => self.fail_to_join(&why),
-                    false => *last_failure = why,
-                }
-            }
+            (
+                Event::Welcomed(welcome),
+                Phase::Connecting { .. } | Phase::Connected { .. } | Phase::Seeking,
+            ) => self.welcomed(welcome, now),
+            (Event::CallFailed(call, failure), _) => self.call_failed(call, failure, now),
+            (Event::AtMeetingPoint(point), _) => self.listens_at(point),
             (Event::Arrived(incoming), Phase::Connected { coordinator, is_redialling, .. }) => {
                 *is_redialling &= !matches!(incoming, Incoming::Connected);
                 match coordinator.receive(incoming, now) {
                     Ok(order) => order.into_iter().for_each(|order| self.obey(order, now)),
-                    Err(why) => self.lose_coordinator(why, now),
+                    Err(why) => self.lose_coordinator(why, false, now),
                 }
             }
             (Event::Rank(RankEvent::Ended(ending)), _) => self.rank_ended(ending, now),
@@ -206,11 +259,11 @@ impl Agent {
             (Event::Rank(event), _)
                 if self.plan.as_ref().is_some_and(|it| it.slots().contains(&event.slot())) =>
             {
-                self.tell(Note::Rank(event), now)
+                self.tell_of_rank(event, now)
             }
             (Event::Asked(call, asker, Question::Enter(request)), _) => {
                 let news = self.questions.enter(call, asker, request);
-                news.into_iter().for_each(|event| self.tell(Note::Rank(event), now));
+                news.into_iter().for_each(|event| self.tell_of_rank(event, now));
             }
             (Event::Asked(call, asker, Question::Abort { code, message }), _) => {
                 let event = self.questions.slot_of(asker).map(|slot| RankEvent::Aborted {
@@ -222,7 +275,7 @@ impl Agent {
                     call,
                     event.as_ref().map_or(Answer::Replaced, |_| Answer::Done),
                 ));
-                event.into_iter().for_each(|event| self.tell(Note::Rank(event), now));
+                event.into_iter().for_each(|event| self.tell_of_rank(event, now));
             }
             (Event::Asked(call, _, Question::Stop), _) => {
                 self.held.push_back((now + SIGNAL_SPREAD, Held::StopRequest(call)))
@@ -233,6 +286,7 @@ impl Agent {
             (Event::Interrupt { signal, grace }, _) => self.interrupt(signal, grace, now),
             (Event::Signal(signal), _) if self.plan.is_some() => {
                 if is_warning(signal) && self.settings.rules.stopped_exit_code.is_some() {
+                    self.warned = Some(signal);
                     self.tell(Note::Warned { signal }, now);
                 }
                 self.actions.push_back(Action::Ranks(RankCommand::Signal(signal)));
@@ -240,6 +294,9 @@ impl Agent {
             (Event::StatusWanted, Phase::Connected { .. }) => self.tell(Note::StatusWanted, now),
             (Event::StatusWanted, Phase::Connecting { .. }) => {
                 self.actions.push_back(Action::Status(Snapshot::bare(&self.awaited())))
+            }
+            (Event::StatusWanted, Phase::Seeking) => {
+                self.actions.push_back(Action::Status(Snapshot::bare("electing a coordinator")))
             }
             (Event::StatusWanted, _) => {
                 self.actions.push_back(Action::Status(Snapshot::bare("stopping")))
@@ -269,38 +326,39 @@ impl Agent {
                     *due = now + *interval;
                 }
                 let news = coordinator.news_of_outage();
-                self.actions.extend(news.map(|news| Action::Announce(format!("node 0: {news}"))));
+                let line = |news| Action::Announce(format!("node {}: {news}", self.welcome.node));
+                self.actions.extend(news.map(line));
                 // TCP would try again too, but at intervals that double.
                 if coordinator.is_overdue() && !std::mem::replace(is_redialling, true) {
-                    self.actions.extend(coordinator.pace.map(|pace| Action::Redial(pace.timeout)));
+                    self.begin_calling(Purpose::Reconnect);
                 }
                 match verdict {
                     Some(Ok(())) => self.tell(Note::Heartbeat, now),
                     Some(Err(why)) => {
                         // If it was only frozen, it will read this and not blame us.
                         self.tell(Note::GivingUp, now);
-                        self.lose_coordinator(why, now)
+                        self.lose_coordinator(why, true, now)
                     }
                     None => {}
                 }
             }
             _ => {}
         }
+        self.advance_search(now);
         self.release_held(now);
         self.decide_alone(now);
     }
 
-    fn is_elastic(&self) -> bool {
-        let (least, most) = self.settings.greeting.nodes;
-        least < most || self.plan.as_ref().is_some_and(|plan| plan.restart == Restart::Rejoin)
+    fn meeting_points(&self) -> String {
+        self.settings.meeting_points.join(", ")
     }
 
     fn awaited(&self) -> String {
-        format!("waiting for node 0 at {}", self.settings.meeting_point)
+        format!("waiting for node 0 at {}", self.meeting_points())
     }
 
     fn fail_to_join(&mut self, why: &str) {
-        let text = format!("joining node 0 at {}: {why}", self.settings.meeting_point);
+        let text = format!("joining node 0 at {}: {why}", self.meeting_points());
         self.finish_without_plan(text);
     }
 
@@ -324,6 +382,10 @@ impl Agent {
         }
     }
 
+    fn tell_of_rank(&mut self, event: RankEvent, now: Moment) {
+        self.journal.add(event).into_iter().for_each(|event| self.tell(Note::Rank(event), now));
+    }
+
     fn obey(&mut self, order: Order, now: Moment) {
         match (order, &self.plan) {
             (Order::Heartbeat, _) => {}
@@ -337,14 +399,21 @@ impl Agent {
             (Order::Ranks(order), Some(_)) if self.is_possible(order) => self.command(order),
             (Order::Announce(text), _) => self.actions.push_back(Action::Announce(printable(text))),
             (Order::Status(snapshot), _) => self.actions.push_back(Action::Status(snapshot)),
-            (Order::Excluded(why), Some(plan)) => self.go_alone(plan.node, why, Moment::ZERO, now),
-            (Order::Excluded(why), None) => self.finish_without_plan(format!(
-                "this node was taken for lost before the job began: {why}"
-            )),
-            (Order::Finish(report), _) => self.finish(*report),
-            (Order::Plan(_) | Order::Generation(_) | Order::Ranks(_), _) => {
-                self.lose_coordinator("it sent an order that does not fit this node".into(), now)
+            (Order::Excluded(why), None) if !self.welcome.is_elastic => self.finish_without_plan(
+                format!("this node was taken for lost before the job began: {why}"),
+            ),
+            (Order::Excluded(why), _) => {
+                self.part_from_coordinator(self.own_loss(why, Moment::ZERO), true, now)
             }
+            (Order::Voters(voters), _) => self.hear_of_voters(voters),
+            (Order::Consensus(message), _) => self.vote(*message, now),
+            (Order::Elected, _) => self.search = None,
+            (Order::Finish(report), _) => self.finish(*report),
+            (Order::Plan(_) | Order::Generation(_) | Order::Ranks(_), _) => self.lose_coordinator(
+                "it sent an order that does not fit this node".into(),
+                true,
+                now,
+            ),
         }
     }
 
@@ -352,7 +421,11 @@ impl Agent {
         plan.layout = self.whole_layout.take().unwrap_or(plan.layout);
         if !plan.layout.is_in_order() || plan.slots().len() != self.settings.greeting.ranks as usize
         {
-            return self.lose_coordinator("it sent a plan that does not fit this node".into(), now);
+            return self.lose_coordinator(
+                "it sent a plan that does not fit this node".into(),
+                true,
+                now,
+            );
         }
         if plan.is_late {
             self.actions.push_back(Action::Announce(format!(
@@ -361,6 +434,12 @@ impl Agent {
             )));
         } else if plan.layout.node_count() > 1 {
             self.actions.push_back(Action::Announce(plan.layout.listing_for(plan.node)));
+        }
+        self.settings.greeting.former_run_id = Some(plan.run_id.clone());
+        // What it has heard may be of another job. It is told of this one's.
+        self.voters = None;
+        if self.has_coordinator_here() {
+            self.stop_calling();
         }
         self.idle = plan.slots().map(|slot| (slot, Ending::unstarted(slot))).collect();
         self.questions = Questions::new(plan.slots());
@@ -382,19 +461,25 @@ impl Agent {
     fn command(&mut self, order: RankOrder) {
         match order {
             RankOrder::StartAll => {
-                for slot in std::mem::take(&mut self.idle).into_keys() {
-                    self.questions.start(slot, 0, self.questions.rank(slot));
+                for slot in self.idle.keys().copied().collect::<Vec<_>>() {
+                    self.note_start(slot, 0, self.questions.rank(slot));
                 }
-                (self.is_stopping, self.has_run_ranks) = (false, true);
+                self.warned = None;
             }
-            RankOrder::Restart { slot, restarts, rank } => {
-                self.idle.remove(&slot);
-                self.questions.start(slot, restarts, rank);
-            }
+            RankOrder::Restart { slot, restarts, rank } => self.note_start(slot, restarts, rank),
             RankOrder::Stop { .. } => self.is_stopping = true,
             _ => {}
         }
         self.actions.push_back(Action::Ranks(RankCommand::Order(order)));
+    }
+
+    fn note_start(&mut self, slot: u32, restarts: u32, rank: Option<u32>) {
+        let attempt = self.questions.part.as_ref().map_or(0, |part| part.attempt);
+        self.idle.remove(&slot);
+        self.questions.start(slot, restarts, rank);
+        self.journal.start(slot, attempt, restarts);
+        // A restart may cross with this node's own stop.
+        (self.is_stopping, self.has_run_ranks) = (self.interrupted.is_some(), true);
     }
 
     fn interrupt(&mut self, signal: i32, grace: Option<Duration>, now: Moment) {
@@ -416,10 +501,12 @@ impl Agent {
         match self.phase {
             Phase::Finishing(_) | Phase::Finished(_) => return,
             Phase::Connecting { .. } | Phase::Connected { .. } => {
-                self.actions.push_back(Action::Close { is_node_zero_there: self.plan.is_some() })
+                self.actions.push_back(Action::Close { is_coordinator_there: self.plan.is_some() })
             }
-            Phase::Alone(_) => {}
+            Phase::Seeking | Phase::Alone(_) => {}
         }
+        self.search = None;
+        self.stop_calling();
         self.phase = if self.plan.is_some() {
             self.actions.push_back(Action::Ranks(RankCommand::Finish));
             Phase::Finishing(Box::new(report))

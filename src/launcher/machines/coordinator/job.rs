@@ -1,20 +1,19 @@
 //! The running job: joins what the nodes and the stores say into events for the policy, and turns
 //! the policy's actions into orders.
 //!
-//! While a question to the stores is open everything else waits, so nothing overtakes anything.
+//! While a question to the stores or the voters is open everything else waits, so nothing overtakes anything.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::stall::Watchdog;
 use super::stores::{StoreCommand, StoreEvent, Told};
 use super::unwatched::Unwatched;
-use crate::launcher::layout::Layout;
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::generation::{Generation, Part, Ports};
 use crate::launcher::machines::message::{Note, Order, RankEvent, RankOrder};
-use crate::launcher::machines::policy::{Accusation, Action, Event, Policy};
+use crate::launcher::machines::policy::{Accusation, Action, Event, Loss, Policy, Returned};
 use crate::launcher::machines::settings::{Restart, Settings};
 use crate::launcher::machines::timers::Countdown;
 use crate::launcher::report::{CauseKind, JobResult, Report};
@@ -29,11 +28,16 @@ pub enum Output {
     ToEach(Vec<u32>, Order),
     ToAll(Order),
     Store(StoreCommand),
+    /// Have the voters agree on the job as it is now, and then call `hear_voters`.
+    Record,
+    /// The same, but with voters that go on without this node.
+    HandOver,
     Finish(Box<Report>),
 }
 
-/// What an answer from the stores is needed for.
+/// What an answer is needed for.
 enum Question {
+    Voters,
     Begin(Box<Generation>),
     Restart(u32, RankOrder),
     Ended(Vec<Ending>),
@@ -46,7 +50,11 @@ enum Question {
 
 pub struct Job {
     settings: Settings,
-    policy: Policy,
+    pub policy: Policy,
+    /// Once the job has ended.
+    pub report: Option<Box<Report>>,
+    /// The voters must hear of the job before anything else is done.
+    pub must_record: bool,
     watchdog: Option<Watchdog>,
     unwatched: Option<Unwatched>,
     /// The warning signal that this attempt has had.
@@ -68,9 +76,11 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(settings: Settings, layout: Layout, now: Moment) -> Self {
+    pub fn new(settings: Settings, policy: Policy, now: Moment) -> Self {
         Self {
-            policy: Policy::new(settings.rules.clone(), layout, now),
+            policy,
+            report: None,
+            must_record: true,
             watchdog: settings.rules.progress_timeout.map(|timeout| Watchdog::new(timeout, now)),
             unwatched: Unwatched::new(&settings.rules, now),
             settings,
@@ -87,6 +97,31 @@ impl Job {
         }
     }
 
+    /// Goes on from the last coordinator's generation, which has lost its stores.
+    pub fn take_over(
+        &mut self,
+        own: u32,
+        mut returned: BTreeMap<u32, Returned>,
+        lost: Vec<Loss>,
+        now: Moment,
+    ) {
+        let generation = self.policy.generation().clone();
+        let (mut parts, outside) = generation.parts(self.policy.layout(), None, None);
+        for (&node, Returned { state, .. }) in &returned {
+            if state.generation < Some(generation.lineage.generation) {
+                let part = Box::new(parts.remove(&node).unwrap_or_else(|| outside.clone()));
+                let line = self.policy.generation_line().map(Order::Announce);
+                let orders = line.into_iter().chain([Order::Generation(part)]);
+                self.outputs.extend(orders.map(|order| Output::To(node, order)));
+            }
+        }
+        (self.ordered_at, self.part_outside, self.unwatched) = (Vec::new(), Some(outside), None);
+        self.policy.take_over(own, &mut returned, lost, now);
+        for (node, Returned { notes, .. }) in returned {
+            self.from_nodes.extend(notes.into_iter().map(|note| (node, Event::Note(note))));
+        }
+    }
+
     pub fn next_timer(&self) -> Option<Moment> {
         let look = self.watchdog.as_ref().map(Watchdog::next_look);
         let unwatched = self.unwatched.as_ref().map(|it| it.countdown.next_timer());
@@ -97,16 +132,26 @@ impl Job {
 
     pub fn advance(&mut self, now: Moment) {
         while self.question.is_none() {
-            if let Some(action) = self.policy.next_action() {
+            if std::mem::take(&mut self.must_record) {
+                // This covers the news that the policy has.
+                self.policy.must_be_recorded();
+                self.outputs.push_back(Output::Record);
+                self.question = Some(Question::Voters);
+            } else if let Some(report) = self.report.clone() {
+                return self.outputs.push_back(Output::Finish(report));
+            } else if let Some(action) = self.policy.next_action() {
                 self.perform(action);
             } else if let Some(event) = self.from_stores.pop_front() {
                 if !self.is_stale(&event) {
                     self.policy.handle(event, now);
                 }
+                self.must_record = self.policy.must_be_recorded();
             } else if let Some((node, event)) = self.from_nodes.pop_front() {
                 self.hear(node, event, now);
+                self.must_record = self.policy.must_be_recorded();
             } else if self.policy.next_timer().is_some_and(|due| due <= now) {
                 self.policy.advance(now);
+                self.must_record = self.policy.must_be_recorded();
             } else if let Some(due) = self.unwatched.take_if(|it| it.countdown.has_expired(now)) {
                 self.ask(StoreCommand::Status, Question::Unwatched(due));
             } else if let Some(due) = self.time_to_enter.take_if(|it| it.has_expired(now)) {
@@ -117,6 +162,14 @@ impl Job {
                 break;
             }
         }
+    }
+
+    pub fn hear_voters(&mut self) {
+        self.question.take_if(|it| matches!(it, Question::Voters));
+    }
+
+    fn end(&mut self, report: Box<Report>) {
+        (self.report, self.must_record) = (Some(report), true);
     }
 
     fn is_stale(&self, event: &Event) -> bool {
@@ -130,7 +183,8 @@ impl Job {
     }
 
     fn announce_here(&mut self, text: Option<String>) {
-        self.outputs.extend(text.map(|text| Output::To(0, Order::Announce(text))));
+        self.outputs
+            .extend(text.map(|text| Output::To(self.policy.coordinator(), Order::Announce(text))));
     }
 
     fn send_about(&mut self, slot: Option<u32>, order: Order) {
@@ -152,6 +206,7 @@ impl Job {
                     attempt: next.attempt,
                     world_size: next.slots.len() as u32,
                     is_rejoin: next.lineage.is_rejoin(),
+                    heartbeat_timeout: self.settings.rules.heartbeat_timeout,
                 };
                 self.ask(command, Question::Begin(next))
             }
@@ -182,12 +237,16 @@ impl Job {
                     Order::Announce(text),
                 );
             }
+            Action::HandOver => {
+                self.outputs.push_back(Output::HandOver);
+                self.question = Some(Question::Voters);
+            }
             Action::Finish(report) => {
                 let is_open =
                     self.settings.rules.stopped_exit_code.is_some() || self.unwatched.is_some();
                 match report.exit_code == 0 && is_open {
                     true => self.ask(StoreCommand::Status, Question::Finish(report)),
-                    false => self.outputs.push_back(Output::Finish(report)),
+                    false => self.end(report),
                 }
             }
         }
@@ -204,6 +263,7 @@ impl Job {
                 self.outputs.extend(part.map(|part| Output::To(node, Order::Generation(part))));
                 self.policy.handle(event, now)
             }
+            Event::Note(Note::Draining) => self.policy.handle(Event::NodeSignalled(node), now),
             Event::Note(Note::Warned { signal }) => self.warning = Some(signal),
             Event::Note(Note::StatusWanted) => {
                 self.ask(StoreCommand::Status, Question::Status { node })
@@ -243,9 +303,7 @@ impl Job {
             answer => answer,
         };
         match (self.question.take().expect("the stores answer only when asked"), answer) {
-            (_, StoreEvent::Started(Err(why))) => {
-                self.outputs.push_back(Output::Finish(Box::new(Report::of_launcher(why))))
-            }
+            (_, StoreEvent::Started(Err(why))) => self.end(Box::new(Report::of_launcher(why))),
             (Question::Begin(next), StoreEvent::Started(Ok(ports))) => {
                 self.begin(&next, ports, now)
             }
@@ -289,7 +347,8 @@ impl Job {
     }
 
     fn begin(&mut self, next: &Generation, ports: Ports, now: Moment) {
-        let (mut parts, outside) = next.parts(self.policy.layout(), ports);
+        let (mut parts, outside) =
+            next.parts(self.policy.layout(), Some(ports), self.settings.master_addr.clone());
         for node in self.policy.layout().known_nodes() {
             let part = parts.remove(&node).unwrap_or_else(|| outside.clone());
             self.outputs.push_back(Output::To(node, Order::Generation(Box::new(part))));
@@ -330,16 +389,16 @@ impl Job {
 
     /// For a job whose ranks all exited with 0.
     fn finish(&mut self, mut report: Box<Report>, status: Option<JobStatus>) {
-        if let Some(status) = status {
-            let signal = report.interrupted_by.or(self.warning).filter(|it| *it != libc::SIGPIPE);
-            let was_stopped = signal.is_some() || status.stop_step.is_some();
-            if let Some(code) = self.settings.rules.stopped_exit_code.filter(|_| was_stopped) {
-                (report.result, report.exit_code) = (JobResult::Interrupted, code);
-                report.interrupted_by = signal;
-            }
-            let text = self.unwatched.take().and_then(|unwatched| unwatched.at_the_end(&status));
-            self.announce_here(text);
+        let signal = report.interrupted_by.or(self.warning).filter(|it| *it != libc::SIGPIPE);
+        let was_stopped =
+            signal.is_some() || status.as_ref().is_some_and(|it| it.stop_step.is_some());
+        if let Some(code) = self.settings.rules.stopped_exit_code.filter(|_| was_stopped) {
+            (report.result, report.exit_code) = (JobResult::Interrupted, code);
+            report.interrupted_by = signal;
         }
-        self.outputs.push_back(Output::Finish(report));
+        let text =
+            self.unwatched.take().zip(status).and_then(|(it, status)| it.at_the_end(&status));
+        self.announce_here(text);
+        self.end(report);
     }
 }

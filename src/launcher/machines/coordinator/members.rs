@@ -1,11 +1,13 @@
 //! The nodes that have joined: who may, and which number each gets.
 
+use core::net::SocketAddr;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 
 use super::ConnectionId;
 use crate::launcher::layout::{Layout, LayoutNode, MOST_RANKS_ON_A_NODE};
 use crate::launcher::machines::greeting::Greeting;
+use crate::launcher::machines::message::{NodeState, Note};
 use crate::launcher::machines::peer::Peer;
 use crate::store::limits::MAX_WORLD_SIZE;
 use crate::text::quoted;
@@ -16,11 +18,22 @@ pub struct Member {
     pub peer: Peer,
     /// Once it has its plan.
     pub slots: Range<u32>,
+    /// Where it listens, once it has said.
+    pub address: Option<SocketAddr>,
+    /// These two are what a node that returns has said, until the job is taken over.
+    pub notes: Vec<Note>,
+    pub state: Option<NodeState>,
+}
+
+impl Member {
+    pub fn new(greeting: Greeting, peer: Peer) -> Self {
+        Self { greeting, peer, slots: 0..0, address: None, notes: Vec::new(), state: None }
+    }
 }
 
 #[derive(Default)]
 pub struct Members {
-    /// Node 0's, which the others must agree with.
+    /// The coordinator's own, which the others must agree with.
     pub first: Greeting,
     pub connected: BTreeMap<ConnectionId, Member>,
     /// By node. Until all are here, only of those that came with a number.
@@ -48,11 +61,15 @@ impl Members {
         let rival = rival
             .filter(|_| !new.may_be_renumbered)
             .or_else(|| self.broken.first().copied().filter(|_| self.are_all_here()));
-        rival.filter(|link| self.broken.contains(link) && !new.is_returning)
+        rival.filter(|link| self.broken.contains(link))
     }
 
     pub fn connection_of(&self, node: u32) -> Option<ConnectionId> {
         self.numbered.get(&node).copied()
+    }
+
+    pub fn with_identity(&self, identity: &str) -> Option<&Member> {
+        self.connected.get(self.identities.get(identity)?)
     }
 
     /// Whether it is of this job, and has no number that another has.
@@ -108,7 +125,8 @@ impl Members {
     }
 
     fn unclaimed(&self) -> impl Iterator<Item = u32> {
-        (0..self.first.nodes.1).filter(|node| !self.numbered.contains_key(node))
+        (0..self.first.nodes.1.max(self.connected.len() as u32))
+            .filter(|node| !self.numbered.contains_key(node))
     }
 
     /// Nodes that came without a number will fill the lowest.

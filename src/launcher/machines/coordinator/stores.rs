@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Duration;
 
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::generation::Ports;
@@ -13,7 +14,15 @@ use crate::store::JobStatus;
 pub enum StoreCommand {
     /// Replace the job's store with an empty one, and PyTorch's too unless this is a rejoin. The
     /// answer is `Started`.
-    Start { generation: u64, attempt: u32, world_size: u32, is_rejoin: bool },
+    Start {
+        generation: u64,
+        attempt: u32,
+        world_size: u32,
+        is_rejoin: bool,
+        heartbeat_timeout: Option<Duration>,
+    },
+    /// This launcher is no longer the coordinator. The answer is `Stopped`.
+    Stop,
     /// Have the ranks rejoin after their next commit. There is no answer.
     CallForRejoin,
     /// Forget the rank's last process. The answer is `Replaced`.
@@ -36,6 +45,7 @@ pub struct Told {
 #[derive(Debug)]
 pub enum StoreEvent {
     Started(Result<Ports, String>),
+    Stopped,
     Replaced,
     /// By rank, of those that failed.
     Told(BTreeMap<u32, Told>),

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Accusation, Loss};
 use crate::launcher::layout::Layout;
 use crate::launcher::machines::Moment;
@@ -14,7 +16,7 @@ const HUNG: i32 = 124;
 const SHORT_MESSAGE_BYTES: usize = 512;
 
 /// The latest in a slot.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Process {
     pub slot: u32,
     pub restarts: u32,
@@ -50,6 +52,7 @@ pub fn title(rank: Option<u32>) -> String {
     rank.map_or("a new rank".to_owned(), |rank| format!("rank {rank}"))
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct LostNode {
     pub loss: Loss,
     /// `None` if all its ranks had ended.
@@ -57,7 +60,7 @@ pub struct LostNode {
 }
 
 /// Everything that is known about the present generation.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Evidence {
     pub layout: Layout,
     pub world_size: u32,
@@ -124,8 +127,8 @@ impl Evidence {
                 kind: CauseKind::NodeLost,
                 rank: lost.first_orphan,
                 node: Some(lost.loss.culprit),
-                host: self.layout.host(lost.loss.culprit).to_owned(),
-                summary: lost.loss.summary(&self.layout),
+                host: lost.loss.host.clone(),
+                summary: lost.loss.summary(),
                 ..Cause::default()
             }),
             (suspect, None) => {

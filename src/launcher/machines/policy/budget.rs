@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::settings::Rules;
 use crate::units::show_duration;
@@ -10,13 +12,13 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 /// After this long without a failure, the back-off starts again from nothing.
 const STABLE_AFTER: Duration = Duration::from_secs(600);
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Budget {
     pub spent: u32,
     most: u32,
     backoff: Duration,
     /// Restarts since the job was last stable, and the time of the latest.
-    streak: (u32, Moment),
+    pub streak: (u32, Moment),
 }
 
 impl Budget {

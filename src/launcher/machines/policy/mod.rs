@@ -11,11 +11,14 @@ mod sizes;
 mod stacks;
 mod start;
 mod stop;
+mod takeover;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
 
 use super::Moment;
 use super::ending::Ending;
@@ -33,9 +36,10 @@ use newcomers::Outsiders;
 use nodes::Nodes;
 use rejoin::Change;
 use stacks::Stacks;
+pub use takeover::Returned;
 
 /// Trouble with a rank whose process is still there.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Accusation {
     pub kind: CauseKind,
     /// Such as "aborted the job".
@@ -59,20 +63,21 @@ impl Accusation {
 }
 
 /// A node that can no longer be reached.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Loss {
     pub node: u32,
     /// The node that fell silent: the same one, or the one at the other end of its connection.
     pub culprit: u32,
     pub why: String,
-    /// From the culprit.
+    /// These two are of the culprit.
+    pub host: String,
     pub last_heard: Moment,
 }
 
 impl Loss {
-    pub fn summary(&self, layout: &Layout) -> String {
-        let Self { culprit, why, .. } = self;
-        format!("node {culprit} (host {}) was lost: {why}", layout.host(*culprit))
+    pub fn summary(&self) -> String {
+        let Self { culprit, host, why, .. } = self;
+        format!("node {culprit} (host {host}) was lost: {why}")
     }
 }
 
@@ -119,10 +124,28 @@ pub enum Action {
         node: u32,
         report: Box<Report>,
     },
+    /// The coordinator's own node is drained, so another must decide from here on.
+    HandOver,
     Finish(Box<Report>),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+impl Action {
+    /// Whether a later coordinator must know of it, so that the voters must before any node does.
+    fn is_binding(&self) -> bool {
+        matches!(
+            self,
+            Self::Begin(_)
+                | Self::Ranks(
+                    RankOrder::Restart { .. } | RankOrder::Stop { .. } | RankOrder::Kill { .. }
+                )
+                | Self::OnNodes(..)
+                | Self::Dismiss { .. }
+                | Self::Release { .. }
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 enum Phase {
     #[default]
     Running,
@@ -137,6 +160,7 @@ enum Phase {
 }
 
 /// A single process that waits out its back-off.
+#[derive(Serialize, Deserialize)]
 struct Due {
     at: Moment,
     slot: u32,
@@ -145,7 +169,8 @@ struct Due {
     rank: Option<u32>,
 }
 
-#[derive(Default)]
+/// The voters keep a copy, from which the next coordinator goes on.
+#[derive(Default, Serialize, Deserialize)]
 pub struct Policy {
     rules: Rules,
     phase: Phase,
@@ -161,6 +186,7 @@ pub struct Policy {
 
     attempts_begun: u32,
     generations_begun: u64,
+    generation: Generation,
     history: VecDeque<GenerationReport>,
     /// Since when the job has not been training.
     disturbed_since: Option<Moment>,
@@ -171,6 +197,8 @@ pub struct Policy {
     /// Why all ranks are to be restarted: at no cost, or after this failure.
     resizing: Option<String>,
     retried: Option<Cause>,
+    /// Who has become the coordinator since the generation began.
+    takeover: Option<String>,
 
     /// A member has exited with 0, so the job keeps its size.
     is_ending: bool,
@@ -181,12 +209,18 @@ pub struct Policy {
     report: Option<Report>,
     /// Every node may get the same signal, and say so.
     signals: Vec<i32>,
+    #[serde(skip)]
+    has_handed_over: bool,
+    #[serde(skip)]
     actions: VecDeque<Action>,
+    /// Something has changed that gave no binding action, and that the voters must know.
+    #[serde(skip)]
+    has_news_for_voters: bool,
 }
 
 impl Policy {
     pub fn new(rules: Rules, layout: Layout, now: Moment) -> Self {
-        let nodes = Nodes::new(layout.known_nodes().collect());
+        let nodes = Nodes::new(layout.known_nodes(), rules.most_nodes);
         let (budget, evidence) = (Budget::new(&rules), Evidence { layout, ..Evidence::default() });
         let mut policy = Self { rules, nodes, evidence, budget, ..Self::default() };
         policy.start_all(now);
@@ -212,13 +246,19 @@ impl Policy {
             process.is_running = own.contains(&process.slot);
             policy.ranks.extend(process.is_running.then_some((process.slot, *rank)));
         }
-        policy.outsiders.leaving = own.filter(|slot| !policy.ranks.contains_key(slot)).collect();
+        policy.outsiders.leaving =
+            own.filter(|slot| !policy.ranks.contains_key(slot)).map(|it| (it, false)).collect();
         policy.stop(signal, None, now);
         policy
     }
 
     pub fn next_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
+    }
+
+    /// Ask it after each event, before taking the actions.
+    pub fn must_be_recorded(&mut self) -> bool {
+        std::mem::take(&mut self.has_news_for_voters) || self.actions.iter().any(Action::is_binding)
     }
 
     /// When `advance` next has something to do.
@@ -245,9 +285,15 @@ impl Policy {
             Event::Note(Note::Interrupted { signal }) => self.interrupt(signal, now),
             Event::Note(_) => {}
             Event::Accused { rank, accusation } => self.rank_accused(rank, accusation, now),
-            Event::NodeCame(node) => self.node_came(node, now),
+            Event::NodeCame(node) => {
+                self.has_news_for_voters = true;
+                self.node_came(node, now)
+            }
             Event::NodeSignalled(node) => self.node_signalled(node, now),
-            Event::NodeLost(loss) => self.node_lost(loss, now),
+            Event::NodeLost(loss) => {
+                self.has_news_for_voters = true;
+                self.node_lost(loss, now)
+            }
         }
         self.advance(now);
     }
@@ -259,7 +305,11 @@ impl Policy {
             RankEvent::Aborted { slot, code, message } => {
                 self.aborted(slot, Accusation::of_abort(code, message, now))
             }
-            RankEvent::Ended(ending) => {
+            RankEvent::Ended(mut ending) => {
+                if ending.was_fenced && self.phase == Phase::Running {
+                    ending.summary = "was stopped while its node had no majority".to_owned();
+                    ending.stopped_with = None;
+                }
                 let node = self.layout().node_of(ending.slot);
                 self.nodes.emptier.extend(self.nodes.draining.get(&node));
                 match self.ranks.get(&ending.slot) {
@@ -291,9 +341,12 @@ impl Policy {
         if !matches!(self.phase, Phase::AwaitingStacks(_) | Phase::Finished) {
             self.advance_drains(now);
         }
-        if matches!(self.phase, Phase::Running | Phase::Stopping(_)) {
+        if matches!(self.phase, Phase::Running | Phase::Stopping(_)) && !self.has_handed_over {
             self.start_due(now);
             self.advance_rejoin(now);
+        }
+        if self.has_handed_over {
+            return;
         }
         let running = self.ranks.len() + self.outsiders.count();
         match self.phase {
@@ -350,7 +403,7 @@ impl Policy {
         if is_drained {
             self.lose_drained_rank(node, now);
         } else if is_running && !has_failed {
-            self.is_ending = true;
+            self.has_news_for_voters |= !std::mem::replace(&mut self.is_ending, true);
             self.due.retain(|due| due.rank.is_some());
         } else if is_running {
             let cause = self.evidence.cause_of(&self.evidence.members[&rank], Some(rank));

@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::blame::Process;
 use super::{Accusation, Action, Due, Policy};
 use crate::job::agent::Answer;
@@ -20,13 +22,13 @@ const GATHERING: Duration = Duration::from_secs(10);
 const FREE_RESTART_DELAY: Duration = Duration::from_secs(1);
 
 /// The processes that are not members of the present generation, by slot.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Outsiders {
     pub starting: BTreeMap<u32, Process>,
     /// In `pcoord_job_join`, or in a rejoin since their block was left out.
     pub waiting: BTreeMap<u32, Process>,
-    /// Those that have been sent away. How they end does not matter.
-    pub leaving: BTreeSet<u32>,
+    /// Those that have been sent away. How they end does not matter. True if it was a member.
+    pub leaving: BTreeMap<u32, bool>,
     /// When those that wait are called in, whoever is still starting.
     pub gathered_at: Option<Moment>,
     /// When the user is told of those that are still starting.
@@ -47,7 +49,7 @@ impl Outsiders {
     pub fn has(&self, slot: u32) -> bool {
         self.starting.contains_key(&slot)
             || self.waiting.contains_key(&slot)
-            || self.leaving.contains(&slot)
+            || self.leaving.contains_key(&slot)
     }
 
     /// Returns the process, unless it was leaving.
@@ -103,7 +105,7 @@ impl Policy {
         }
     }
 
-    /// True if it is started again.
+    /// True if it is started again at the budget's cost.
     pub(super) fn replace(
         &mut self,
         old: &Process,
@@ -111,6 +113,10 @@ impl Policy {
         is_with_the_last: bool,
         now: Moment,
     ) -> bool {
+        if old.ending.as_ref().is_some_and(|ending| ending.was_fenced && !ending.unkillable) {
+            self.due.push(Due { at: now, slot: old.slot, restarts: old.restarts + 1, rank: None });
+            return false;
+        }
         let cause = self.evidence.cause_of(old, rank);
         let is_restarted = !self.budget.is_spent() && old.can_be_restarted();
         let fate = if is_restarted {
@@ -155,18 +161,15 @@ impl Policy {
         }
     }
 
-    /// Ends the outsiders in these slots. One that has never come in has nothing to save.
+    /// Ends the outsiders in these slots.
     pub(super) fn send_away(&mut self, slots: Range<u32>) {
         let Outsiders { starting, waiting, leaving, .. } = &mut self.outsiders;
         let all = starting
             .extract_if(slots.clone(), |_, _| true)
             .chain(waiting.extract_if(slots, |_, _| true));
         for (slot, process) in all {
-            leaving.insert(slot);
-            self.actions.push_back(match process.has_been_member {
-                true => Action::Dismiss { slot, answer: Answer::Done },
-                false => Action::Ranks(RankOrder::Kill { slot }),
-            });
+            leaving.insert(slot, process.has_been_member);
+            self.actions.push_back(farewell(slot, process.has_been_member));
         }
     }
 
@@ -185,5 +188,13 @@ impl Policy {
         let before = self.actions.len();
         self.actions.extend(kills);
         self.actions.len() > before && !self.budget.is_spent()
+    }
+}
+
+/// A process that has never come in has nothing to save.
+pub fn farewell(slot: u32, has_been_member: bool) -> Action {
+    match has_been_member {
+        true => Action::Dismiss { slot, answer: Answer::Done },
+        false => Action::Ranks(RankOrder::Kill { slot }),
     }
 }

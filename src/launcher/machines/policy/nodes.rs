@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::blame::LostNode;
 use super::newcomers::Outsiders;
 use super::{Action, Loss, Phase, Policy, sizes};
@@ -11,14 +13,16 @@ use crate::launcher::layout::LayoutNode;
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::message::RankOrder;
 use crate::launcher::machines::settings::Restart;
-use crate::launcher::report::{JobResult, Report};
+use crate::launcher::report::Report;
 use crate::units::show_duration;
 
 /// Ranks that failed up to this long before a drain was heard of may have lost a peer to its signal.
 const DRAIN_FALLOUT: Duration = Duration::from_secs(2);
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Nodes {
+    /// The one that this policy runs on.
+    pub coordinator: u32,
     /// Those whose ranks may run.
     pub active: BTreeSet<u32>,
     pub spares: VecDeque<u32>,
@@ -28,14 +32,21 @@ pub struct Nodes {
     pub signalled: BTreeMap<u32, bool>,
     pub draining: BTreeSet<u32>,
     /// When a signalled node begins to drain, and when a draining one's ranks are killed.
-    timers: BTreeSet<(Moment, u32)>,
+    pub timers: BTreeSet<(Moment, u32)>,
     /// Draining nodes on which a process has just ended.
     pub emptier: Vec<u32>,
 }
 
 impl Nodes {
-    pub fn new(active: BTreeSet<u32>) -> Self {
-        Self { active, ..Self::default() }
+    pub fn new(mut all: impl Iterator<Item = u32>, most: u32) -> Self {
+        let active = all.by_ref().take(most as usize).collect();
+        Self { active, spares: all.collect(), ..Self::default() }
+    }
+
+    /// The coordinator comes first, since rank 0 may serve PyTorch's store at its address.
+    pub fn in_rank_order(&self, nodes: &BTreeSet<u32>) -> Vec<u32> {
+        let others = nodes.iter().filter(|node| **node != self.coordinator);
+        nodes.get(&self.coordinator).into_iter().chain(others).copied().collect()
     }
 
     pub fn next_timer(&self) -> Option<Moment> {
@@ -65,9 +76,10 @@ impl Policy {
         format!("node {node} (host {})", self.layout().host(node))
     }
 
-    /// After many such lines, only node 0 shows them.
+    /// After many such lines, only the coordinator's node shows them.
     fn say_of_a_node(&mut self, text: String) {
-        self.actions.push_back(Action::Remark { slot: 0, text });
+        let slot = self.layout().slots(self.nodes.coordinator).start;
+        self.actions.push_back(Action::Remark { slot, text });
     }
 
     pub(super) fn node_came(&mut self, node: LayoutNode, now: Moment) {
@@ -141,6 +153,7 @@ impl Policy {
         let rest = rest.filter(|it| !self.nodes.is_leaving(*it));
         let rest: BTreeSet<_> = rest.take(self.rules.most_nodes as usize).collect();
         if !self.goes_on_after_losses() {
+            let rest = self.nodes.in_rank_order(&rest);
             return sizes::first_slots(&self.rules, self.layout(), &rest).is_some();
         }
         let capacity = |node: &u32| match self.nodes.active.contains(node) {
@@ -150,7 +163,7 @@ impl Policy {
         sizes::is_enough(&self.rules, self.layout(), &rest, rest.iter().map(capacity).sum())
     }
 
-    fn has_members(&self, node: u32) -> bool {
+    pub(super) fn has_members(&self, node: u32) -> bool {
         self.ranks.range(self.layout().slots(node)).next().is_some()
     }
 
@@ -200,11 +213,13 @@ impl Policy {
             let slots = self.layout().slots(node);
             let is_running = |slot| self.ranks.contains_key(&slot) || self.outsiders.has(slot);
             if self.nodes.draining.contains(&node) && !slots.clone().any(is_running) {
+                if node == self.nodes.coordinator {
+                    self.hand_over();
+                    continue;
+                }
                 self.nodes.remove(node);
                 self.stacks.give_up_on(slots);
-                let code = self.rules.stopped_exit_code.unwrap_or(0);
-                let report = Report::new(JobResult::Interrupted, code, None);
-                let report = Box::new(Report { interrupted_by: Some(libc::SIGTERM), ..report });
+                let report = Box::new(Report::of_drain(self.rules.stopped_exit_code));
                 self.actions.push_back(Action::Release { node, report });
             }
         }
@@ -247,8 +262,10 @@ impl Policy {
         self.stacks.give_up_on(slots);
         self.nodes.remove(node);
 
-        let first_orphan = orphans.first().map(|rank| if loss.culprit == node { *rank } else { 0 });
-        let (summary, is_elastic) = (loss.summary(self.layout()), self.rules.is_elastic());
+        let of_culprit =
+            self.ranks.range(self.layout().slots(loss.culprit)).map(|(_, it)| *it).min();
+        let first_orphan = orphans.first().map(|rank| of_culprit.unwrap_or(*rank));
+        let (summary, is_elastic) = (loss.summary(), self.rules.is_elastic());
         let is_running = self.phase == Phase::Running;
         // In a fixed job the report may be about something else, and this is why there is no restart.
         if is_elastic {

@@ -1,12 +1,46 @@
 //! What the policy lets others see of the job.
 
+use std::collections::BTreeSet;
+
 use super::{Phase, Policy};
 use crate::launcher::layout::Layout;
+use crate::launcher::machines::generation::Generation;
+use crate::launcher::machines::settings::Rules;
 use crate::launcher::status::{Newcomer, RankStatus, Snapshot, Spare};
 
 impl Policy {
     pub fn layout(&self) -> &Layout {
         &self.evidence.layout
+    }
+
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    pub fn coordinator(&self) -> u32 {
+        self.nodes.coordinator
+    }
+
+    pub fn generation(&self) -> &Generation {
+        &self.generation
+    }
+
+    pub fn has_node(&self, node: u32) -> bool {
+        self.nodes.has(node)
+    }
+
+    /// Whether the node is in the job, and will stay.
+    pub fn keeps(&self, node: u32) -> bool {
+        self.nodes.has(node) && !self.nodes.draining.contains(&node)
+    }
+
+    pub fn is_spare(&self, node: u32) -> bool {
+        self.nodes.spares.contains(&node)
+    }
+
+    /// Those that the present generation began with.
+    pub fn nodes_with_ranks(&self) -> BTreeSet<u32> {
+        self.generation.slots.iter().map(|slot| self.layout().node_of(*slot)).collect()
     }
 
     /// Of the member that runs in this slot.
@@ -64,6 +98,7 @@ impl Policy {
             attempt: self.attempts_begun.saturating_sub(1),
             generation: self.generations_begun.saturating_sub(1),
             ranks: ranks.collect(),
+            coordinator: self.nodes.coordinator,
             newcomers: newcomers.collect(),
             spares: self.spares().map(spare).collect(),
             ..Snapshot::bare(state)

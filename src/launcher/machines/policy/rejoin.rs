@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Accusation, Action, Phase, Policy, sizes};
 use crate::job::agent::{Answer, Request};
 use crate::job::generation::{Entrant, Lineage};
@@ -15,20 +17,22 @@ use crate::text::{counted, numbered};
 use crate::units::show_duration;
 
 /// A rejoin that takes longer than this is explained.
-const SLOW_REJOIN: Duration = Duration::from_secs(3);
+pub const SLOW_REJOIN: Duration = Duration::from_secs(3);
 /// Each rank is told of them all, in one message.
 const MOST_RUNS: usize = 4096;
 const CAUSE_BYTES: usize = 512;
 
 /// Training is held up: a member has gone, or has asked to rejoin.
+#[derive(Serialize, Deserialize)]
 pub struct Change {
     /// By rank, what each survivor that waits has brought.
+    #[serde(skip)]
     pub brought: BTreeMap<u32, Option<u64>>,
     /// The rank that revoked the generation, or else the first to ask.
     pub asked_by: Option<u32>,
     /// It begins anew with the first rejoin, and again with the last.
-    patience: Countdown,
-    reminder: Reminder,
+    pub patience: Countdown,
+    pub reminder: Reminder,
     are_all_here: bool,
     /// What the members that failed have cost.
     pub restarts: u32,
@@ -66,6 +70,7 @@ impl Policy {
         self.newcomer_waits(slot, now);
         if let Some(&rank) = self.ranks.get(&slot)
             && self.evidence.members[&rank].accusation.is_none()
+            && request.after == Some(self.generation.lineage.generation)
         {
             let change = self.hold_up(now, now);
             change.brought.insert(rank, request.step);
@@ -135,6 +140,7 @@ impl Policy {
             match self.ranks.is_empty() {
                 true if is_running => self.restart_as_a_whole(now),
                 true => {}
+                false if self.must_hand_over() => return self.hand_over(),
                 false => self.form_generation(now),
             }
             // A new generation may have a drain to finish, and a stop has ranks to answer.
@@ -206,7 +212,7 @@ impl Policy {
             let slot = self.evidence.members[&rank].slot;
             let text = self.drain_text(self.layout().node_of(slot));
             self.forget(slot);
-            self.outsiders.leaving.insert(slot);
+            self.outsiders.leaving.insert(slot, true);
             self.evidence.members.entry(rank).and_modify(|it| {
                 let (pid, code) = (it.pid.unwrap_or_default(), Some(0));
                 it.ending = Some(Box::new(Ending { pid, code, ..Ending::unstarted(slot) }))
@@ -220,7 +226,8 @@ impl Policy {
     fn restart_as_a_whole(&mut self, now: Moment) {
         let Some(Change { restarts, drained, .. }) = &self.change else { return };
         self.budget.spent -= restarts;
-        match drained.first().filter(|_| self.evidence.cause().is_none()) {
+        match drained.first().or(self.takeover.as_ref()).filter(|_| self.evidence.cause().is_none())
+        {
             Some(why) => self.resize(why.clone(), now),
             None => self.stop(libc::SIGTERM, None, now),
         }
@@ -291,7 +298,9 @@ impl Policy {
         });
         let causes: Vec<_> = [loss, drains, handover, gone, came].into_iter().flatten().collect();
         match asked_by {
-            Some(rank) if causes.is_empty() => format!("rank {rank} asked for a rejoin"),
+            Some(rank) if causes.is_empty() && self.takeover.is_none() => {
+                format!("rank {rank} asked for a rejoin")
+            }
             _ => causes.join("; "),
         }
     }

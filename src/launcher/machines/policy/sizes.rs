@@ -6,11 +6,16 @@ use crate::launcher::layout::Layout;
 use crate::launcher::machines::settings::{Restart, Rules};
 
 /// The fewest ranks that a job on these nodes may have. `None` if the nodes are too few for any.
-pub fn minimum(rules: &Rules, layout: &Layout, nodes: &BTreeSet<u32>) -> Option<u32> {
+pub fn minimum<'a>(
+    rules: &Rules,
+    layout: &Layout,
+    nodes: impl IntoIterator<Item = &'a u32>,
+) -> Option<u32> {
     if rules.restart == Restart::Rejoin && rules.min_ranks.is_some() {
         return rules.min_ranks;
     }
-    let mut counts: Vec<_> = nodes.iter().map(|node| layout.slots(*node).len() as u32).collect();
+    let mut counts: Vec<_> =
+        nodes.into_iter().map(|node| layout.slots(*node).len() as u32).collect();
     counts.sort_unstable();
     let of_nodes: u32 = counts.get(..rules.least_nodes as usize)?.iter().sum();
     Some(of_nodes.max(rules.min_ranks.unwrap_or(1)))
@@ -22,7 +27,7 @@ pub fn is_enough(rules: &Rules, layout: &Layout, nodes: &BTreeSet<u32>, ranks: u
 }
 
 /// The slots, by rank, of the largest job that these nodes can start.
-pub fn first_slots(rules: &Rules, layout: &Layout, nodes: &BTreeSet<u32>) -> Option<Vec<u32>> {
+pub fn first_slots(rules: &Rules, layout: &Layout, nodes: &[u32]) -> Option<Vec<u32>> {
     let mut slots: Vec<_> = nodes.iter().flat_map(|node| layout.slots(*node)).collect();
     let multiple = rules.rank_multiple as usize;
     let size = match rules.restart {
@@ -93,7 +98,7 @@ mod tests {
         let layout = Layout::new([3, 3, 3].map(|count| (String::new(), count)));
         let size = |restart, rank_multiple, nodes| {
             let rules = Rules { restart, rank_multiple, least_nodes: 2, ..Rules::default() };
-            first_slots(&rules, &layout, &(0..nodes).collect()).map(|slots| slots.len())
+            first_slots(&rules, &layout, &Vec::from_iter(0..nodes)).map(|slots| slots.len())
         };
         assert_eq!([1, 2, 3].map(|nodes| size(Restart::Rejoin, 4, nodes)), [None, None, Some(8)]);
         assert_eq!([1, 2, 3].map(|nodes| size(Restart::All, 2, nodes)), [None, Some(6), Some(6)]);

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
 use super::Action;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::RankOrder;
@@ -9,13 +11,15 @@ use crate::launcher::report::Cause;
 
 const CAUSES_KEPT: usize = 32;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Stacks {
     pub outlived: VecDeque<Cause>,
     /// How many of those are of the present generation.
     pub recent: usize,
     /// Slots and pids whose stacks are still to be asked for, and those asked for.
+    #[serde(skip)]
     unasked: Vec<(u32, i32)>,
+    #[serde(skip)]
     awaited: Vec<(u32, i32)>,
 }
 

@@ -1,5 +1,8 @@
 //! Starts all ranks or single ones, and begins each generation.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
 use super::blame::Process;
 use super::{Action, Due, Phase, Policy, sizes};
 use crate::job::generation::Lineage;
@@ -16,7 +19,11 @@ const GENERATIONS_KEPT: usize = 10_000;
 
 impl Policy {
     pub(super) fn first_slots(&self) -> Option<Vec<u32>> {
-        sizes::first_slots(&self.rules, self.layout(), &self.nodes.active)
+        sizes::first_slots(
+            &self.rules,
+            self.layout(),
+            &self.nodes.in_rank_order(&self.nodes.active),
+        )
     }
 
     /// Says what the job has and what it needs.
@@ -103,10 +110,8 @@ impl Policy {
 
     pub(super) fn start_all(&mut self, now: Moment) {
         let Some(slots) = self.first_slots() else { return self.await_nodes(now) };
-        let is_used = |node: &u32| {
-            self.rules.restart == Restart::Rejoin
-                || slots.binary_search(&self.layout().slots(*node).start).is_ok()
-        };
+        let used: BTreeSet<_> = slots.iter().map(|slot| self.layout().node_of(*slot)).collect();
+        let is_used = |node: &u32| self.rules.restart == Restart::Rejoin || used.contains(node);
         let nodes = self.nodes.active.iter().copied().filter(is_used).collect();
         let retried = self.retried.take().map(|cause| cause.summary);
         let why = self.resizing.take().or(retried).unwrap_or_default();
@@ -151,28 +156,37 @@ impl Policy {
 
         let pause =
             self.disturbed_since.take().map(|since| now.saturating_sub(since)).unwrap_or_default();
-        let (generation, step, is_rejoin) = (lineage.generation, lineage.step, lineage.is_rejoin());
         let (attempt, restarts) = (self.attempts_begun - 1, self.budget.spent);
-        let (size, world_size) = (counted(slots.len(), "rank"), slots.len() as u32);
-        self.actions.push_back(Action::Begin(Box::new(Generation {
-            lineage,
-            attempt,
-            restarts,
-            slots,
-        })));
-        if generation == 0 {
-            return;
+        let (generation, step, world_size) = (lineage.generation, lineage.step, slots.len() as u32);
+        self.generation = Generation { lineage, attempt, restarts, slots };
+        if generation > 0 {
+            let takeover = self.takeover.take().filter(|takeover| *takeover != cause);
+            let causes: Vec<_> =
+                [cause].into_iter().chain(takeover).filter(|it| !it.is_empty()).collect();
+            let (cause, seconds) = (causes.join("; "), pause.as_micros() as f64 / 1e6);
+            if self.history.len() == GENERATIONS_KEPT {
+                self.history.pop_front();
+            }
+            self.history.push_back(GenerationReport {
+                generation,
+                world_size,
+                step,
+                cause,
+                seconds,
+            });
         }
-        if self.rules.is_elastic() || is_rejoin {
-            let from = if is_rejoin { format!("at step {step}") } else { "started anew".into() };
-            let pause = show_duration(pause);
-            let text = format!("generation {generation} has {size}, {from} after {pause}: {cause}");
-            self.actions.push_back(Action::Announce(text));
-        }
-        if self.history.len() == GENERATIONS_KEPT {
-            self.history.pop_front();
-        }
-        let seconds = pause.as_micros() as f64 / 1e6;
-        self.history.push_back(GenerationReport { generation, world_size, step, cause, seconds });
+        self.actions.extend(self.generation_line().map(Action::Announce));
+        self.actions.push_back(Action::Begin(Box::new(self.generation.clone())));
+    }
+
+    /// What every launcher says of the present generation.
+    pub fn generation_line(&self) -> Option<String> {
+        let is_rejoin = self.generation.lineage.is_rejoin();
+        let GenerationReport { generation, world_size, step, cause, seconds } =
+            self.history.back().filter(|_| self.rules.is_elastic() || is_rejoin)?;
+        let from = if is_rejoin { format!("at step {step}") } else { "started anew".into() };
+        let size = counted(*world_size as usize, "rank");
+        let pause = show_duration(Duration::from_micros((seconds * 1e6).round() as u64));
+        Some(format!("generation {generation} has {size}, {from} after {pause}: {cause}"))
     }
 }

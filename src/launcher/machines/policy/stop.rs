@@ -48,6 +48,10 @@ impl Policy {
         }
         self.due.clear();
         self.disturbed_since.get_or_insert(now);
+        self.order_stop(signal, spared);
+    }
+
+    pub(super) fn order_stop(&mut self, signal: i32, spared: Option<u32>) {
         let interrupted = self.evidence.interrupted.is_some() || self.resizing.is_some();
         let spared = spared.and_then(|rank| self.evidence.members.get(&rank)).map(|it| it.slot);
         self.actions.push_back(Action::Ranks(RankOrder::Stop { signal, interrupted, spared }));
@@ -109,11 +113,11 @@ impl Policy {
 
     pub(super) fn finish(&mut self) {
         self.phase = Phase::Finished;
-        let Some(report) = self.report.take() else { return };
+        let Some(report) = self.report.clone() else { return };
         self.actions.push_back(Action::Finish(Box::new(Report {
             restarts: self.budget.spent,
-            retried: std::mem::take(&mut self.stacks.outlived).into(),
-            generations: std::mem::take(&mut self.history).into(),
+            retried: self.stacks.outlived.clone().into(),
+            generations: self.history.clone().into(),
             ..report
         })));
     }

@@ -72,6 +72,7 @@ fn obey(policy: &mut Policy, ranks: &[u32], at: u64) {
 fn lose_node(policy: &mut Policy, last_heard: u64, now: u64) {
     policy.handle(
         Event::NodeLost(Loss {
+            host: "b".to_owned(),
             node: 1,
             culprit: 1,
             why: "silence".into(),

@@ -10,7 +10,7 @@ use crate::job::generation::Standing;
 use crate::launcher::machines::agent::Event;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::simulator::network::{Payload, UP};
-use crate::launcher::simulator::scenario::{Hit, SECOND, When, up_to};
+use crate::launcher::simulator::scenario::{Hit, Occasion, SECOND, up_to};
 use crate::launcher::simulator::world::{Step, World};
 use crate::store::request::{Collective, REVOKED, Reply};
 use crate::store::vote::{Ballot, Decision};
@@ -47,6 +47,7 @@ enum Doing {
 }
 
 pub struct Trainer {
+    node: usize,
     pub slot: u32,
     pub asker: Asker,
     pub entry: Option<Entry>,
@@ -67,7 +68,6 @@ pub struct Trainers {
     /// By pid, which is also the id of its question.
     pub all: BTreeMap<i32, Trainer>,
     saved: Weights,
-    rejoins: u32,
     pub record: Record,
 }
 
@@ -81,6 +81,7 @@ impl World {
             Default::default();
         let (standing, doing) = (Standing::New(0), Doing::Joining);
         let trainer = Trainer {
+            node,
             slot,
             asker,
             entry,
@@ -110,9 +111,29 @@ impl World {
         let trainer = self.trainer(pid);
         let Some(entry) = trainer.entry.as_ref().filter(|_| trainer.is_connected) else { return };
         let generation = entry.lineage.generation;
-        match node {
-            0 => self.store_hears(None, pid, generation, message),
-            _ => self.send(node, UP, Payload::FromRank(pid, generation, message)),
+        let host = &self.hosts[node];
+        if host.store.generation == Some(generation) {
+            self.store_hears(node, None, pid, generation, message)
+        } else if host.relay == Some(generation) {
+            self.send(node, UP, Payload::FromRank(pid, generation, message))
+        } else if matches!(message, FromRank::Arrive(_)) {
+            self.tell_of_lost_store(node, pid, generation)
+        }
+    }
+
+    fn tell_of_lost_store(&mut self, node: usize, pid: i32, generation: u64) {
+        let reply = Wake::Reply(generation, Err(Kind::PeerLost.error("the store is lost")));
+        self.after(Duration::ZERO, node, Step::Trainer(pid, reply));
+    }
+
+    /// The node's relay or server has ended.
+    pub fn lose_store(&mut self, node: usize) {
+        self.hosts[node].relay = None;
+        let own = self.trainers.all.iter().filter(|(_, it)| it.node == node);
+        let entered =
+            own.filter_map(|(pid, it)| Some((*pid, it.entry.as_ref()?.lineage.generation)));
+        for (pid, generation) in entered.collect::<Vec<_>>() {
+            self.tell_of_lost_store(node, pid, generation);
         }
     }
 
@@ -223,6 +244,7 @@ impl World {
             self.check_vote(pid);
         }
         self.tell_store(node, pid, FromRank::Arrive(Collective::Vote(ballot)));
+        self.reach(Occasion::Vote);
     }
 
     fn obey(&mut self, node: usize, pid: i32, outcome: Result<Reply>) {
@@ -270,16 +292,6 @@ impl World {
             pid,
             Question::Enter(Request { after, step, has_revoked: !decision.rejoin }),
         );
-        self.inflict_during_rejoin();
-    }
-
-    fn inflict_during_rejoin(&mut self) {
-        let when = When::AtRejoin(self.trainers.rejoins);
-        self.trainers.rejoins += 1;
-        for planned in self.scenario.faults.clone().into_iter().filter(|it| it.when == when) {
-            self.trainers.record.count("faults during rejoins");
-            let time = up_to(&mut self.rng, self.scenario.longest_delay * 3);
-            self.after(time, planned.node, Step::Fault(planned));
-        }
+        self.reach(Occasion::Rejoin);
     }
 }

@@ -36,6 +36,9 @@ pub(super) fn join(
     let mut telling = None;
     loop {
         let (error, retry) = match reach(address, options.tcp_only, deadline) {
+            Err(error) if error.kind == Kind::Unreachable && options.has_listened => {
+                bail!(PeerLost, "the store is lost: {error}")
+            }
             Err(error) => (error.clone(), error.kind == Kind::Unreachable),
             Ok(route) => match shake_hands(&route) {
                 Ok(welcome) => return Ok((route, welcome)),

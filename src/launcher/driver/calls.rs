@@ -1,0 +1,187 @@
+//! Makes the agent's calls, each on a thread, since a name look-up cannot be interrupted.
+
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::link::SERVICE;
+use super::listening::{Unbound, explain_reach};
+use crate::error::Doing;
+use crate::launcher::config::Cluster;
+use crate::launcher::machines::agent::Failure;
+use crate::launcher::machines::greeting::{Greeting, Purpose, Reply, Target, Welcome};
+use crate::launcher::machines::timers::{handshake_time, interval_for};
+use crate::launcher::mailbox::{Input, Mailbox};
+use crate::net::stream::{self, Blocking};
+use crate::net::{Address, Backoff, handshake, tcp};
+use crate::sys::event::Event;
+use crate::sys::sync::Mutex;
+use crate::text::malformed;
+use crate::{Deadline, Kind, Result, bail};
+
+/// For one try to join, so that a host that was still booting is soon tried again.
+const JOINING_TIME: Duration = Duration::from_secs(5);
+const INVITATION_INTERVAL: Duration = Duration::from_millis(500);
+
+/// What all calls of one identity share.
+struct Caller {
+    cluster: Cluster,
+    /// `None` once the launcher listens.
+    unbound: Mutex<Option<Unbound>>,
+}
+
+pub struct Calls {
+    caller: Arc<Caller>,
+    /// Ends the calls that are being made.
+    cancel: Option<Arc<Event>>,
+}
+
+impl Calls {
+    pub fn new(cluster: Cluster, unbound: Option<Unbound>) -> Self {
+        Self { caller: Arc::new(Caller { cluster, unbound: Mutex::new(unbound) }), cancel: None }
+    }
+
+    /// `linked` is the other end of the agent's link.
+    pub fn add(
+        &mut self,
+        greeting: Greeting,
+        linked: SocketAddr,
+        timeout: Duration,
+        mailbox: &Mailbox,
+    ) -> Result<()> {
+        let points = &self.caller.cluster.meeting_points;
+        let address = match greeting.call.target {
+            Target::Link => linked.into(),
+            Target::MeetingPoint(point) => points[point].clone(),
+            // A zone is the number of an interface, which each host has its own of.
+            Target::Voter(SocketAddr::V6(mut address)) if address.ip().is_unicast_link_local() => {
+                let of_link = if let SocketAddr::V6(it) = linked { it.scope_id() } else { 0 };
+                address.set_scope_id(points.iter().find_map(Address::zone).unwrap_or(of_link));
+                SocketAddr::V6(address).into()
+            }
+            Target::Voter(address) => address.into(),
+        };
+        let cancel = self.cancel.take().map_or_else(|| Event::new().map(Arc::new), Ok)?;
+        let (caller, cancel) = (self.caller.clone(), self.cancel.insert(cancel).clone());
+        let call = Call { caller, address, greeting, timeout, cancel };
+        mailbox.spawn("pcoord-call", move |mailbox| call.repeat(mailbox)).map(drop)
+    }
+
+    pub fn stop(&mut self) {
+        self.cancel.take().inspect(|cancel| cancel.set());
+    }
+}
+
+impl Drop for Calls {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+struct Call {
+    caller: Arc<Caller>,
+    address: Address,
+    greeting: Greeting,
+    timeout: Duration,
+    cancel: Arc<Event>,
+}
+
+impl Call {
+    fn repeat(&self, mailbox: &Mailbox) {
+        let Greeting { identity, call, purpose, .. } = &self.greeting;
+        let mut backoff = Backoff::default();
+        loop {
+            if self.takes_meeting_point(mailbox) {
+                return;
+            }
+            // A new try takes the place of the kernel's next, which comes ever later.
+            let next_try = Deadline::after(match purpose {
+                Purpose::Join => JOINING_TIME,
+                Purpose::Invite => INVITATION_INTERVAL,
+                Purpose::Reconnect | Purpose::Return(_) => interval_for(self.timeout),
+            });
+            let outcome = match self.try_once(next_try) {
+                Ok((stream, Reply::Welcome(welcome))) => {
+                    self.listen_if_needed(&stream, &welcome, mailbox);
+                    Ok((stream, welcome))
+                }
+                Ok((_, Reply::Referral(referral))) => Err(Failure::Referred(referral)),
+                Err(error) => Err(match error.kind {
+                    Kind::Closed if self.cancel.wait(Deadline::EXPIRED) => return,
+                    Kind::Unreachable if tcp::is_refusal(&error) => {
+                        Failure::NothingListens(error.to_string())
+                    }
+                    Kind::Unreachable | Kind::PeerLost | Kind::Timeout | Kind::Limit => {
+                        Failure::Unanswered(error.to_string())
+                    }
+                    _ if *purpose != Purpose::Join && error.kind != Kind::Refused => {
+                        Failure::Unanswered(error.to_string())
+                    }
+                    _ => Failure::Refused(error.to_string()),
+                }),
+            };
+            let is_over = outcome.is_ok();
+            mailbox.post(Input::Called(identity.clone(), *call, outcome));
+            let pause = match purpose {
+                Purpose::Invite => next_try,
+                _ => next_try.min(Deadline::after(backoff.next_pause())),
+            };
+            if is_over || self.cancel.wait(pause) {
+                return;
+            }
+        }
+    }
+
+    /// One call at a time looks, and holds up no other.
+    fn takes_meeting_point(&self, mailbox: &Mailbox) -> bool {
+        let Some(mut unbound) = self.caller.unbound.try_lock() else { return false };
+        let Some((listener, point)) = unbound.as_mut().and_then(Unbound::try_meeting_points) else {
+            return false;
+        };
+        mailbox.post(Input::Listening(self.greeting.identity.clone(), listener, Some(point)));
+        *unbound = None;
+        drop(unbound);
+        explain_reach(&self.caller.cluster.meeting_points[point], &self.caller.cluster, mailbox);
+        true
+    }
+
+    fn listen_if_needed(&self, stream: &TcpStream, welcome: &Welcome, mailbox: &Mailbox) {
+        let mut unbound = self.caller.unbound.lock();
+        // A launcher that cannot listen is never a voter, and that is all.
+        if let Some(unbound) = unbound.take().filter(|_| welcome.is_elastic)
+            && let Ok(listener) = stream
+                .local_addr()
+                .doing("reading an address")
+                .and_then(|own| unbound.listen_anywhere(own))
+        {
+            mailbox.post(Input::Listening(self.greeting.identity.clone(), listener, None));
+        }
+    }
+
+    fn try_once(&self, deadline: Deadline) -> Result<(TcpStream, Reply)> {
+        let cancel = Some(self.cancel.as_fd());
+        let stream = tcp::connect_once(&self.address, deadline, cancel)?;
+        if self
+            .caller
+            .unbound
+            .try_lock()
+            .is_some_and(|it| it.as_ref().is_some_and(Unbound::has_caller))
+        {
+            // That may be this very call, which nobody would answer.
+            let _ = stream::send(&stream, &SERVICE.magic);
+            bail!(Unreachable, "no call has been answered");
+        }
+        // The other end may have welcomed a try that we give up, and must then wait for the next.
+        tcp::reset_when_closed(&stream, true);
+        let greeting = serde_json::to_vec(&self.greeting).unwrap_or_default();
+        let client =
+            handshake::Client::new(&SERVICE, self.caller.cluster.token.clone(), &greeting)?;
+        let deadline = Deadline::after(handshake_time(self.timeout));
+        let answer = client.run(&Blocking { socket: stream.as_fd(), deadline, cancel })?;
+        let reply = serde_json::from_slice(&answer)
+            .map_err(|error| Kind::Protocol.error(malformed("welcome", &error)))?;
+        tcp::reset_when_closed(&stream, matches!(reply, Reply::Referral(_)));
+        Ok((stream, reply))
+    }
+}
