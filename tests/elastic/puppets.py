@@ -223,5 +223,38 @@ class ElasticTest(NodesTest):
         eventually(lambda: self.status(launcher)["ranks"][rank]["state"] == state)
 
 
+class RangeTest(ElasticTest):
+    def nodes_and_ranks(self, count, sizes, *flags, each=1):
+        """Both are in rank order."""
+        self.flags = "--nnodes", sizes, "-n", each, *REJOINING, *flags
+        ranks = join(self.all_started(self.cluster(count, *self.flags), each))
+        return [rank.launcher for rank in ranks[::each]], ranks
+
+    def await_voters(self, launcher, count):
+        eventually(lambda: len(self.status(launcher)["voters"]) == count)
+
+    def nodes_with_voters(self, count, *args):
+        nodes, ranks = self.nodes_and_ranks(count, *args)
+        for node in nodes:
+            self.await_voters(node, count if count % 2 else count - 1)
+        return nodes, ranks
+
+    def spare(self, coordinator):
+        node = self.add_node(*self.flags)
+        for launcher in coordinator, node:
+            launcher.expect("waits as a spare")
+        return node
+
+    def drain(self, staying, leaving, step=1):
+        step = vote_until_rejoin(staying + leaving, step)
+        tell(leaving, "rejoin", step)
+        rejoin(staying, step)
+        for rank in leaving:
+            rank.answer("DONE")
+        self.assertEqual((staying[0].info.step, staying[0].info.stale_ranks), (step, 0))
+        self.assertEqual(vote(staying, step + 1), COMMIT)
+        tell(leaving, "exit", 0)
+
+
 def read_lines(path):
     return Path(path).read_text().splitlines() if Path(path).exists() else []

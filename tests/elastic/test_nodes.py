@@ -8,34 +8,18 @@ from puppets import (
     COMMIT,
     NONE,
     REJOIN,
-    REJOINING,
     SHORT,
     STOP,
-    ElasticTest,
+    RangeTest,
     do,
     entered,
     finish,
     freeze,
-    join,
     rejoin,
     tell,
     vote,
     vote_until_rejoin,
 )
-
-
-class RangeTest(ElasticTest):
-    def nodes_and_ranks(self, count, sizes, *flags, each=1):
-        """Both are in rank order."""
-        self.flags = "--nnodes", sizes, "-n", each, *REJOINING, *flags
-        ranks = join(self.all_started(self.cluster(count, *self.flags), each))
-        return [rank.launcher for rank in ranks[::each]], ranks
-
-    def spare(self, coordinator):
-        node = self.add_node(*self.flags)
-        for launcher in coordinator, node:
-            launcher.expect("waits as a spare")
-        return node
 
 
 class Changes(RangeTest):
@@ -123,7 +107,7 @@ class Changes(RangeTest):
         nodes, _ = self.nodes_and_ranks(2, "1:2")
         nodes[0].kill()
         nodes[1].expect("until it has joined afresh")
-        self.add_node(*self.flags)
+        self.add_node(*self.flags, "--last-call", "0")
         self.assertIn("another job runs there now", nodes[1].ends_with(1).text)
 
     def test_a_newcomer_that_never_joins_is_named(self):
@@ -158,16 +142,6 @@ class Changes(RangeTest):
 
 
 class Drains(RangeTest):
-    def drain(self, staying, leaving, step=1):
-        step = vote_until_rejoin(staying + leaving, step)
-        tell(leaving, "rejoin", step)
-        rejoin(staying, step)
-        for rank in leaving:
-            rank.answer("DONE")
-        self.assertEqual((staying[0].info.step, staying[0].info.stale_ranks), (step, 0))
-        self.assertEqual(vote(staying, step + 1), COMMIT)
-        tell(leaving, "exit", 0)
-
     def test_sigterm_takes_one_node_out_at_a_commit(self):
         nodes, ranks = self.nodes_and_ranks(2, "1:2", each=2)
         nodes[1].signal(signal.SIGTERM)

@@ -55,13 +55,19 @@ class Buses(ElasticTest):
         finish(rejoin(ranks, 1), job)
 
     def test_a_rejoin_ends_an_open_that_waits(self):
-        job, ranks = self.job(2)
+        job, (*ranks, lost) = self.job(3, "--min-ranks", 2, "--max-restarts", 1)
+        lost.kill()
+        # After a verdict of REJOIN a rank revokes nothing, which could end the wait first.
+        self.assertEqual(vote(ranks, 1), REJOIN)
+        rejoin(ranks, 0)
+        newcomers = self.newcomers(job)
+        step = vote_until_rejoin(ranks, 1)
         ranks[0].tell("&open-bus", LOCAL)
         threads = Path(f"/proc/{ranks[0].pid}/task")
         eventually(lambda: "pcoord-bus\n" in map(Path.read_text, threads.glob("*/comm")))
-        ranks[0].tell("rejoin", 1)
-        ranks[0].answer("CLOSED", "generation 0", of="&")
-        finish(rejoin(ranks[1:], 1, ranks[:1]), job)
+        ranks[0].tell("rejoin", step)
+        ranks[0].answer("CLOSED", "generation 1", of="&")
+        finish(rejoin(ranks[1:], step, ranks[:1] + newcomers), job)
 
 
 class Observers(ElasticTest):

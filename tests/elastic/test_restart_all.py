@@ -1,6 +1,7 @@
 """A range of nodes under --restart all, with a program that makes no call of ours."""
 
 import signal
+import socket
 import time
 import unittest
 
@@ -27,6 +28,35 @@ class RestartAll(ElasticTest):
             self.assertEqual(int(rank.env["RANK"]), place)
         self.assertEqual(sorted(int(it.env["RANK"]) for it in ranks), list(range(len(ranks))))
         return ranks
+
+    def test_the_master_moves_with_the_coordinator(self):
+        for flags in (), ("--no-torch-store",):
+            points = [f"127.0.0.{host}:{self.reserve_port(f'127.0.0.{host}')}" for host in (1, 2, 3)]
+            flags += "--nnodes", "2:3", "--max-restarts", 1, "--rdzv-endpoint", ",".join(points)
+            nodes = [self.start(*flags) for _ in points]
+            lost, *before = sorted(self.running(nodes), key=lambda it: it.env["RANK"])
+            lost.launcher.kill()
+            nodes = [rank.launcher for rank in before]
+            ranks = self.running(nodes, restarts=1)
+            [master] = {it.env["MASTER_ADDR"] for it in ranks}
+            self.assertIn(master, {"127.0.0.1", "127.0.0.2", "127.0.0.3"} - {lost.env["MASTER_ADDR"]})
+            status = self.status(nodes[0])
+            self.assertEqual(status["ranks"][0]["node"], status["coordinator"])
+            if "--no-torch-store" not in flags:
+                with socket.create_connection((master, int(ranks[0].env["MASTER_PORT"]))) as store:
+                    validate, count_keys = bytes.fromhex("00cef7853c"), b"\x07"
+                    store.sendall(validate + count_keys)
+                    self.assertEqual(store.recv(8, socket.MSG_WAITALL), bytes(8))
+            finish(ranks, *nodes)
+            self.assertEqual(nodes[0].report["retried"][0]["kind"], "node_lost")
+
+    def test_a_drained_coordinator_costs_no_restart(self):
+        drained, *nodes = self.cluster(2, "--nnodes", "1:2")
+        self.running([drained, *nodes])
+        drained.signal(signal.SIGTERM)
+        drained.ends_with(0)
+        finish(self.running(nodes), *nodes)
+        self.assertEqual([it["world_size"] for it in nodes[0].report["generations"]], [1])
 
     def test_growth_restarts_all_ranks_at_no_cost(self):
         flags = "--nnodes", "1:2", "-n", 2, "--last-call", "0"

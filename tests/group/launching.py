@@ -170,12 +170,12 @@ class LaunchTest(unittest.TestCase):
         fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         return lease
 
-    def reserve_port(self):
+    def reserve_port(self, host="127.0.0.1"):
         """A port that only a listener who asks for it by number can get."""
         holder = socket.socket()
         self.addCleanup(holder.close)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
+        holder.bind((host, 0))
         return holder.getsockname()[1]
 
 

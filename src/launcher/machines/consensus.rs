@@ -54,7 +54,7 @@ pub enum Message {
 /// One launcher's copy.
 pub struct Replica {
     identity: String,
-    /// The latest that is known here to be agreed, and since when.
+    /// The latest that is known here to be agreed, and since when its job is.
     pub record: Record,
     pub learnt_at: Moment,
     /// `None` unless this is one of several voters.
@@ -169,9 +169,12 @@ impl Replica {
     }
 
     fn adopt(&mut self, record: Record, now: Moment) {
+        // A candidate proposes the job as it has found it.
+        let learnt_at =
+            if record.job.get() == self.record.job.get() { self.learnt_at } else { now };
         match record.voters.epoch == self.voters().epoch {
-            true => (self.record, self.learnt_at, self.proposal) = (record, now, None),
-            false => *self = Self::new(std::mem::take(&mut self.identity), record, now),
+            true => (self.record, self.learnt_at, self.proposal) = (record, learnt_at, None),
+            false => *self = Self::new(std::mem::take(&mut self.identity), record, learnt_at),
         }
     }
 

@@ -487,7 +487,8 @@ impl Agent {
             return self.finish(Report::of_early_signal(signal));
         }
         // Whoever closes a spare's terminal does not mean the job.
-        if (signal == libc::SIGTERM || !self.has_run_ranks) && self.can_drain() {
+        let is_spare = !self.has_run_ranks && !self.has_coordinator_here();
+        if (signal == libc::SIGTERM || is_spare) && self.can_drain() {
             self.is_draining = true;
             return self.tell(Note::Draining, now);
         }

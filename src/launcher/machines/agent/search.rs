@@ -138,7 +138,7 @@ impl Agent {
             Failure::Unanswered(_) => return,
             Failure::Refused(why) if self.is_seeking() => return self.give_up(why, now),
             Failure::Refused(_) => return,
-            Failure::NothingListens(why) => (why, None),
+            Failure::NothingListens(_) => ("its launcher has gone".to_owned(), None),
             Failure::Referred(Referral { identity, voters, has_new_job }) => {
                 self.learn_voters(voters.as_ref());
                 if has_new_job && self.search.as_ref().is_some_and(|it| it.patience.is_none()) {

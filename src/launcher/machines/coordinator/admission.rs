@@ -10,7 +10,7 @@ use crate::{Kind, Result, bail};
 
 impl Coordinator {
     /// A candidate's own flags may not say so.
-    fn is_elastic(&self) -> bool {
+    pub(super) fn is_elastic(&self) -> bool {
         self.replica.is_some() || self.settings.may_lose_coordinator()
     }
 
@@ -86,8 +86,14 @@ impl Coordinator {
         self.actions.push_back(Action::Welcome { call, link: call, welcome });
         if is_returning {
             self.greet_returning(call);
-        } else if let Phase::Running(job) = &mut self.phase
-            && let Some(node) = self.members.place(call)
+        }
+    }
+
+    /// For a member's first message.
+    pub(super) fn confirm(&mut self, link: ConnectionId) {
+        if let Phase::Running(job) = &mut self.phase
+            && self.members.connected.get(&link).is_some_and(|it| it.greeting.node.is_none())
+            && let Some(node) = self.members.place(link)
         {
             let number = node.number;
             job.from_nodes.push_back((number, policy::Event::NodeCame(node)));
@@ -95,7 +101,7 @@ impl Coordinator {
             self.send_plan(number, true);
             let voters = self.replica.as_ref().map(|it| it.voters()).filter(|it| it.epoch > 0);
             self.actions
-                .extend(voters.map(|it| Action::Send(vec![call], Order::Voters(it.clone()))));
+                .extend(voters.map(|it| Action::Send(vec![link], Order::Voters(it.clone()))));
         }
     }
 

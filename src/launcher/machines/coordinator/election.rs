@@ -138,6 +138,7 @@ impl Coordinator {
         };
         let written_at = job.written_at;
         job.policy.move_to_our_clock(|at| at.saturating_add(learnt_at).saturating_sub(written_at));
+        job.written_at = learnt_at;
         let Settings { run_id, seed, rules, .. } = &mut self.settings;
         (*run_id, *seed, *rules) =
             (job.run_id.clone(), job.seed.clone(), job.policy.rules().clone());
@@ -182,7 +183,9 @@ impl Coordinator {
         else {
             return;
         };
-        let Gathering { job: RecordedJob { nodes, policy, report, .. }, patience, .. } = *gathering;
+        let Gathering {
+            job: RecordedJob { nodes, policy, report, written_at, .. }, patience, ..
+        } = *gathering;
         let (mut returned, layout) = (BTreeMap::new(), policy.layout());
         for link in self.members.connected.keys().copied().collect::<Vec<_>>() {
             let Some(member) = self.members.connected.get_mut(&link) else { continue };
@@ -206,6 +209,9 @@ impl Coordinator {
                 .map_or((silence, now.saturating_sub(patience.spent())), |it| {
                     (it.why.clone(), it.last_heard)
                 });
+            // So what the record says of ranks came before the loss of its writer.
+            let last_heard =
+                if node == policy.coordinator() { last_heard.max(written_at) } else { last_heard };
             Loss { node, culprit: node, why, host: layout.host(node).to_owned(), last_heard }
         };
         let lost =

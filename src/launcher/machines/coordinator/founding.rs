@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::job::Job;
-use super::members::node_range_text;
+use super::members::{Member, node_range_text};
 use super::{Action, Coordinator, Event, Phase};
 use crate::launcher::machines::greeting::Greeting;
 use crate::launcher::machines::message::{Order, Plan};
@@ -89,7 +89,9 @@ impl Coordinator {
         let is_first = is_quiet || (is_full || is_late) && !*has_been_called;
         let is_over =
             last_call.as_mut().is_some_and(|it| it.has_expired(now) || is_late || is_full);
-        if is_over && is_first && self.members.broken.is_empty() {
+        let is_sure = |(link, it): (&_, &Member)| it.has_spoken || *link == LOCAL;
+        let are_all_sure = || quiet.is_none() || self.members.connected.iter().all(is_sure);
+        if is_over && is_first && self.members.broken.is_empty() && are_all_sure() {
             self.begin(now);
         } else if is_late {
             let waited = show_duration(self.settings.join_timeout);

@@ -18,6 +18,8 @@ pub struct Member {
     pub peer: Peer,
     /// Once it has its plan.
     pub slots: Range<u32>,
+    /// It may have taken the welcome of another launcher instead, until it has.
+    pub has_spoken: bool,
     /// Where it listens, once it has said.
     pub address: Option<SocketAddr>,
     /// These two are what a node that returns has said, until the job is taken over.
@@ -27,7 +29,15 @@ pub struct Member {
 
 impl Member {
     pub fn new(greeting: Greeting, peer: Peer) -> Self {
-        Self { greeting, peer, slots: 0..0, address: None, notes: Vec::new(), state: None }
+        Self {
+            greeting,
+            peer,
+            slots: 0..0,
+            has_spoken: false,
+            address: None,
+            notes: Vec::new(),
+            state: None,
+        }
     }
 }
 

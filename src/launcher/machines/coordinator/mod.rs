@@ -233,9 +233,19 @@ impl Coordinator {
     }
 
     fn receive(&mut self, connection: ConnectionId, incoming: Incoming<Note>, now: Moment) {
+        let is_elastic = self.is_elastic();
+        let Some(member) = self.members.connected.get_mut(&connection) else { return };
+        if matches!(incoming, Incoming::Message(..))
+            && !std::mem::replace(&mut member.has_spoken, true)
+        {
+            self.confirm(connection);
+        }
         let Some(member) = self.members.connected.get_mut(&connection) else { return };
         let mut note = match member.peer.receive(incoming, now) {
             Ok(Some(note)) => note,
+            Ok(None) if is_elastic && !member.has_spoken && member.peer.broken.is_some() => {
+                return drop(self.close(connection));
+            }
             Ok(None) => {
                 self.returns.extend(member.peer.lost_at.map(|due| (due, connection)));
                 match member.peer.broken {
@@ -358,7 +368,7 @@ impl Coordinator {
                     let links = nodes.into_iter().filter_map(|it| self.members.connection_of(it));
                     self.actions.push_back(Action::Send(links.collect(), order))
                 }
-                Some(Output::ToAll(order)) => self.send_to_all(order),
+                Some(Output::ToAll(order)) => self.send_to_nodes(order),
                 Some(Output::Store(command)) => self.actions.push_back(Action::Store(command)),
                 Some(Output::Finish(report)) => self.finish(*report, now),
                 None => break,
@@ -376,6 +386,12 @@ impl Coordinator {
     fn send(&mut self, node: u32, order: Order) {
         let connection = self.members.connection_of(node);
         self.actions.extend(connection.map(|connection| Action::Send(vec![connection], order)));
+    }
+
+    /// To those that have their plans.
+    fn send_to_nodes(&mut self, order: Order) {
+        let all = self.members.numbered.values().copied().collect();
+        self.actions.push_back(Action::Send(all, order));
     }
 
     fn send_to_all(&mut self, order: Order) {

@@ -106,9 +106,10 @@ impl Coordinator {
     }
 
     pub(super) fn hand_over(&mut self, now: Moment) {
-        match (self.choose_voters(false), &self.phase) {
+        match (self.choose_voters(false), &mut self.phase) {
             (list, Phase::Running(job)) if list.iter().all(|it| it.node == self.node) => {
-                self.finish(job.policy.drain_report(), now)
+                job.hear_voters();
+                job.policy.stop_instead(now);
             }
             (list, _) => self.propose(list, now),
         }
@@ -180,7 +181,10 @@ impl Coordinator {
         let links = voters.list.iter().filter_map(|it| self.members.identities.get(&it.identity));
         self.send_record(links.copied().filter(|link| *link != LOCAL).collect());
         self.known_epoch = voters.epoch;
-        self.send_to_all(Order::Voters(voters));
+        match self.phase {
+            Phase::Running(_) => self.send_to_nodes(Order::Voters(voters)),
+            _ => self.send_to_all(Order::Voters(voters)),
+        }
     }
 
     pub(super) fn send_record(&mut self, links: Vec<ConnectionId>) {

@@ -62,6 +62,11 @@ impl Nodes {
             || self.spares.contains(&node)
     }
 
+    pub fn retire(&mut self, node: u32) {
+        self.remove(node);
+        self.retired.insert(node);
+    }
+
     fn remove(&mut self, node: u32) {
         self.active.remove(&node);
         self.spares.retain(|spare| *spare != node);
@@ -188,7 +193,8 @@ impl Policy {
         while let Some(&(_, node)) = self.nodes.timers.first().filter(|(at, _)| *at <= now) {
             self.nodes.timers.pop_first();
             let title = self.node_title(node);
-            match self.nodes.signalled.get(&node).copied() {
+            let is_last = self.nodes.active.iter().chain(&self.nodes.spares).eq([&node]);
+            match self.nodes.signalled.get(&node).map(|had_ranks| *had_ranks || is_last) {
                 Some(true)
                     if !*is_enough.get_or_insert_with(|| self.is_enough_without_drains()) =>
                 {

@@ -10,7 +10,7 @@ use super::{Action, Due, Loss, Phase, Policy};
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::message::{NodeState, Note, RankEvent, RankOrder};
 use crate::launcher::machines::timers::{JoinWait, Reminder};
-use crate::launcher::report::{CauseKind, Report};
+use crate::launcher::report::CauseKind;
 
 /// A node that has found the new coordinator.
 pub struct Returned {
@@ -31,9 +31,12 @@ impl Policy {
         }
     }
 
-    /// For a drained coordinator that is the last node.
-    pub fn drain_report(&self) -> Report {
-        Report::of_drain(self.rules.stopped_exit_code)
+    /// The answer to `HandOver`, if no node can follow this one.
+    pub fn stop_instead(&mut self, now: Moment) {
+        self.nodes.retire(self.nodes.coordinator);
+        self.has_handed_over = false;
+        self.interrupt(libc::SIGTERM, now);
+        self.advance(now);
     }
 
     /// `shift` turns a moment of the last coordinator's into ours.

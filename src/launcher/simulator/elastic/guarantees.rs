@@ -190,7 +190,8 @@ impl World {
 
     /// For a launcher that has ended, or is about to join afresh.
     pub fn check_report_of(&mut self, node: usize, report: &Report, is_left_out: bool) {
-        let is_drained = *report == Report::of_drain(None) && self.trainers.record.agreement.report.is_none();
+        let is_drained =
+            *report == Report::of_drain(None) && self.trainers.record.agreement.report.is_none();
         if is_left_out {
             let may_be_silent = self.harms.iter().any(|it| it.silences());
             assert!(may_be_silent, "only a silent node is left out: {report:?}");
