@@ -38,12 +38,12 @@ class RestartAll(ElasticTest):
             lost.launcher.kill()
             nodes = [rank.launcher for rank in before]
             ranks = self.running(nodes, restarts=1)
-            [master] = {it.env["MASTER_ADDR"] for it in ranks}
-            self.assertIn(master, {"127.0.0.1", "127.0.0.2", "127.0.0.3"} - {lost.env["MASTER_ADDR"]})
+            self.assertNotEqual(ranks[0].env["MASTER_PORT"], lost.env["MASTER_PORT"])
             status = self.status(nodes[0])
             self.assertEqual(status["ranks"][0]["node"], status["coordinator"])
-            if "--no-torch-store" not in flags:
-                with socket.create_connection((master, int(ranks[0].env["MASTER_PORT"]))) as store:
+            for rank in ranks if "--no-torch-store" not in flags else ():
+                master = rank.env["MASTER_ADDR"], int(rank.env["MASTER_PORT"])
+                with socket.create_connection(master) as store:
                     validate, count_keys = bytes.fromhex("00cef7853c"), b"\x07"
                     store.sendall(validate + count_keys)
                     self.assertEqual(store.recv(8, socket.MSG_WAITALL), bytes(8))

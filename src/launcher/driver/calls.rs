@@ -22,7 +22,8 @@ use crate::{Deadline, Kind, Result, bail};
 
 /// For one try to join, so that a host that was still booting is soon tried again.
 const JOINING_TIME: Duration = Duration::from_secs(5);
-const INVITATION_INTERVAL: Duration = Duration::from_millis(500);
+/// A founder waits for several of these.
+const INVITATION_INTERVAL: Duration = Duration::from_millis(300);
 
 /// What all calls of one identity share.
 struct Caller {

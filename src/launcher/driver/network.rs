@@ -286,7 +286,7 @@ impl Network {
     /// Ends an agent's link. This node may be the next coordinator.
     pub fn hang_up(&mut self, is_coordinator_there: bool) {
         self.parting = self.close(COORDINATOR).filter(|_| is_coordinator_there);
-        self.ends = self.ends.map(|(own, _)| (own, own));
+        self.ends = self.own_address().map(|own| (own, own));
     }
 }
 

@@ -114,7 +114,7 @@ impl Node {
         }
         let mut has_new_job = false;
         if let Some(coordinator) = &mut self.coordinator {
-            if is_of_our_kind && matches!(greeting.purpose, Purpose::Return(_) | Purpose::Invite) {
+            if is_of_our_kind && greeting.purpose != Purpose::Join {
                 coordinator.put_off_founding(now);
                 has_new_job = coordinator.succeeds_job_of(&greeting);
             }

@@ -169,7 +169,9 @@ impl World {
             Target::Voter(address) => address.port().into(),
         };
         if self.is_cut_off(node, callee) || self.hosts[callee].is_powered_off {
-            return self.after(interval_for(timeout), node, Step::Call(call));
+            let is_invitation = self.hosts[node].calls[index].greeting.purpose == Purpose::Invite;
+            let time = if is_invitation { SECOND * 3 / 10 } else { interval_for(timeout) };
+            return self.after(time, node, Step::Call(call));
         }
         self.connections.push(Connection { node, callee, ..Connection::default() });
         let calling = &mut self.hosts[node].calls[index];
@@ -185,7 +187,7 @@ impl World {
             self.hosts[node].calls.iter_mut().find(|it| it.connection == Some(connection))?;
         (calling.connection, calling.tries) = (None, calling.tries + 1);
         let pause = match calling.greeting.purpose {
-            Purpose::Invite => SECOND / 2,
+            Purpose::Invite => SECOND * 3 / 10,
             _ => (SECOND / 200 * (1 << calling.tries.min(6))).min(SECOND / 5),
         };
         let (call, pause) = (calling.greeting.call, pause / 2 + up_to(&mut self.rng, pause / 2));

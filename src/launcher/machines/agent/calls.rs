@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Action, Agent, Phase};
 use crate::launcher::machines::Moment;
+use crate::launcher::machines::consensus::Replica;
 use crate::launcher::machines::greeting::{Call, Greeting, Purpose, Referral, Target, Welcome};
 use crate::launcher::machines::peer::Peer;
 use crate::launcher::machines::timers::JoinWait;
@@ -61,8 +62,9 @@ impl Agent {
     fn call_voters(&mut self) {
         if matches!(self.calls.purpose, Some(Purpose::Join | Purpose::Return(_))) {
             let own = &self.settings.greeting.identity;
-            let others =
-                self.voters.iter().flat_map(|it| &it.list).filter(|it| it.identity != *own);
+            // One of the former voters may be the only one to have the latest record.
+            let lists = self.voters.iter().chain(self.replica.as_ref().map(Replica::voters));
+            let others = lists.flat_map(|it| &it.list).filter(|it| it.identity != *own);
             let addresses: Vec<_> = others.map(|voter| voter.address).collect();
             addresses.into_iter().for_each(|address| self.call(Target::Voter(address)));
         }

@@ -31,6 +31,8 @@ pub struct Search {
     failures: u32,
     /// The identities of voters at whose addresses there is nothing, or another launcher.
     dead: BTreeSet<String>,
+    /// Of those that have answered since the last of these was found. Any other may know of newer voters.
+    heard: BTreeSet<String>,
 }
 
 impl Search {
@@ -60,6 +62,7 @@ impl Agent {
                 hurried_until: None,
                 failures: 0,
                 dead: BTreeSet::new(),
+                heard: BTreeSet::new(),
             });
         }
         if is_gone {
@@ -151,14 +154,20 @@ impl Agent {
         let Some(voter) = voters.find(|it| call.target == Target::Voter(it.address)) else {
             return;
         };
-        if answered_by.as_ref() != Some(&voter.identity) {
-            let (node, host) = (voter.node, String::new());
-            let loss = Loss { node, culprit: node, why, host, last_heard: now };
-            self.absent.entry(voter.identity.clone()).or_insert(loss);
-            self.search
+        let (identity, node) = (voter.identity.clone(), voter.node);
+        if answered_by.as_ref() == Some(&identity) {
+            return self
+                .search
                 .iter_mut()
-                .for_each(|search| _ = search.dead.insert(voter.identity.clone()));
+                .for_each(|search| _ = search.heard.insert(identity.clone()));
         }
+        if let Some(search) = &mut self.search
+            && search.dead.insert(identity.clone())
+        {
+            search.heard.clear();
+        }
+        let loss = Loss { node, culprit: node, why, host: String::new(), last_heard: now };
+        self.absent.entry(identity).or_insert(loss);
     }
 
     pub(super) fn advance_search(&mut self, now: Moment) {
@@ -173,7 +182,14 @@ impl Agent {
         let is_expired = search.wait.limit.has_expired(now);
         let (waited, is_slow) =
             (show_duration(search.wait.limit.length), search.wait.reminder.is_due(now));
-        if !voters.are_most(|it| !search.dead.contains(&it.identity)) {
+        let is_known = |identity: &String| {
+            *identity == self.settings.greeting.identity
+                || search.dead.contains(identity)
+                || search.heard.contains(identity)
+        };
+        if !voters.are_most(|it| !search.dead.contains(&it.identity))
+            && voters.list.iter().all(|it| is_known(&it.identity))
+        {
             return self.give_up(
                 format!("too few of the voters, {listed}, are left to elect another"),
                 now,

@@ -66,10 +66,10 @@ impl Coordinator {
     ) -> Self {
         let phase = Phase::Electing(Candidacy { bid, time: None });
         let own = replica.voters().list.iter().find(|voter| voter.node == node);
-        let (known_epoch, address) = (replica.voters().epoch, own.map(|voter| voter.address));
+        let (known_voters, address) = (replica.voters().clone(), own.map(|voter| voter.address));
         let mut it = Self {
             replica: Some(replica),
-            known_epoch,
+            known_voters,
             address,
             absent,
             ..Self::new(settings, node, phase, now)

@@ -18,8 +18,8 @@ use crate::units::show_duration;
 
 /// With more launchers than this that write a report, node 0 says what that costs.
 const MANY_REPORTS: usize = 256;
-/// A job that is running calls its meeting points at least twice in this time.
-const TIME_TO_BE_INVITED: Duration = Duration::from_millis(1500);
+/// A job that is running calls its meeting points several times in this time.
+const TIME_TO_BE_INVITED: Duration = Duration::from_secs(1);
 
 pub struct Meeting {
     wait: JoinWait,
@@ -86,7 +86,7 @@ impl Coordinator {
         *last_call = are_enough_here.then_some(begun);
         let (is_late, is_full) = (wait.limit.has_expired(now), self.members.are_all_here());
         let is_quiet = quiet.as_mut().is_none_or(|it| it.has_expired(now));
-        let is_first = is_quiet || (is_full || is_late) && !*has_been_called;
+        let is_first = is_quiet || is_late && !*has_been_called;
         let is_over =
             last_call.as_mut().is_some_and(|it| it.has_expired(now) || is_late || is_full);
         let is_sure = |(link, it): (&_, &Member)| it.has_spoken || *link == LOCAL;

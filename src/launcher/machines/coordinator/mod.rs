@@ -23,6 +23,7 @@ use super::message::{Incoming, Note, Order, RankEvent};
 use super::policy::{self, Event::NodeLost, Loss};
 use super::settings::Settings;
 use super::timers::{Pace, Reminder};
+use super::voters::Voters;
 use super::{LOCAL, Moment};
 use crate::Error;
 use crate::launcher::report::Report;
@@ -101,8 +102,8 @@ pub struct Coordinator {
     node: u32,
     /// Only in an elastic job of several nodes, once it has begun.
     pub(super) replica: Option<Replica>,
-    /// The epoch of the voters that the nodes have been told of.
-    known_epoch: u64,
+    /// Those that the nodes have been told of.
+    known_voters: Voters,
     /// By which the other nodes reach this one.
     address: Option<SocketAddr>,
     absent: BTreeMap<String, Loss>,
@@ -123,7 +124,7 @@ impl Coordinator {
             next_heartbeat: settings.node_timeout.map(|_| now),
             settings,
             replica: None,
-            known_epoch: 0,
+            known_voters: Voters::default(),
             address: None,
             absent: BTreeMap::new(),
             returns: BTreeSet::new(),
@@ -206,20 +207,21 @@ impl Coordinator {
         self.advance_meeting(now);
         self.advance_election(now);
         self.advance_gathering(now);
+        // Without one it must propose nothing, or the majority may be handed to it.
+        self.check_majority();
         self.run_job(now);
-        match &mut self.phase {
-            Phase::Delivering { reminder, until } => {
-                if until.is_some_and(|until| until <= now) {
-                    let left: Vec<_> = self.members.connected.keys().copied().collect();
-                    left.into_iter().for_each(|connection| _ = self.close(connection));
-                } else if !self.members.connected.is_empty() && reminder.is_due(now) {
-                    let nodes = numbered("node", self.members.numbered.keys().copied());
-                    let text = format!("the job has ended; waiting for {nodes} to take the report");
-                    self.actions.push_back(Action::Announce(text));
-                }
-            }
-            Phase::Gathering(_) | Phase::Running(_) => self.check_majority(),
-            _ => {}
+        self.advance_delivery(now);
+    }
+
+    fn advance_delivery(&mut self, now: Moment) {
+        let Phase::Delivering { reminder, until } = &mut self.phase else { return };
+        if until.is_some_and(|until| until <= now) {
+            let left: Vec<_> = self.members.connected.keys().copied().collect();
+            left.into_iter().for_each(|connection| _ = self.close(connection));
+        } else if !self.members.connected.is_empty() && reminder.is_due(now) {
+            let nodes = numbered("node", self.members.numbered.keys().copied());
+            let text = format!("the job has ended; waiting for {nodes} to take the report");
+            self.actions.push_back(Action::Announce(text));
         }
     }
 

@@ -157,7 +157,7 @@ impl Coordinator {
         }
         let is_own = replica.record.coordinator == self.members.first.identity;
         let (is_decided, is_voter) = (was_proposing && !replica.is_proposing(), replica.is_voter());
-        let is_new_epoch = self.known_epoch != replica.voters().epoch;
+        let is_new_epoch = self.known_voters.epoch != replica.voters().epoch;
         if is_new_epoch {
             self.tell_of_voters();
         }
@@ -178,9 +178,12 @@ impl Coordinator {
     pub(super) fn tell_of_voters(&mut self) {
         let Some(replica) = &self.replica else { return };
         let voters = replica.voters().clone();
-        let links = voters.list.iter().filter_map(|it| self.members.identities.get(&it.identity));
+        // The former ones can pass it on, should it not reach the new.
+        let former = std::mem::replace(&mut self.known_voters, voters.clone());
+        let all =
+            voters.list.iter().chain(former.list.iter().filter(|it| !voters.has(&it.identity)));
+        let links = all.filter_map(|it| self.members.identities.get(&it.identity));
         self.send_record(links.copied().filter(|link| *link != LOCAL).collect());
-        self.known_epoch = voters.epoch;
         match self.phase {
             Phase::Running(_) => self.send_to_nodes(Order::Voters(voters)),
             _ => self.send_to_all(Order::Voters(voters)),
@@ -199,7 +202,9 @@ impl Coordinator {
     }
 
     pub(super) fn check_majority(&mut self) {
-        if let Some(replica) = self.replica.as_ref().filter(|_| !self.has_majority()) {
+        let is_elected = matches!(self.phase, Phase::Gathering(_) | Phase::Running(_));
+        if let Some(replica) = self.replica.as_ref().filter(|_| is_elected && !self.has_majority())
+        {
             let is_lost = |it: &&Voter| !self.members.identities.contains_key(&it.identity);
             let lost =
                 numbered("node", replica.voters().list.iter().filter(is_lost).map(|it| it.node));

@@ -6,7 +6,7 @@ use crate::launcher::machines::consensus::Record;
 use crate::launcher::machines::voters::Voters;
 use crate::launcher::machines::{Action, agent};
 use crate::launcher::report::Report;
-use crate::launcher::simulator::scenario::Fault;
+use crate::launcher::simulator::scenario::{Fault, SECOND};
 use crate::launcher::simulator::world::World;
 
 #[derive(Default)]
@@ -14,7 +14,9 @@ pub struct Agreement {
     run_id: Option<String>,
     /// By number, those that any launcher has taken for agreed.
     records: BTreeMap<u64, Record>,
-    /// The identities of the launchers that were killed or told to end.
+    /// The identities of the launchers that have had their plans.
+    planned: BTreeSet<String>,
+    /// Of those that were killed or told to end.
     ended: BTreeSet<String>,
     /// Some node may have missed the job's end.
     pub was_silenced: bool,
@@ -28,6 +30,8 @@ impl World {
     pub fn check_agreement(&mut self, node: usize, actions: &[Action]) -> bool {
         for action in actions {
             let Action::Agent(agent::Action::Prepare(plan)) = action else { continue };
+            let identity = self.greeting(node).identity;
+            self.trainers.record.agreement.planned.insert(identity);
             if *self.trainers.record.agreement.run_id.get_or_insert(plan.run_id.clone())
                 != plan.run_id
             {
@@ -65,12 +69,15 @@ impl World {
     }
 
     fn check_second_job(&mut self) {
-        let hides_a_job = |it: &Fault| it.breaks_a_link() || matches!(it, Fault::Pause(_));
+        let hides_a_job = |it: &Fault| match *it {
+            // Nobody has missed a heartbeat of its yet.
+            Fault::Reboot { closes_sockets: false, away } => away < Some(SECOND * 2),
+            _ => it.breaks_a_link() || matches!(it, Fault::Pause(_)),
+        };
         let is_over =
             self.trainers.record.agreement.report.is_some() || self.have_too_many_voters_ended();
-        let is_full = self.hosts.len() > self.scenario.rules.most_nodes as usize;
         assert!(
-            is_over || is_full || self.scenario.faults.iter().any(|it| hides_a_job(&it.fault)),
+            is_over || self.scenario.faults.iter().any(|it| hides_a_job(&it.fault)),
             "a first node that comes back founds no second job"
         );
         self.trainers.record.count("second jobs");
@@ -100,10 +107,12 @@ impl World {
 
     /// A change of voters needs a majority of the old to be learnt, and of the new to be followed.
     fn have_too_many_voters_ended(&self) -> bool {
-        let Agreement { records, ended, .. } = &self.trainers.record.agreement;
+        let Agreement { records, planned, ended, .. } = &self.trainers.record.agreement;
         let mut sets: Vec<&Voters> = records.values().map(|it| &it.voters).collect();
         sets.dedup_by(|a, b| a.list == b.list);
-        sets.iter().rev().take(2).any(|voters| !voters.are_most(|it| !ended.contains(&it.identity)))
+        sets.iter().rev().take(2).any(|voters| {
+            !voters.are_most(|it| planned.contains(&it.identity) && !ended.contains(&it.identity))
+        })
     }
 
     /// For a job that has ended with no coordinator to make its report.

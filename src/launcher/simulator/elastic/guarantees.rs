@@ -194,7 +194,11 @@ impl World {
             *report == Report::of_drain(None) && self.trainers.record.agreement.report.is_none();
         if is_left_out {
             let may_be_silent = self.harms.iter().any(|it| it.silences());
-            assert!(may_be_silent, "only a silent node is left out: {report:?}");
+            // One that has run no rank may miss a handover, and loses nothing by that.
+            assert!(
+                may_be_silent || self.hosts[node].slots.is_empty(),
+                "only a silent node is left out: {report:?}"
+            );
             self.trainers.record.count("nodes left out");
         } else if is_drained {
             let is_signal = |it: &Fault| matches!(it, Fault::Drain { .. } | Fault::Interrupt(_));

@@ -97,8 +97,9 @@ impl Scenario {
                 progress_timeout: Some(SECOND * [30, 90][rng.usize(..2)]),
                 least_nodes,
                 most_nodes,
-                min_ranks: (is_odd || rng.bool())
-                    .then(|| rng.u32(1..=ranks[0] / rank_multiple * rank_multiple)),
+                min_ranks: (is_odd || rng.bool()).then(|| {
+                    rng.u32(1..=ranks.iter().min().unwrap() / rank_multiple * rank_multiple)
+                }),
                 rank_multiple,
                 rejoin_timeout: SECOND * 150,
                 ..Rules::default()
