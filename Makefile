@@ -7,6 +7,7 @@ MAKEFLAGS += --no-print-directory
 NEED := scripts/need.sh
 CMAKE := .tools/bin/cmake
 JOBS := $(shell nproc)
+SIMULATE := cargo test --locked --profile simulate --lib
 BUILD := $(CMAKE) --build "$(PCOORD_BUILD)" --parallel $(JOBS)
 
 .PHONY: all configure library install package demo test header abi lint lint-scripts interop
@@ -63,8 +64,8 @@ interop: configure
 
 # SEED=N replays one run, and prints its every step.
 simulate:
-	SEEDS=$(or $(SEEDS),10000) cargo test --locked --lib launcher::simulator -- --nocapture
-	$(if $(SEED),,cargo test --locked --lib the_largest_world -- --ignored)
+	SEEDS=$(or $(SEEDS),100000) $(SIMULATE) launcher::simulator -- --nocapture
+	$(if $(SEED),,$(SIMULATE) the_largest_world -- --ignored)
 	$(if $(SEED),,python3 tests/simulator/planted_bugs.py)
 
 soak: configure
@@ -74,6 +75,7 @@ soak: configure
 
 chaos: library
 	@tests/interop/elastic/chaos $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
+	@tests/interop/elastic/chaos --in-turn --faults $(or $(FAULTS),200) $(if $(SEED),--seed $(SEED))
 
 sanitize:
 	@set -e; for sanitizer in $(or $(ONLY),address thread); do tests/sanitize/run $$sanitizer; done

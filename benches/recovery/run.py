@@ -1,11 +1,14 @@
-"""How soon a job goes on after it loses a rank, and what its vote on each step costs."""
+"""How soon a job goes on after it loses a rank or its coordinator, and what its vote on each step costs."""
 
+import contextlib
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -21,6 +24,10 @@ MPIRUN = [OPEN_MPI / "bin/mpirun", "--allow-run-as-root", "--oversubscribe", "--
 REJOIN = [harness.PCOORD, "run", "--no-labels", "--restart", "rejoin"]
 SURVIVORS, EVERYONE = [0, 1, 3], [0, 1, 2, 3]
 KILLS_IN_A_SAMPLE = 5
+FIVE_NODES = ["--nnodes=4:5", "--max-restarts=3", "--rdzv-endpoint=127.0.0.1:29400"]
+# Its shortest waits, in whole seconds. By default these are 5 s, 3 and 30 s.
+TORCHRUN_WAITS = "keep_alive_interval=1,keep_alive_max_attempt=2,last_call_timeout=1"
+TORCHRUN = [harness.TOOLS / "torch/bin/torchrun", "--no-python", "--local-addr=127.0.0.1"]
 
 
 def output_of(*command: object) -> str:
@@ -73,6 +80,63 @@ def recovery_rows() -> None:
     harness.report(work, "ms", harness.interleave({OURS: replace})["ms"])
 
 
+def await_commits(log: Path, size: int, skipped: int) -> list[list[str]]:
+    """The lines of a whole generation of this size. It polls, since the ranks note the times."""
+    deadline = time.monotonic() + 180
+    while time.monotonic() < deadline:
+        lines = [line.split() for line in log.read_text().splitlines()[skipped:]]
+        if len(lines := [line for line in lines if line[0] == str(size)]) >= size:
+            return lines[:size]
+        time.sleep(0.05)
+    raise AssertionError(f"no {size} ranks made a step: {log.read_text()}")
+
+
+def lose_node(command: Callable[[int], Sequence[object]], victim: int) -> Figures:
+    """Kills one launcher of five. A worker of torchrun would outlive that, so it is killed too."""
+    program = harness.build(HERE / "commit.c", harness.LINK_PCOORD)
+    with tempfile.NamedTemporaryFile() as file:
+        log, nowhere = Path(file.name), subprocess.DEVNULL
+        commands = [[*map(str, command(node)), str(program), file.name] for node in range(5)]
+        nodes = [subprocess.Popen(it, stdin=nowhere, stdout=nowhere, stderr=nowhere) for it in commands]
+        try:
+            await_commits(log, 5, 0)
+            # Until all launchers have done with starting.
+            time.sleep(1)
+            before = len(log.read_text().splitlines())
+            workers = children(nodes[victim].pid) if victim else []
+            killed = time.monotonic()
+            for pid in nodes[victim].pid, *workers:
+                os.kill(pid, signal.SIGKILL)
+            committed = max(float(line[1]) for line in await_commits(log, 4, before))
+        finally:
+            for node in nodes:
+                with contextlib.suppress(OSError):
+                    for pid in children(node.pid):
+                        os.kill(pid, signal.SIGKILL)
+                node.kill()
+                node.wait()
+    return {"ms": (committed - killed) * 1e3}
+
+
+def children(pid: int) -> list[int]:
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for file in files for child in file.read_text().split()]
+
+
+def coordinator_row() -> None:
+    def ours(node: int) -> Sequence[object]:
+        return [*REJOIN, *FIVE_NODES, f"--node-rank={node}"]
+
+    def theirs(node: int) -> Sequence[object]:
+        options = f"--rdzv-conf=is_host={node == 0},{TORCHRUN_WAITS}"
+        return [*TORCHRUN, *FIVE_NODES, "--rdzv-backend=c10d", "--rdzv-id=job", options]
+
+    peer = "torchrun, another node"
+    contenders = {OURS: partial(lose_node, ours, 0), peer: partial(lose_node, theirs, 4)}
+    work = "The coordinator's launcher of 5 is killed, to the next commit"
+    harness.report(work, "ms", harness.interleave(contenders)["ms"], {peer: 10})
+
+
 def vote(nodes: int, ranks: int) -> Figures:
     program = harness.build(HERE / "vote.c", harness.LINK_PCOORD)
     flags = ["--nnodes", nodes, "--master-addr", "127.0.0.1", "-n", ranks]
@@ -95,11 +159,12 @@ def vote_row(work: str, nodes: int, ranks: int) -> None:
 
 def main() -> None:
     if sys.argv[1:] != ["--isolated"]:
-        harness.need("openmpi5", "apt:iproute2")
+        harness.need("openmpi5", "torch", "apt:iproute2")
         # Open MPI listens on every interface.
         isolated = str(harness.ROOT / "tests/interop/support/isolated")
         os.execv(isolated, [isolated, sys.executable, __file__, "--isolated"])
     recovery_rows()
+    coordinator_row()
     vote_row("A vote, 4 ranks on one node", 1, 4)
     vote_row("A vote, 4 nodes x 2 ranks", 4, 2)
 

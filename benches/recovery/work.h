@@ -5,16 +5,11 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
-enum { BARRIERS_BEFORE = 100, VICTIM = 2 };
+#include "clock.h"
 
-static double now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
-}
+enum { BARRIERS_BEFORE = 100, VICTIM = 2 };
 
 static void die(int file) {
   // At a random point in the cycle of a launcher that polls.

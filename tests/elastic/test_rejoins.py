@@ -213,6 +213,16 @@ class End(ElasticTest):
         new.ended()
         finish([mate], job)
 
+    def test_a_frozen_rank_that_was_left_out_does_not_hold_up_the_end(self):
+        flags = "--rank-multiple", 2, "--min-ranks", 2, "--grace", "100ms"
+        job, (*ranks, mate, lost) = self.job(4, *flags)
+        lost.kill()
+        mate.tell("rejoin", 0)
+        rejoin(ranks, 0)
+        mate.freeze()
+        finish(ranks, job)
+        self.assertIn("did not exit within the grace", job.text)
+
     def test_sigterm_stops_all_at_one_commit_with_the_chosen_exit_code(self):
         job, ranks = self.job(2, "--stopped-exit-code", 75)
         do(ranks, "stop-on-term")

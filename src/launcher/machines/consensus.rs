@@ -87,6 +87,11 @@ impl Replica {
         self.voters().has(&self.identity)
     }
 
+    /// Whether the launcher is a voter, or would be by the proposal.
+    pub fn may_need(&self, identity: &str) -> bool {
+        [&self.record].into_iter().chain(&self.proposal).any(|it| it.voters.has(identity))
+    }
+
     pub fn is_log_full(&self) -> bool {
         self.entries_read >= ENTRIES_IN_A_LOG
     }

@@ -288,6 +288,8 @@ impl World {
     fn boot(&mut self, node: usize) {
         let ((least_nodes, most_nodes), left_out) =
             (self.node_range(), self.hosts[node].left_out.take());
+        // A host that comes back must outlast an election that a long fault holds up.
+        let join_timeout = JOIN_TIMEOUT * if self.hosts[node].life > 0 { 4 } else { 1 };
         let greeting = Greeting {
             meeting_point: Some(node)
                 .filter(|it| *it < self.scenario.meeting_points && left_out.is_none()),
@@ -300,7 +302,7 @@ impl World {
             greeting,
             run_id: format!("{node}.{}", self.hosts[node].life),
             meeting_points: vec![String::new(); self.scenario.meeting_points],
-            join_timeout: left_out.as_ref().map_or(JOIN_TIMEOUT, |it| it.time_to_return),
+            join_timeout: left_out.as_ref().map_or(join_timeout, |it| it.time_to_return),
             left_out,
             last_call: SECOND,
             node_timeout: Some(self.scenario.node_timeout),

@@ -1,11 +1,12 @@
-"""Puts a job of four nodes through rounds of seeded faults. A round hits up to four nodes at once.
+"""Puts a job of five nodes through rounds of seeded faults. A round hits up to four nodes at once,
+and at most two as a whole, since three voters must be left. With --in-turn, each round kills and
+replaces the next node, the coordinator first.
 
 The seed fixes the faults and their victims, but not how they interleave.
 """
 
 import argparse
 import shutil
-import signal
 import tempfile
 import time
 from collections import Counter
@@ -14,19 +15,26 @@ from pathlib import Path
 from random import Random
 
 from cluster import NODES, PATIENCE, Cluster
-from faults import OF_NODES, OF_ONE_RANK, OF_RANKS, Fault
+from faults import OF_NODES, OF_ONE_RANK, Fault, kill_host, kill_launcher
 from hosts import run
 
 
-def choose_faults(cluster, members, random, most):
-    nodes = random.sample(cluster.nodes, min(random.choice([1, 2, 3, 3, 4, 4, 4]), most))
-    # Node 0 has the coordinator, and keeps the state if every other node is hit.
-    of_node_zero = OF_ONE_RANK if len(nodes) == NODES else OF_RANKS
-    kinds = [random.choice(OF_RANKS + OF_NODES if it.number else of_node_zero) for it in nodes]
+def choose_faults(cluster, members, random, done, count):
+    nodes = random.sample(cluster.nodes, min(random.choice([1, 2, 3, 3, 4, 4, 4]), count - done))
+    kinds = [random.choice(OF_ONE_RANK + OF_NODES) for _ in nodes[:2]]
+    kinds += [random.choice(OF_ONE_RANK) for _ in nodes[2:]]
     return [
         Fault(kind, cluster, node, members, Random(random.random()))
         for kind, node in zip(kinds, nodes, strict=True)
     ]
+
+
+def next_in_turn(cluster, members, random, done, _):
+    if not done:
+        first = cluster.nodes.index(cluster.coordinator())
+        cluster.nodes = cluster.nodes[first:] + cluster.nodes[:first]
+    kind, node = random.choice([kill_launcher, kill_host]), cluster.nodes[done % NODES]
+    return [Fault(kind, cluster, node, members, Random(random.random()))]
 
 
 def strike(fault, first):
@@ -65,38 +73,27 @@ def run_round(cluster, before, faults):
     return after
 
 
-def stop_job(cluster, members):
-    first = cluster.nodes[0]
-    first.signal(first.processes()[1], signal.SIGUSR1)
-    for node in cluster.nodes:
-        assert node.launcher.wait(PATIENCE) == 0, f"the launcher of {node.name} failed"
-        assert not node.processes(), f"processes are left on {node.name}"
-    assert cluster.look(lambda _: {rank.ending for rank in members}) == {"finished"}
-
-    reported = [
-        (it["generation"], it["world_size"], it["step"]) for it in first.report()["generations"]
-    ]
-    # The report keeps only the latest.
-    oldest = reported[0][0] if reported else 1
-    recorded = [(it.number, it.world_size, it.step) for it in cluster.record.generations.values()]
-    recorded = sorted(it for it in recorded if it[0] >= oldest)
-    assert reported == recorded, f"report and record differ in {set(reported) ^ set(recorded)}"
-
-
-def run_job(cluster, count, random, log):
+def run_job(cluster, choose, count, random, log):
     kinds, circumstances = Counter(), Counter()
     members = cluster.wait_for_all()
     while kinds.total() < count:
-        faults = choose_faults(cluster, members, random, count - kinds.total())
+        faults = choose(cluster, members, random, kinds.total(), count)
         place = f"fault {kinds.total() + 1}, generation {cluster.record.latest.number}"
         print(f"{place}: {', '.join(map(str, faults))}", file=log, flush=True)
+        coordinator, done_again = cluster.coordinator(), cluster.record.steps_done_again
         members = run_round(cluster, members, faults)
+        on_coordinator = [it for it in faults if it.node is coordinator and it.kind in OF_NODES]
+        if not on_coordinator:
+            assert cluster.coordinator() is coordinator, "a healthy coordinator was unseated"
+        if not any(it.kind in OF_NODES for it in faults):
+            assert cluster.record.steps_done_again == done_again, "a step was done again"
+        circumstances["on the coordinator"] += len(on_coordinator)
         for fault in faults:
             kinds[fault.kind.__name__] += 1
             circumstances["in a round with others"] += len(faults) > 1
             circumstances["during a rejoin"] += fault.was_in_rejoin
             circumstances["brief, yet cost a rank"] += not set(fault.at_risk) <= set(members)
-    stop_job(cluster, members)
+    cluster.stop(members)
     for name, number in [*sorted(kinds.items()), *circumstances.items()]:
         print(f"{number:8} {name.replace('_', ' ')}")
 
@@ -105,6 +102,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=Random().randrange(10**6))
+    parser.add_argument("--in-turn", action="store_true")
     options = parser.parse_args()
     kept = Path(tempfile.mkdtemp(prefix="pcoord-chaos-"))
     print(f"seed {options.seed}; a failure leaves its logs in {kept}", flush=True)
@@ -114,7 +112,8 @@ def main():
     began, cluster = time.monotonic(), Cluster(folder)
     try:
         with (folder / "faults.log").open("w") as log:
-            run_job(cluster, options.faults, Random(options.seed), log)
+            choose = next_in_turn if options.in_turn else choose_faults
+            run_job(cluster, choose, options.faults, Random(options.seed), log)
     finally:
         cluster.remove()
         shutil.copytree(folder, kept, dirs_exist_ok=True)
@@ -123,7 +122,8 @@ def main():
     record, seconds = cluster.record, time.monotonic() - began
     print(
         f"{options.faults} faults in {seconds:.0f} s: {len(record.generations)} generations,"
-        f" {len(record.ranks)} processes, {record.step} steps, each done once"
+        f" {len(record.ranks)} processes, {record.step} steps,"
+        f" {record.steps_done_again} of them done again"
     )
 
 

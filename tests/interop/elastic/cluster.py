@@ -1,4 +1,4 @@
-"""A job of trainer.c on four hosts, and the means to watch it and to reach its processes."""
+"""A job of trainer.c on five hosts, and the means to watch it and to reach its processes."""
 
 import json
 import os
@@ -8,16 +8,17 @@ import threading
 import time
 from pathlib import Path
 
-from hosts import Host
+from hosts import Host, run
 from launching import ENVIRONMENT, PCOORD
 from record import Record, build_trainer
 
-NODES, RANKS_ON_A_NODE = 4, 2
+NODES, RANKS_ON_A_NODE = 5, 2
 # Seconds of silence after which a rank or a node is lost.
 TIMEOUT = 1
 PATIENCE = 30
 # No fault here should need --rejoin-timeout, so a job that waits for it fails the run.
-FLAGS = f"""--nnodes 1:{NODES} -n {RANKS_ON_A_NODE} --master-addr 10.78.0.1 --restart rejoin
+FLAGS = f"""--nnodes 1:{NODES} -n {RANKS_ON_A_NODE} --restart rejoin
+    --rdzv-endpoint 10.78.0.1,10.78.0.2,10.78.0.3
     --min-ranks 1 --max-restarts 1000000000 --backoff 0 --rejoin-timeout {2 * PATIENCE}s
     --node-timeout {TIMEOUT}s --heartbeat-timeout {TIMEOUT}s --timestamps""".split()
 
@@ -42,6 +43,9 @@ class Node:
         with (self.folder / f"{self.name}.log").open("a") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self.launcher = subprocess.Popen(command, env=ENVIRONMENT, **streams)
+
+    def log(self):
+        return (self.folder / f"{self.name}.log").read_text()
 
     def report(self):
         return json.loads((self.folder / f"{self.name}.json").read_text())
@@ -84,7 +88,7 @@ class Cluster:
         """Polls, since neither a file nor /proc announces a change."""
         deadline = time.monotonic() + PATIENCE
         while True:
-            is_over = self.nodes[0].launcher.poll() is not None
+            is_over = all(node.launcher.poll() is not None for node in self.nodes)
             if answer := self.look(question):
                 return answer
             assert not is_over, f"the job ended before {what}"
@@ -104,6 +108,31 @@ class Cluster:
     def wait_for_all(self):
         everyone = NODES * RANKS_ON_A_NODE
         return self.wait_for_step("all ranks made a step", lambda ranks: len(ranks) == everyone)
+
+    def coordinator(self):
+        """The node that has it, while all are members."""
+        [status] = json.loads(run(*self.nodes[0].host.enter, PCOORD, "status", "--json"))["jobs"]
+        assert len(status["voters"]) == NODES, status
+        hosts = {rank["node"]: rank["host"] for rank in status["ranks"]}
+        return next(node for node in self.nodes if node.name == hosts[status["coordinator"]])
+
+    def stop(self, members):
+        """Ends the job well, and checks every launcher's report against the record."""
+        first = self.nodes[0]
+        first.signal(first.processes()[1], signal.SIGUSR1)
+        for node in self.nodes:
+            assert node.launcher.wait(PATIENCE) == 0, f"the launcher of {node.name} failed"
+            assert not node.processes(), f"processes are left on {node.name}"
+            assert node.report() == first.report(), f"{node.name} has another report"
+        assert self.look(lambda _: {rank.ending for rank in members}) == {"finished"}
+
+        generations = first.report()["generations"]
+        reported = [(it["generation"], it["world_size"], it["step"]) for it in generations]
+        # The report keeps only the latest.
+        oldest = reported[0][0] if reported else 1
+        recorded = [(it.number, it.world_size, it.step) for it in self.record.generations.values()]
+        recorded = sorted(it for it in recorded if it[0] >= oldest)
+        assert reported == recorded, f"report and record differ in {set(reported) ^ set(recorded)}"
 
     def remove(self):
         for node in self.nodes:

@@ -76,18 +76,13 @@ class Fault:
                 self.node.signal(pid, SIGCONT)
 
     def cut(self, directions, hold):
-        first = self.cluster.nodes[0]
-        ends = {"in": (self.node.host, first.address), "out": (first.host, self.node.address)}
-        ends = [ends[direction] for direction in directions]
         with self.hitting():
-            for host, sender in ends:
-                host.block(sender)
+            self.node.host.block(directions)
         hold(self.ranks)
         deadline = time.monotonic() + PATIENCE
-        while not any(host.packets_blocked(sender) for host, sender in ends):
+        while not self.node.host.packets_blocked():
             assert time.monotonic() < deadline, "no packet was dropped"
-        for host, sender in ends:
-            host.unblock(sender)
+        self.node.host.unblock()
 
 
 def kill_rank(fault):
@@ -187,8 +182,9 @@ def drain_by_every_process(fault):
 
 
 OF_ONE_RANK = [kill_rank, kill_rank_and_its_replacement, freeze_rank, freeze_rank_briefly]
-OF_RANKS = [*OF_ONE_RANK, kill_all_ranks]
+# Each of these may cost the job a voter.
 OF_NODES = [
+    kill_all_ranks,
     kill_launcher,
     kill_host,
     freeze_node,

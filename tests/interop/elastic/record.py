@@ -1,7 +1,7 @@
 """Reads what the ranks of trainer.c have written, and checks each line against those before it.
 
-Some rank with the whole state outlives every fault, and hears every verdict. So no step may ever be
-done again, which is more than pcoord promises to a job that loses all who applied it.
+Some rank with the whole state outlives every fault. So a step may be done again only if its verdict
+was lost with the coordinator, and all who applied it have been left out.
 """
 
 import bisect
@@ -32,6 +32,8 @@ class Generation:
     members: dict = field(default_factory=dict, repr=False)
     voters: dict = field(default_factory=lambda: defaultdict(set), repr=False)
     is_rejoining: bool = False
+    # Once a later one has begun.
+    last_step: int | None = None
 
 
 @dataclass(eq=False)
@@ -44,6 +46,7 @@ class Rank:
     number: int = -1
     step: int = 0
     ending: str | None = None
+    has_stray_step: bool = False
 
 
 class Record:
@@ -54,6 +57,7 @@ class Record:
         self.latest = Generation(-1, 0, 0)
         # By step: the generation that committed it, and the weights after it.
         self.committed_in, self.weights = [-1], [0]
+        self.steps_done_again = 0
 
     @property
     def step(self):
@@ -85,22 +89,34 @@ class Record:
         assert place < world_size, "a rank is outside the world"
         assert not rank.generation or rank.generation.number < number, "a generation repeats"
         assert previous_place == rank.number, "the previous rank is wrong"
+        if number > self.latest.number:
+            self.begin(generation)
         last_before = bisect.bisect_left(self.committed_in, number) - 1
         assert step == last_before, f"the generations before it ended at step {last_before}"
+        assert not rank.has_stray_step, "it has applied a step that the job has not"
         rank.generation, rank.number = generation, place
-        if number > self.latest.number:
-            self.latest = generation
+
+    def begin(self, generation):
+        if generation.step == self.step - 1 and self.committed_in[-1] == self.latest.number:
+            for rank in self.latest.members.values():
+                rank.has_stray_step |= rank.step == self.step
+            del self.committed_in[-1], self.weights[-1]
+            self.steps_done_again += 1
+        self.latest.last_step, self.latest = generation.step, generation
 
     def vote(self, rank, step):
         rank.generation.voters[step].add(rank)
 
     def apply(self, rank, step, weights):
         generation = rank.generation
+        if generation.last_step is not None and step > generation.last_step:
+            assert step == generation.last_step + 1, "an old generation goes on"
+            rank.has_stray_step = True
+            return
         assert step <= self.step + 1, "a step is missing"
         if step > self.step:
             voters = generation.voters.pop(step, ())
             assert len(voters) == generation.world_size, "not every member voted"
-            assert generation is self.latest, "a newer generation had begun"
             total = sum((sample + step - 1) * (sample + 1) for sample in range(SAMPLES_IN_A_STEP))
             expected = self.weights[-1] * 6364136223846793005 + total + generation.number
             self.weights.append(expected % 2**64)
@@ -113,7 +129,7 @@ class Record:
         rank.generation.is_rejoining = True
 
     def leave(self, rank, step, weights):
-        assert self.weights[step] == weights, "the weights are wrong"
+        assert rank.has_stray_step or self.weights[step] == weights, "the weights are wrong"
         rank.ending = "left"
 
     def finish(self, rank, step, weights):

@@ -54,17 +54,21 @@ class Host:
         chain = "; ".join(["type filter hook input priority 0", "iif lo accept", *rules])
         run(*self.enter, "nft", f"flush ruleset; table inet wall {{ chain in {{ {chain}; }}; }}")
 
-    def block(self, sender):
-        """Drops what comes from this address, beside any other rules."""
-        chain = f"type filter hook input priority 0; ip saddr {sender} counter drop"
-        run(*self.enter, "nft", f"table ip from_{sender} {{ chain in {{ {chain}; }}; }}")
+    def block(self, directions, peers="0.0.0.0/0"):
+        """Drops what comes "in" from these addresses, or goes "out" to them, beside other rules."""
+        rules = {"in": f"iif eth0 ip saddr {{ {peers} }}", "out": f"oif eth0 ip daddr {{ {peers} }}"}
+        chains = [
+            f"chain {way} {{ type filter hook {way}put priority 0; {rules[way]} counter drop; }};"
+            for way in directions
+        ]
+        run(*self.enter, "nft", f"table ip cut {{ {' '.join(chains)} }}")
 
-    def packets_blocked(self, sender):
-        rules = run(*self.enter, "nft", f"list table ip from_{sender}")
-        return int(re.search(r"packets (\d+)", rules)[1])
+    def packets_blocked(self):
+        rules = run(*self.enter, "nft", "list table ip cut")
+        return sum(map(int, re.findall(r"packets (\d+)", rules)))
 
-    def unblock(self, sender):
-        run(*self.enter, "nft", f"delete table ip from_{sender}")
+    def unblock(self):
+        run(*self.enter, "nft", "delete table ip cut")
 
     def kill(self):
         with self.holder:

@@ -28,7 +28,7 @@ impl Coordinator {
     pub fn answers(&self, caller: &Greeting) -> bool {
         let (own, is_elastic) = (&self.members.first, self.is_elastic());
         let linked = self.members.with_identity(&caller.identity).map(|it| it.greeting.call);
-        let is_voter = || self.replica.as_ref().is_some_and(|it| it.voters().has(&caller.identity));
+        let is_voter = || self.replica.as_ref().is_some_and(|it| it.may_need(&caller.identity));
         match (caller.purpose, &self.phase) {
             (Purpose::Invite, _) | (_, Phase::GivenWay(_)) => false,
             (Purpose::Reconnect, _) if linked.is_some() => true,

@@ -8,16 +8,17 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::blame::Process;
-use super::{Accusation, Action, Due, Policy};
+use super::{Accusation, Action, Due, Phase, Policy};
 use crate::job::agent::Answer;
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::RankOrder;
-use crate::text::numbered;
+use crate::text::{counted, numbered};
 use crate::units::show_duration;
 
 /// How long newcomers wait for others that are still starting, so as to come in together.
 const GATHERING: Duration = Duration::from_secs(10);
+const KILL_AGAIN: Duration = Duration::from_secs(60);
 /// Paces a rank whose wait to come in keeps timing out.
 const FREE_RESTART_DELAY: Duration = Duration::from_secs(1);
 
@@ -33,6 +34,8 @@ pub struct Outsiders {
     pub gathered_at: Option<Moment>,
     /// When the user is told of those that are still starting.
     pub overdue_at: Option<Moment>,
+    /// When those that were sent away at the job's end are killed.
+    pub killed_at: Option<Moment>,
 }
 
 impl Outsiders {
@@ -170,6 +173,25 @@ impl Policy {
         for (slot, process) in all {
             leaving.insert(slot, process.has_been_member);
             self.actions.push_back(farewell(slot, process.has_been_member));
+        }
+    }
+
+    /// No store watches them, so one that is frozen would hold up the end for ever.
+    pub(super) fn end_outsiders(&mut self, now: Moment) {
+        self.send_away(0..u32::MAX);
+        let Outsiders { leaving, killed_at, .. } = &mut self.outsiders;
+        if self.phase != Phase::Running || leaving.is_empty() {
+            return *killed_at = None;
+        }
+        if *killed_at.get_or_insert(now.saturating_add(self.rules.grace)) <= now {
+            *killed_at = Some(now + KILL_AGAIN);
+            let text = format!(
+                "{} that had no part in the last generation did not exit within the grace, and will be killed",
+                counted(leaving.len(), "rank")
+            );
+            self.actions.push_back(Action::Announce(text));
+            self.actions
+                .extend(leaving.keys().map(|&slot| Action::Ranks(RankOrder::Kill { slot })));
         }
     }
 

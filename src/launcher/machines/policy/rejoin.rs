@@ -59,7 +59,7 @@ impl Policy {
 
     pub(super) fn next_rejoin_timer(&self) -> Option<Moment> {
         match &self.change {
-            _ if self.is_ending => None,
+            _ if self.is_ending => self.outsiders.killed_at,
             Some(it) => Some(it.patience.next_timer().min(it.reminder.next_timer())),
             None => self.outsiders.gathered_at.into_iter().chain(self.outsiders.overdue_at).min(),
         }
@@ -122,7 +122,7 @@ impl Policy {
     pub(super) fn advance_rejoin(&mut self, now: Moment) {
         let is_running = self.phase == Phase::Running;
         if self.is_ending || !is_running {
-            self.send_away(0..u32::MAX);
+            self.end_outsiders(now);
         }
         // Ranks that were asked to stop may need one more generation, to commit and save.
         if self.is_ending || !is_running && self.evidence.interrupted.is_none() {

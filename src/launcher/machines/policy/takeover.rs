@@ -105,6 +105,7 @@ impl Policy {
             change.patience.restart(now);
             change.reminder = Reminder::new(SLOW_REJOIN, now);
         }
+        self.outsiders.killed_at = None;
         // Those that still wait will say so.
         let waiting = std::mem::take(&mut self.outsiders.waiting);
         self.outsiders.starting.extend(waiting);

@@ -6,7 +6,7 @@ use crate::launcher::machines::consensus::Record;
 use crate::launcher::machines::voters::Voters;
 use crate::launcher::machines::{Action, agent};
 use crate::launcher::report::Report;
-use crate::launcher::simulator::scenario::{Fault, SECOND};
+use crate::launcher::simulator::scenario::Fault;
 use crate::launcher::simulator::world::World;
 
 #[derive(Default)]
@@ -70,8 +70,8 @@ impl World {
 
     fn check_second_job(&mut self) {
         let hides_a_job = |it: &Fault| match *it {
-            // Nobody has missed a heartbeat of its yet.
-            Fault::Reboot { closes_sockets: false, away } => away < Some(SECOND * 2),
+            // Until a timeout has passed, a job whose coordinator is silent calls nobody.
+            Fault::Reboot { closes_sockets, .. } => !closes_sockets,
             _ => it.breaks_a_link() || matches!(it, Fault::Pause(_)),
         };
         let is_over =
