@@ -97,7 +97,9 @@ def lose_node(command: Callable[[int], Sequence[object]], victim: int) -> Figure
     with tempfile.NamedTemporaryFile() as file:
         log, nowhere = Path(file.name), subprocess.DEVNULL
         commands = [[*map(str, command(node)), str(program), file.name] for node in range(5)]
-        nodes = [subprocess.Popen(it, stdin=nowhere, stdout=nowhere, stderr=nowhere) for it in commands]
+        nodes = [
+            subprocess.Popen(it, stdin=nowhere, stdout=nowhere, stderr=nowhere) for it in commands
+        ]
         try:
             await_commits(log, 5, 0)
             # Until all launchers have done with starting.

@@ -237,7 +237,6 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
             cwd: path(options.cwd),
             log_dir: path(options.log_dir).map(|dir| std::path::absolute(&dir).unwrap_or(dir)),
             bind_cpus: flags & PCOORD_GROUP_BIND_CPUS != 0,
-            torch_store: flags & PCOORD_GROUP_TORCH_STORE != 0,
             lines: if is_labelled { Lines::Labelled } else { Lines::Direct },
             rules: Rules {
                 restart,
@@ -249,6 +248,7 @@ unsafe fn config(options: &pcoord_group_options_t) -> Result<Config> {
                 min_ranks: Some(options.min_ranks).filter(|ranks| *ranks > 0),
                 rank_multiple: options.rank_multiple.max(1),
                 rejoin_timeout: rejoin.unwrap_or(defaults.rejoin_timeout),
+                torch_store: flags & PCOORD_GROUP_TORCH_STORE != 0,
                 ..defaults
             },
             ..Config::new(target(options)?, options.ranks)

@@ -38,14 +38,18 @@ pub fn run(input: &[u8]) {
         rejoin_timeout: SECOND,
         ..Rules::default()
     };
-    let greeting =
-        Greeting { node: Some(1), nodes: (least_nodes, 2), ranks: 2, ..Greeting::default() };
+    let greeting = Greeting {
+        node: Some(1),
+        nodes: (least_nodes, 2),
+        ranks: 2,
+        meeting_points: vec![String::new()],
+        ..Greeting::default()
+    };
     let settings = Settings {
         rules,
         greeting,
         join_timeout: SECOND,
         last_call: SECOND,
-        meeting_points: vec![String::new()],
         ..Settings::default()
     };
 

@@ -119,14 +119,11 @@ pub struct Config {
     pub timestamps: bool,
     pub log_dir: Option<PathBuf>,
     pub routing: Routing,
-    pub torch_store: bool,
     /// On one node: where PyTorch's store listens. By default a free loopback port.
     pub master_addr: Option<String>,
     pub master_port: Option<u16>,
     /// If that port is taken, a free one will do.
     pub may_move_master_port: bool,
-    /// `MASTER_PORT`, if rank 0 serves PyTorch's store itself.
-    pub torch_port: Option<u16>,
     pub run_id: Option<String>,
     /// This node's report must list every rank.
     pub writes_report: bool,
@@ -161,11 +158,9 @@ impl Config {
             timestamps: false,
             log_dir: None,
             routing: Routing::default(),
-            torch_store: false,
             master_addr: None,
             master_port: None,
             may_move_master_port: false,
-            torch_port: None,
             run_id: None,
             writes_report: false,
             cluster: None,

@@ -60,6 +60,43 @@ class MeetingPoints(RangeTest):
         nodes[0].kill()
         nodes[1].expect("has taken over")
 
+    def test_a_stranger_at_a_meeting_point_harms_neither_job(self):
+        token = {"env": {"PCOORD_TOKEN": "ours"}}
+        nodes, (_, *ranks) = self.three_nodes(**token)
+        [free] = [it for it in self.points if it.endswith(f":{ranks[0].env['MASTER_PORT']}")]
+        nodes[0].kill()
+        nodes[1].expect("has taken over")
+        stranger = self.at([free], env={"PCOORD_TOKEN": "theirs"})
+        theirs = join(self.started(stranger))
+        self.assertEqual(vote(ranks, 1), REJOIN)
+        nodes[0] = self.at(self.points, **token)
+        ranks = rejoin(ranks, 0, self.newcomers(nodes[0]))
+        self.await_voters(nodes[0], 3)
+        # The next election calls the stranger too.
+        status = self.status(nodes[0])
+        [lost] = [it["rank"] for it in status["ranks"] if it["node"] == status["coordinator"]]
+        ranks.pop(lost).launcher.kill()
+        for rank in ranks:
+            rank.launcher.expect(f"node {status['coordinator']} .* was lost")
+            self.assertNotIn("joined afresh", rank.launcher.text)
+        finish(theirs, stranger)
+
+    def test_a_port_that_a_node_happens_to_hold_leads_no_other_job_to_it(self):
+        meeting_point = f"127.0.0.2:{self.reserve_port('127.0.0.2')}"
+        nodes = [self.at([meeting_point], "--min-ranks", 2) for _ in range(2)]
+        ranks = join(self.all_started(nodes))
+        # The second launcher calls from this address, and listens there.
+        other = self.at([meeting_point.replace(".2:", ".1:")], "--node-rank", 0)
+        self.assertIn("whose job meets elsewhere", other.ends_with(1).text)
+        finish(ranks, *nodes)
+
+    def test_a_node_with_few_descriptors_trains_but_is_no_voter(self):
+        self.flags = "--nnodes", "2:2000", "--last-call", "0", *REJOINING
+        nodes = self.cluster(1, *self.flags)
+        nodes.append(self.add_node(*self.flags, prefix=["prlimit", "--nofile=256"]))
+        finish(join(self.all_started(nodes)), *nodes)
+        self.assertIn("cannot become the coordinator", nodes[1].text)
+
     def test_a_list_may_be_typed_loosely(self):
         nodes = [self.at([f" {it} " for it in self.points] + [""]) for _ in range(2)]
         finish(join(self.all_started(nodes)), *nodes)

@@ -31,7 +31,9 @@ class RestartAll(ElasticTest):
 
     def test_the_master_moves_with_the_coordinator(self):
         for flags in (), ("--no-torch-store",):
-            points = [f"127.0.0.{host}:{self.reserve_port(f'127.0.0.{host}')}" for host in (1, 2, 3)]
+            points = [
+                f"127.0.0.{host}:{self.reserve_port(f'127.0.0.{host}')}" for host in (1, 2, 3)
+            ]
             flags += "--nnodes", "2:3", "--max-restarts", 1, "--rdzv-endpoint", ",".join(points)
             nodes = [self.start(*flags) for _ in points]
             lost, *before = sorted(self.running(nodes), key=lambda it: it.env["RANK"])
@@ -49,6 +51,15 @@ class RestartAll(ElasticTest):
                     self.assertEqual(store.recv(8, socket.MSG_WAITALL), bytes(8))
             finish(ranks, *nodes)
             self.assertEqual(nodes[0].report["retried"][0]["kind"], "node_lost")
+
+    def test_node_zero_s_choice_of_pytorch_s_store_outlives_it(self):
+        nodes = self.cluster(1, "--nnodes", "1:2", "--no-torch-store", "--torch-port", 1234)
+        nodes.append(self.add_node("--nnodes", "1:2"))
+        self.running(nodes)
+        nodes.pop(0).signal(signal.SIGTERM)
+        [rank] = self.running(nodes)
+        told = rank.env["MASTER_PORT"], rank.env["TORCHELASTIC_USE_AGENT_STORE"]
+        self.assertEqual(told, ("1234", "False"))
 
     def test_a_drained_coordinator_costs_no_restart(self):
         drained, *nodes = self.cluster(2, "--nnodes", "1:2")

@@ -1,13 +1,12 @@
 //! Makes the agent's calls, each on a thread, since a name look-up cannot be interrupted.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::link::SERVICE;
-use super::listening::{Unbound, explain_reach};
-use crate::error::Doing;
+use super::listening::{Unbound, explain_reach, listen_anywhere};
 use crate::launcher::config::Cluster;
 use crate::launcher::machines::agent::Failure;
 use crate::launcher::machines::greeting::{Greeting, Purpose, Reply, Target, Welcome};
@@ -20,7 +19,7 @@ use crate::sys::sync::Mutex;
 use crate::text::malformed;
 use crate::{Deadline, Kind, Result, bail};
 
-/// For one try to join, so that a host that was still booting is soon tried again.
+/// For a look-up, and for one try to join, so that a host that was still booting is soon tried again.
 const JOINING_TIME: Duration = Duration::from_secs(5);
 /// A founder waits for several of these.
 const INVITATION_INTERVAL: Duration = Duration::from_millis(300);
@@ -28,8 +27,9 @@ const INVITATION_INTERVAL: Duration = Duration::from_millis(300);
 /// What all calls of one identity share.
 struct Caller {
     cluster: Cluster,
-    /// `None` once the launcher listens.
+    /// `None` once it needs no meeting point. It is locked during look-ups, so nobody waits for it.
     unbound: Mutex<Option<Unbound>>,
+    is_listening: Mutex<bool>,
 }
 
 pub struct Calls {
@@ -40,7 +40,8 @@ pub struct Calls {
 
 impl Calls {
     pub fn new(cluster: Cluster, unbound: Option<Unbound>) -> Self {
-        Self { caller: Arc::new(Caller { cluster, unbound: Mutex::new(unbound) }), cancel: None }
+        let (is_listening, unbound) = (Mutex::new(unbound.is_none()), Mutex::new(unbound));
+        Self { caller: Arc::new(Caller { cluster, unbound, is_listening }), cancel: None }
     }
 
     /// `linked` is the other end of the agent's link.
@@ -96,18 +97,20 @@ impl Call {
             if self.takes_meeting_point(mailbox) {
                 return;
             }
+            let candidates = self.address.resolve(Deadline::after(JOINING_TIME));
             // A new try takes the place of the kernel's next, which comes ever later.
             let next_try = Deadline::after(match purpose {
                 Purpose::Join => JOINING_TIME,
                 Purpose::Invite => INVITATION_INTERVAL,
                 Purpose::Reconnect | Purpose::Return(_) => interval_for(self.timeout),
             });
-            let outcome = match self.try_once(next_try) {
+            let outcome = match candidates.and_then(|it| self.try_once(it, next_try)) {
                 Ok((stream, Reply::Welcome(welcome))) => {
                     self.listen_if_needed(&stream, &welcome, mailbox);
                     Ok((stream, welcome))
                 }
                 Ok((_, Reply::Referral(referral))) => Err(Failure::Referred(referral)),
+                Ok((_, Reply::LeftOut)) => Err(Failure::LeftOut),
                 Err(error) => Err(match error.kind {
                     Kind::Closed if self.cancel.wait(Deadline::EXPIRED) => return,
                     Kind::Unreachable if tcp::is_refusal(&error) => {
@@ -140,29 +143,52 @@ impl Call {
         let Some((listener, point)) = unbound.as_mut().and_then(Unbound::try_meeting_points) else {
             return false;
         };
-        mailbox.post(Input::Listening(self.greeting.identity.clone(), listener, Some(point)));
         *unbound = None;
         drop(unbound);
-        explain_reach(&self.caller.cluster.meeting_points[point], &self.caller.cluster, mailbox);
-        true
+        let is_taken = self.listen(|| Some(listener), Some(point), mailbox);
+        if is_taken {
+            explain_reach(
+                &self.caller.cluster.meeting_points[point],
+                &self.caller.cluster,
+                mailbox,
+            );
+        }
+        is_taken
     }
 
     fn listen_if_needed(&self, stream: &TcpStream, welcome: &Welcome, mailbox: &Mailbox) {
-        let mut unbound = self.caller.unbound.lock();
-        // A launcher that cannot listen is never a voter, and that is all.
-        if let Some(unbound) = unbound.take().filter(|_| welcome.is_elastic)
-            && let Ok(listener) = stream
-                .local_addr()
-                .doing("reading an address")
-                .and_then(|own| unbound.listen_anywhere(own))
-        {
-            mailbox.post(Input::Listening(self.greeting.identity.clone(), listener, None));
+        self.caller.unbound.try_lock().into_iter().for_each(|mut unbound| *unbound = None);
+        if welcome.is_elastic {
+            // A launcher that cannot listen is never a voter, and that is all.
+            self.listen(
+                || listen_anywhere(&self.caller.cluster, stream.local_addr().ok()?).ok(),
+                None,
+                mailbox,
+            );
         }
     }
 
-    fn try_once(&self, deadline: Deadline) -> Result<(TcpStream, Reply)> {
+    /// False if the launcher has a listener already, or gets none.
+    fn listen(
+        &self,
+        make: impl FnOnce() -> Option<TcpListener>,
+        point: Option<usize>,
+        mailbox: &Mailbox,
+    ) -> bool {
+        let mut is_listening = self.caller.is_listening.lock();
+        let Some(listener) = (!*is_listening).then(make).flatten() else { return false };
+        mailbox.post(Input::Listening(self.greeting.identity.clone(), listener, point));
+        *is_listening = true;
+        true
+    }
+
+    fn try_once(
+        &self,
+        candidates: Vec<SocketAddr>,
+        deadline: Deadline,
+    ) -> Result<(TcpStream, Reply)> {
         let cancel = Some(self.cancel.as_fd());
-        let stream = tcp::connect_once(&self.address, deadline, cancel)?;
+        let stream = tcp::connect_among(&self.address, candidates, deadline, cancel)?;
         if self
             .caller
             .unbound
@@ -182,7 +208,7 @@ impl Call {
         let answer = client.run(&Blocking { socket: stream.as_fd(), deadline, cancel })?;
         let reply = serde_json::from_slice(&answer)
             .map_err(|error| Kind::Protocol.error(malformed("welcome", &error)))?;
-        tcp::reset_when_closed(&stream, matches!(reply, Reply::Referral(_)));
+        tcp::reset_when_closed(&stream, !matches!(reply, Reply::Welcome(_)));
         Ok((stream, reply))
     }
 }

@@ -95,18 +95,13 @@ impl Unbound {
         trial.incoming().map_while(|it| it.ok()).filter(|caller| is_launcher(caller)).count() > 0
     }
 
-    fn first_free_meeting_point(&self) -> Option<(TcpListener, usize)> {
-        let mut ours = self.cluster.meeting_points.iter().zip(0..).filter(|(it, _)| is_ours(it));
-        ours.find_map(|(address, point)| Some((listen_at(address, &self.cluster).ok()?, point)))
-    }
-
     /// With its index.
     pub fn try_meeting_points(&mut self) -> Option<(TcpListener, usize)> {
         if !self.not_before.expired() {
             return None;
         }
         let [only] = &self.cluster.meeting_points[..] else {
-            return self.first_free_meeting_point();
+            return first_free_meeting_point(&self.cluster, |_| true);
         };
         if self.was_called_by_launcher() || is_ours(only) {
             return self.trial.take().or_else(|| listen_at(only, &self.cluster).ok()).zip(Some(0));
@@ -116,22 +111,33 @@ impl Unbound {
         }
         None
     }
+}
 
-    /// For a launcher that has come into an elastic job, by a connection from the address `own`.
-    pub fn listen_anywhere(mut self, mut own: SocketAddr) -> Result<TcpListener> {
-        self.trial = None;
-        if let Some((listener, _)) = self.first_free_meeting_point() {
-            return Ok(listener);
-        }
-        let usual = &self.cluster.meeting_points[0];
-        own.set_ip(own.ip().to_canonical());
-        // Other hosts may reach the coordinator's, which this one shares.
-        let is_exact = self.cluster.local_addr.is_none()
-            && (!own.ip().is_loopback() || is_exact(usual) && is_loopback(&usual.host()));
-        let mut listen = |port| {
-            own.set_port(port);
-            if is_exact { tcp::listen(&own.into()) } else { listen_everywhere(port) }
-        };
-        listen(usual.port()).or_else(|_| listen(0))
+fn first_free_meeting_point(
+    cluster: &Cluster,
+    is_fit: fn(&Address) -> bool,
+) -> Option<(TcpListener, usize)> {
+    let mut ours =
+        cluster.meeting_points.iter().zip(0..).filter(|(it, _)| is_fit(it) && is_ours(it));
+    ours.find_map(|(address, point)| Some((listen_at(address, cluster).ok()?, point)))
+}
+
+/// For a launcher that has come into an elastic job, by a connection from the address `own`. The
+/// coordinator is waiting, so this looks up no name.
+pub fn listen_anywhere(cluster: &Cluster, mut own: SocketAddr) -> Result<TcpListener> {
+    if let Some((listener, _)) = first_free_meeting_point(cluster, is_exact) {
+        return Ok(listener);
     }
+    let usual = &cluster.meeting_points[0];
+    own.set_ip(own.ip().to_canonical());
+    // Or else other hosts may reach the coordinator's, which this one shares.
+    let is_reachable = !own.ip().is_loopback() || is_loopback(&usual.host());
+    let mut listen = |port| {
+        own.set_port(port);
+        match is_exact(usual) && is_reachable && cluster.local_addr.is_none() {
+            true => tcp::listen(&own.into()),
+            false => listen_everywhere(port),
+        }
+    };
+    listen(usual.port()).or_else(|_| listen(0))
 }

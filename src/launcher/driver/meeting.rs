@@ -32,6 +32,11 @@ pub fn settings(config: &Config, left_out: Option<LeftOut>) -> Result<Settings> 
         pid: nix::unistd::getppid().as_raw() as u32,
         run_id: config.run_id.clone(),
         former_run_id: left_out.as_ref().map(|it| it.run_id.clone()),
+        meeting_points: cluster
+            .iter()
+            .flat_map(|it| &it.meeting_points)
+            .map(Address::to_string)
+            .collect(),
         ..Greeting::default()
     };
     let join_timeout = cluster.map_or(Duration::MAX, |cluster| cluster.join_timeout);
@@ -42,11 +47,6 @@ pub fn settings(config: &Config, left_out: Option<LeftOut>) -> Result<Settings> 
         last_call: cluster.map_or(Duration::ZERO, |cluster| cluster.last_call),
         left_out,
         node_timeout: cluster.map(|cluster| cluster.node_timeout),
-        meeting_points: cluster
-            .iter()
-            .flat_map(|it| &it.meeting_points)
-            .map(Address::to_string)
-            .collect(),
         run_id: config.run_id.clone().map_or_else(net::random_hex, Ok)?,
         seed: net::random_hex()?,
         master_addr: cluster.and_then(|cluster| cluster.local_addr.clone()),

@@ -110,6 +110,7 @@ fn listen_as_told(shared: &Shared, network: &mut Network) -> Result<bool> {
     match listening::listen_at(&cluster.meeting_points[0], &cluster) {
         // A launcher of its job may have moved in while it was away.
         Err(error) if error.kind == Kind::AddressInUse && config.rules.is_elastic() => {
+            shared.announce(&format!("{error}, so this launcher calls there"));
             return Ok(false);
         }
         listener => network
@@ -135,6 +136,8 @@ struct Driver<'a> {
     task_queue: Arc<Mutex<Receiver<Task>>>,
     executor: Option<Thread>,
     inquirers: Vec<Sender<Snapshot>>,
+    /// Once there is a plan.
+    is_elastic: bool,
     was_interrupted: bool,
 }
 
@@ -165,6 +168,7 @@ impl<'a> Driver<'a> {
             task_queue,
             executor: None,
             inquirers: Vec::new(),
+            is_elastic: false,
             was_interrupted: false,
         })
     }
@@ -224,10 +228,15 @@ impl<'a> Driver<'a> {
             Input::Called(_, call, Err(failure)) => {
                 self.handle(Event::Agent(agent::Event::CallFailed(call, failure)))?
             }
-            Input::Listening(_, listener, point) => {
+            Input::Listening(_, listener, Some(point)) => {
                 self.network.listen(listener, &self.shared.config)?;
-                if let Some(point) = point {
-                    self.handle(Event::Agent(agent::Event::AtMeetingPoint(point)))?;
+                self.handle(Event::Agent(agent::Event::AtMeetingPoint(point)))?;
+            }
+            Input::Listening(_, listener, None) => {
+                if let Err(why) = self.network.listen(listener, &self.shared.config) {
+                    self.network.bound = None;
+                    self.shared
+                        .announce(&format!("this node cannot become the coordinator: {why}"));
                 }
             }
             Input::Server(inlet) => self.store.server = Some(inlet),
@@ -302,13 +311,21 @@ impl<'a> Driver<'a> {
                 Action::Coordinator(C::Welcome { call, link, welcome }) => {
                     self.network.welcome(call, link, welcome)
                 }
-                Action::Coordinator(C::Refuse(id, why)) => self.network.refuse(id, &why),
+                Action::Coordinator(C::LeaveOut(call)) => {
+                    drop(self.network.reply(call, &Reply::LeftOut))
+                }
+                Action::Refuse(id, why) | Action::Coordinator(C::Refuse(id, why)) => {
+                    self.network.refuse(id, &why)
+                }
                 Action::Coordinator(C::Send(ids, order)) => {
                     let frame = Outgoing::message(&order);
                     ids.into_iter().for_each(|id| self.network.send(id, frame.clone()))
                 }
                 Action::Coordinator(C::Close(id)) => {
-                    self.network.close(id);
+                    match self.is_elastic {
+                        true => self.network.close_gently(id),
+                        false => drop(self.network.close(id)),
+                    }
                     self.store.lose_node(id);
                 }
                 Action::Coordinator(C::Store(command)) => {
@@ -324,13 +341,15 @@ impl<'a> Driver<'a> {
     fn start_executor(&mut self, plan: Plan) -> Result<()> {
         let shared = self.shared.clone();
         let token = meeting::ranks_token(&shared.config, &plan)?;
+        self.is_elastic = plan.restart == Restart::Rejoin || shared.config.rules.has_range();
         if plan.restart != Restart::Failed {
             let askers = self.askers.insert(Askers::listen(token.clone())?);
             self.network.watch_askers(askers)?;
         }
         let socket = self.askers.as_ref().map(|askers| askers.socket.clone());
         let (meeting_point, tasks) = (self.network.bound, self.task_queue.clone());
-        self.network.torch_clients = shared.config.torch_store.then(|| shared.tasks.clone());
+        self.network.torch_clients =
+            (shared.config.rules.torch_store || self.is_elastic).then(|| shared.tasks.clone());
         // The set-up looks up a name and reads /sys, so it is the executor's work too.
         let run = move |mailbox: &Mailbox| {
             let (master_addr, master) = match shared.config.cluster {

@@ -1,7 +1,7 @@
 //! One node's sockets: the listener, and either a link for each other node or the one link to the
 //! coordinator.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::mpsc::Sender;
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use nix::sys::epoll::EpollFlags;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::link::{Link, Outgoing, Received, SERVICE};
 use crate::error::Doing;
@@ -32,7 +32,7 @@ const ACCEPTOR: u64 = COORDINATOR - 2;
 const RELAY: u64 = COORDINATOR - 3;
 const ASKERS: u64 = COORDINATOR - 4;
 
-/// How long an agent that is done waits for its goodbye to arrive.
+/// How long a goodbye, and what is before it, may take to arrive.
 const PARTING_TIME: Duration = Duration::from_secs(2);
 
 pub enum News {
@@ -46,7 +46,7 @@ pub enum News {
 
 pub struct Network {
     pub bound: Option<SocketAddr>,
-    /// Where callers go that are no launchers, once PyTorch's store is served.
+    /// Where callers go that are no launchers, once PyTorch's store may be served.
     pub torch_clients: Option<Sender<Task>>,
     acceptor: Option<Acceptor>,
     poller: Poller,
@@ -55,6 +55,8 @@ pub struct Network {
     links: HashMap<ConnectionId, Link>,
     /// An agent's, after its goodbye.
     parting: Option<Link>,
+    /// Links that have said goodbye, with when they are dropped at the latest.
+    closing: BTreeMap<ConnectionId, Deadline>,
     /// Links that may have something to send.
     dirty: Vec<ConnectionId>,
     /// It starts as that of the agent in this process.
@@ -76,6 +78,7 @@ impl Network {
             callers: HashMap::new(),
             links: HashMap::new(),
             parting: None,
+            closing: BTreeMap::new(),
             dirty: Vec::new(),
             last_id: 0,
             ends: None,
@@ -96,7 +99,7 @@ impl Network {
             .bound
             .insert(listener.local_addr().doing("reading the launcher's address")?)
             .port();
-        if config.torch_port == Some(port) {
+        if config.rules.torch_port == Some(port) {
             bail!(Invalid, "--torch-port {port} is the meeting port, where this launcher listens");
         }
         let failure = match config.rules.is_elastic() {
@@ -140,6 +143,10 @@ impl Network {
     /// Sends what has gathered, and sleeps until something is ready or it is `until`.
     pub fn wait(&mut self, until: Deadline) -> Vec<News> {
         std::mem::take(&mut self.dirty).into_iter().for_each(|id| self.flush(id));
+        for (id, _) in self.closing.extract_if(.., |_, until| until.expired()).collect::<Vec<_>>() {
+            self.remove(id);
+        }
+        let until = self.closing.values().fold(until, |first, it| first.min(*it));
         let mut accept_at = self.acceptor.as_ref().map_or(Deadline::Never, Acceptor::next_timer);
         let until = if self.news.is_empty() { until.min(accept_at) } else { Deadline::EXPIRED };
         for (key, events) in self.poller.wait(until) {
@@ -163,6 +170,19 @@ impl Network {
     /// False if nothing had come.
     fn receive(&mut self, id: ConnectionId) -> bool {
         match id {
+            _ if self.closing.contains_key(&id) => {
+                let is_end = |it: &Received<IgnoredAny>| {
+                    matches!(
+                        it,
+                        Received::ForMachine(Incoming::Broken { .. } | Incoming::Closed(_))
+                    )
+                };
+                if self.links.get_mut(&id).is_none_or(|link| link.receive().iter().any(is_end)) {
+                    self.closing.remove(&id);
+                    self.remove(id);
+                }
+                false
+            }
             COORDINATOR => self.receive_as(id, |it| Event::Agent(agent::Event::Arrived(it))),
             _ => self.receive_as(id, |it| Event::Coordinator(coordinator::Event::Arrived(id, it))),
         }
@@ -278,6 +298,16 @@ impl Network {
     pub fn close(&mut self, id: ConnectionId) -> Option<Link> {
         self.send(id, Outgoing::goodbye());
         self.flush(id);
+        self.remove(id)
+    }
+
+    /// For a link whose last messages must arrive. A close would drop them at the peer's next byte.
+    pub fn close_gently(&mut self, id: ConnectionId) {
+        self.send(id, Outgoing::goodbye());
+        self.closing.insert(id, Deadline::after(PARTING_TIME));
+    }
+
+    fn remove(&mut self, id: ConnectionId) -> Option<Link> {
         let link = self.links.remove(&id)?;
         link.stream.iter().for_each(|it| self.poller.remove(it));
         Some(link)

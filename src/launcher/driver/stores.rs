@@ -8,7 +8,6 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
-use std::time::Duration;
 
 use super::network::LOOPBACK;
 use crate::error::Doing;
@@ -19,7 +18,7 @@ use crate::launcher::machines::policy::Accusation;
 use crate::launcher::machines::{Event, Moment};
 use crate::launcher::mailbox::{Input, Task};
 use crate::launcher::ranks::Starter;
-use crate::launcher::{Restart, hardware};
+use crate::launcher::{Restart, Rules, hardware};
 use crate::net::{Address, tcp};
 use crate::store::request::REVOKED;
 use crate::store::{
@@ -73,12 +72,12 @@ impl Stores {
         attempt: u32,
         world_size: u32,
         is_rejoin: bool,
-        heartbeat_timeout: Option<Duration>,
+        rules: &Rules,
     ) -> Result<Ports> {
         self.inlet().iter().for_each(ServerInlet::stop);
         self.old_server = self.server.take().filter(|_| is_rejoin);
         self.replaced.clear();
-        let Starter { shared, token, plan, .. } = &*self.starter;
+        let Starter { shared, token, .. } = &*self.starter;
         let config = &shared.config;
         if config.owns_process {
             // Each rank may call PyTorch's store.
@@ -90,12 +89,12 @@ impl Stores {
             token: Some(token.clone()),
             supervised: true,
             generation,
-            restart_ranks: plan.restart == Restart::Failed,
+            restart_ranks: rules.restart == Restart::Failed,
             observer: Some(Arc::new(observer(shared.tasks.clone()))),
             to_relays: Some(Arc::new(move |packets| mailbox.post(Input::ForRelays(packets)))),
             ..common()
         };
-        if let Some(timeout) = heartbeat_timeout {
+        if let Some(timeout) = rules.heartbeat_timeout {
             options.limits.heartbeat_timeout = timeout;
         }
         let mut any_port = self.meeting_point.unwrap_or(LOOPBACK);
@@ -108,17 +107,17 @@ impl Stores {
         }
         // The old one goes first, since it may have a fixed port.
         self.torch_server = None;
-        let serve_torch = |address: SocketAddr| match config.torch_store {
+        let serve_torch = |address: SocketAddr| match rules.torch_store {
             true => Server::start(&address.to_string(), common())
                 .map(|server| (server.local_addr().port(), Some(server)))
                 .map_err(|error| error.context("serving PyTorch's store")),
-            false => config
+            false => rules
                 .torch_port
                 .filter(|port| *port != 0)
                 .map_or_else(|| port_for_rank_zero(address, config.may_move_master_port), Ok)
                 .map(|it| (it, None)),
         };
-        let is_rank_zeros = self.meeting_point.is_some() && !config.torch_store;
+        let is_rank_zeros = self.meeting_point.is_some() && !rules.torch_store;
         let (port, torch) =
             match serve_torch(if is_rank_zeros { any_port } else { self.torch_address }) {
                 Err(error) if error.kind == Kind::AddressInUse && config.may_move_master_port => {
@@ -164,20 +163,16 @@ impl Stores {
 
     pub fn execute(&mut self, command: StoreCommand) {
         let answer = match command {
-            StoreCommand::Start {
-                generation,
-                attempt,
-                world_size,
-                is_rejoin,
-                heartbeat_timeout,
-            } => StoreEvent::Started(
-                self.start(generation, attempt, world_size, is_rejoin, heartbeat_timeout).map_err(
-                    |error| {
-                        let _ = self.starter.shared.started.set(Err(error.clone()));
-                        error.to_string()
-                    },
-                ),
-            ),
+            StoreCommand::Start { generation, attempt, world_size, is_rejoin, rules } => {
+                StoreEvent::Started(
+                    self.start(generation, attempt, world_size, is_rejoin, &rules).map_err(
+                        |error| {
+                            let _ = self.starter.shared.started.set(Err(error.clone()));
+                            error.to_string()
+                        },
+                    ),
+                )
+            }
             StoreCommand::Stop => {
                 (self.server, self.old_server, self.torch_server, self.ports) = Default::default();
                 StoreEvent::Stopped

@@ -105,7 +105,10 @@ impl Replica {
         let (number, coordinator) = (self.record.number + 1, self.identity.clone());
         let record = Record { number, coordinator, voters, job };
         match &mut self.log {
-            None => self.adopt(record, now),
+            None if matches!(&self.record.voters.list[..], [only] if only.identity == self.identity) => {
+                self.adopt(record, now)
+            }
+            None => self.proposal = Some(record),
             Some(log) if self.is_leading => _ = log.append(self.proposal.insert(record).clone()),
             Some(_) => {
                 self.proposal = Some(record);

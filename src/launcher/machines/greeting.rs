@@ -31,10 +31,22 @@ pub struct Greeting {
     pub former_run_id: Option<String>,
     /// It writes a report with every rank in it, and so must be told of them all.
     pub writes_report: bool,
-    /// The one that it listens at.
+    /// As the user wrote them, and the one that it listens at.
+    #[serde(default)]
+    pub meeting_points: Vec<String>,
     pub meeting_point: Option<usize>,
     /// The latest that it knows of.
     pub voters: Option<Voters>,
+}
+
+impl Greeting {
+    /// False if the caller's meeting point is only the port that this launcher happens to listen on.
+    pub fn is_meant_by(&self, caller: &Self) -> bool {
+        let Target::MeetingPoint(point) = caller.call.target else { return true };
+        self.meeting_point.is_some()
+            || caller.run_id.is_some()
+            || caller.meeting_points.get(point).is_some_and(|it| self.meeting_points.contains(it))
+    }
 }
 
 impl fmt::Display for Greeting {
@@ -87,6 +99,8 @@ pub struct Bid {
 pub enum Reply {
     Welcome(Welcome),
     Referral(Referral),
+    /// From the coordinator of the caller's own job, which goes on without it.
+    LeftOut,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -18,6 +18,7 @@ pub mod voters;
 use std::time::Duration;
 
 use super::report::Report;
+use crate::{Error, Kind};
 use agent::Agent;
 use coordinator::{ConnectionId, Coordinator, StoreCommand, StoreEvent};
 use greeting::{Call, Greeting, Purpose, Referral, Target};
@@ -32,7 +33,7 @@ pub const LOCAL: ConnectionId = 0;
 
 #[derive(Debug)]
 pub enum Event {
-    /// A launcher has proved the token. The answer is `Refer`, or the coordinator's.
+    /// A launcher has proved the token. The answer is `Refer` or `Refuse`, or the coordinator's.
     Greeted(ConnectionId, Box<Greeting>),
     Agent(agent::Event),
     Coordinator(coordinator::Event),
@@ -41,6 +42,7 @@ pub enum Event {
 #[derive(Debug)]
 pub enum Action {
     Refer(ConnectionId, Referral),
+    Refuse(ConnectionId, Error),
     Agent(agent::Action),
     Coordinator(coordinator::Action),
 }
@@ -50,7 +52,8 @@ pub enum Action {
 pub struct Node {
     agent: Agent,
     coordinator: Option<Coordinator>,
-    referral: Option<Action>,
+    /// To a caller that is not for the coordinator.
+    answer: Option<Action>,
     /// Until so many `Stopped` have come, what the stores say is for an earlier coordinator.
     stores_stopping: u32,
 }
@@ -60,7 +63,7 @@ impl Node {
         Self {
             agent: Agent::new(settings, now),
             coordinator: None,
-            referral: None,
+            answer: None,
             stores_stopping: 0,
         }
     }
@@ -74,7 +77,7 @@ impl Node {
     pub fn handle(&mut self, event: Event, now: Moment) {
         use coordinator::Event::Store;
         match (event, &mut self.coordinator) {
-            (Event::Greeted(connection, greeting), _) => self.answer(connection, *greeting, now),
+            (Event::Greeted(connection, greeting), _) => self.answer(connection, greeting, now),
             // The last words of a link that has been given up.
             (Event::Agent(agent::Event::Arrived(_)), _) if self.agent.has_coordinator_here() => {}
             (Event::Agent(event), None) => self.agent.handle(event, now),
@@ -105,8 +108,13 @@ impl Node {
         }
     }
 
-    fn answer(&mut self, connection: ConnectionId, greeting: Greeting, now: Moment) {
+    fn answer(&mut self, connection: ConnectionId, greeting: Box<Greeting>, now: Moment) {
         let Settings { greeting: own, .. } = self.agent.settings();
+        if !own.is_meant_by(&greeting) {
+            let why = Kind::Refused
+                .error(format!("that port is held by {own}, whose job meets elsewhere"));
+            return self.answer = Some(Action::Refuse(connection, why));
+        }
         let is_of_our_kind = (&own.run_id, own.nodes) == (&greeting.run_id, greeting.nodes);
         let identity = own.identity.clone();
         if is_of_our_kind {
@@ -123,7 +131,7 @@ impl Node {
             }
         }
         let referral = Referral { identity, voters: self.agent.voters().cloned(), has_new_job };
-        self.referral = Some(Action::Refer(connection, referral));
+        self.answer = Some(Action::Refer(connection, referral));
     }
 
     /// Serves the timers that are due.
@@ -134,7 +142,7 @@ impl Node {
 
     pub fn next_action(&mut self, now: Moment) -> Option<Action> {
         loop {
-            if let Some(action) = self.referral.take().or_else(|| self.exchange_messages(now)) {
+            if let Some(action) = self.answer.take().or_else(|| self.exchange_messages(now)) {
                 return Some(action);
             }
             if !self.change_role(now) {

@@ -20,8 +20,6 @@ pub struct Settings {
     pub left_out: Option<LeftOut>,
     /// `None` for a job of one node.
     pub node_timeout: Option<Duration>,
-    /// As the user wrote them.
-    pub meeting_points: Vec<String>,
     /// These two become the job's, if this node founds it.
     pub run_id: String,
     pub seed: String,
@@ -78,6 +76,9 @@ pub struct Rules {
     pub rank_multiple: u32,
     /// For survivors to rejoin, and for a job to get back to its minimum.
     pub rejoin_timeout: Duration,
+    /// The coordinator serves PyTorch's store. Otherwise rank 0 does, perhaps at this port.
+    pub torch_store: bool,
+    pub torch_port: Option<u16>,
 }
 
 impl Rules {
@@ -111,6 +112,8 @@ impl Default for Rules {
             min_ranks: None,
             rank_multiple: 1,
             rejoin_timeout: Duration::from_secs(600),
+            torch_store: false,
+            torch_port: None,
         }
     }
 }

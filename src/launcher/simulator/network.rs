@@ -54,6 +54,7 @@ pub enum Packet {
     Welcome(Welcome),
     Referral(Referral),
     Refusal(Error),
+    LeftOut,
     NothingListens,
     Frame { number: u64, received: u64, payload: Payload },
     End { was_closed: bool },
@@ -315,6 +316,7 @@ impl World {
                         Failure::Refused(it.to_string())
                     }
                     Packet::Referral(referral) => Failure::Referred(referral),
+                    Packet::LeftOut => Failure::LeftOut,
                     Packet::NothingListens => Failure::NothingListens(why),
                     _ => Failure::Unanswered(why),
                 };

@@ -257,6 +257,7 @@ impl World {
             nodes: self.node_range(),
             ranks: self.scenario.ranks[node],
             host: self.layout.host(node as u32).to_owned(),
+            meeting_points: vec![String::new(); self.scenario.meeting_points],
             ..Greeting::default()
         }
     }
@@ -301,7 +302,6 @@ impl World {
             rules: Rules { least_nodes, most_nodes, ..self.scenario.rules.clone() },
             greeting,
             run_id: format!("{node}.{}", self.hosts[node].life),
-            meeting_points: vec![String::new(); self.scenario.meeting_points],
             join_timeout: left_out.as_ref().map_or(join_timeout, |it| it.time_to_return),
             left_out,
             last_call: SECOND,
@@ -358,6 +358,10 @@ impl World {
                 self.send(node, UP, Payload::Note(Incoming::Message(note, now)))
             }
             Action::Refer(id, it) => self.transmit(id as usize, DOWN, Packet::Referral(it)),
+            Action::Refuse(id, it) => self.transmit(id as usize, DOWN, Packet::Refusal(it)),
+            Action::Coordinator(C::LeaveOut(id)) => {
+                self.transmit(id as usize, DOWN, Packet::LeftOut)
+            }
             Action::Agent(A::Call { greeting, .. }) => self.add_call(node, *greeting),
             Action::Agent(A::StopCalling) => self.stop_calls(node),
             Action::Agent(A::Close { .. }) => self.end_link(node, UP, true),

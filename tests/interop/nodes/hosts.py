@@ -56,7 +56,10 @@ class Host:
 
     def block(self, directions, peers="0.0.0.0/0"):
         """Drops what comes "in" from these addresses, or goes "out" to them, beside other rules."""
-        rules = {"in": f"iif eth0 ip saddr {{ {peers} }}", "out": f"oif eth0 ip daddr {{ {peers} }}"}
+        rules = {
+            "in": f"iif eth0 ip saddr {{ {peers} }}",
+            "out": f"oif eth0 ip daddr {{ {peers} }}",
+        }
         chains = [
             f"chain {way} {{ type filter hook {way}put priority 0; {rules[way]} counter drop; }};"
             for way in directions

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+from pathlib import Path
 
 import rejoins
 from jobs import (
@@ -224,6 +225,27 @@ class Srun(SlurmCase):
         self.assertEqual(re.findall(r"task (\d): (?:Killed|Exited)", job.output), ["1"], job.output)
         record.read_on()
         self.assertEqual([rank.ending for rank in after], ["finished"] * 4)
+
+    def test_the_elastic_sbatch_script_outlives_its_first_launcher(self):
+        record, trainer = Record(self.folder / "record"), build_trainer(self.folder)
+        script = Path(__file__).resolve().parents[3] / "deploy/elastic.sbatch"
+        env = os.environ | {"PATH": f"{Path(PCOORD).parent}:{os.environ['PATH']}"}
+        wrapper = f"echo $PPID >supervisor$SLURM_NODEID && exec {trainer} record"
+        command = "sbatch", "--wait", "--nodes=3", "--output=log", script, "sh", "-c", wrapper
+        job = subprocess.Popen(command, env=env | {"RANKS_PER_NODE": "1"}, cwd=self.folder)
+
+        def members(count):
+            record.read_on()
+            return len(ranks := record.training(after_step=0)) == count and ranks
+
+        eventually(lambda: members(3))
+        os.kill(int((self.folder / "supervisor0").read_text()), signal.SIGKILL)
+        after = eventually(lambda: members(2))
+        os.kill(after[0].pid, signal.SIGUSR1)
+        self.assertEqual(job.wait(120), 0, (self.folder / "log").read_text())
+        self.assertIn("has taken over as the coordinator", (self.folder / "log").read_text())
+        record.read_on()
+        self.assertEqual([rank.ending for rank in after], ["finished"] * 2)
 
     def test_mpi_init_may_come_before_or_after(self):
         for mode, compiler in ("--mpi=pmix", "mpicc.openmpi"), ("--mpi=pmi2", "mpicc.mpich"):

@@ -184,14 +184,14 @@ impl Args {
                 min_ranks: self.min_ranks,
                 rank_multiple: self.rank_multiple,
                 rejoin_timeout: self.rejoin_timeout,
+                torch_store: !self.no_torch_store,
+                torch_port: self.torch_port,
                 ..Rules::default()
             },
             lines: if self.no_labels { Lines::Bare } else { Lines::Labelled },
             pty: !self.no_pty,
             timestamps: self.timestamps,
             log_dir: self.log_dir.filter(|dir| !dir.is_empty()).map(PathBuf::from),
-            torch_store: !self.no_torch_store,
-            torch_port: self.torch_port,
             ..Config::new(self.torchrun.target(self.argv), 1)
         };
         let mut refusals = self.torchrun.refusals();

@@ -17,6 +17,7 @@ pub enum Failure {
     NothingListens(String),
     Referred(Referral),
     Refused(String),
+    LeftOut,
 }
 
 #[derive(Default)]
@@ -25,6 +26,8 @@ pub struct Calls {
     /// `None` if none is being made.
     purpose: Option<Purpose>,
     targets: Vec<Target>,
+    /// Those of them that have refused this launcher.
+    refusers: Vec<Target>,
 }
 
 impl Agent {
@@ -53,7 +56,8 @@ impl Agent {
             return self.call(Target::Link);
         }
         let own = self.settings.greeting.meeting_point;
-        for point in (0..self.settings.meeting_points.len()).filter(|it| Some(*it) != own) {
+        for point in (0..self.settings.greeting.meeting_points.len()).filter(|it| Some(*it) != own)
+        {
             self.call(Target::MeetingPoint(point));
         }
         self.call_voters();
@@ -71,7 +75,9 @@ impl Agent {
     }
 
     fn call(&mut self, target: Target) {
-        let Calls { round, purpose: Some(purpose), ref mut targets } = self.calls else { return };
+        let Calls { round, purpose: Some(purpose), ref mut targets, .. } = self.calls else {
+            return;
+        };
         if targets.contains(&target) {
             return;
         }
@@ -85,6 +91,7 @@ impl Agent {
 
     pub(super) fn begin_joining(&mut self, last_failure: String, now: Moment) {
         let wait = JoinWait::new(self.settings.join_timeout, now);
+        self.whole_layout = None;
         self.phase = Phase::Connecting { wait, last_failure };
         self.begin_calling(Purpose::Join);
     }
@@ -156,19 +163,37 @@ impl Agent {
     }
 
     fn join_failed(&mut self, call: Call, failure: Failure) {
-        // Anything may listen by now where a voter once was.
-        let is_stale = self.settings.left_out.is_some() && matches!(call.target, Target::Voter(_));
         let why = match failure {
-            Failure::Refused(why) if !is_stale => return self.fail_to_join(&why),
+            Failure::Refused(why) if self.is_refused_for_good(call.target) => {
+                return self.fail_to_join(&why);
+            }
+            Failure::Refused(why) => why,
+            // That says more than a silence elsewhere.
+            Failure::Unanswered(_) | Failure::NothingListens(_)
+                if !self.calls.refusers.is_empty() =>
+            {
+                return;
+            }
+            Failure::LeftOut => return,
             Failure::Referred(referral) => {
                 self.learn_voters(referral.voters.as_ref());
                 "the launcher there does not have the coordinator".to_owned()
             }
-            Failure::Unanswered(why) | Failure::NothingListens(why) | Failure::Refused(why) => why,
+            Failure::Unanswered(why) | Failure::NothingListens(why) => why,
         };
         if let Phase::Connecting { last_failure, .. } = &mut self.phase {
             *last_failure = why;
         }
+    }
+
+    /// Another job may have moved in at one meeting point, or where a voter once was.
+    fn is_refused_for_good(&mut self, target: Target) -> bool {
+        let refusers = &mut self.calls.refusers;
+        refusers.extend(Some(target).filter(|it| !refusers.contains(it)));
+        let is_of_most = refusers.len() > self.settings.greeting.meeting_points.len() / 2;
+        let may_be_elsewhere =
+            self.settings.left_out.as_ref().is_some_and(|it| it.voters.is_some());
+        !may_be_elsewhere && (is_of_most || matches!(target, Target::Voter(_)))
     }
 
     /// A coordinator that has closed its connection and takes no other is not waited for.

@@ -196,7 +196,9 @@ impl Agent {
     pub fn may_found(&self) -> bool {
         let Settings { greeting, left_out, .. } = &self.settings;
         let is_free = matches!(self.phase, Phase::Connecting { .. }) && left_out.is_none();
-        is_free && (greeting.meeting_point.is_some() || self.settings.meeting_points.is_empty())
+        is_free
+            && (greeting.meeting_point.is_some()
+                || self.settings.greeting.meeting_points.is_empty())
     }
 
     pub fn has_coordinator_here(&self) -> bool {
@@ -350,7 +352,7 @@ impl Agent {
     }
 
     fn meeting_points(&self) -> String {
-        self.settings.meeting_points.join(", ")
+        self.settings.greeting.meeting_points.join(", ")
     }
 
     fn awaited(&self) -> String {

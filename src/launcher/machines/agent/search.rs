@@ -139,8 +139,11 @@ impl Agent {
     pub(super) fn return_failed(&mut self, call: Call, failure: Failure, now: Moment) {
         let (why, answered_by) = match failure {
             Failure::Unanswered(_) => return,
-            Failure::Refused(why) if self.is_seeking() => return self.give_up(why, now),
-            Failure::Refused(_) => return,
+            Failure::LeftOut if self.is_seeking() => {
+                return self.give_up("the job goes on without it".to_owned(), now);
+            }
+            Failure::LeftOut => return,
+            Failure::Refused(_) => ("another launcher is in its place".to_owned(), None),
             Failure::NothingListens(_) => ("its launcher has gone".to_owned(), None),
             Failure::Referred(Referral { identity, voters, has_new_job }) => {
                 self.learn_voters(voters.as_ref());
@@ -190,6 +193,8 @@ impl Agent {
         if !voters.are_most(|it| !search.dead.contains(&it.identity))
             && voters.list.iter().all(|it| is_known(&it.identity))
         {
+            // So it has no use for their addresses.
+            self.voters = None;
             return self.give_up(
                 format!("too few of the voters, {listed}, are left to elect another"),
                 now,

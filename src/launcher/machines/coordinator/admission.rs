@@ -74,12 +74,18 @@ impl Coordinator {
                 return self.actions.push_back(Action::Refuse(call, why));
             }
         }
-        let is_returning = matches!(self.phase, Phase::Electing(_) | Phase::Gathering(_));
-        let verdict = match is_returning {
-            true => self.check_return(&mut greeting),
-            false => self.check_arrival(&mut greeting),
+        let is_returning = matches!(greeting.purpose, Purpose::Return(_))
+            || call == LOCAL && self.replica.is_some();
+        let is_expected = match &self.phase {
+            Phase::Gathering(gathering) => gathering.expects(&greeting.identity),
+            phase => matches!(phase, Phase::Electing(_)),
         };
-        if let Err(why) = verdict {
+        if is_returning && !is_expected {
+            return self.actions.push_back(Action::LeaveOut(call));
+        } else if is_returning {
+            // It gets its number back once the job is taken over.
+            greeting.node = None;
+        } else if let Err(why) = self.check_arrival(&mut greeting) {
             return self.actions.push_back(Action::Refuse(call, why));
         }
         self.members.add(call, Member::new(greeting, Peer::new(pace, now)));
@@ -105,19 +111,10 @@ impl Coordinator {
         }
     }
 
-    /// A node gets its number back once the job is taken over.
-    fn check_return(&self, greeting: &mut Greeting) -> Result<()> {
-        greeting.node = None;
-        match &self.phase {
-            Phase::Gathering(it) if !it.expects(&greeting.identity) => Err(not_in_the_job()),
-            _ => Ok(()),
-        }
-    }
-
     /// Takes away a number that it cannot have.
     fn check_arrival(&mut self, greeting: &mut Greeting) -> Result<()> {
         if greeting.purpose != Purpose::Join {
-            return Err(not_in_the_job());
+            bail!(Refused, "this node is not in the job there");
         }
         let is_meeting = matches!(self.phase, Phase::Meeting(_));
         if is_meeting {
@@ -151,8 +148,4 @@ impl Coordinator {
             false => bail!(Unreachable, "an earlier job there is ending, having lost a node"),
         }
     }
-}
-
-pub fn not_in_the_job() -> crate::Error {
-    Kind::Refused.error("the job there goes on without this node")
 }

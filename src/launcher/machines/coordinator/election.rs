@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::admission::not_in_the_job;
 use super::job::Job;
 use super::record::RecordedJob;
 use super::{Action, ConnectionId, Coordinator, Phase};
@@ -43,6 +42,8 @@ pub struct Gathering {
     job: RecordedJob<Policy>,
     patience: Countdown,
     time_for_spares: Option<Moment>,
+    /// Those before this identity were not awaited at the last look, so a long wait costs little.
+    first_awaited: String,
 }
 
 impl Gathering {
@@ -144,13 +145,15 @@ impl Coordinator {
             (job.run_id.clone(), job.seed.clone(), job.policy.rules().clone());
         let (patience, time_for_spares) =
             (Countdown::new(pace.patience(), now), Some(now + TIME_FOR_SPARES));
-        let gathering = Gathering { job, patience, time_for_spares };
+        let gathering = Gathering { job, patience, time_for_spares, first_awaited: String::new() };
         let strangers = self.members.identities.iter().filter(|(it, _)| !gathering.expects(it));
         let mut strangers: Vec<_> = strangers.map(|(_, link)| *link).collect();
         strangers.sort_unstable();
         for link in strangers {
-            self.actions
-                .push_back(Action::Send(vec![link], Order::Excluded(not_in_the_job().to_string())));
+            self.actions.push_back(Action::Send(
+                vec![link],
+                Order::Excluded("the job had gone on without it".to_owned()),
+            ));
             self.close(link);
         }
         self.phase = Phase::Gathering(Box::new(gathering));
@@ -163,17 +166,25 @@ impl Coordinator {
         let Phase::Gathering(gathering) = &mut self.phase else { return };
         gathering.time_for_spares.take_if(|at| *at <= now);
         let is_late = gathering.patience.has_expired(now);
-        let Gathering { job: RecordedJob { nodes, policy, report, .. }, time_for_spares, .. } =
-            &**gathering;
+        let Gathering {
+            job: RecordedJob { nodes, policy, report, .. },
+            time_for_spares,
+            first_awaited,
+            ..
+        } = &mut **gathering;
         let is_awaited =
-            |(identity, node): (&String, &u32)| match self.members.with_identity(identity) {
+            |&(identity, node): &(&String, &u32)| match self.members.with_identity(identity) {
                 Some(member) => member.state.is_none(),
                 None if self.absent.contains_key(identity) || !policy.has_node(*node) => false,
                 // Those that have had the report have gone.
                 None => time_for_spares.is_some() || !(policy.is_spare(*node) || report.is_some()),
             };
-        if has_majority && (is_late || !nodes.iter().any(is_awaited)) {
-            self.take_over(now);
+        let mut from_there =
+            nodes.range(first_awaited.clone()..).chain(nodes.range(..first_awaited.clone()));
+        match from_there.find(is_awaited) {
+            Some((identity, _)) if !is_late => first_awaited.clone_from(identity),
+            _ if has_majority => self.take_over(now),
+            _ => {}
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::job::Job;
 use super::members::{Member, node_range_text};
-use super::{Action, Coordinator, Event, Phase};
+use super::{Action, Coordinator, Phase};
 use crate::launcher::machines::greeting::Greeting;
 use crate::launcher::machines::message::{Order, Plan};
 use crate::launcher::machines::policy::Policy;
@@ -53,7 +53,8 @@ impl Coordinator {
             hint: String::new(),
         };
         let mut coordinator = Self::new(settings, 0, Phase::Meeting(meeting), now);
-        coordinator.handle(Event::Greeted(LOCAL, coordinator.members.first.clone()), now);
+        coordinator.admit(LOCAL, coordinator.members.first.clone(), now);
+        coordinator.advance(now);
         coordinator
     }
 
@@ -67,7 +68,8 @@ impl Coordinator {
 
     /// Two founders cannot both have that.
     pub(super) fn has_most_meeting_points(&self) -> bool {
-        let (Phase::Meeting(meeting), all) = (&self.phase, self.settings.meeting_points.len())
+        let (Phase::Meeting(meeting), all) =
+            (&self.phase, self.settings.greeting.meeting_points.len())
         else {
             return true;
         };
@@ -121,7 +123,7 @@ impl Coordinator {
         if *has_been_called && quiet.is_some_and(|it| it.spent() < it.length) {
             return Some("nodes of a running job call here, but take no new node yet".to_owned());
         }
-        let points = self.settings.meeting_points.join(", ");
+        let points = self.settings.greeting.meeting_points.join(", ");
         (self.members.are_enough_here() && !self.has_most_meeting_points()).then(|| {
             format!("a new job needs launchers at a majority of the meeting points {points}")
         })
@@ -130,7 +132,7 @@ impl Coordinator {
     pub(super) fn awaited(&self) -> String {
         let (all, points) = (
             node_range_text(self.settings.greeting.nodes),
-            self.settings.meeting_points.join(", "),
+            self.settings.greeting.meeting_points.join(", "),
         );
         match (self.obstacle(), &self.phase) {
             (Some(obstacle), _) => format!("waiting: {obstacle}"),

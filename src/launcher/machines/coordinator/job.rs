@@ -133,6 +133,7 @@ impl Job {
     pub fn advance(&mut self, now: Moment) {
         while self.question.is_none() {
             if std::mem::take(&mut self.must_record) {
+                while self.hear_more_of_a_kind(now) {}
                 // This covers the news that the policy has.
                 self.policy.must_be_recorded();
                 self.outputs.push_back(Output::Record);
@@ -162,6 +163,24 @@ impl Job {
                 break;
             }
         }
+    }
+
+    /// So that one record covers many nodes or ranks that come or go together.
+    fn hear_more_of_a_kind(&mut self, now: Moment) -> bool {
+        if !self.settings.may_lose_coordinator() || self.policy.is_at_a_turn() {
+            return false;
+        }
+        let is_of_a_node =
+            |(_, it): &mut (u32, Event)| matches!(it, Event::NodeCame(_) | Event::NodeLost(_));
+        match self.from_stores.pop_front() {
+            Some(event) if self.is_stale(&event) => {}
+            Some(event) => self.policy.handle(event, now),
+            None => match self.from_nodes.pop_front_if(is_of_a_node) {
+                Some((node, event)) => self.hear(node, event, now),
+                None => return false,
+            },
+        }
+        true
     }
 
     pub fn hear_voters(&mut self) {
@@ -206,7 +225,7 @@ impl Job {
                     attempt: next.attempt,
                     world_size: next.slots.len() as u32,
                     is_rejoin: next.lineage.is_rejoin(),
-                    heartbeat_timeout: self.settings.rules.heartbeat_timeout,
+                    rules: Box::new(self.settings.rules.clone()),
                 };
                 self.ask(command, Question::Begin(next))
             }

@@ -45,8 +45,8 @@ pub type ConnectionId = u64;
 
 #[derive(Debug)]
 pub enum Event {
-    /// From a launcher that this coordinator `answers`, with `Welcome` or `Refuse`.
-    Greeted(ConnectionId, Greeting),
+    /// From a launcher that this coordinator `answers`, with `Welcome`, `Refuse` or `LeaveOut`.
+    Greeted(ConnectionId, Box<Greeting>),
     Arrived(ConnectionId, Incoming<Note>),
     Store(StoreEvent),
     /// The launcher with this identity has answered at that meeting point.
@@ -72,6 +72,8 @@ pub enum Action {
         welcome: Welcome,
     },
     Refuse(ConnectionId, Error),
+    /// The answer to a former node of this job.
+    LeaveOut(ConnectionId),
     Send(Vec<ConnectionId>, Order),
     Close(ConnectionId),
     /// The first follows this node's `Plan`.
@@ -165,7 +167,7 @@ impl Coordinator {
 
     pub fn handle(&mut self, event: Event, now: Moment) {
         match (event, &mut self.phase) {
-            (Event::Greeted(connection, greeting), _) => self.admit(connection, greeting, now),
+            (Event::Greeted(connection, greeting), _) => self.admit(connection, *greeting, now),
             (Event::Arrived(connection, incoming), _) => self.receive(connection, incoming, now),
             (Event::Store(event), Phase::Running(job)) => job.hear_stores(event, now),
             (Event::Found(point, identity), Phase::Meeting(meeting)) => {

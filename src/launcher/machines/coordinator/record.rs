@@ -41,14 +41,11 @@ impl Coordinator {
 
     pub(super) fn note_address(&mut self, link: ConnectionId, theirs: SocketAddr, own: SocketAddr) {
         self.members.connected.entry(link).and_modify(|member| member.address = Some(theirs));
-        self.address = self
-            .address
-            .filter(|it| !it.ip().is_loopback() || own.ip().is_loopback())
-            .or(Some(own));
-        let is_changed =
-            self.replica.as_ref().is_some_and(|it| it.voters().list != self.choose_voters(true));
-        if let Phase::Running(job) = &mut self.phase {
-            job.must_record |= is_changed;
+        if self.address.is_none_or(|it| it.ip().is_loopback() && !own.ip().is_loopback()) {
+            self.address = Some(own);
+            if let Phase::Running(job) = &mut self.phase {
+                job.must_record = true;
+            }
         }
     }
 

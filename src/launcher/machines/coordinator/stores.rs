@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::Duration;
 
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::generation::Ports;
 use crate::launcher::machines::policy::Accusation;
+use crate::launcher::machines::settings::Rules;
 use crate::store::JobStatus;
 
 /// These are carried out in order.
@@ -14,13 +14,7 @@ use crate::store::JobStatus;
 pub enum StoreCommand {
     /// Replace the job's store with an empty one, and PyTorch's too unless this is a rejoin. The
     /// answer is `Started`.
-    Start {
-        generation: u64,
-        attempt: u32,
-        world_size: u32,
-        is_rejoin: bool,
-        heartbeat_timeout: Option<Duration>,
-    },
+    Start { generation: u64, attempt: u32, world_size: u32, is_rejoin: bool, rules: Box<Rules> },
     /// This launcher is no longer the coordinator. The answer is `Stopped`.
     Stop,
     /// Have the ranks rejoin after their next commit. There is no answer.

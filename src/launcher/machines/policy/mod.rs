@@ -261,6 +261,13 @@ impl Policy {
         std::mem::take(&mut self.has_news_for_voters) || self.actions.iter().any(Action::is_binding)
     }
 
+    /// Whether an action is waiting that must be taken before any further event.
+    pub fn is_at_a_turn(&self) -> bool {
+        self.actions
+            .iter()
+            .any(|it| matches!(it, Action::Begin(_) | Action::HandOver | Action::Finish(_)))
+    }
+
     /// When `advance` next has something to do.
     pub fn next_timer(&self) -> Option<Moment> {
         let own = match self.phase {
