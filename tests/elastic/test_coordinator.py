@@ -153,6 +153,14 @@ class Handover(RangeTest):
         self.assertEqual(self.status(nodes[0])["coordinator"], coordinator)
         finish(ranks, *nodes)
 
+    def test_a_rank_that_is_frozen_as_the_coordinator_is_lost_is_found(self):
+        nodes, ranks = self.nodes_with_voters(3, "1:3", "--heartbeat-timeout", SHORT)
+        ranks[2].freeze()
+        nodes[0].kill()
+        self.assertEqual(vote(ranks[1:2], 1), REJOIN)
+        finish(rejoin(ranks[1:2], 0), *nodes[1:])
+        self.assertIn("stopped responding", nodes[1].text)
+
     def test_a_spare_follows_the_new_coordinator(self):
         nodes, (_, *ranks) = self.nodes_with_voters(3, "2:3", "--min-ranks", 3, *NO_TIMEOUT)
         spare = self.spare(nodes[0])

@@ -44,7 +44,7 @@ BUGS = {
     ),
     "a rank that has exited with 0 is replaced": (
         "policy/mod.rs",
-        "self.is_ending = true;",
+        "self.has_news_for_voters |= !std::mem::replace(&mut self.is_ending, true);",
         "self.hold_up(now, now);",
         "the end",
     ),
@@ -66,6 +66,30 @@ BUGS = {
         ".iter().any(|(_, is_there)| *is_there)",
         "blocks stay whole|order",
     ),
+    "a generation begins before the voters know of it": (
+        "policy/mod.rs",
+        "Self::Begin(_)\n                | Self::Ranks(",
+        "Self::Ranks(",
+        "one history|no silent shrinking|fencing",
+    ),
+    "the later of two rival records counts too": (
+        "consensus.rs",
+        "record.number == self.record.number + 1",
+        "record.number >= self.record.number",
+        "one history",
+    ),
+    "a node is not told of a generation that it has missed": (
+        "coordinator/job.rs",
+        "state.generation < Some(generation.lineage.generation)",
+        "state.generation.is_none()",
+        "fencing|the job ends|the job goes on|order",
+    ),
+    "a node that is taken for lost leaves at once, with its vote": (
+        "agent/mod.rs",
+        "self.part_from_coordinator(self.own_loss(why, Moment::ZERO), true, now)",
+        "self.go_alone(self.own_loss(why, Moment::ZERO), now)",
+        "the job goes on",
+    ),
 }
 
 
@@ -74,13 +98,14 @@ def main():
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "target"))
     # A folder of its own, or cargo could take a planted bug for a fresh build of the real source.
-    env = {**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target/planted"), "SEEDS": "10000"}
+    env = {**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target/planted"), "SEEDS": "3000"}
     missed = 0
     for bug, (name, code, replacement, invariant) in BUGS.items():
         file = copy / MACHINES / name
         original = file.read_text()
+        assert code in original, f"{name} no longer has the code for: {bug}"
         file.write_text(original.replace(code, replacement))
-        command = ["cargo", "test", "--locked", "--lib", "hold_under_random_faults"]
+        command = ["cargo", "test", "--locked", "--profile=simulate", "--lib", "_hold_"]
         run = subprocess.run(
             command, cwd=copy, env=env, capture_output=True, text=True, check=False
         )

@@ -93,13 +93,15 @@ pub enum RankOrder {
         slot: u32,
         pid: i32,
     },
+    /// While there is no store to miss their heartbeats.
+    LookForFrozen,
 }
 
 impl RankOrder {
     /// `None` if it is for all.
     pub fn slot(&self) -> Option<u32> {
         match *self {
-            Self::StartAll | Self::Stop { .. } => None,
+            Self::StartAll | Self::Stop { .. } | Self::LookForFrozen => None,
             Self::Restart { slot, .. }
             | Self::Kill { slot }
             | Self::KillWithStack { slot }
@@ -161,6 +163,10 @@ pub enum RankEvent {
         code: i32,
         message: String,
     },
+    /// It is stopped, as by SIGSTOP.
+    Frozen {
+        slot: u32,
+    },
     Ended(Ending),
     Stack {
         slot: u32,
@@ -175,6 +181,7 @@ impl RankEvent {
             Self::Started { slot, .. }
             | Self::Waiting { slot, .. }
             | Self::Aborted { slot, .. }
+            | Self::Frozen { slot }
             | Self::Ended(Ending { slot, .. })
             | Self::Stack { slot, .. } => slot,
         }

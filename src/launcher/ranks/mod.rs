@@ -124,6 +124,7 @@ impl<'a> Ranks<'a> {
                 }
             }
             RankCommand::Order(RankOrder::FetchStack { slot, pid }) => self.fetch_stack(slot, pid),
+            RankCommand::Order(RankOrder::LookForFrozen) => self.report_frozen(),
             RankCommand::Signal(signal) => self.signal(signal),
             RankCommand::SetGrace(grace) => self.grace = grace,
             RankCommand::Finish => self.end_attempt(),
@@ -132,6 +133,15 @@ impl<'a> Ranks<'a> {
 
     fn report(&self, event: RankEvent) {
         self.shared.mailbox.tell_agent(Event::Rank(event));
+    }
+
+    fn report_frozen(&self) {
+        let stopped: Vec<_> = Table::default().all().filter(|it| "Tt".contains(it.state)).collect();
+        for (&slot, rank) in &self.running {
+            if stopped.iter().any(|process| process.group == rank.child.pid()) {
+                self.report(RankEvent::Frozen { slot });
+            }
+        }
     }
 
     pub fn begin(&mut self, place: Place) {

@@ -98,6 +98,12 @@ impl World {
             }
             RankOrder::Kill { slot } => self.signal(node, slot, SIGKILL),
             RankOrder::KillWithStack { slot: rank } => self.signal(node, rank, SIGABRT),
+            RankOrder::LookForFrozen => {
+                let frozen = self.processes.range(own).filter(|(_, it)| it.frozen_since.is_some());
+                for slot in frozen.map(|(slot, _)| *slot).collect::<Vec<_>>() {
+                    self.tell_agent(node, Event::Rank(RankEvent::Frozen { slot }));
+                }
+            }
             RankOrder::FetchStack { slot: rank, pid } => {
                 let stack = RankEvent::Stack { slot: rank, pid, stack: format!("stack of {pid}") };
                 let time = up_to(&mut self.rng, SECOND);

@@ -24,7 +24,7 @@ impl Journal {
     pub fn add(&mut self, mut event: RankEvent) -> Option<RankEvent> {
         let Some(process) = self.0.get_mut(&event.slot()) else { return Some(event) };
         match &mut event {
-            RankEvent::Stack { .. } => return Some(event),
+            RankEvent::Stack { .. } | RankEvent::Frozen { .. } => return Some(event),
             RankEvent::Waiting { .. } if process.is_fenced => return None,
             RankEvent::Ended(ending) => ending.was_fenced = process.is_fenced,
             _ => {}

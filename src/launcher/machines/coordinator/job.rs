@@ -68,6 +68,8 @@ pub struct Job {
     part_outside: Option<Part>,
     /// The store watches only ranks that have connected, so after a rejoin this finds the rest.
     time_to_enter: Option<Countdown>,
+    /// From a takeover until the next generation.
+    time_without_store: Option<Countdown>,
     question: Option<Question>,
     /// These go first, since a node's news of an exit can overtake the store's news of the abort.
     from_stores: VecDeque<Event>,
@@ -90,6 +92,7 @@ impl Job {
             ordered_at: Vec::new(),
             part_outside: None,
             time_to_enter: None,
+            time_without_store: None,
             question: None,
             from_stores: VecDeque::new(),
             from_nodes: VecDeque::new(),
@@ -116,6 +119,8 @@ impl Job {
             }
         }
         (self.ordered_at, self.part_outside, self.unwatched) = (Vec::new(), Some(outside), None);
+        self.time_without_store =
+            Some(Countdown::new(self.settings.rules.heartbeat_timeout(), now));
         self.policy.take_over(own, &mut returned, lost, now);
         for (node, Returned { notes, .. }) in returned {
             self.from_nodes.extend(notes.into_iter().map(|note| (node, Event::Note(note))));
@@ -125,7 +130,7 @@ impl Job {
     pub fn next_timer(&self) -> Option<Moment> {
         let look = self.watchdog.as_ref().map(Watchdog::next_look);
         let unwatched = self.unwatched.as_ref().map(|it| it.countdown.next_timer());
-        let entry = self.time_to_enter.map(|it| it.next_timer());
+        let entry = self.time_to_enter.or(self.time_without_store).map(|it| it.next_timer());
         let timers = [self.policy.next_timer(), look, unwatched, entry];
         timers.into_iter().flatten().min().filter(|_| self.question.is_none())
     }
@@ -157,6 +162,9 @@ impl Job {
                 self.ask(StoreCommand::Status, Question::Unwatched(due));
             } else if let Some(due) = self.time_to_enter.take_if(|it| it.has_expired(now)) {
                 self.ask(StoreCommand::Status, Question::Absent(due.length));
+            } else if let Some(due) = self.time_without_store.take_if(|it| it.has_expired(now)) {
+                self.time_without_store = Some(Countdown::new(due.length, now));
+                self.order(RankOrder::LookForFrozen);
             } else if self.watchdog.as_ref().is_some_and(|it| it.next_look() <= now) {
                 self.ask(StoreCommand::Status, Question::Stall);
             } else {
@@ -375,6 +383,7 @@ impl Job {
         let (rules, is_rejoin) = (&self.settings.rules, next.lineage.is_rejoin());
         let time = rules.heartbeat_timeout().min(rules.rejoin_timeout);
         self.time_to_enter = is_rejoin.then(|| Countdown::new(time, now));
+        self.time_without_store = None;
         self.warning = self.warning.filter(|_| is_rejoin);
         (self.ordered_at, self.part_outside, self.remarks) =
             (vec![now; next.slots.len()], Some(outside), 0);

@@ -312,6 +312,7 @@ impl Policy {
             RankEvent::Aborted { slot, code, message } => {
                 self.aborted(slot, Accusation::of_abort(code, message, now))
             }
+            RankEvent::Frozen { slot } => self.rank_is_frozen(slot, now),
             RankEvent::Ended(mut ending) => {
                 if ending.was_fenced && self.phase == Phase::Running {
                     ending.summary = "was stopped while its node had no majority".to_owned();

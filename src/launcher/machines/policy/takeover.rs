@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::newcomers::farewell;
 use super::rejoin::SLOW_REJOIN;
 use super::stop::SLOW_STOP;
-use super::{Action, Due, Loss, Phase, Policy};
+use super::{Accusation, Action, Due, Loss, Phase, Policy};
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::message::{NodeState, Note, RankEvent, RankOrder};
 use crate::launcher::machines::timers::{JoinWait, Reminder};
@@ -89,6 +89,15 @@ impl Policy {
         }
         self.nodes.emptier.extend(&self.nodes.draining);
         self.advance(now);
+    }
+
+    /// Otherwise only `--rejoin-timeout` would end the wait for it.
+    pub(super) fn rank_is_frozen(&mut self, slot: u32, now: Moment) {
+        if let Some(rank) = self.rank_of(slot).filter(|_| self.takeover.is_some()) {
+            let why =
+                "its process is stopped, and its generation has lost the coordinator".to_owned();
+            self.rank_accused(rank, Accusation::of_silence(why, now), now);
+        }
     }
 
     /// Nobody has had a chance to come while there was no coordinator.
