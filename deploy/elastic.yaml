@@ -24,9 +24,11 @@ spec:
   # These two are the MAX of --nnodes, or more for spares.
   completions: 5
   parallelism: 5
-  # Each pod that crashes counts against this limit. The others go on meanwhile.
+  # Each pod that crashes counts against this limit. The others go on meanwhile. If the whole job fails,
+  # the new pods start it again, until the limit is reached.
   backoffLimit: 20
-  # A drained pod and a lost one are replaced, and do not count.
+  # A drained pod and a lost one are replaced, and do not count. One on a host without power is
+  # replaced only once that node has been removed or marked as out of service.
   podFailurePolicy:
     rules:
       - action: Ignore
@@ -50,7 +52,7 @@ spec:
       containers:
         - name: train
           # Yours: it needs pcoord on PATH and the trainer in its working directory. For a trainer
-          # that does not rejoin, write --restart=all.
+          # that does not rejoin, write --restart=all. Add a volume for its checkpoints.
           image: train:latest
           command: ["pcoord", "run", "--nnodes=3:5", "-n", "gpu", "--restart=rejoin", "--rdzv-id=train"]
           args:

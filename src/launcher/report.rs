@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
-use crate::process::signal_name;
+pub(super) use crate::process::signal_name;
 use crate::text::{last_lines, numbered, numbered_ranges, printable};
 use crate::{Kind, Result};
 

@@ -177,7 +177,8 @@ class NoMajority(RangeTest):
         nodes[0].kill()
         os.kill(nodes[1].supervisor(ranks[1].pid), signal.SIGKILL)
         ranks[2].ended()
-        self.assertIn("too few of the voters, nodes 0-2, are left", nodes[2].ends_with(1).text)
+        nodes[2].expect("too few of the voters, nodes 0-2, are left.*\n.* tries that for 2 s")
+        nodes[2].ends_with(1)
         self.assertEqual((nodes[2].cause["kind"], nodes[2].cause["node"]), ("node_lost", 0))
 
     def cut_off_the_coordinator(self, *flags):

@@ -1,9 +1,20 @@
 """Several meeting points, and a first node that comes back."""
 
+import signal
 import unittest
 from pathlib import Path
 
-from puppets import REJOIN, REJOINING, RangeTest, finish, join, rejoin, vote, vote_until_rejoin
+from puppets import (
+    REJOIN,
+    REJOINING,
+    RangeTest,
+    eventually,
+    finish,
+    join,
+    rejoin,
+    vote,
+    vote_until_rejoin,
+)
 
 
 class MeetingPoints(RangeTest):
@@ -30,6 +41,15 @@ class MeetingPoints(RangeTest):
         nodes = [first, visitor, self.at(self.points)]
         ranks = self.all_started(nodes)
         self.assertEqual(len({rank.env["PCOORD_RUN_ID"] for rank in ranks}), 1)
+
+    def test_sigterm_to_the_founder_takes_only_that_node_out(self):
+        founder = self.at(self.points, "--last-call", "1h")
+        founder.expect("a majority of the meeting points")
+        nodes = [self.at(self.points) for _ in range(2)]
+        eventually(lambda: "has 3 nodes" in self.status(founder)["state"])
+        founder.signal(signal.SIGTERM)
+        founder.ends_with(128 + signal.SIGTERM)
+        finish(join(self.all_started(nodes)), *nodes)
 
     def test_a_minority_says_why_it_has_given_up(self):
         text = self.at(self.points, "--join-timeout", "200ms").ends_with(1).text
@@ -68,6 +88,7 @@ class MeetingPoints(RangeTest):
         nodes[1].expect("has taken over")
         stranger = self.at([free], env={"PCOORD_TOKEN": "theirs"})
         theirs = join(self.started(stranger))
+        eventually(lambda: any("is not of this job" in it.so_far() for it in nodes[1:]))
         self.assertEqual(vote(ranks, 1), REJOIN)
         nodes[0] = self.at(self.points, **token)
         ranks = rejoin(ranks, 0, self.newcomers(nodes[0]))
@@ -98,14 +119,14 @@ class MeetingPoints(RangeTest):
         self.assertIn("cannot become the coordinator", nodes[1].text)
 
     def test_a_list_may_be_typed_loosely(self):
-        nodes = [self.at([f" {it} " for it in self.points] + [""]) for _ in range(2)]
+        nodes = [self.at([f" {it} " for it in self.points]) for _ in range(2)]
         finish(join(self.all_started(nodes)), *nodes)
 
     def test_a_bad_list_is_refused(self):
         many = [f"127.0.0.1:{port}" for port in range(1, 18)]
         for points, flags, cause in [
             (["a:1", "A:1"], [], "has A:1 twice"),
-            (["a:1", "", "b:1"], [], "--rdzv-endpoint"),
+            (["a:1", ""], [], "has an empty entry"),
             (["a:1", "b:0"], [], "cannot meet at b:0"),
             (many, [], "more than 16 addresses"),
             (["a:1", "b:1"], ["--nnodes", "2"], "several meeting points need --restart rejoin"),

@@ -133,6 +133,7 @@ class RestartAll(ElasticTest):
         self.running([first, lost])
         lost.kill()
         self.assertEqual(first.ends_with(1).cause["kind"], "node_lost")
+        self.assertIn("no restart is left: --max-restarts is 0", first.text)
 
     def test_a_drain_restarts_the_rest_at_no_cost(self):
         first, drained = self.cluster(2, "--nnodes", "1:2", "--stopped-exit-code", 75)

@@ -58,7 +58,7 @@ impl StatusListener {
         ask(sender);
         let (launcher_pid, command) = (self.launcher_pid, self.command.clone());
         sys::thread::spawn("pcoord-status", move || {
-            let silence = |_| Snapshot::bare("no answer from the supervisor on node 0");
+            let silence = |_| Snapshot::bare("no answer from the coordinator");
             let snapshot = receiver.recv_timeout(PATIENCE / 2).unwrap_or_else(silence);
             let _ = stream
                 .write_all(json(vec![Snapshot { launcher_pid, command, ..snapshot }]).as_bytes());

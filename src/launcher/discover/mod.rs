@@ -188,9 +188,12 @@ impl Choices {
 
     /// At least one.
     fn endpoints(&self) -> Result<Vec<Address>> {
-        let texts = self.endpoint.as_deref().unwrap_or_default().trim().trim_end_matches(',');
+        let texts = self.endpoint.as_deref().unwrap_or_default();
         let mut all = Vec::<Address>::new();
         for text in texts.split(',') {
+            if text.trim().is_empty() && texts.contains(',') {
+                bail!(Invalid, "--rdzv-endpoint has an empty entry: write A,B,C as one word");
+            }
             let address = Self::endpoint(text.trim())?;
             if all.iter().any(|it| it.to_string().eq_ignore_ascii_case(&address.to_string())) {
                 bail!(Invalid, "--rdzv-endpoint has {address} twice");

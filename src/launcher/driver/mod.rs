@@ -35,6 +35,7 @@ use super::status::Snapshot;
 use super::{Hosting, Restart, Shared};
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
+use crate::units::show_duration;
 use crate::{Deadline, Kind, Result, sys};
 use askers::Askers;
 use calls::Calls;
@@ -56,12 +57,14 @@ pub(super) fn run(shared: &Arc<Shared>, task_queue: Receiver<Task>) {
             let driver = driver.insert(Driver::new(shared, task_queue.clone(), left_out)?);
             let report = driver.run()?;
             left_out = driver.node.left_out().filter(|_| !driver.was_interrupted);
-            let Some(cause) = report.cause.as_ref().filter(|_| left_out.is_some()) else {
+            let Some((cause, it)) = report.cause.as_ref().zip(left_out.as_ref()) else {
                 return Ok(report);
             };
+            let why = it.why.as_ref().map(|why| format!("\n  {why}")).unwrap_or_default();
             shared.announce(&format!(
-                "{}; this node runs no rank until it has joined afresh",
-                cause.headline()
+                "{}{why}\n  it runs no rank until it has joined afresh, and tries that for {}",
+                cause.headline(),
+                show_duration(it.time_to_return)
             ));
         }
     };

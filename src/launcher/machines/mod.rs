@@ -125,6 +125,9 @@ impl Node {
             if is_of_our_kind && greeting.purpose != Purpose::Join {
                 coordinator.put_off_founding(now);
                 has_new_job = coordinator.succeeds_job_of(&greeting);
+            } else if greeting.purpose == Purpose::Invite {
+                let hint = "a running job calls here, but its --nnodes or --rdzv-id differs";
+                coordinator.handle(coordinator::Event::Hint(hint), now);
             }
             if greeting.identity != identity && coordinator.answers(&greeting) {
                 return coordinator.handle(coordinator::Event::Greeted(connection, greeting), now);

@@ -42,6 +42,8 @@ pub struct LeftOut {
     pub run_id: String,
     pub time_to_return: Duration,
     pub voters: Option<Voters>,
+    /// Beyond the report's cause.
+    pub why: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -22,9 +22,9 @@ pub struct Snapshot {
     pub newcomers: Vec<Newcomer>,
     #[serde(default)]
     pub spares: Vec<Spare>,
-    /// Nodes. A fixed job has no voters.
+    /// These two are nodes. There is none during an election, and a fixed job has no voters.
     #[serde(default)]
-    pub coordinator: u32,
+    pub coordinator: Option<u32>,
     #[serde(default)]
     pub voters: Vec<u32>,
 }

@@ -59,9 +59,12 @@ impl Snapshot {
             let _ =
                 writeln!(text, "spare: {}", numbered("node", self.spares.iter().map(|it| it.node)));
         }
-        if !self.voters.is_empty() {
-            let voters = numbered("node", self.voters.iter().copied());
-            let _ = writeln!(text, "coordinator: node {}; voters: {voters}", self.coordinator);
+        if let Some(node) = self.coordinator.filter(|_| !self.voters.is_empty()) {
+            let rank = self.ranks.iter().find(|rank| rank.node == node);
+            let place = rank.map(|it| format!(" (host {}, with rank {})", it.host, it.rank));
+            let (place, voters) =
+                (place.unwrap_or_default(), numbered("node", self.voters.iter().copied()));
+            let _ = writeln!(text, "coordinator: node {node}{place}; voters: {voters}");
         }
         printable(text)
     }

@@ -114,7 +114,7 @@ pub struct Args {
     /// The ranks' MASTER_PORT, where the launchers also meet [default: 29500; on one node, a free one]
     #[arg(long, value_name = "PORT", help_heading = NODES)]
     master_port: Option<u16>,
-    /// The two above in one. A job whose nodes come and go may have several, with commas between
+    /// The meeting point, in place of the two above. Several, as A,B,C, if nodes come and go
     #[arg(long, value_name = "HOST:PORT", help_heading = NODES)]
     rdzv_endpoint: Option<String>,
     /// The job's name; a node with another is refused

@@ -37,8 +37,8 @@ impl Agent {
                 self.begin_joining(format!("it was lost before the job began: {}", loss.why), now)
             }
             (None, false) => self.finish_without_plan(format!(
-                "node 0 at {} was lost before the job began: {}",
-                self.meeting_points(),
+                "{} was lost before the job began: {}",
+                self.callee(),
                 loss.why
             )),
         }
@@ -85,7 +85,7 @@ impl Agent {
                     self.obey(Order::Announce(text), now)
                 }
                 Some(policy::Action::Finish(mut report)) => {
-                    report.consequences.extend(self.last_word.take());
+                    report.consequences.extend(self.last_word.clone());
                     self.finish(*report)
                 }
                 Some(policy::Action::Dismiss { slot, answer }) => {

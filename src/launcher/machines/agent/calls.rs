@@ -9,6 +9,7 @@ use crate::launcher::machines::greeting::{Call, Greeting, Purpose, Referral, Tar
 use crate::launcher::machines::peer::Peer;
 use crate::launcher::machines::timers::JoinWait;
 use crate::launcher::machines::voters::Voters;
+use crate::text::printable;
 
 /// Why a call has led to no link. It is made again until the agent stops it.
 #[derive(Debug)]
@@ -157,6 +158,9 @@ impl Agent {
             (Some(Purpose::Reconnect), failure) if self.welcome.is_elastic => {
                 self.reconnection_failed(failure, now)
             }
+            (Some(Purpose::Invite), Failure::Refused(why)) => {
+                self.invitation_refused(call.target, &why)
+            }
             (Some(Purpose::Return(_)), failure) => self.return_failed(call, failure, now),
             _ => {}
         }
@@ -183,6 +187,18 @@ impl Agent {
         };
         if let Phase::Connecting { last_failure, .. } = &mut self.phase {
             *last_failure = why;
+        }
+    }
+
+    fn invitation_refused(&mut self, target: Target, why: &str) {
+        if let Target::MeetingPoint(point) = target
+            && !self.calls.refusers.contains(&target)
+        {
+            self.calls.refusers.push(target);
+            let address = &self.settings.greeting.meeting_points[point];
+            let text =
+                format!("the launcher at the meeting point {address} is not of this job: {why}");
+            self.actions.push_back(Action::Announce(printable(text)));
         }
     }
 

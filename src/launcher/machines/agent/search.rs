@@ -193,12 +193,15 @@ impl Agent {
         if !voters.are_most(|it| !search.dead.contains(&it.identity))
             && voters.list.iter().all(|it| is_known(&it.identity))
         {
-            // So it has no use for their addresses.
+            let why = match voters.list.len() {
+                1 => {
+                    format!("the only voter, {listed}, has gone, so no coordinator can be elected")
+                }
+                _ => format!("too few of the voters, {listed}, are left to elect a coordinator"),
+            };
+            // It has no use for their addresses.
             self.voters = None;
-            return self.give_up(
-                format!("too few of the voters, {listed}, are left to elect another"),
-                now,
-            );
+            return self.give_up(why, now);
         }
         let may_be_elected = voters.are_most(|it| !self.absent.contains_key(&it.identity));
         if search.patience.take_if(|it| it.has_expired(now) || !may_be_elected).is_some() {

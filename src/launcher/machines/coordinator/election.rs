@@ -104,7 +104,7 @@ impl Coordinator {
     }
 
     pub(super) fn advance_election(&mut self, now: Moment) {
-        let has_majority = self.has_majority();
+        let has_majority = matches!(self.phase, Phase::Electing(_)) && self.has_majority();
         let (Phase::Electing(Candidacy { bid, time }), Some(replica)) =
             (&mut self.phase, &mut self.replica)
         else {
@@ -162,7 +162,7 @@ impl Coordinator {
     }
 
     pub(super) fn advance_gathering(&mut self, now: Moment) {
-        let has_majority = self.has_majority();
+        let has_majority = matches!(self.phase, Phase::Gathering(_)) && self.has_majority();
         let Phase::Gathering(gathering) = &mut self.phase else { return };
         gathering.time_for_spares.take_if(|at| *at <= now);
         let is_late = gathering.patience.has_expired(now);

@@ -140,9 +140,10 @@ impl Coordinator {
                 if self.settings.rules.has_range() =>
             {
                 format!(
-                    "the job has {} of {all}, and starts once --last-call of {} is over",
+                    "the job has {} of {all}, and starts once --last-call of {} is over{}",
                     counted(self.members.connected.len(), "node"),
-                    show_duration(last_call.length)
+                    show_duration(last_call.length),
+                    self.hint()
                 )
             }
             _ => format!(

@@ -180,6 +180,9 @@ impl Coordinator {
                 self.has_failed_to_accept = true;
                 self.actions.push_back(Action::Announce(why));
             }
+            // That takes only this node out, and the others look for another founder.
+            (Event::Interrupt { signal: libc::SIGTERM }, Phase::Meeting(_))
+                if self.settings.may_lose_coordinator() => {}
             (Event::Interrupt { signal }, Phase::Meeting(..)) => {
                 self.finish(Report::of_early_signal(signal), now);
                 return self.handle(Event::Interrupt { signal }, now);

@@ -57,37 +57,29 @@ impl Coordinator {
         };
         let Some(own) = self.address else { return replica.voters().list.clone() };
         let with_ranks = job.policy.nodes_with_ranks();
-        let mut all = Vec::new();
-        for (&node, link) in &self.members.numbered {
+        let voter = |(&node, link): (&u32, &ConnectionId)| {
             let member = &self.members.connected[link];
-            let mut address = match (*link, member.address) {
-                (LOCAL, _) if is_staying => own,
-                (_, Some(address)) if job.policy.keeps(node) => address,
-                _ => continue,
+            let mut address = match *link {
+                LOCAL => is_staying.then_some(own)?,
+                _ => member.address.filter(|_| job.policy.keeps(node))?,
             };
             // It is on this host.
             if address.ip().is_loopback() && !own.ip().is_loopback() {
                 address.set_ip(own.ip());
             }
-            let (identity, is_idle) =
-                (&member.greeting.identity, *link != LOCAL && !with_ranks.contains(&node));
-            let is_new = !replica.voters().has(identity);
-            all.push((
-                (*link != LOCAL, is_idle, member.peer.is_overdue(), is_new, node),
-                identity,
-                address,
-            ));
-        }
-        all.sort_unstable();
-        let fit = all.iter().filter(|((_, is_idle, ..), ..)| !is_idle).count();
-        all.truncate(VOTER_COUNTS.into_iter().rfind(|count| *count <= fit).unwrap_or(1));
-        all.sort_unstable_by_key(|((.., node), ..)| *node);
-        let voter = |((.., node), identity, address): ((_, _, _, _, u32), &String, _)| Voter {
-            identity: identity.clone(),
-            node,
-            address,
+            let identity = member.greeting.identity.clone();
+            Some((Voter { identity, node, address }, member.peer.is_overdue()))
         };
-        all.into_iter().map(voter).collect()
+        let is_idle = |it: &Voter| it.node != self.node && !with_ranks.contains(&it.node);
+        let mut all: Vec<_> = self.members.numbered.iter().filter_map(voter).collect();
+        all.sort_by_cached_key(|(it, is_overdue)| {
+            (it.node != self.node, is_idle(it), *is_overdue, !replica.voters().has(&it.identity))
+        });
+        let fit = all.iter().filter(|(it, _)| !is_idle(it)).count();
+        let count = VOTER_COUNTS.into_iter().rfind(|count| *count <= fit).unwrap_or(1);
+        let mut chosen: Vec<_> = all.into_iter().take(count).map(|(voter, _)| voter).collect();
+        chosen.sort_by_key(|voter| voter.node);
+        chosen
     }
 
     pub(super) fn record(&mut self, now: Moment) {

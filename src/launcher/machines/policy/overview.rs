@@ -98,7 +98,7 @@ impl Policy {
             attempt: self.attempts_begun.saturating_sub(1),
             generation: self.generations_begun.saturating_sub(1),
             ranks: ranks.collect(),
-            coordinator: self.nodes.coordinator,
+            coordinator: Some(self.nodes.coordinator),
             newcomers: newcomers.collect(),
             spares: self.spares().map(spare).collect(),
             ..Snapshot::bare(state)

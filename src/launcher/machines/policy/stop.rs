@@ -6,7 +6,7 @@ use super::{Action, Phase, Policy, Process};
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::message::RankOrder;
 use crate::launcher::machines::settings::Restart;
-use crate::launcher::report::{Cause, Report};
+use crate::launcher::report::{Cause, CauseKind, Report, signal_name};
 use crate::text::numbered;
 
 /// A stop that takes longer than this is explained.
@@ -77,7 +77,10 @@ impl Policy {
 
     /// For the user, if ranks were lost and the program did nothing about it.
     pub(super) fn missing_rejoin(&self) -> Option<String> {
-        let change = self.change.as_ref().filter(|_| self.rules.restart == Restart::Rejoin)?;
+        let change = self
+            .change
+            .as_ref()
+            .filter(|_| self.rules.restart == Restart::Rejoin && self.takeover.is_none())?;
         let saw_the_loss = |it: &Process| {
             it.accusation.is_some()
                 || it.ending.as_ref().is_some_and(|it| it.lost_peer || it.succeeded())
@@ -89,6 +92,16 @@ impl Policy {
              does not"
                 .to_owned()
         })
+    }
+
+    /// In a job that could have gone on without that node.
+    fn why_a_loss_ends_the_job(&self) -> Option<String> {
+        match self.evidence.interrupted {
+            Some(signal) => Some(format!("the job was being stopped by {}", signal_name(signal))),
+            None => (self.rules.restart == Restart::All && self.budget.is_spent()).then(|| {
+                format!("no restart is left: --max-restarts is {}", self.rules.max_restarts)
+            }),
+        }
     }
 
     pub(super) fn conclude(&mut self, now: Moment) {
@@ -107,6 +120,10 @@ impl Policy {
         let mut report = self.evidence.report(cause);
         let is_news = report.cause.is_some() && report.interrupted_by.is_none();
         report.consequences.extend(last_word.or(self.missing_rejoin().filter(|_| is_news)));
+        let has_lost_node = report.cause.as_ref().is_some_and(|it| it.kind == CauseKind::NodeLost);
+        if has_lost_node && self.rules.is_elastic() {
+            report.consequences.extend(self.why_a_loss_ends_the_job());
+        }
         self.report = Some(report);
         self.phase = Phase::AwaitingStacks(now + STACK_PATIENCE);
     }
