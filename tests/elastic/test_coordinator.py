@@ -149,6 +149,7 @@ class Handover(RangeTest):
         frozen.ended()
         newcomers = self.newcomers(nodes[0])
         ranks = rejoin(ranks, vote_until_rejoin(ranks, 1), newcomers)
+        self.assertTrue(self.is_listening())
         self.assertEqual(ranks[0].info.previous_ranks, [0, 1, NONE])
         self.assertEqual(self.status(nodes[0])["coordinator"], coordinator)
         finish(ranks, *nodes)

@@ -67,9 +67,9 @@ pub struct Unbound {
 }
 
 impl Unbound {
-    pub fn new(cluster: Cluster, may_found: bool) -> Self {
+    pub fn new(cluster: Cluster, may_listen: bool) -> Self {
         let not_before = match (cluster.hosting, cluster.node_rank) {
-            _ if !may_found => Deadline::Never,
+            _ if !may_listen => Deadline::Never,
             (Hosting::No, _) => Deadline::Never,
             (Hosting::IfAtMeetingPoint, Some(1..)) if cluster.meeting_points.len() == 1 => {
                 Deadline::after(YIELD_TIME)

@@ -151,13 +151,15 @@ impl<'a> Driver<'a> {
         left_out: Option<LeftOut>,
     ) -> Result<Self> {
         let (config, may_found) = (&shared.config, left_out.is_none());
+        let may_listen = left_out.as_ref().is_none_or(|it| it.keeps_meeting_point);
         let (mut settings, mut network) =
             (meeting::settings(config, left_out)?, Network::new(&shared.mailbox)?);
         if may_found && listen_as_told(shared, &mut network)? {
             settings.greeting.meeting_point = Some(0);
         }
         let calls = config.cluster.clone().map(|cluster| {
-            let unbound = network.bound.is_none().then(|| Unbound::new(cluster.clone(), may_found));
+            let unbound =
+                network.bound.is_none().then(|| Unbound::new(cluster.clone(), may_listen));
             Calls::new(cluster, unbound)
         });
         Ok(Self {

@@ -140,6 +140,8 @@ pub enum Note {
 /// Which of the last coordinator's orders have reached a node.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NodeState {
+    /// A launcher that missed its first plan has another number than the record may say.
+    pub node: u32,
     pub generation: Option<u64>,
     /// By slot, the attempt and the restarts of its latest process.
     pub starts: BTreeMap<u32, (u32, u32)>,

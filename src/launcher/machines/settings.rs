@@ -42,6 +42,8 @@ pub struct LeftOut {
     pub run_id: String,
     pub time_to_return: Duration,
     pub voters: Option<Voters>,
+    /// It goes on listening there, so that the coordinator finds it.
+    pub keeps_meeting_point: bool,
     /// Beyond the report's cause.
     pub why: Option<String>,
 }

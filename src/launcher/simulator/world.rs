@@ -292,8 +292,10 @@ impl World {
         // A host that comes back must outlast an election that a long fault holds up.
         let join_timeout = JOIN_TIMEOUT * if self.hosts[node].life > 0 { 4 } else { 1 };
         let greeting = Greeting {
-            meeting_point: Some(node)
-                .filter(|it| *it < self.scenario.meeting_points && left_out.is_none()),
+            meeting_point: Some(node).filter(|it| {
+                *it < self.scenario.meeting_points
+                    && left_out.as_ref().is_none_or(|it| it.keeps_meeting_point)
+            }),
             former_run_id: left_out.as_ref().map(|it| it.run_id.clone()),
             ..self.greeting(node)
         };

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 
-from cluster import NODES, PATIENCE, Cluster
+from cluster import NODES, Cluster
 from faults import OF_NODES, OF_ONE_RANK, Fault, kill_host, kill_launcher
 from hosts import run
 

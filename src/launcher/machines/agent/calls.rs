@@ -99,7 +99,7 @@ impl Agent {
 
     pub(super) fn listens_at(&mut self, meeting_point: usize) {
         self.settings.greeting.meeting_point = Some(meeting_point);
-        if self.may_found() {
+        if matches!(self.phase, Phase::Connecting { .. }) {
             self.begin_calling(Purpose::Join);
         }
     }

@@ -224,10 +224,12 @@ impl Agent {
         let plan = self.plan.as_ref().filter(|_| is_wanted)?;
         let (report, run_id, voters) =
             (self.report()?.clone(), plan.run_id.clone(), self.voters.clone());
+        let keeps_meeting_point = self.settings.greeting.meeting_point.is_some();
         Some(LeftOut {
             report,
             run_id,
             time_to_return: plan.rejoin_timeout,
+            keeps_meeting_point,
             voters,
             why: self.last_word.clone(),
         })

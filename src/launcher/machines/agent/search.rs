@@ -101,16 +101,14 @@ impl Agent {
 
     /// To a coordinator that did not begin this node's part.
     pub(super) fn tell_of_this_node(&mut self, now: Moment) {
-        if self.plan.is_none() {
-            return;
-        }
+        let Some(node) = self.node() else { return };
         let signals = [
             self.interrupted.map(|signal| Note::Interrupted { signal }),
             self.warned.map(|signal| Note::Warned { signal }),
             self.is_draining.then_some(Note::Draining),
         ];
         let generation = self.questions.part.as_ref().map(|part| part.lineage.generation);
-        let state = Note::Returned(NodeState { generation, starts: self.journal.starts() });
+        let state = Note::Returned(NodeState { node, generation, starts: self.journal.starts() });
         let events: Vec<_> = self.journal.events().map(Note::Rank).collect();
         for note in signals.into_iter().flatten().chain(events).chain([state]) {
             self.tell(note, now);

@@ -200,8 +200,11 @@ impl Coordinator {
         let (mut returned, layout) = (BTreeMap::new(), policy.layout());
         for link in self.members.connected.keys().copied().collect::<Vec<_>>() {
             let Some(member) = self.members.connected.get_mut(&link) else { continue };
-            let Some((state, &node)) =
-                member.state.take().zip(nodes.get(&member.greeting.identity))
+            let Some((state, &node)) = member
+                .state
+                .take()
+                .zip(nodes.get(&member.greeting.identity))
+                .filter(|(it, node)| it.node == **node)
             else {
                 self.close(link);
                 continue;

@@ -164,7 +164,8 @@ impl Job {
                 self.ask(StoreCommand::Status, Question::Absent(due.length));
             } else if let Some(due) = self.time_without_store.take_if(|it| it.has_expired(now)) {
                 self.time_without_store = Some(Countdown::new(due.length, now));
-                self.order(RankOrder::LookForFrozen);
+                self.policy.watch_without_store(due.length, now);
+                self.must_record = self.policy.must_be_recorded();
             } else if self.watchdog.as_ref().is_some_and(|it| it.next_look() <= now) {
                 self.ask(StoreCommand::Status, Question::Stall);
             } else {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::members::Member;
 use super::{Action, ConnectionId, Coordinator, Phase, StoreCommand};
 use crate::launcher::machines::consensus::{Message, Record, Replica};
 use crate::launcher::machines::message::Order;
@@ -184,17 +185,26 @@ impl Coordinator {
         self.actions.extend(record.map(|it| Action::Send(links, Order::Consensus(it))));
     }
 
+    /// One that missed its plan and has joined again has no vote, though it has its identity.
+    fn is_linked(&self, voter: &Voter) -> bool {
+        let is_it = |it: &Member| match self.phase {
+            Phase::Running(_) => it.greeting.node == Some(voter.node),
+            _ => true,
+        };
+        voter.node == self.node || self.members.with_identity(&voter.identity).is_some_and(is_it)
+    }
+
     pub(super) fn has_majority(&self) -> bool {
-        let is_here =
-            |it: &Voter| it.node == self.node || self.members.identities.contains_key(&it.identity);
-        self.replica.as_ref().is_none_or(|replica| replica.voters().are_most(is_here))
+        self.replica
+            .as_ref()
+            .is_none_or(|replica| replica.voters().are_most(|it| self.is_linked(it)))
     }
 
     pub(super) fn check_majority(&mut self) {
         let is_elected = matches!(self.phase, Phase::Gathering(_) | Phase::Running(_));
         if let Some(replica) = self.replica.as_ref().filter(|_| is_elected && !self.has_majority())
         {
-            let is_lost = |it: &&Voter| !self.members.identities.contains_key(&it.identity);
+            let is_lost = |it: &&Voter| !self.is_linked(it);
             let lost =
                 numbered("node", replica.voters().list.iter().filter(is_lost).map(|it| it.node));
             self.step_down(format!("as the coordinator it lost {lost}, and so its majority"));

@@ -17,6 +17,7 @@ mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -209,6 +210,8 @@ pub struct Policy {
     report: Option<Report>,
     /// Every node may get the same signal, and say so.
     signals: Vec<i32>,
+    #[serde(skip)]
+    time_without_store: Duration,
     #[serde(skip)]
     has_handed_over: bool,
     #[serde(skip)]

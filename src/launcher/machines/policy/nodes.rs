@@ -258,7 +258,12 @@ impl Policy {
         if !self.nodes.has(node) {
             return;
         }
-        let was_leaving = self.nodes.is_leaving(node);
+        // One that gets its signal before its plan leaves without a word, and has started nothing.
+        let has_started = |(_, rank): (_, &u32)| self.evidence.members[rank].pid.is_some();
+        let was_leaving = self.nodes.is_leaving(node)
+            || self.rules.has_range()
+                && self.takeover.is_none()
+                && !self.ranks.range(slots.clone()).any(has_started);
         let mut orphans: Vec<_> = self.ranks.range(slots.clone()).map(|(_, rank)| *rank).collect();
         orphans
             .extend(self.due.iter().filter(|it| slots.contains(&it.slot)).filter_map(|it| it.rank));

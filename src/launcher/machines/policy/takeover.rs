@@ -2,6 +2,7 @@
 //! has become of it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::newcomers::farewell;
 use super::rejoin::SLOW_REJOIN;
@@ -11,6 +12,7 @@ use crate::launcher::machines::Moment;
 use crate::launcher::machines::message::{NodeState, Note, RankEvent, RankOrder};
 use crate::launcher::machines::timers::{JoinWait, Reminder};
 use crate::launcher::report::CauseKind;
+use crate::units::show_duration;
 
 /// A node that has found the new coordinator.
 pub struct Returned {
@@ -89,6 +91,25 @@ impl Policy {
         }
         self.nodes.emptier.extend(&self.nodes.draining);
         self.advance(now);
+    }
+
+    /// Stands in for the store's timeouts. Call it at this interval until the next generation.
+    pub fn watch_without_store(&mut self, interval: Duration, now: Moment) {
+        self.actions.push_back(Action::Ranks(RankOrder::LookForFrozen));
+        self.time_without_store += interval;
+        // A job that is ending has no rejoin that a stuck rank would miss.
+        let limit = self.rules.progress_timeout.map(|it| it.max(self.rules.rejoin_timeout));
+        if let Some(limit) = limit.filter(|it| self.is_ending && self.time_without_store > *it) {
+            let accusation = Accusation {
+                summary: format!("did not exit within {}", show_duration(limit)),
+                message: "the job is ending, and has lost the store that watched its progress"
+                    .to_owned(),
+                ..self.lateness("rejoin", now)
+            };
+            for rank in self.ranks.values().copied().collect::<Vec<_>>() {
+                self.rank_accused(rank, accusation.clone(), now);
+            }
+        }
     }
 
     /// Otherwise only `--rejoin-timeout` would end the wait for it.

@@ -18,6 +18,8 @@ pub struct Agreement {
     planned: BTreeSet<String>,
     /// Of those that were killed or told to end.
     ended: BTreeSet<String>,
+    /// The simulator has ended a host that the job might have needed.
+    pub has_lost_a_founder: bool,
     /// Some node may have missed the job's end.
     pub was_silenced: bool,
     /// The job's, as it was agreed.
@@ -81,6 +83,8 @@ impl World {
             "a first node that comes back founds no second job"
         );
         self.trainers.record.count("second jobs");
+        let agreement = &mut self.trainers.record.agreement;
+        agreement.has_lost_a_founder |= agreement.report.is_none();
     }
 
     pub fn note_fault(&mut self, node: usize, fault: Fault) {

@@ -252,6 +252,7 @@ impl World {
                 any(|it| matches!(it, Fault::Drain { .. } | Fault::Interrupt(_)))
             }
             _ if self.harms.is_empty() => false,
+            _ if record.agreement.has_lost_a_founder => true,
             // A rank that fails at the end fails the job.
             _ if record.is_complete || rules.max_restarts < AMPLE && !self.has_only_drains() => {
                 true

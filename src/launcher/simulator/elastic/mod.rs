@@ -14,8 +14,9 @@ pub use trainer::{Trainers, Wake};
 use super::scenario::Scenario;
 use super::{number, run};
 
-/// Returns how many kinds of ending and of event the seeds have covered.
-fn run_seeds(scenario: fn(u64) -> Scenario) -> Option<(usize, usize)> {
+/// Returns how many kinds of ending and of event the seeds have covered. The `rare` ones
+/// reach states that few others do.
+fn run_seeds(scenario: fn(u64) -> Scenario, rare: &[u64]) -> Option<(usize, usize)> {
     if let Some(seed) = number("SEED") {
         run(scenario(seed), true);
         return None;
@@ -23,7 +24,7 @@ fn run_seeds(scenario: fn(u64) -> Scenario) -> Option<(usize, usize)> {
     let (mut endings, mut seen) = (BTreeMap::new(), BTreeMap::new());
     let mut failed = Vec::new();
     let first = number("FIRST_SEED").unwrap_or(0);
-    for seed in first..first + number("SEEDS").unwrap_or(400) {
+    for seed in (first..first + number("SEEDS").unwrap_or(400)).chain(rare.iter().copied()) {
         let Ok(world) = std::panic::catch_unwind(|| run(scenario(seed), false)) else {
             failed.push(seed);
             continue;
@@ -44,7 +45,7 @@ fn run_seeds(scenario: fn(u64) -> Scenario) -> Option<(usize, usize)> {
 
 #[test]
 fn the_guarantees_hold_under_random_faults() {
-    let covered = run_seeds(Scenario::elastic);
+    let covered = run_seeds(Scenario::elastic, &[22644, 49271, 67699, 79666, 93603]);
     assert!(
         covered.is_none_or(|(endings, seen)| endings >= 6 && seen >= 10),
         "the seeds cover too little"
@@ -53,7 +54,8 @@ fn the_guarantees_hold_under_random_faults() {
 
 #[test]
 fn the_guarantees_hold_when_the_coordinator_is_hit() {
-    let covered = run_seeds(Scenario::hitting_the_coordinator);
+    let covered =
+        run_seeds(Scenario::hitting_the_coordinator, &[13580, 30468, 60929, 68923, 80787]);
     assert!(
         covered.is_none_or(|(endings, seen)| endings >= 5 && seen >= 17),
         "the seeds cover too little"
