@@ -85,7 +85,7 @@ BUGS = {
         "coordinator/job.rs",
         "state.generation < Some(generation.lineage.generation)",
         "state.generation.is_none()",
-        "fencing|the job ends|the job goes on|order",
+        "no silent shrinking|fencing|the job ends|the job goes on",
     ),
     "a node that is taken for lost leaves at once, with its vote": (
         "agent/orders.rs",
