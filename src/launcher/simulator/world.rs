@@ -290,7 +290,8 @@ impl World {
         let ((least_nodes, most_nodes), left_out) =
             (self.node_range(), self.hosts[node].left_out.take());
         // A host that comes back must outlast an election that a long fault holds up.
-        let join_timeout = JOIN_TIMEOUT * if self.hosts[node].life > 0 { 4 } else { 1 };
+        let is_back = self.scenario.has_trainers && self.hosts[node].life > 0;
+        let join_timeout = JOIN_TIMEOUT * if is_back { 4 } else { 1 };
         let greeting = Greeting {
             meeting_point: Some(node).filter(|it| {
                 *it < self.scenario.meeting_points
