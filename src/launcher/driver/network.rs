@@ -112,7 +112,7 @@ impl Network {
             largest_message: handshake::LARGEST_BODY,
             most_pending: 256,
             handshake_time: Duration::from_secs(10),
-            failure: failure.to_owned().to_owned(),
+            failure: failure.to_owned(),
         };
         let acceptor = self.acceptor.insert(Acceptor::new()?);
         acceptor.add(listener, terms, ())?;

@@ -38,7 +38,7 @@ impl Agent {
             && match self.calls.purpose {
                 Some(Purpose::Join) => self.plan.is_none(),
                 Some(Purpose::Reconnect) => true,
-                Some(Purpose::Return(_)) => matches!(self.phase, Phase::Seeking),
+                Some(Purpose::Return(_)) => self.is_seeking(),
                 Some(Purpose::Invite) | None => false,
             }
     }

@@ -196,9 +196,7 @@ impl Agent {
     pub fn may_found(&self) -> bool {
         let Settings { greeting, left_out, .. } = &self.settings;
         let is_free = matches!(self.phase, Phase::Connecting { .. }) && left_out.is_none();
-        is_free
-            && (greeting.meeting_point.is_some()
-                || self.settings.greeting.meeting_points.is_empty())
+        is_free && (greeting.meeting_point.is_some() || greeting.meeting_points.is_empty())
     }
 
     pub fn has_coordinator_here(&self) -> bool {
