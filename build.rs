@@ -9,7 +9,8 @@ fn main() {
     println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libpcoord.so.0");
     println!("cargo::rustc-link-arg=-Wl,-z,now");
     // A "library.so:symbol" worker binds to the command's copy of these, which runs its tasks.
-    for name in ["pcoord_fail", "pcoord_task_output", "pcoord_task_cancelled"] {
+    for name in ["pcoord_fail", "pcoord_task_output", "pcoord_task_field", "pcoord_task_cancelled"]
+    {
         println!(
             "cargo::rustc-link-arg-bins=-Wl,--undefined={name},--export-dynamic-symbol={name}"
         );

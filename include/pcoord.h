@@ -734,6 +734,8 @@ typedef struct pcoord_task_t {
   uint64_t seed;
   // The worker's index in its pool.
   uint32_t worker;
+  // In a loader, the sample's epoch; otherwise 0.
+  uint64_t epoch;
 } pcoord_task_t;
 
 // Functions that run in a pool or as a child process.
@@ -754,6 +756,10 @@ typedef struct pcoord_worker_t {
 // task then fails with PCOORD_ERR_LIMIT. Calling it again keeps the pointer and the contents, and
 // sets a new length.
 void *pcoord_task_output(pcoord_task_t *task, size_t len);
+
+// As pcoord_task_output, for one of the fields of a loader's sample. Field 0 is the output. A field
+// that the task never asks for has a length of 0.
+void *pcoord_task_field(pcoord_task_t *task, uint32_t field, size_t len);
 
 // True once nobody wants this task's result, so that a long task can return early.
 bool pcoord_task_cancelled(const pcoord_task_t *task);
@@ -982,22 +988,42 @@ void pcoord_pool_stats_release(const pcoord_pool_stats_t *stats);
 
 // ---- Loader: epochs of batches ----
 
+// The delimiter is the last token of each document.
+#define PCOORD_DELIMITER_AFTER 1
+
+// The delimiter is the first token of each document, as llm.c writes them.
+#define PCOORD_DELIMITER_BEFORE 2
+
+// Samples differ in the length of this field. A batch holds only what their tasks asked for.
+#define PCOORD_FIELD_RAGGED 1
+
 // Visit an index range in a new order each epoch. Every rank must have the same seed.
 #define PCOORD_LOADER_SHUFFLE 256
 
-// Deliver only the batches that are full on every rank.
+// Drop an epoch's last step if it is short. Without global_batch_size, a step is one batch on each
+// rank.
 #define PCOORD_LOADER_DROP_LAST 512
 
 // Do not even out the ranks' shares by repeating samples. A last batch may then be empty.
+// With global_batch_size that is always so.
 #define PCOORD_LOADER_NO_REPEAT 1024
 
-// A bad sample keeps its place in the batch, as zeroes.
+// With tokens: each batch gives the boundaries of its documents.
+#define PCOORD_LOADER_DOCUMENTS 2048
+
+// As PCOORD_LOADER_DOCUMENTS, and a sample is whole documents and padding. Only a document longer
+// than a sample is cut. Creating the loader reads each index or, with a delimiter, all tokens.
+#define PCOORD_LOADER_PACK 4096
+
+// A bad sample keeps its place in the batch, as zeroes. With tokens, it is
+// pcoord_loader_next's error instead.
 #define PCOORD_BAD_REPORT 0
 
 // A bad sample is left out, so its batch is shorter, and may be empty.
 #define PCOORD_BAD_SKIP 1
 
-// A good sample takes a bad one's place: another index, or a copy of one in the same batch.
+// A good sample takes a bad one's place: another index, or a copy of one in the same batch. With
+// global_batch_size it is left out rather than copied.
 #define PCOORD_BAD_REPLACE 2
 
 // A pool whose workers fill batches.
@@ -1015,21 +1041,74 @@ typedef struct pcoord_source_t {
   int (*reset)(void *user, uint64_t epoch);
 } pcoord_source_t;
 
+// A data set of token files: llm.c's, Megatron's, NumPy's, or ones with no header.
+typedef struct pcoord_tokens_t {
+  size_t size;
+  // A file, a glob of shards, or the prefix of a Megatron .bin and .idx.
+  const char *path;
+  // Its share of the samples; 0 in all of them: by size.
+  double weight;
+  // 2 or 4; needed only for a file with no header.
+  uint32_t token_size;
+  // Must be 0.
+  uint32_t reserved;
+  // The end-of-text token. With delimiter_place, it marks documents in place of an index.
+  uint32_t delimiter;
+  // A PCOORD_DELIMITER_* value, or 0 if there is no delimiter.
+  uint32_t delimiter_place;
+} pcoord_tokens_t;
+
+// One of several data sets that a worker makes samples of. Its indices follow those of the one
+// before.
+typedef struct pcoord_dataset_t {
+  size_t size;
+  uint64_t samples;
+  // Its share of the samples; 0 in all of them: by size.
+  double weight;
+} pcoord_dataset_t;
+
+// One part of every sample, such as its image or its label.
+typedef struct pcoord_field_t {
+  size_t size;
+  // Required: its bytes in one sample; if it is ragged, the most.
+  size_t sample_size;
+  // PCOORD_FIELD_RAGGED, or 0.
+  uint32_t flags;
+  // Must be 0.
+  uint32_t reserved;
+} pcoord_field_t;
+
+// Chooses each step's samples. The function runs on one library thread, ahead of the batches, and
+// returns 0 for success; `return pcoord_fail("...")` ends the epoch with that error.
+typedef struct pcoord_sampler_t {
+  size_t size;
+  void *user;
+  // Writes a step's indices, for all ranks. *count is global_batch_size, the room that there is:
+  // lower it for a shorter step, or set it to 0 to end the epoch. Every rank must choose alike,
+  // from the epoch, the step and the seed, which follows from those two and the pool's.
+  int (*choose)(void *user,
+                uint64_t epoch,
+                uint64_t step,
+                uint64_t seed,
+                uint64_t *indices,
+                size_t *count);
+} pcoord_sampler_t;
+
 typedef struct pcoord_loader_options_t {
   size_t size;
-  // Required: the workers. Each task makes one sample. Its tag is the sample's index; its input
-  // is the source's item, or the index as a uint64_t; its seed differs by epoch, rank and
-  // position. Here depth counts batches (default: 4), max_queued counts items read ahead of
-  // them, and max_output stays 0.
+  // The workers; required, except with tokens. Each task makes one sample. Its tag is the
+  // sample's index; its input is the source's item, or the index as a uint64_t; its seed differs
+  // for each sample of each epoch. Here depth counts batches (default: 4), max_queued counts items
+  // read ahead of them, and max_output stays 0.
   const pcoord_pool_options_t *pool;
   // The samples are the indices below this, over all ranks; or ...
   uint64_t samples;
   // ... the items of this source. Each rank reads them all, and keeps one in world_size.
   const pcoord_source_t *source;
-  // Required: the bytes of one sample. Samples lie back to back, so a task's output is 64-byte
-  // aligned only if this is a multiple of 64.
+  // The bytes of one sample; required, except with tokens or fields. Samples lie back to back, so
+  // a task's output is 64-byte aligned only if this is a multiple of 64.
   size_t sample_size;
-  // Samples in one of this rank's batches. Default: 1.
+  // Samples in one of this rank's batches. Default: 1, or its share of a global batch.
   uint32_t batch_size;
   uint32_t rank;
   // Default: 1.
@@ -1040,6 +1119,24 @@ typedef struct pcoord_loader_options_t {
   uint32_t on_bad;
   // Must be 0.
   uint32_t reserved;
+  // Samples in one step, over all ranks; it need not divide by the world size. When it is set, a
+  // step's samples and each one's seed follow from the seed, the epoch and the step alone, and
+  // batch_size is the most in one batch. Every rank gets the same number of batches in a step;
+  // one may be empty. No sample is repeated to fill an epoch's last step.
+  uint64_t global_batch_size;
+  // In place of samples or source: NULL-terminated data sets of token files. A sample is
+  // sequence_length + 1 int32_t tokens, sample_size stays 0, and pool is optional and has no
+  // worker.
+  const pcoord_tokens_t *const *tokens;
+  uint32_t sequence_length;
+  // Must be 0.
+  uint32_t reserved2;
+  // In place of samples: NULL-terminated data sets, which are mixed by their weights.
+  const pcoord_dataset_t *const *datasets;
+  // In place of sample_size: NULL-terminated fields, at most 16. See pcoord_task_field.
+  const pcoord_field_t *const *fields;
+  // Optional; chooses the indices in place of the loader. It needs global_batch_size.
+  const pcoord_sampler_t *sampler;
 } pcoord_loader_options_t;
 
 // A sample whose task failed, crashed or timed out.
@@ -1052,9 +1149,22 @@ typedef struct pcoord_bad_sample_t {
   size_t position;
 } pcoord_bad_sample_t;
 
+// One field of every sample in a batch.
+typedef struct pcoord_batch_field_t {
+  // len contiguous bytes in the arena, 64-byte aligned.
+  void *data;
+  size_t len;
+  // The bytes that each sample's task asked for.
+  const size_t *lens;
+  // If the field is ragged, count + 1 byte offsets: where each sample starts, and where the last
+  // ends. Otherwise NULL, and each sample is filled up with zeroes.
+  const size_t *offsets;
+} pcoord_batch_field_t;
+
 // Everything in it is valid until it is released.
 typedef struct pcoord_batch_t {
-  // count * sample_size contiguous bytes in the arena, 64-byte aligned.
+  // count * sample_size contiguous bytes in the arena, 64-byte aligned. Fewer if the first field
+  // is ragged.
   void *data;
   size_t count;
   size_t sample_size;
@@ -1068,9 +1178,32 @@ typedef struct pcoord_batch_t {
   // Every bad sample met in making this batch, whatever became of it.
   const pcoord_bad_sample_t *const *bad;
   size_t bad_count;
+  // Counts from 0 in each epoch. To resume after a step, seek to step + 1.
+  uint64_t step;
+  // In this step over all ranks, bad and skipped ones included.
+  uint32_t step_samples;
+  // 1 on this rank's last batch of the step.
+  uint32_t last_in_step;
+  // Each sample's data set: its place in options.tokens or options.datasets, and otherwise 0.
+  const uint32_t *datasets;
+  // At least one. data, sample_size and lens above are those of the first.
+  const pcoord_batch_field_t *const *fields;
+  size_t field_count;
+  // With PCOORD_LOADER_DOCUMENTS or PCOORD_LOADER_PACK, and otherwise NULL: document_count + 1
+  // offsets, from 0 to count * sequence_length, as FlashAttention's cu_seqlens. They count
+  // inputs: each sample's tokens but its last. No document goes on in the next sample, and a
+  // sample's padding counts as one.
+  const int32_t *document_offsets;
+  uint32_t document_count;
+  // As FlashAttention's max_seqlen.
+  uint32_t longest_document;
+  // With PCOORD_LOADER_PACK, the zeroes that fill up the samples, in tokens. Sample i has
+  // lens[i] / 4 tokens before them.
+  size_t padding;
 } pcoord_batch_t;
 
 // As pcoord_pool_create. The workers last for the loader's life; no epoch has started yet.
+// Token files are opened and checked here.
 pcoord_status_t pcoord_loader_create(const pcoord_loader_options_t *options,
                                      int64_t timeout_ms,
                                      pcoord_loader_t **out);
@@ -1081,10 +1214,19 @@ pcoord_status_t pcoord_loader_start(pcoord_loader_t *loader,
                                     uint64_t epoch,
                                     uint64_t first_batch);
 
+// As pcoord_loader_start, at a step and as this rank of this many. Workers are kept. Without
+// global_batch_size, a step is one batch. After an error the loader is as it was.
+pcoord_status_t pcoord_loader_seek(pcoord_loader_t *loader,
+                                   uint64_t epoch,
+                                   uint64_t step,
+                                   uint32_t rank,
+                                   uint32_t world_size);
+
 // Takes the next batch, which the caller must release. Every rank gets the same number of them,
-// whatever samples are bad. PCOORD_DONE at the epoch's end, and only then: a source's failure is
-// PCOORD_ERR_FAILED, after the batches before it. PCOORD_ERR_LIMIT, not a hang, when the caller
-// holds all depth batches. After PCOORD_ERR_TIMEOUT the same batch is still to come.
+// whatever samples are bad. PCOORD_DONE at the epoch's end, and only then: the failure of a source, a
+// sampler or a token file is PCOORD_ERR_FAILED, after the batches before it. PCOORD_ERR_LIMIT, not
+// a hang, when the caller holds all depth batches. After PCOORD_ERR_TIMEOUT the same batch is still
+// to come.
 pcoord_status_t pcoord_loader_next(pcoord_loader_t *loader,
                                    int64_t timeout_ms,
                                    const pcoord_batch_t **out);
@@ -1097,8 +1239,18 @@ void pcoord_batch_release(const pcoord_batch_t *batch);
 // pcoord_loader_next has returned that. It is the loader's until destroy: do not read or close it.
 pcoord_status_t pcoord_loader_fd(pcoord_loader_t *loader, int *fd);
 
-// The batches in an epoch, the same on every rank. PCOORD_ERR_UNSUPPORTED with a source.
+// The batches in an epoch, the same on every rank. PCOORD_ERR_UNSUPPORTED with a source or a
+// sampler.
 pcoord_status_t pcoord_loader_batches(pcoord_loader_t *loader, uint64_t *count);
+
+// The steps in an epoch. PCOORD_ERR_UNSUPPORTED with a source or a sampler.
+pcoord_status_t pcoord_loader_steps(pcoord_loader_t *loader, uint64_t *count);
+
+// The samples in one data set, whose indices follow those of the one before.
+// PCOORD_ERR_UNSUPPORTED with a source.
+pcoord_status_t pcoord_loader_samples(pcoord_loader_t *loader,
+                                      uint32_t dataset,
+                                      uint64_t *count);
 
 // As pcoord_pool_arena: the one region that holds all batches.
 pcoord_status_t pcoord_loader_arena(pcoord_loader_t *loader, void **base, size_t *len);

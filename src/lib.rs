@@ -21,6 +21,7 @@ pub mod store;
 #[allow(unsafe_code)]
 pub mod sys;
 pub mod text;
+pub mod tokens;
 pub mod units;
 
 pub use error::{Error, Kind, Result};

@@ -26,6 +26,11 @@ pub fn printable(text: impl AsRef<[u8]>) -> String {
     escape(text.as_ref(), |c| c == '\n' || c == '\t')
 }
 
+/// The text with every control character escaped.
+pub fn one_line(text: impl AsRef<[u8]>) -> String {
+    escape(text.as_ref(), |_| false)
+}
+
 /// What a parser made of a peer's JSON. Its message may quote that JSON.
 pub fn malformed(what: &str, cause: &serde_json::Error) -> String {
     format!("a malformed {what}: {}", printable(cause.to_string()))
@@ -34,7 +39,7 @@ pub fn malformed(what: &str, cause: &serde_json::Error) -> String {
 /// A key, name or argument in quotes, on one line, cut if it is long.
 pub fn quoted(text: impl AsRef<[u8]>) -> String {
     let bytes = text.as_ref();
-    let shown = escape(&bytes[..bytes.len().min(LONGEST_QUOTE)], |_| false);
+    let shown = one_line(&bytes[..bytes.len().min(LONGEST_QUOTE)]);
     if bytes.len() > LONGEST_QUOTE { format!("\"{shown}...\"") } else { format!("\"{shown}\"") }
 }
 

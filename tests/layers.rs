@@ -16,7 +16,7 @@ const LAYERS: &[&[&str]] = &[
     &["net"],
     &["process"],
     &["store"],
-    &["channel", "pool"],
+    &["channel", "pool", "tokens"],
     &["job"],
     &["bus", "loader"],
     &["launcher"],

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pcoord::loader::{self, Loader, OnBad, Remainder, Samples};
+use pcoord::loader::{self, Choice, Dataset, Field, Loader, Samples};
 use pcoord::pool::{Mode, Options, Pool};
 use pcoord::process::worker::{Instance, Task, Worker};
 use pcoord::{Kind, Result};
@@ -48,19 +48,18 @@ fn inputs_of_any_length_come_back_and_dropping_the_pool_ends_its_threads() {
 
 #[test]
 fn a_loader_gives_an_epoch_of_batches() {
-    let options = loader::Options {
-        pool: Options::new(Mode::Inline(Arc::new(Echo))),
-        samples: Samples::Range { len: 5, shuffle: false },
-        sample_size: 8,
-        batch_size: 2,
-        rank: 0,
-        world_size: 1,
-        remainder: Remainder::Uneven,
-        on_bad: OnBad::Report,
-    };
+    let datasets = vec![Dataset { name: "five".into(), samples: 5, weight: 0.0 }];
+    let mut options = loader::Options::new(
+        Options::new(Mode::Inline(Arc::new(Echo))),
+        Samples::Indices { datasets, choice: Choice::InOrder },
+        vec![Field { size: 8, ragged: false }],
+    );
+    options.batching.batch_size = 2;
     let (loader, mut seen) = (Loader::create(options, None).unwrap(), Vec::new());
     loader.start(0, 0).unwrap();
-    while let Some((buffer, data)) = loader.next(None, |buffer, _, data| (buffer, data)).unwrap() {
+    while let Some((buffer, data)) =
+        loader.next(None, |buffer, batch, contents| (buffer, contents.field(batch, 0))).unwrap()
+    {
         seen.extend(data.to_vec());
         loader.release(buffer);
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pcoord::pool::shm::Memory;
 use pcoord::pool::shm::control::Shape;
+use pcoord::pool::shm::fields::MoreFields;
 use pcoord::sys::clock::{Instant, monotonic_ns};
 use pcoord::sys::job_clock::JobClock;
 
@@ -16,6 +17,7 @@ fn after_a_pause_workers_tell_the_time_as_their_owner_does() {
         buffers: 1,
         group: 1,
         max_output: 1,
+        more_fields: MoreFields::NONE,
         config_len: 0,
         cpus: 1,
         seed: 0,

@@ -27,6 +27,8 @@ pub struct pcoord_task_t {
     pub seed: u64,
     /// The worker's index in its pool.
     pub worker: u32,
+    /// In a loader, the sample's epoch; otherwise 0.
+    pub epoch: u64,
 }
 
 /// Functions that run in a pool or as a child process.
@@ -57,6 +59,8 @@ struct Call<'a> {
     view: pcoord_task_t,
     task: &'a Task<'a>,
     output_len: usize,
+    /// A field that it asked for, and that samples do not have.
+    missing_field: Option<u32>,
 }
 
 pub(crate) struct CWorker {
@@ -173,14 +177,18 @@ impl CInstance {
             tag: task.tag,
             seed: task.seed,
             worker: task.worker,
+            epoch: task.epoch,
         };
-        let mut call = Call { view, task, output_len: 0 };
+        let mut call = Call { view, task, output_len: 0, missing_field: None };
         // SAFETY: the function came from the caller's worker, and `call` outlives its run.
         let (code, message) = call_worker(|| unsafe { function((&raw mut call).cast()) });
         self.state = UserPointer(call.view.state);
         let (len, capacity) = (call.output_len, task.output.size());
         if len > capacity {
             bail!(Limit, "the task asked for {len} bytes of output; max_output is {capacity}");
+        }
+        if let Some(field) = call.missing_field {
+            bail!(Limit, "the task asked for field {field}, which its result does not have");
         }
         if code != 0 {
             return Err(failure(code, message));
@@ -209,19 +217,61 @@ impl Drop for CInstance {
 /// sets a new length.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_task_output(task: *mut pcoord_task_t, len: usize) -> *mut c_void {
-    barrier::value("pcoord_task_output", ptr::null_mut(), || {
+    // SAFETY: the header's contract.
+    unsafe { give_room("pcoord_task_output", task, 0, len) }
+}
+
+/// As pcoord_task_output, for one of the fields of a loader's sample. Field 0 is the output. A field
+/// that the task never asks for has a length of 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pcoord_task_field(
+    task: *mut pcoord_task_t,
+    field: u32,
+    len: usize,
+) -> *mut c_void {
+    // SAFETY: the header's contract.
+    unsafe { give_room("pcoord_task_field", task, field, len) }
+}
+
+#[inline(always)]
+unsafe fn give_room(
+    function: &'static str,
+    task: *mut pcoord_task_t,
+    field: u32,
+    len: usize,
+) -> *mut c_void {
+    barrier::value(function, ptr::null_mut(), || {
         // SAFETY: every task pointer that a worker is given points to a `Call`.
         let call = unsafe { task.cast::<Call>().as_mut() }.ok_or_else(|| args::null("task"))?;
-        call.output_len = len;
-        let output = call.task.output;
-        if len > output.size() {
-            let why = format!("len is {len}; max_output is {}", output.size());
-            // Explains the crash of a task that goes on to write through the NULL.
-            crate::process::report_task_failure(&format!("pcoord_task_output gave NULL: {why}"));
-            return Err(Kind::Limit.error(why));
+        let more = call.task.more_fields;
+        let room = match field.checked_sub(1).map(|index| more.get(index as usize)) {
+            None => {
+                call.output_len = len;
+                call.task.output
+            }
+            Some(Some(output)) => {
+                output.len.set(len);
+                output.room
+            }
+            Some(None) => {
+                call.missing_field = Some(field);
+                let why = format!("field is {field}; the last is {}", more.len());
+                return Err(no_room(function, why));
+            }
+        };
+        if len > room.size() {
+            let limit = if more.is_empty() { "max_output" } else { "the field's size" };
+            return Err(no_room(function, format!("len is {len}; {limit} is {}", room.size())));
         }
-        Ok(output.as_ptr().cast())
+        Ok(room.as_ptr().cast())
     })
+}
+
+#[cold]
+fn no_room(function: &str, why: String) -> Error {
+    // Explains the crash of a task that goes on to write through the NULL.
+    crate::process::report_task_failure(&format!("{function} gave NULL: {why}"));
+    Kind::Limit.error(why)
 }
 
 /// True once nobody wants this task's result, so that a long task can return early.

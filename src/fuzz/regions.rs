@@ -13,6 +13,7 @@ use crate::net::codec::Reader;
 use crate::pool::engine::Handle;
 use crate::pool::in_flight::{Finished, NewTask};
 use crate::pool::shm::control::{Control, INLINE_INPUT, MessageOf, Shape};
+use crate::pool::shm::fields::MoreFields;
 use crate::pool::shm::ring::State;
 use crate::pool::{Mode, Options};
 use crate::process::report::{Report, create_page};
@@ -110,6 +111,7 @@ const SHAPE: Shape = Shape {
     buffers: SLOTS,
     group: 1,
     max_output: 100,
+    more_fields: MoreFields::NONE,
     config_len: 0,
     cpus: 1,
     seed: 0,

@@ -1,101 +1,91 @@
 //! Epochs of contiguous batches, made one sample at a time by a pool's workers.
 
 mod batch;
+mod mix;
+mod options;
 mod order;
 mod queue;
 mod read_ahead;
+mod shard;
+mod steps;
 mod stream;
 
 use std::time::Duration;
 
-pub use batch::{BadSample, Batch, OnBad};
-pub use order::Remainder;
-pub use stream::Source;
+pub use batch::{BadSample, Batch, Column, OnBad};
+pub use options::{Choice, Options, Samples};
+pub use order::Dataset;
+pub use shard::{Batching, Place, Remainder};
+pub use steps::{Sampler, Source};
 
-use self::order::Shard;
-use self::queue::{BatchQueue, Feed, Front};
+use self::order::{MAX_SAMPLES, Order};
+use self::queue::{BatchQueue, Feed, Front, Settings};
+use self::read_ahead::Start;
+use self::shard::Shard;
+use self::steps::{SamplerSteps, SourceSteps, Steps};
 use crate::pool::engine::{Engine, Handle, Locked, Step, Waiter};
-use crate::pool::shm::control::Shape;
+use crate::pool::shm::Memory;
+pub use crate::pool::shm::fields::Field;
 use crate::pool::shm::sleep::WORKER_IDLE;
-use crate::pool::{self, Buffer, Stats, readiness};
+use crate::pool::{Buffer, Stats, readiness};
 use crate::sys::clock::Instant;
 use crate::sys::view::Writable;
 use crate::{Error, Kind, Result, bail};
 
-const DEFAULT_DEPTH: usize = 4;
 const DEFAULT_QUEUED_BATCHES: usize = 2;
-/// Keeps every position clear of overflow.
-const MAX_SAMPLES: u64 = 1 << 62;
-
-pub enum Samples {
-    Range { len: u64, shuffle: bool },
-    Stream(Box<dyn Source>),
-}
-
-pub struct Options<'a> {
-    /// Its depth counts batches, and its `max_queued` a stream's items.
-    pub pool: pool::Options<'a>,
-    pub samples: Samples,
-    pub sample_size: usize,
-    pub batch_size: u32,
-    pub rank: u32,
-    pub world_size: u32,
-    pub remainder: Remainder,
-    pub on_bad: OnBad,
-}
-
-impl Options<'_> {
-    fn shard(&self) -> Result<Shard> {
-        let (rank, world_size) = (self.rank.into(), self.world_size.max(1).into());
-        if rank >= world_size {
-            bail!(Invalid, "rank is {rank}, but world_size is {world_size}");
-        }
-        if let Samples::Range { len: 0, .. } = self.samples {
-            bail!(Invalid, "samples is 0");
-        }
-        if let Samples::Range { len: len @ MAX_SAMPLES.., .. } = self.samples {
-            bail!(Limit, "samples is {len}; the limit is {}", MAX_SAMPLES - 1);
-        }
-        let batch_size = self.batch_size.max(1).into();
-        Ok(Shard { rank, world_size, batch_size, remainder: self.remainder })
-    }
-
-    fn shape(&self, shard: &Shard) -> Result<Shape> {
-        let (size, max_output) = (self.sample_size, self.pool.max_output);
-        if size == 0 {
-            bail!(Invalid, "sample_size is 0");
-        }
-        if max_output != 0 && max_output != size {
-            bail!(
-                Invalid,
-                "pool.max_output is {max_output}, but sample_size is {size}: leave it 0"
-            );
-        }
-        let shape = self.pool.grouped_shape(shard.batch_size as usize, size, DEFAULT_DEPTH)?;
-        Ok(Shape { pad_outputs: true, ..shape })
-    }
-}
 
 pub type Loader = Handle<BatchQueue>;
+
+/// The bytes of a batch that has been delivered.
+#[derive(Clone, Copy)]
+pub struct Contents<'a> {
+    memory: &'a Memory,
+    buffer: usize,
+}
+
+impl<'a> Contents<'a> {
+    /// One field of every sample.
+    pub fn field(self, batch: &Batch, index: usize) -> Writable<'a> {
+        self.memory.field(self.buffer, index).part(0, batch.columns[index].size())
+    }
+}
 
 impl Loader {
     /// Returns once every worker's init has succeeded. No epoch has started.
     pub fn create(options: Options<'_>, timeout: Option<Duration>) -> Result<Self> {
-        let shard = options.shard()?;
-        let shape = options.shape(&shard)?;
-        let (feed, producer) = match options.samples {
-            Samples::Range { len, shuffle } => (Feed::Range { samples: len, shuffle }, None),
-            Samples::Stream(source) => {
-                let capacity = match options.pool.max_queued {
-                    0 => DEFAULT_QUEUED_BATCHES,
-                    items => items.div_ceil(shape.group),
-                };
-                let (producer, read_ahead) = stream::connect(source, shard, capacity);
-                (Feed::Stream(read_ahead), Some(producer))
+        let shard = options.batching.shard(options.rank, options.world_size)?;
+        let (dataset_ends, shape) = (options.dataset_ends()?, options.shape(&shard)?);
+        let Options { pool, samples, fields, tokens, batching, on_bad, .. } = options;
+        let stream = |steps: Box<dyn Steps>| {
+            let capacity = match pool.max_queued {
+                0 => DEFAULT_QUEUED_BATCHES,
+                items => items.div_ceil(shard.batch_size as usize),
+            };
+            let (producer, read_ahead) = stream::connect(steps, capacity);
+            (Feed::Stream(read_ahead), Some(producer))
+        };
+        let (feed, producer) = match samples {
+            Samples::Stream(source) => stream(Box::new(SourceSteps::new(source))),
+            Samples::Indices { choice: Choice::Sampler(sampler), datasets } => {
+                let samples = datasets.iter().map(|set| set.samples).sum();
+                stream(Box::new(SamplerSteps::new(sampler, samples, pool.seed, shard.step_size)?))
+            }
+            Samples::Indices { choice, datasets } => {
+                let seed = matches!(choice, Choice::Shuffled).then_some(pool.seed);
+                (Feed::Range(Order::new(&datasets, seed)?), None)
             }
         };
-        let queue = BatchQueue::new(feed, shard, &options.pool, options.on_bad, shape.buffers)?;
-        let handle = Self::new(&options.pool, shape, queue, stop_producer, timeout)?;
+        let settings = Settings {
+            batching,
+            seed: pool.seed,
+            release_elsewhere: pool.release_elsewhere,
+            on_bad,
+            // Zeroes are tokens like any others, so a trainer would not notice them.
+            stops_at_bad: tokens.is_some() && on_bad == OnBad::Report,
+            dataset_ends,
+        };
+        let queue = BatchQueue::new(feed, shard, settings, &shape, &fields)?;
+        let handle = Self::new(&pool, shape, queue, stop_producer, timeout)?;
         if let Some(producer) = producer {
             let engine = handle.engine.get()?;
             let fed = engine.clone();
@@ -106,19 +96,74 @@ impl Loader {
 
     /// The same on every rank.
     pub fn batches_per_epoch(&self) -> Result<u64> {
-        let len = self.engine.get()?.with(|locked| locked.queue.epoch_len());
-        len.ok_or_else(|| Kind::Unsupported.error("the length of a source is not known beforehand"))
+        self.count_epoch(Shard::batches)
+    }
+
+    pub fn steps_per_epoch(&self) -> Result<u64> {
+        self.count_epoch(Shard::steps)
+    }
+
+    fn count_epoch(&self, count: fn(&Shard, u64) -> u64) -> Result<u64> {
+        let why = "with a source or a sampler, an epoch's length is not known beforehand";
+        self.engine.get()?.with(|Locked { queue, .. }| {
+            Ok(count(&queue.shard, queue.epoch_len().ok_or_else(|| Kind::Unsupported.error(why))?))
+        })
+    }
+
+    /// The samples of one data set.
+    pub fn samples(&self, dataset: usize) -> Result<u64> {
+        self.engine.get()?.with(|locked| match &locked.queue.settings.dataset_ends[..] {
+            [] => bail!(Unsupported, "the length of a source is not known beforehand"),
+            ends if dataset >= ends.len() => {
+                bail!(Invalid, "dataset is {dataset}, but the last is {}", ends.len() - 1)
+            }
+            ends => Ok(ends[dataset] - ends[..dataset].last().unwrap_or(&0)),
+        })
     }
 
     /// Drops what is left of the current epoch, and begins `epoch` at `first_batch`.
     pub fn start(&self, epoch: u64, first_batch: u64) -> Result<()> {
+        self.restart(|queue| {
+            let shard = queue.shard;
+            let batches = queue.epoch_len().map(|len| shard.batches(len));
+            if let Some(len) = batches.filter(|len| first_batch > *len) {
+                bail!(Invalid, "first_batch is {first_batch}, but an epoch has {len} batches");
+            }
+            if shard.is_global {
+                check_step(&shard, first_batch / shard.batches_per_step())?;
+            }
+            Ok(Start { epoch, first_batch, shard })
+        })
+    }
+
+    /// As `start`, at a step and as this rank of this many.
+    pub fn seek(&self, epoch: u64, step: u64, rank: u32, world_size: u32) -> Result<()> {
+        let room = self.shape()?.group;
+        self.restart(|queue| {
+            let shard = queue.settings.batching.shard(rank, world_size)?;
+            let steps = queue.epoch_len().map(|len| shard.steps(len));
+            if let Some(len) = steps.filter(|len| step > *len) {
+                bail!(Invalid, "step is {step}, but an epoch has {len} steps");
+            }
+            check_step(&shard, step)?;
+            if shard.batch_size > room as u64 {
+                bail!(
+                    Limit,
+                    "with a world_size of {world_size} a batch has {} samples, but this loader \
+                     has room for {room}: set batch_size",
+                    shard.batch_size
+                );
+            }
+            Ok(Start { epoch, first_batch: step * shard.batches_per_step(), shard })
+        })
+    }
+
+    fn restart(&self, start: impl FnOnce(&BatchQueue) -> Result<Start>) -> Result<()> {
         let engine = self.engine.get()?;
         engine.with_open(|locked| {
             engine.check_health()?;
-            if let Some(len) = locked.queue.epoch_len().filter(|len| first_batch > *len) {
-                bail!(Invalid, "first_batch is {first_batch}, but an epoch has {len} batches");
-            }
-            locked.queue.start(&mut locked.in_flight, epoch, first_batch);
+            let start = start(&locked.queue)?;
+            locked.queue.start(&mut locked.in_flight, start);
             locked.wake_waiters = true;
             readiness::update(engine, locked);
             Ok(())
@@ -130,7 +175,7 @@ impl Loader {
     pub fn next<'a, T>(
         &'a self,
         timeout: Option<Duration>,
-        mut deliver: impl FnMut(Buffer, &Batch, Writable<'a>) -> T,
+        mut deliver: impl FnMut(Buffer, &Batch, Contents<'a>) -> T,
     ) -> Result<Option<T>> {
         let engine = self.engine.get()?;
         let mut starved_since = None::<Instant>;
@@ -147,7 +192,7 @@ impl Loader {
                     return end.map(|()| Step::Ready(None));
                 }
                 Front::Filling(ticket) => Step::Await(ticket),
-                Front::AllHeld if queue.release_elsewhere => Step::Await(WORKER_IDLE),
+                Front::AllHeld if queue.settings.release_elsewhere => Step::Await(WORKER_IDLE),
                 Front::AllHeld => {
                     let held = queue.held;
                     bail!(Limit, "the caller holds all {held} batches: release one, or raise depth")
@@ -160,9 +205,7 @@ impl Loader {
                     tally.delivered += batch.indices.len() as u64;
                     tally.failed += batch.bad.len() as u64;
                     *wake_waiters = true;
-                    let memory = engine.memory();
-                    let first_slot = buffer * memory.control.shape.group;
-                    deliver(Buffer(buffer), batch, memory.outputs(first_slot, batch.indices.len()))
+                    deliver(Buffer(buffer), batch, Contents { memory: engine.memory(), buffer })
                 })),
             };
             readiness::update(engine, locked);
@@ -196,6 +239,15 @@ impl Loader {
     }
 }
 
+/// A step may follow the last of the longest epoch, and no later.
+fn check_step(shard: &Shard, step: u64) -> Result<()> {
+    let last = MAX_SAMPLES.div_ceil(shard.step_size);
+    if step > last {
+        bail!(Limit, "step is {step}; with steps of this size the limit is {last}");
+    }
+    Ok(())
+}
+
 fn stop_producer(queue: &BatchQueue) {
     if let Feed::Stream(read_ahead) = &queue.feed {
         read_ahead.interrupt();
@@ -205,7 +257,9 @@ fn stop_producer(queue: &BatchQueue) {
 #[cold]
 fn timed_out(engine: &Engine<BatchQueue>, timeout: Option<Duration>) -> Error {
     let why = engine.with(|Locked { queue, in_flight, .. }| match queue.front() {
-        Front::AwaitingSource => "the source has not given its items".to_owned(),
+        Front::AwaitingSource => {
+            "the source has not given its items, or the sampler its indices".to_owned()
+        }
         Front::AllHeld => format!("the caller holds all {} batches", queue.held),
         _ => {
             let (queued, running) = (in_flight.queued(), in_flight.describe_running("sample"));

@@ -1,86 +1,125 @@
-//! Which samples a rank sees in an epoch, in what order and with what seeds.
-//!
-//! Everything is a pure function of a position, so an epoch needs no memory and can begin anywhere.
+//! Which index stands at each position of an epoch. That needs no table, so an epoch can begin
+//! anywhere. Several data sets have their indices one after another.
 
+use super::mix::{Mix, RAREST};
+use super::shard::{Shard, another};
 use crate::pool::seed::derive;
+use crate::{Result, bail};
 
-/// What becomes of the samples left over when an epoch does not divide evenly.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Remainder {
-    /// Ranks that are one sample short repeat one.
-    Repeat,
-    /// Ranks that are one sample short have a shorter, perhaps empty, last batch.
-    Uneven,
-    /// Only batches that are full on every rank are kept.
-    Drop,
+/// Keeps every position clear of overflow.
+pub const MAX_SAMPLES: u64 = (1 << 62) - 1;
+
+#[derive(Clone, Debug)]
+pub struct Dataset {
+    /// For messages.
+    pub name: String,
+    pub samples: u64,
+    /// With 0 in all data sets, each one's size.
+    pub weight: f64,
 }
 
-/// One rank's share: of every `world_size` samples in the epoch's order, the `rank`th.
-#[derive(Clone, Copy, Debug)]
-pub struct Shard {
-    pub rank: u64,
-    pub world_size: u64,
-    pub batch_size: u64,
-    pub remainder: Remainder,
+/// Indices that are drawn in turn, all of them before any again.
+#[derive(Clone, Copy)]
+struct Part {
+    first: u64,
+    len: u64,
+    draws_per_epoch: u64,
 }
 
-impl Shard {
-    /// The same on every rank.
-    pub fn batches(&self, samples: u64) -> u64 {
-        let step = self.world_size * self.batch_size;
-        match self.remainder {
-            Remainder::Drop => samples / step,
-            Remainder::Repeat | Remainder::Uneven => samples.div_ceil(step),
-        }
-    }
-
-    /// How many of `samples` fall to this rank.
-    fn len(&self, samples: u64) -> u64 {
-        match self.remainder {
-            Remainder::Repeat => samples.div_ceil(self.world_size),
-            Remainder::Uneven => samples.saturating_sub(self.rank).div_ceil(self.world_size),
-            Remainder::Drop => self.batches(samples) * self.batch_size,
-        }
-    }
-
-    /// The seed of the sample at `position` in this rank's epoch; `attempt` counts replacements.
-    pub fn seed(&self, seed: u64, epoch: u64, position: u64, attempt: u32) -> u64 {
-        [epoch, self.rank, position, attempt.into()].into_iter().fold(seed, derive)
-    }
-}
-
-/// One epoch over the indices `0..samples`.
-#[derive(Clone, Copy, Debug)]
 pub struct Order {
-    shard: Shard,
-    samples: u64,
-    shuffle_key: Option<u64>,
+    /// The samples in an epoch.
+    pub len: u64,
+    shuffle_seed: Option<u64>,
+    parts: Vec<Part>,
+    /// If there are several parts.
+    mix: Option<Mix>,
 }
 
 impl Order {
-    pub fn new(shard: Shard, samples: u64, shuffle_seed: Option<u64>, epoch: u64) -> Self {
-        Self { shard, samples, shuffle_key: shuffle_seed.map(|seed| derive(!seed, epoch)) }
+    /// The data sets must have at most `MAX_SAMPLES` together.
+    pub fn new(datasets: &[Dataset], shuffle_seed: Option<u64>) -> Result<Self> {
+        let (mut parts, weights): (Vec<_>, Vec<_>) = weigh(datasets)?.into_iter().unzip();
+        let len = parts.iter().map(|part| part.len).sum();
+        let mut mix = (parts.len() > 1).then(|| Mix::new(&weights));
+        if let Some(mix) = &mut mix {
+            for (part, &draws) in parts.iter_mut().zip(mix.counts_at(len)) {
+                part.draws_per_epoch = draws;
+            }
+        }
+        Ok(Self { len, shuffle_seed, parts, mix })
     }
 
-    /// This rank's indices in batch `number`; `None` past the epoch's end.
-    pub fn batch(self, number: u64) -> Option<impl Iterator<Item = u64>> {
-        (number < self.shard.batches(self.samples)).then(|| {
-            let first = number * self.shard.batch_size;
-            let end = self.shard.len(self.samples).min(first + self.shard.batch_size);
-            (first..end).map(move |position| self.index(position))
-        })
+    /// A position past the end is a repeat of one at the start.
+    pub fn index(&mut self, epoch: u64, position: u64) -> u64 {
+        let position = position % self.len;
+        let (part, seed, pass, place) = match &mut self.mix {
+            None => (self.parts[0], self.shuffle_seed, epoch, position),
+            Some(mix) => {
+                let (set, draw) = mix.draw_at(position);
+                let part = self.parts[set];
+                // A part goes on where the last epoch left it.
+                let draw = u128::from(epoch) * u128::from(part.draws_per_epoch) + u128::from(draw);
+                let (pass, place) = (draw / u128::from(part.len), draw % u128::from(part.len));
+                let seed = self.shuffle_seed.map(|seed| derive(seed, part.first));
+                (part, seed, pass as u64, place as u64)
+            }
+        };
+        part.first + seed.map_or(place, |seed| permute(place, part.len, derive(!seed, pass)))
     }
 
-    /// Another of this rank's samples, to stand in for the bad one at `position`.
-    pub fn replacement(&self, position: u64, seed: u64) -> Option<u64> {
-        let len = self.shard.len(self.samples);
-        (len > 1).then(|| self.index((position + 1 + seed % (len - 1)) % len))
+    /// Another index, to stand in for the bad one at `position`. It keeps a mix as it is.
+    pub fn replacement(
+        &mut self,
+        shard: &Shard,
+        (epoch, position, bad): (u64, u64, u64),
+        seed: u64,
+    ) -> Option<u64> {
+        if !shard.is_global && self.mix.is_none() {
+            return Some(self.index(epoch, shard.other_position(position, self.len, seed)?));
+        }
+        let part = self.parts[self.parts.partition_point(|part| part.first <= bad) - 1];
+        Some(part.first + another(bad - part.first, part.len, seed)?)
     }
+}
 
-    fn index(&self, position: u64) -> u64 {
-        let place = (position * self.shard.world_size + self.shard.rank) % self.samples;
-        self.shuffle_key.map_or(place, |key| permute(place, self.samples, key))
+/// The parts that are drawn from, with whole numbers for weights.
+fn weigh(datasets: &[Dataset]) -> Result<Vec<(Part, u64)>> {
+    if let Some(set) = datasets.iter().find(|set| !(0.0..f64::INFINITY).contains(&set.weight)) {
+        let Dataset { name, weight, .. } = set;
+        bail!(Invalid, "the weight of {name} is {weight}; it must be a number, 0 or more");
     }
+    let parts = datasets.iter().scan(0, |end, set| {
+        let first = std::mem::replace(end, *end + set.samples);
+        Some(Part { first, len: set.samples, draws_per_epoch: set.samples })
+    });
+    let heaviest = datasets.iter().map(|set| set.weight).fold(0.0, f64::max);
+    if heaviest == 0.0 {
+        return Ok(by_size(parts.collect()));
+    }
+    let sum: f64 = datasets.iter().map(|set| set.weight / heaviest).sum();
+    let weighed = parts.zip(datasets).filter(|(_, set)| set.weight > 0.0).map(|(part, set)| {
+        let share = set.weight / heaviest / sum;
+        if (1.0 / share).round() > RAREST as f64 {
+            let name = &set.name;
+            bail!(Limit, "the share of {name} is {share:.2e}; the least is one in {RAREST}");
+        }
+        Ok((part, (share * MAX_SAMPLES as f64) as u64))
+    });
+    weighed.collect()
+}
+
+/// A data set too small for a share of its own is shuffled together with its neighbour.
+fn by_size(mut parts: Vec<Part>) -> Vec<(Part, u64)> {
+    let least = parts.iter().map(|part| part.len).sum::<u64>().div_ceil(RAREST);
+    parts.dedup_by(|next, kept| {
+        let joins = kept.len.min(next.len) < least;
+        if joins {
+            kept.len += next.len;
+            kept.draws_per_epoch = kept.len;
+        }
+        joins
+    });
+    parts.into_iter().map(|part| (part, part.len)).collect()
 }
 
 /// A keyed permutation of `0..len`: a Feistel network, applied again while it lands outside.
@@ -106,35 +145,45 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    fn epoch(order: Order) -> Vec<Vec<u64>> {
-        (0..).map_while(|number| order.batch(number)).map(Iterator::collect).collect()
+    fn order(sets: &[(u64, f64)], seed: Option<u64>) -> Order {
+        let dataset = |&(samples, weight)| Dataset { name: String::new(), samples, weight };
+        Order::new(&Vec::from_iter(sets.iter().map(dataset)), seed).unwrap()
     }
 
     proptest! {
         #[test]
-        fn ranks_share_out_the_samples_in_as_many_batches(
-            samples in 1..200u64,
-            world_size in 1..9u64,
-            batch_size in 1..9u64,
-            shuffle_seed: Option<u64>,
-            remainder in prop::sample::select(&[Remainder::Repeat, Remainder::Uneven, Remainder::Drop][..]),
+        fn data_sets_mixed_by_size_give_each_index_once(
+            sizes in prop::collection::vec(1..200u64, 1..6),
+            seed: Option<u64>,
+            epoch: u64,
         ) {
-            let ranks: Vec<_> = (0..world_size)
-                .map(|rank| epoch(Order::new(Shard { rank, world_size, batch_size, remainder }, samples, shuffle_seed, 3)))
-                .collect();
-            prop_assert!(ranks.iter().all(|batches| batches.len() == ranks[0].len()));
-            let mut seen = ranks.concat().concat();
-            let delivered = seen.len() as u64;
+            let mut order = order(&Vec::from_iter(sizes.iter().map(|&size| (size, 0.0))), seed);
+            let mut seen: Vec<_> = (0..order.len).map(|at| order.index(epoch, at)).collect();
             seen.sort_unstable();
-            seen.dedup();
-            prop_assert!(seen.iter().all(|&index| index < samples));
-            let whole = samples - samples % (world_size * batch_size);
-            prop_assert_eq!((delivered, seen.len() as u64), match remainder {
-                Remainder::Repeat => (samples.next_multiple_of(world_size), samples),
-                Remainder::Uneven => (samples, samples),
-                Remainder::Drop => (whole, whole),
-            });
+            prop_assert_eq!(seen, Vec::from_iter(0..sizes.iter().sum()));
         }
+
+        #[test]
+        fn a_weighted_set_repeats_nothing_until_it_has_given_everything(
+            sets in prop::collection::vec((1..60u64, 0.01..1.0), 2..5),
+            seed: Option<u64>,
+        ) {
+            let (mut order, mut times) = (order(&sets, seed), vec![0; sets[0].0 as usize]);
+            for draw in 0..5 * order.len {
+                let index = order.index(draw / order.len, draw % order.len) as usize;
+                if let Some(&seen) = times.get(index) {
+                    prop_assert_eq!(Some(&seen), times.iter().min());
+                    times[index] += 1;
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn tiny_data_sets_beside_a_huge_one_join_it() {
+        let order = order(&[(1, 0.0), (2, 0.0), (1 << 40, 0.0), (3, 0.0), (1 << 41, 0.0)], None);
+        let parts: Vec<_> = order.parts.iter().map(|it| (it.first, it.draws_per_epoch)).collect();
+        assert_eq!(parts, [(0, (1 << 40) + 6), ((1 << 40) + 6, 1 << 41)]);
     }
 
     #[test]

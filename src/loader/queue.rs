@@ -3,30 +3,30 @@
 use std::collections::VecDeque;
 
 use super::batch::{BadSample, Batch, OnBad};
-use super::order::{Order, Shard};
-use super::read_ahead::ReadAhead;
-use crate::pool::Options;
+use super::order::Order;
+use super::read_ahead::{ReadAhead, Start};
+use super::shard::{Batching, Shard};
 use crate::pool::in_flight::{Finished, InFlight, NewTask};
 use crate::pool::readiness::Pollable;
 use crate::pool::shm::Memory;
+use crate::pool::shm::control::Shape;
+use crate::pool::shm::fields::Field;
 use crate::pool::shm::sleep::{ANY_TASK, WORKER_IDLE};
 use crate::sys::allocate;
 use crate::{Error, Result};
 
-/// How many other indices are tried for a bad sample before one of its batch is copied instead.
+/// How many other indices are tried for a bad sample before its place is given up.
 const MAX_REPLACEMENTS: u32 = 8;
 
 /// Where an epoch's samples come from.
 pub enum Feed {
-    Range { samples: u64, shuffle: bool },
+    Range(Order),
     Stream(ReadAhead),
 }
 
 struct Epoch {
     number: u64,
     next_batch: u64,
-    /// For a range.
-    order: Option<Order>,
     /// Set once the last batch has been launched.
     end: Option<Result<()>>,
     is_end_delivered: bool,
@@ -44,12 +44,24 @@ pub enum Front {
     Over(Result<()>),
 }
 
+/// What a queue is made with, and keeps.
+pub struct Settings {
+    pub batching: Batching,
+    pub seed: u64,
+    pub release_elsewhere: bool,
+    pub on_bad: OnBad,
+    /// A bad sample ends the epoch with its error.
+    pub stops_at_bad: bool,
+    /// Where each data set's indices end.
+    pub dataset_ends: Vec<u64>,
+}
+
 pub struct BatchQueue {
     pub feed: Feed,
-    shard: Shard,
-    seed: u64,
-    pub release_elsewhere: bool,
-    on_bad: OnBad,
+    pub shard: Shard,
+    pub settings: Settings,
+    /// The slots in a buffer: at least the shard's batch size.
+    group: usize,
     epoch: Option<Epoch>,
     batches: Vec<Batch>,
     /// A stack, so that the warmest buffer is used next.
@@ -65,23 +77,20 @@ impl BatchQueue {
     pub fn new(
         feed: Feed,
         shard: Shard,
-        pool: &Options<'_>,
-        on_bad: OnBad,
-        depth: usize,
+        settings: Settings,
+        shape: &Shape,
+        fields: &[Field],
     ) -> Result<Self> {
+        let (depth, group) = (shape.buffers, shape.group);
         let mut batches = allocate::collect((0..depth).map(|_| Batch::default()))?;
         // Small allocations may leave no memory even for an error's message.
-        allocate::check_room(depth * (128 + 16 * shard.batch_size as usize))?;
-        for batch in &mut batches {
-            allocate::grow(&mut batch.indices, shard.batch_size as usize)?;
-            allocate::grow(&mut batch.lens, shard.batch_size as usize)?;
-        }
+        allocate::check_room(depth * Batch::bytes_needed(group, fields))?;
+        batches.iter_mut().try_for_each(|batch| batch.reserve(group, fields))?;
         Ok(Self {
             feed,
             shard,
-            seed: pool.seed,
-            release_elsewhere: pool.release_elsewhere,
-            on_bad,
+            settings,
+            group,
             epoch: None,
             batches,
             free: allocate::collect((0..depth).rev())?,
@@ -92,40 +101,30 @@ impl BatchQueue {
         })
     }
 
-    fn batch_size(&self) -> usize {
-        self.shard.batch_size as usize
-    }
-
-    /// Batches in an epoch, if that is known beforehand.
+    /// The samples in an epoch, if that is known beforehand.
     pub fn epoch_len(&self) -> Option<u64> {
-        match self.feed {
-            Feed::Range { samples, .. } => Some(self.shard.batches(samples)),
+        match &self.feed {
+            Feed::Range(order) => Some(order.len),
             Feed::Stream(_) => None,
         }
     }
 
     /// Drops what is left of the current epoch, and begins another.
-    pub fn start(&mut self, in_flight: &mut InFlight, number: u64, first_batch: u64) {
-        let batch_size = self.batch_size();
+    pub fn start(&mut self, in_flight: &mut InFlight, start: Start) {
         // A buffer with a sample still running is freed when that sample finishes.
         self.free.extend(
             self.to_deliver.drain(..).filter(|&buffer| self.batches[buffer].in_flight == 0),
         );
         in_flight
-            .abandon_all(|slot, _| forget(&mut self.batches, &mut self.free, slot / batch_size));
-        let order = match &mut self.feed {
-            Feed::Range { samples, shuffle } => {
-                Some(Order::new(self.shard, *samples, shuffle.then_some(self.seed), number))
-            }
-            Feed::Stream(read_ahead) => {
-                read_ahead.restart(number, first_batch);
-                None
-            }
-        };
+            .abandon_all(|slot, _| forget(&mut self.batches, &mut self.free, slot / self.group));
+        in_flight.set_epoch(start.epoch);
+        if let Feed::Stream(read_ahead) = &mut self.feed {
+            read_ahead.restart(start);
+        }
+        self.shard = start.shard;
         self.epoch = Some(Epoch {
-            number,
-            next_batch: first_batch,
-            order,
+            number: start.epoch,
+            next_batch: start.first_batch,
             end: None,
             is_end_delivered: false,
         });
@@ -134,57 +133,67 @@ impl BatchQueue {
 
     /// Launches batches while there are buffers for them.
     pub fn refill(&mut self, in_flight: &mut InFlight) {
-        let batch_size = self.batch_size();
         let Some(epoch) = &mut self.epoch else {
             return;
         };
         while epoch.end.is_none() {
-            let mut indices = epoch.order.and_then(|order| order.batch(epoch.next_batch));
-            match &mut self.feed {
-                Feed::Range { .. } if indices.is_none() => return epoch.end = Some(Ok(())),
-                Feed::Stream(read_ahead) if read_ahead.batches.is_empty() => {
-                    return epoch.end = read_ahead.end.take();
-                }
-                _ => {}
-            }
+            let next = match &self.feed {
+                Feed::Range(order) => self.shard.place_in_epoch(epoch.next_batch, order.len),
+                Feed::Stream(read_ahead) => read_ahead.batches.front().map(|(place, _)| *place),
+            };
+            let Some(place) = next else {
+                return epoch.end = match &mut self.feed {
+                    Feed::Range(_) => Some(Ok(())),
+                    Feed::Stream(read_ahead) => read_ahead.end.take(),
+                };
+            };
             let Some(buffer) = self.free.pop() else {
                 return;
             };
             let batch = &mut self.batches[buffer];
-            batch.reset(epoch.number, epoch.next_batch);
-            let mut launch = |index: u64, input: &[u8]| {
-                let (at, slot) = (batch.indices.len(), buffer * batch_size + batch.indices.len());
-                let position = batch.number * batch_size as u64 + at as u64;
-                let seed = self.shard.seed(self.seed, batch.epoch, position, 0);
+            batch.reset(epoch.number, place);
+            let mut launch = |position: u64, index: u64, input: &[u8]| {
+                let slot = buffer * self.group + batch.indices.len();
+                let seed = self.shard.seed(self.settings.seed, batch.epoch, position, 0);
                 in_flight.launch(slot, NewTask { tag: index, seed, input });
                 batch.indices.push(index);
-                batch.lens.push(0);
+                batch.columns[0].lens.push(0);
                 batch.in_flight += 1;
                 batch.last = Some((slot, in_flight.ticket(slot)));
             };
+            let mut position = self.shard.position(place, 0);
+            let mut next_position = || {
+                position += self.shard.world_size;
+                position - self.shard.world_size
+            };
             match &mut self.feed {
-                Feed::Range { .. } => indices
-                    .iter_mut()
-                    .flatten()
-                    .for_each(|index| launch(index, &index.to_ne_bytes())),
-                Feed::Stream(read_ahead) => read_ahead.take_batch(launch),
+                Feed::Range(order) => {
+                    for _ in 0..self.shard.count(place) {
+                        let position = next_position();
+                        let index = order.index(epoch.number, position);
+                        launch(position, index, &index.to_ne_bytes());
+                    }
+                }
+                Feed::Stream(read_ahead) => {
+                    read_ahead.take_batch(|index, item| launch(next_position(), index, item));
+                }
             }
             self.launched_samples += batch.indices.len() as u64;
             self.to_deliver.push_back(buffer);
-            epoch.next_batch += 1;
+            epoch.next_batch = place.number + 1;
         }
     }
 
     /// Catches up with the workers.
     pub fn collect(&mut self, in_flight: &mut InFlight) {
-        let batch_size = self.batch_size();
+        let group = self.group;
         in_flight.collect(|slot, finished| {
-            let batch = &mut self.batches[slot / batch_size];
+            let batch = &mut self.batches[slot / group];
             batch.last.take_if(|(last, _)| *last == slot);
             match finished {
-                Finished::Abandoned => forget(&mut self.batches, &mut self.free, slot / batch_size),
+                Finished::Abandoned => forget(&mut self.batches, &mut self.free, slot / group),
                 Finished::Ended(Ok(len)) => {
-                    batch.lens[slot % batch_size] = len;
+                    batch.columns[0].lens[slot % group] = len;
                     batch.in_flight -= 1;
                 }
                 Finished::Ended(Err(error)) => self.failures.push((slot, error)),
@@ -197,16 +206,20 @@ impl BatchQueue {
     }
 
     fn note_bad_sample(&mut self, in_flight: &mut InFlight, slot: usize, error: Error) {
-        let (buffer, at) = (slot / self.batch_size(), slot % self.batch_size());
-        let batch = &mut self.batches[buffer];
-        batch.bad.push(BadSample { index: batch.indices[at], error, position: Some(at) });
-        let order = self.epoch.as_ref().and_then(|epoch| epoch.order);
-        let replacement = order.filter(|_| self.on_bad == OnBad::Replace).and_then(|order| {
-            let attempt = batch.bad.iter().filter(|bad| bad.position == Some(at)).count() as u32;
-            let position = batch.number * self.shard.batch_size + at as u64;
-            let seed = self.shard.seed(self.seed, batch.epoch, position, attempt);
-            Some((order.replacement(position, seed).filter(|_| attempt <= MAX_REPLACEMENTS)?, seed))
-        });
+        let (batch, at) = (&mut self.batches[slot / self.group], slot % self.group);
+        let index = batch.indices[at];
+        batch.bad.push(BadSample { index, error, position: Some(at) });
+        let replacement = match (&mut self.feed, self.settings.on_bad) {
+            (Feed::Range(order), OnBad::Replace) => {
+                let attempt =
+                    batch.bad.iter().filter(|bad| bad.position == Some(at)).count() as u32;
+                let position = self.shard.position(batch.place, at as u64);
+                let seed = self.shard.seed(self.settings.seed, batch.epoch, position, attempt);
+                let other = order.replacement(&self.shard, (batch.epoch, position, index), seed);
+                other.filter(|_| attempt <= MAX_REPLACEMENTS).map(|other| (other, seed))
+            }
+            _ => None,
+        };
         if let Some((index, seed)) = replacement {
             in_flight.launch(slot, NewTask { tag: index, seed, input: &index.to_ne_bytes() });
             (batch.indices[at], batch.last) = (index, Some((slot, in_flight.ticket(slot))));
@@ -221,7 +234,12 @@ impl BatchQueue {
             return Front::NotStarted;
         };
         match (self.to_deliver.front().map(|&buffer| &self.batches[buffer]), &epoch.end) {
-            (Some(batch), _) if batch.in_flight == 0 => Front::Ready,
+            (Some(batch), _) if batch.in_flight == 0 => {
+                match batch.bad.first().filter(|_| self.settings.stops_at_bad) {
+                    Some(bad) => Front::Over(Err(bad.error.clone())),
+                    None => Front::Ready,
+                }
+            }
             (Some(batch), _) => Front::Filling(batch.last.map_or(ANY_TASK, |(_, ticket)| ticket)),
             (None, Some(end)) => Front::Over(end.clone()),
             _ if matches!(&self.feed, Feed::Stream(read_ahead) if read_ahead.batches.is_empty()) => {
@@ -235,8 +253,15 @@ impl BatchQueue {
     /// Hands over the batch that `front` has called ready, and its buffer.
     pub fn take(&mut self, memory: &Memory) -> Option<(usize, &Batch)> {
         let buffer = self.to_deliver.pop_front()?;
-        let first_slot = buffer * self.batch_size();
-        self.batches[buffer].mend(memory, first_slot, self.on_bad);
+        let (batch, ends) = (&mut self.batches[buffer], &self.settings.dataset_ends);
+        let on_bad = match self.settings.on_bad {
+            // Which samples share a batch depends on the world size, so none may be copied.
+            OnBad::Replace if self.shard.is_global => OnBad::Skip,
+            on_bad => on_bad,
+        };
+        batch.finish(memory, buffer, on_bad);
+        let dataset = |index: &u64| ends.partition_point(|end| end <= index) as u32;
+        batch.datasets.extend(batch.indices.iter().map(dataset));
         self.held += 1;
         Some((buffer, &self.batches[buffer]))
     }
@@ -269,7 +294,7 @@ impl Pollable for BatchQueue {
             Front::NotStarted => false,
             Front::Ready => true,
             Front::Over(_) => self.epoch.as_ref().is_some_and(|epoch| !epoch.is_end_delivered),
-            Front::AllHeld => is_urgent || !self.release_elsewhere,
+            Front::AllHeld => is_urgent || !self.settings.release_elsewhere,
             Front::Filling(_) | Front::AwaitingSource => is_urgent,
         }
     }

@@ -1,4 +1,4 @@
-//! The bounded queue between a source's thread and the `BatchQueue`.
+//! The bounded queue between a source's or a sampler's thread and the `BatchQueue`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,17 +7,26 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::sync::Unparker;
 
+use super::shard::{Place, Shard};
 use crate::Result;
 use crate::pool::items::Items;
 
+/// Where reading is to begin, and for whom.
+#[derive(Clone, Copy)]
+pub struct Start {
+    pub epoch: u64,
+    pub first_batch: u64,
+    pub shard: Shard,
+}
+
 /// The items of whole batches, then how the epoch ended.
 pub struct ReadAhead {
-    pub batches: VecDeque<Items>,
+    pub batches: VecDeque<(Place, Items)>,
     pub capacity: usize,
     pub spare: Vec<Items>,
     pub end: Option<Result<()>>,
-    /// An epoch and its first batch, until the producer takes them.
-    pub request: Option<(u64, u64)>,
+    /// Until the producer takes it.
+    pub request: Option<Start>,
     /// Changes when the producer is to drop what it is doing.
     turn: Arc<AtomicU64>,
     producer: Unparker,
@@ -30,7 +39,7 @@ impl ReadAhead {
     }
 
     pub fn take_batch(&mut self, mut each: impl FnMut(u64, &[u8])) {
-        if let Some(mut items) = self.batches.pop_front() {
+        if let Some((_, mut items)) = self.batches.pop_front() {
             while !items.is_empty() {
                 items.pop(&mut each);
             }
@@ -39,9 +48,9 @@ impl ReadAhead {
         }
     }
 
-    pub fn restart(&mut self, epoch: u64, first_batch: u64) {
-        self.spare.extend(self.batches.drain(..));
-        (self.request, self.end) = (Some((epoch, first_batch)), None);
+    pub fn restart(&mut self, start: Start) {
+        self.spare.extend(self.batches.drain(..).map(|(_, items)| items));
+        (self.request, self.end) = (Some(start), None);
         self.interrupt();
     }
 

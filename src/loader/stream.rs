@@ -1,4 +1,4 @@
-//! A source that is read in sequence, on a thread of its own, behind a bounded queue.
+//! Reads a source or a sampler on a thread of its own, behind a bounded queue.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -6,47 +6,32 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::sync::Parker;
 
-use super::order::{Remainder, Shard};
 use super::queue::{BatchQueue, Feed, Front};
-use super::read_ahead::ReadAhead;
+use super::read_ahead::{ReadAhead, Start};
+use super::shard::Place;
+use super::steps::Steps;
 use crate::Result;
 use crate::pool::engine::Engine;
 use crate::pool::items::Items;
 use crate::pool::readiness;
 use crate::pool::shm::sleep::ANY_TASK;
 
-pub trait Source: Send {
-    /// Goes to the start of an epoch.
-    fn reset(&mut self, epoch: u64) -> Result<()>;
-    /// `None` at the epoch's end.
-    fn next(&mut self) -> Result<Option<&[u8]>>;
-}
-
-/// How far the source got in one batch.
-enum Filled {
-    Whole,
-    /// The epoch ended. True if some rank has a sample in this batch.
-    Part(bool),
-    Interrupted,
-}
-
 pub struct Producer {
-    source: Box<dyn Source>,
-    shard: Shard,
+    steps: Box<dyn Steps>,
     parker: Parker,
     turn: Arc<AtomicU64>,
     own_turn: u64,
-    items: Items,
-    /// The first item of the latest round, which ranks repeat if the source ends before theirs.
-    stand_in: Vec<u8>,
+    /// What is left of this rank's share of the step.
+    share: Items,
+    batch: Items,
 }
 
 /// Makes both ends of a queue that holds `capacity` batches.
-pub fn connect(source: Box<dyn Source>, shard: Shard, capacity: usize) -> (Producer, ReadAhead) {
+pub fn connect(steps: Box<dyn Steps>, capacity: usize) -> (Producer, ReadAhead) {
     let (parker, turn) = (Parker::new(), Arc::<AtomicU64>::default());
     let read_ahead = ReadAhead::new(capacity, turn.clone(), parker.unparker().clone());
-    let (items, stand_in) = Default::default();
-    (Producer { source, shard, parker, turn, own_turn: 0, items, stand_in }, read_ahead)
+    let (share, batch) = Default::default();
+    (Producer { steps, parker, turn, own_turn: 0, share, batch }, read_ahead)
 }
 
 impl Producer {
@@ -59,8 +44,8 @@ impl Producer {
                 Ok(read_ahead.request.take())
             });
             match request {
-                Ok(Some((epoch, first_batch))) => {
-                    let mut end = Some(self.read_epoch(engine, epoch, first_batch));
+                Ok(Some(start)) => {
+                    let mut end = Some(self.read_epoch(engine, start));
                     self.post(engine, |_, read_ahead| {
                         read_ahead.end = end.take();
                         true
@@ -76,69 +61,51 @@ impl Producer {
         self.turn.load(Relaxed) != self.own_turn
     }
 
-    fn read_epoch(
-        &mut self,
-        engine: &Engine<BatchQueue>,
-        epoch: u64,
-        first_batch: u64,
-    ) -> Result<()> {
-        self.source
-            .reset(epoch)
-            .map_err(|error| error.context(format!("the source's reset for epoch {epoch}")))?;
-        for number in 0.. {
-            self.items.clear();
-            let filled = self.fill(number);
-            let keep_part = self.shard.remainder != Remainder::Drop;
-            let keep = match filled {
-                Ok(Filled::Whole) => true,
-                Ok(Filled::Part(any)) => any && keep_part,
-                Ok(Filled::Interrupted) => false,
-                Err(_) => !self.items.is_empty() && keep_part,
-            };
-            if keep && number >= first_batch {
-                self.post(engine, |items, read_ahead| {
-                    let room = read_ahead.batches.len() < read_ahead.capacity;
-                    if room {
-                        let spare = read_ahead.spare.pop().unwrap_or_default();
-                        read_ahead.batches.push_back(std::mem::replace(items, spare));
-                    }
-                    room
-                });
+    fn read_epoch(&mut self, engine: &Engine<BatchQueue>, start: Start) -> Result<()> {
+        let Start { epoch, first_batch, shard } = start;
+        let per_step = shard.batches_per_step();
+        let mut step = self.steps.begin(epoch, first_batch / per_step)?;
+        while !self.interrupted() {
+            self.share.clear();
+            let unwanted = || self.turn.load(Relaxed) != self.own_turn;
+            let read = self.steps.read((epoch, step), &shard, &mut self.share, &unwanted);
+            let numbers = step * per_step..(step + 1) * per_step;
+            for place in numbers.map_while(|number| shard.place(number, read.samples)) {
+                self.cut_batch(place, shard.batch_size as usize)?;
+                if place.number >= first_batch {
+                    self.post_batch(engine, place);
+                }
             }
-            if !matches!(filled?, Filled::Whole) {
-                break;
+            if let Some(end) = read.end {
+                return end;
             }
+            step += 1;
         }
         Ok(())
     }
 
-    /// Reads a round of one item for each rank, for each place in the batch, and keeps this rank's.
-    fn fill(&mut self, number: u64) -> Result<Filled> {
-        let Shard { rank, world_size, batch_size, remainder } = self.shard;
-        for place in 0..batch_size {
-            let first = (number * batch_size + place) * world_size;
-            for owner in 0..world_size {
-                if self.interrupted() {
-                    return Ok(Filled::Interrupted);
-                }
-                let index = first + owner;
-                let next = self.source.next();
-                match next.map_err(|error| error.context(format!("the source's item {index}")))? {
-                    Some(item) if owner == rank => self.items.push(index, item)?,
-                    Some(item) if owner == 0 && remainder == Remainder::Repeat => {
-                        item.clone_into(&mut self.stand_in)
-                    }
-                    Some(_) => {}
-                    None => {
-                        if (1..=rank).contains(&owner) && remainder == Remainder::Repeat {
-                            self.items.push(first, &self.stand_in)?;
-                        }
-                        return Ok(Filled::Part(place > 0 || owner > 0));
-                    }
-                }
-            }
+    /// Moves the next items of the share into the batch.
+    fn cut_batch(&mut self, place: Place, batch_size: usize) -> Result<()> {
+        self.batch.clear();
+        if place.is_last_in_step {
+            std::mem::swap(&mut self.batch, &mut self.share);
         }
-        Ok(Filled::Whole)
+        let mut moved = Ok(());
+        while moved.is_ok() && self.batch.len() < batch_size && !self.share.is_empty() {
+            self.share.pop(|index, item| moved = self.batch.push(index, item));
+        }
+        moved
+    }
+
+    fn post_batch(&mut self, engine: &Engine<BatchQueue>, place: Place) {
+        self.post(engine, |items, read_ahead| {
+            let room = read_ahead.batches.len() < read_ahead.capacity;
+            if room {
+                let spare = read_ahead.spare.pop().unwrap_or_default();
+                read_ahead.batches.push_back((place, std::mem::replace(items, spare)));
+            }
+            room
+        });
     }
 
     /// Repeats `put` until it succeeds, or this epoch is no longer wanted.
@@ -149,7 +116,7 @@ impl Producer {
     ) {
         while !engine.with(|locked| match &mut locked.queue.feed {
             Feed::Stream(read_ahead) if !self.interrupted() => {
-                let posted = put(&mut self.items, read_ahead);
+                let posted = put(&mut self.batch, read_ahead);
                 locked.wake_waiters = posted
                     && matches!(
                         locked.queue.front(),

@@ -234,6 +234,11 @@ impl InFlight {
         error.unwrap_or_else(|| self.shared.fail_as_overwritten())
     }
 
+    /// For the tasks that are launched from now on. Call it after `abandon_all`.
+    pub fn set_epoch(&self, epoch: u64) {
+        self.shared.control().flags().epoch.store(epoch, Relaxed);
+    }
+
     /// Cancels every task. Slots that workers still hold are reported by a later `collect`.
     pub fn abandon_all(&mut self, mut report: impl FnMut(usize, Finished)) {
         let control = self.shared.control();

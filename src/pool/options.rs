@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::shm::control::{MAX_WORKERS, Shape};
+use super::shm::fields::MoreFields;
 use super::shm::ring::MAX_SLOTS;
 use crate::process::worker::Worker;
 use crate::sys::{cpu, resources};
@@ -71,7 +72,7 @@ impl Options<'_> {
     /// The shape of a pool whose arena has one result in each buffer.
     pub(crate) fn shape(&self) -> Result<Shape> {
         let max_output = if self.max_output == 0 { DEFAULT_MAX_OUTPUT } else { self.max_output };
-        let shape = self.grouped_shape(1, max_output, 16)?;
+        let shape = self.grouped_shape(1, max_output, MoreFields::NONE, 16)?;
         Ok(Shape { announce_claims: self.max_queued != 0, ..shape })
     }
 
@@ -80,6 +81,7 @@ impl Options<'_> {
         &self,
         group: usize,
         max_output: usize,
+        more_fields: MoreFields,
         usual_depth: usize,
     ) -> Result<Shape> {
         if self.task_timeout.is_some() && !matches!(self.mode, Mode::Processes { .. }) {
@@ -102,6 +104,7 @@ impl Options<'_> {
             buffers: self.depth,
             group,
             max_output,
+            more_fields,
             config_len: self.config.len(),
             cpus,
             seed: self.seed,

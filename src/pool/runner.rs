@@ -6,13 +6,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::pace;
 use super::seed;
 use super::shm::control::{Control, INLINE_INPUT, MessageOf, Slot, WorkerStatus};
+use super::shm::fields::MAX_FIELDS;
 use super::shm::ring::{Claim, Phase, State};
 use super::shm::sleep::WORKER_IDLE;
 use super::shm::{Memory, SpillView};
-use crate::process::worker::{Instance, Task, Worker};
+use crate::process::worker::{FieldOutput, Instance, Task, Worker};
 use crate::sys::cpu::prefetch_to_write;
 use crate::sys::spin::Spinner;
-use crate::{Deadline, Error, Kind, Result};
+use crate::{Deadline, Error, Kind, Result, bail};
 
 /// A worker that never runs dry still reviews its pace after this many tasks.
 const TASKS_PER_REVIEW: u64 = 32;
@@ -112,14 +113,20 @@ impl Runner {
             _ => self.spill.input(memory, slot.spill_offset.load(Relaxed) as usize, len)?,
         };
         let output = memory.output(index);
-        let len = self.instance.run(&Task {
+        let task = Task {
             input: input.part(0, len).readable(),
             tag: slot.tag.load(Relaxed),
             seed: slot.seed.load(Relaxed),
             worker: self.index,
+            epoch: control.flags().epoch.load(Relaxed),
             output,
+            more_fields: &[],
             live_while: Some((&control.flags().generation, slot.generation.load(Relaxed))),
-        })?;
+        };
+        let len = match control.shape.more_fields.is_empty() {
+            true => self.instance.run(&task),
+            false => run_with_fields(&mut *self.instance, task, memory, index),
+        }?;
         if control.shape.pad_outputs {
             output.zero_from(len);
         }
@@ -156,7 +163,9 @@ impl Runner {
         let spent = control.owner_time().saturating_sub(status.busy_since.load(Relaxed));
         status.busy_since.store(0, Relaxed);
         status.busy_before.store(status.busy_before.load(Relaxed).wrapping_add(spent), Relaxed);
-        let brief = spent < std::mem::take(&mut self.streak) * pace::BRIEF_TASK.as_nanos() as u64;
+        // A loader's consumer waits for a whole batch, so one wake-up serves as many tasks.
+        let brief = spent.saturating_mul(control.shape.group as u64)
+            < std::mem::take(&mut self.streak) * pace::BRIEF_TASK.as_nanos() as u64;
         if brief != pace::tasks_are_brief(control) {
             control.flags().brief.store(brief.into(), Relaxed);
         }
@@ -184,6 +193,33 @@ impl Runner {
         }
         control.asleep().sleep(index, Deadline::Never, has_news);
     }
+}
+
+#[inline(never)]
+fn run_with_fields(
+    instance: &mut dyn Instance,
+    task: Task<'_>,
+    memory: &Memory,
+    slot: usize,
+) -> Result<usize> {
+    let shape = &memory.control.shape;
+    let (buffer, at) = (slot / shape.group, slot % shape.group);
+    let mut outputs = <[FieldOutput; MAX_FIELDS - 1]>::default();
+    for (index, field) in shape.more_fields.iter().enumerate() {
+        outputs[index].room = memory.field(buffer, index + 1).part(at * field.size, field.size);
+    }
+    let outcome = instance.run(&Task { more_fields: &outputs[..shape.more_fields.len()], ..task });
+    for (index, field) in shape.more_fields.iter().enumerate() {
+        let (number, len, size) = (index + 1, outputs[index].len.get(), field.size);
+        if len > size {
+            bail!(Limit, "the task asked for {len} bytes of field {number}, which has {size}");
+        }
+        if !field.ragged {
+            outputs[index].room.zero_from(len);
+        }
+        memory.control.field_lens(slot)[index].store(len as u64, Relaxed);
+    }
+    outcome
 }
 
 pub fn report_failed_init(control: &Control, index: u32, error: &Error) {

@@ -1,5 +1,6 @@
 //! A user's functions, as pools and child processes see them.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::sys::view::{Readable, Writable};
@@ -19,10 +20,20 @@ pub struct Task<'a> {
     pub tag: u64,
     pub seed: u64,
     pub worker: u32,
+    pub epoch: u64,
     /// The room for the result.
     pub output: Writable<'a>,
+    /// In a loader, the sample's fields after its first, which is `output`.
+    pub more_fields: &'a [FieldOutput<'a>],
     /// The task is cancelled once this word no longer holds the value beside it.
     pub live_while: Option<(&'a AtomicU32, u32)>,
+}
+
+#[derive(Default)]
+pub struct FieldOutput<'a> {
+    pub room: Writable<'a>,
+    /// The task sets it to the bytes that it has written.
+    pub len: Cell<usize>,
 }
 
 impl Task<'_> {

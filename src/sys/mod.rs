@@ -9,6 +9,7 @@ pub mod deadline;
 pub mod event;
 pub mod fd;
 pub mod fork;
+pub mod glob;
 pub mod global;
 pub mod hang_ups;
 pub mod job_clock;

@@ -71,12 +71,47 @@ impl Writable<'_> {
         self.write(bytes.len(), &[0][..]);
     }
 
+    /// Writes little-endian `u16` as `u32`, at the start. A loop would not be vectorised at this
+    /// crate's level of optimisation.
+    #[inline]
+    pub fn write_widened(self, narrow: &[[u8; 2]]) {
+        let (groups, rest) = narrow.as_chunks::<8>();
+        let start = self.part(0, 4 * narrow.len()).start;
+        for (index, group) in groups.iter().enumerate() {
+            // SAFETY: the group's 32 bytes are in bounds, and no reference sees them change.
+            unsafe { widen(group, start.add(32 * index)) };
+        }
+        for (index, &value) in rest.iter().enumerate() {
+            let wide = u32::from(u16::from_le_bytes(value)).to_ne_bytes();
+            self.write(32 * groups.len() + 4 * index, &wide[..]);
+        }
+    }
+
     #[inline]
     pub fn zero_from(self, offset: usize) {
         if offset < self.len {
             // SAFETY: in bounds, and no reference sees it change.
             unsafe { self.start.add(offset).write_bytes(0, self.len - offset) }
         }
+    }
+}
+
+/// # Safety
+/// `to` must have room for 32 bytes.
+#[inline(always)]
+unsafe fn widen(from: &[[u8; 2]; 8], to: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller's promise. Every x86-64 processor has SSE2.
+    unsafe {
+        use std::arch::x86_64::*;
+        let (narrow, zero) = (_mm_loadu_si128(from.as_ptr().cast()), _mm_setzero_si128());
+        _mm_storeu_si128(to.cast(), _mm_unpacklo_epi16(narrow, zero));
+        _mm_storeu_si128(to.add(16).cast(), _mm_unpackhi_epi16(narrow, zero));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the caller's promise.
+    unsafe {
+        to.cast::<[u32; 8]>().write_unaligned(from.map(|value| u16::from_le_bytes(value).into()));
     }
 }
 

@@ -1,5 +1,6 @@
 //! The `pcoord` command: parse, call, print.
 
+mod data;
 mod env;
 mod launch;
 mod manual;
@@ -41,6 +42,8 @@ enum Command {
     Env(env::Command),
     #[command(flatten)]
     Store(store::Command),
+    #[command(flatten)]
+    Data(data::Command),
     #[command(flatten)]
     Manual(manual::Command),
 }
@@ -115,6 +118,7 @@ fn main() -> ExitCode {
         Ok(Cli { command: Command::Launch(command) }) => command.execute(),
         Ok(Cli { command: Command::Env(command) }) => command.execute(),
         Ok(Cli { command: Command::Store(command) }) => command.execute(),
+        Ok(Cli { command: Command::Data(command) }) => command.execute(),
         Ok(Cli { command: Command::Manual(command) }) => command.execute(Cli::command()),
     };
     conclude(outcome)

@@ -7,7 +7,8 @@ use crate::ffi::options::{self, Options};
 use crate::ffi::worker::{self, pcoord_worker_t};
 use crate::ffi::{args, registry};
 use crate::pool::{self, Mode};
-use crate::{Result, bail, units};
+use crate::process::worker::Worker;
+use crate::{Error, Kind, Result, bail, units};
 
 /// Workers are threads of this process.
 pub const PCOORD_POOL_THREADS: u32 = 0;
@@ -78,14 +79,45 @@ pub(in crate::ffi) unsafe fn read<'a>(
     given: *const pcoord_pool_options_t,
     name: &str,
 ) -> Result<pool::Options<'a>> {
-    let field = |field: &str| format!("{name}.{field}");
-    // SAFETY: the caller's contract, here and for the pointers in the struct.
-    let (given, config, env, budget) = unsafe {
+    // SAFETY: the caller's contract.
+    unsafe {
         let given = options::read_required(given, name)?;
+        convert(&given, name, || read_mode(&given, name))
+    }
+}
+
+/// For one of the library's own workers, which needs no process of its own. `given` may be NULL.
+pub(in crate::ffi) unsafe fn read_for<'a>(
+    worker: Arc<dyn Worker>,
+    given: *const pcoord_pool_options_t,
+    name: &str,
+) -> Result<pool::Options<'a>> {
+    // SAFETY: the caller's contract.
+    let given = unsafe { options::read(given, name) }?;
+    let mode = || match given.mode {
+        _ if !given.worker.is_null() => {
+            bail!(Invalid, "{name}.worker is set, but tokens need none")
+        }
+        PCOORD_POOL_THREADS | PCOORD_POOL_PROCESSES => Ok(Mode::Threads(worker)),
+        PCOORD_POOL_INLINE => Ok(Mode::Inline(worker)),
+        mode => Err(unknown_mode(name, mode)),
+    };
+    // SAFETY: the caller's contract.
+    unsafe { convert(&given, name, mode) }
+}
+
+unsafe fn convert<'a>(
+    given: &pcoord_pool_options_t,
+    name: &str,
+    mode: impl FnOnce() -> Result<Mode>,
+) -> Result<pool::Options<'a>> {
+    let field = |field: &str| format!("{name}.{field}");
+    // SAFETY: the caller's contract, for the pointers in the struct.
+    let (config, env, budget) = unsafe {
         let config = args::bytes(given.config, given.config_len, &field("config"))?;
         let budget = args::optional_string(given.max_memory_text, &field("max_memory_text"))?;
         let env = args::string_list(given.env);
-        (given, config, env, budget)
+        (config, env, budget)
     };
     let known = PCOORD_POOL_ORDERED | PCOORD_POOL_RELEASE_ELSEWHERE | PCOORD_POOL_NO_RESTART;
     let flags = args::flags(given.flags, known, &field("flags"))?;
@@ -103,8 +135,7 @@ pub(in crate::ffi) unsafe fn read<'a>(
         (_, true) => bail!(Invalid, "{name} sets both max_restarts and PCOORD_POOL_NO_RESTART"),
     };
     Ok(pool::Options {
-        // SAFETY: the caller's contract.
-        mode: unsafe { read_mode(&given, name) }?,
+        mode: mode()?,
         workers: given.workers as usize,
         depth: given.depth as usize,
         max_output: given.max_output,
@@ -145,6 +176,10 @@ unsafe fn read_mode(given: &pcoord_pool_options_t, name: &str) -> Result<Mode> {
                 Mode::Processes { worker, from_library: false }
             }
         },
-        mode => bail!(Invalid, "{name}.mode is {mode}, which is not a PCOORD_POOL_ mode"),
+        mode => return Err(unknown_mode(name, mode)),
     })
+}
+
+fn unknown_mode(name: &str, mode: u32) -> Error {
+    Kind::Invalid.error(format!("{name}.mode is {mode}, which is not a PCOORD_POOL_ mode"))
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use super::fields::{MAX_FIELDS, MoreFields};
 use super::ring::{MAX_SLOTS, Ring};
 use super::sleep::{OwnerWaker, Sleepers};
 use crate::sys::clock;
@@ -14,6 +15,8 @@ use crate::{Kind, Result, bail};
 
 /// "pcpool" and the layout's version. The `pcoord` command may be of another release than its pool.
 const FORMAT: u64 = u64::from_be_bytes(*b"pcpool\x00\x01");
+/// The same, followed by `FieldTable` and the fields' lengths.
+const FORMAT_WITH_FIELDS: u64 = FORMAT + 1;
 pub const MAX_WORKERS: usize = 1024;
 /// An input shorter than this travels in its slot.
 pub const INLINE_INPUT: usize = 208;
@@ -27,6 +30,8 @@ pub struct Shape {
     pub buffers: usize,
     pub group: usize,
     pub max_output: usize,
+    /// Their outputs follow those in each buffer.
+    pub more_fields: MoreFields,
     pub config_len: usize,
     /// The CPUs that the owner and its workers share.
     pub cpus: usize,
@@ -44,10 +49,18 @@ impl Shape {
         self.buffers * self.group
     }
 
-    /// Saturates, for sizes that are about to be refused.
     pub fn buffer_bytes(&self) -> usize {
-        self.group.saturating_mul(self.max_output).saturating_add(CACHE_LINE - 1) / CACHE_LINE
-            * CACHE_LINE
+        self.field_start(self.more_fields.len())
+    }
+
+    /// Where in a buffer `more_fields[index]` starts. Saturates, for sizes about to be refused.
+    #[inline]
+    pub fn field_start(&self, index: usize) -> usize {
+        let bytes = |size| {
+            self.group.saturating_mul(size).saturating_add(CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE
+        };
+        let earlier = self.more_fields[..index].iter().map(|field| bytes(field.size));
+        earlier.fold(bytes(self.max_output), usize::saturating_add)
     }
 
     #[inline]
@@ -78,6 +91,7 @@ impl Shape {
             buffers,
             group,
             max_output,
+            more_fields: MoreFields::NONE,
             config_len,
             cpus,
             seed: seed as u64,
@@ -108,6 +122,12 @@ atomic_structs! {
         /// Non-zero if the owner's clock stands still while the job is suspended. An owner linked with
         /// another release may read `CLOCK_MONOTONIC`.
         pub job_clock: AtomicU32,
+        /// The loader's epoch, for the tasks of this generation.
+        pub epoch: AtomicU64,
+    }
+
+    struct FieldTable {
+        words: [AtomicU64; MAX_FIELDS - 1],
     }
 
     struct Header {
@@ -177,14 +197,19 @@ pub enum MessageOf {
     Init(usize),
 }
 
-/// Where the statuses, the slots, the ring's entries and the messages start, and where all ends.
+/// Where the statuses, the slots, the ring's entries the messages and any `FieldTable` start.
 fn offsets(shape: &Shape) -> [usize; 5] {
     let statuses = size_of::<Header>();
     let slots = statuses + shape.workers * size_of::<WorkerStatus>();
     let entries = slots + shape.slots() * size_of::<Slot>();
     let messages = entries + ring_len(shape) * size_of::<AtomicU64>();
-    let end = messages + (shape.slots() + shape.workers) * shape.message_bytes();
-    [statuses, slots, entries, messages, end]
+    let table = messages + (shape.slots() + shape.workers) * shape.message_bytes();
+    [statuses, slots, entries, messages, table]
+}
+
+fn field_table(mapping: &Arc<Mapping>, shape: &Shape) -> Option<Mapped<FieldTable>> {
+    let [.., table] = offsets(shape);
+    Mapped::one(mapping, table)
 }
 
 fn ring_len(shape: &Shape) -> usize {
@@ -198,19 +223,27 @@ pub struct Control {
     pub slots: Mapped<[Slot]>,
     entries: Mapped<[AtomicU64]>,
     messages: Mapped<[AtomicU8]>,
+    field_lens: Mapped<[AtomicU64]>,
     pub shape: Shape,
 }
 
 impl Control {
     pub fn bytes_needed(shape: &Shape) -> usize {
-        let [.., end] = offsets(shape);
-        end
+        let [.., table] = offsets(shape);
+        let lens = shape.slots() * shape.more_fields.len();
+        table + size_of::<FieldTable>() + lens * size_of::<AtomicU64>()
     }
 
     /// Lays out a zeroed mapping of `bytes_needed`.
     pub fn format(mapping: Mapping, shape: Shape) -> Self {
-        let control = Self::view(&Arc::new(mapping), shape).expect("the mapping is large enough");
-        control.header.format.store(FORMAT, Relaxed);
+        let mapping = Arc::new(mapping);
+        let (control, table) = (Self::view(&mapping, shape).zip(field_table(&mapping, &shape)))
+            .expect("the mapping is large enough");
+        let format = if shape.more_fields.is_empty() { FORMAT } else { FORMAT_WITH_FIELDS };
+        control.header.format.store(format, Relaxed);
+        for (word, value) in table.words.iter().zip(shape.more_fields.to_words()) {
+            word.store(value, Relaxed);
+        }
         control.flags().job_clock.store(1, Relaxed);
         for (word, value) in control.header.shape.iter().zip(shape.to_words()) {
             word.store(value as u64, Relaxed);
@@ -222,25 +255,39 @@ impl Control {
     pub fn open(mapping: Mapping) -> Result<Self> {
         let mapping = Arc::new(mapping);
         let header = Mapped::<Header>::one(&mapping, 0);
-        let Some(header) = header.filter(|header| header.format.load(Relaxed) == FORMAT) else {
+        let format = header.as_ref().map(|header| header.format.load(Relaxed));
+        let (Some(header), Some(FORMAT | FORMAT_WITH_FIELDS)) = (header, format) else {
             let version = env!("CARGO_PKG_VERSION");
             bail!(Refused, "the pool is not of a release that pcoord {version} can serve");
         };
         let shape = Shape::from_words(header.shape.each_ref().map(|it| it.load(Relaxed) as usize));
         let is_possible = shape.workers <= MAX_WORKERS
             && (1..=MAX_SLOTS).contains(&shape.buffers.saturating_mul(shape.group));
-        (is_possible.then(|| Self::view(&mapping, shape)).flatten())
+        let view = || {
+            let mut more_fields = MoreFields::NONE;
+            if format == Some(FORMAT_WITH_FIELDS) {
+                let table = field_table(&mapping, &shape)?;
+                let words = table.words.each_ref().map(|word| word.load(Relaxed));
+                more_fields = MoreFields::from_words(words);
+            }
+            Self::view(&mapping, Shape { more_fields, ..shape })
+        };
+        (is_possible.then(view).flatten())
             .ok_or_else(|| Kind::Protocol.error("the pool's shared memory has been overwritten"))
     }
 
     fn view(mapping: &Arc<Mapping>, shape: Shape) -> Option<Self> {
-        let [statuses, slots, entries, messages, end] = offsets(&shape);
+        let [statuses, slots, entries, messages, table] = offsets(&shape);
+        let lens = shape.slots() * shape.more_fields.len();
+        // A region of the first release ends with its messages.
+        let first_len = if lens == 0 { table } else { table + size_of::<FieldTable>() };
         Some(Self {
             header: Mapped::one(mapping, 0)?,
             statuses: Mapped::array(mapping, statuses, shape.workers)?,
             slots: Mapped::array(mapping, slots, shape.slots())?,
             entries: Mapped::array(mapping, entries, ring_len(&shape))?,
-            messages: Mapped::array(mapping, messages, end - messages)?,
+            messages: Mapped::array(mapping, messages, table - messages)?,
+            field_lens: Mapped::array(mapping, first_len, lens)?,
             shape,
         })
     }
@@ -248,6 +295,12 @@ impl Control {
     #[inline]
     pub fn flags(&self) -> &Flags {
         &self.header.flags.words
+    }
+
+    /// The bytes that a slot's task asked for in each of `more_fields`.
+    pub fn field_lens(&self, slot: usize) -> &[AtomicU64] {
+        let count = self.shape.more_fields.len();
+        &self.field_lens[slot * count..][..count]
     }
 
     /// Nanoseconds on the owner's clock.

@@ -3,6 +3,7 @@
 //! There are four regions: control, results, config, and inputs too long for a slot.
 
 pub mod control;
+pub mod fields;
 #[cfg(test)]
 mod model;
 pub mod ring;
@@ -89,14 +90,18 @@ impl Memory {
     /// Where a slot's result is written.
     #[inline]
     pub fn output(&self, slot: usize) -> Writable<'_> {
-        self.outputs(slot, 1)
+        let shape = &self.control.shape;
+        self.arena.bytes(shape.output_offset(slot), shape.max_output)
     }
 
-    /// The results of `count` slots of one buffer.
-    #[inline]
-    pub fn outputs(&self, first: usize, count: usize) -> Writable<'_> {
+    /// One field of every slot of a buffer. Field 0 is their `output`.
+    pub fn field(&self, buffer: usize, field: usize) -> Writable<'_> {
         let shape = &self.control.shape;
-        self.arena.bytes(shape.output_offset(first), count * shape.max_output)
+        let (start, size) = match field.checked_sub(1) {
+            None => (0, shape.max_output),
+            Some(index) => (shape.field_start(index), shape.more_fields[index].size),
+        };
+        self.arena.bytes(buffer * shape.buffer_bytes() + start, shape.group * size)
     }
 
     /// Adds `len` bytes to the spill file, which ends at `end`.

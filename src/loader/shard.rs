@@ -1,0 +1,192 @@
+//! How an epoch divides into steps, and a step among the ranks and their batches.
+//!
+//! A position counts an epoch's samples over all ranks. Of every `world_size` positions in a step,
+//! a rank has the `rank`th.
+
+use crate::pool::seed::derive;
+use crate::{Result, bail};
+
+/// What becomes of the samples left over when an epoch does not divide evenly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remainder {
+    /// Ranks that are one sample short repeat one, unless there is a global batch size.
+    Repeat,
+    /// Ranks that are one sample short have a shorter, perhaps empty, last batch.
+    Uneven,
+    /// Only full steps are kept.
+    Drop,
+}
+
+/// What stays the same when the rank and the world size change.
+#[derive(Clone, Copy, Debug)]
+pub struct Batching {
+    /// 0 is the whole share of a global batch, and otherwise 1.
+    pub batch_size: u32,
+    /// With 0, a step is one batch on each rank.
+    pub global_batch_size: u64,
+    pub remainder: Remainder,
+}
+
+impl Batching {
+    pub(super) fn shard(self, rank: u32, world_size: u32) -> Result<Shard> {
+        if rank >= world_size {
+            bail!(Invalid, "rank is {rank}, but world_size is {world_size}");
+        }
+        let (rank, world_size, global) = (rank.into(), world_size.into(), self.global_batch_size);
+        if global > u32::MAX.into() {
+            bail!(Limit, "global_batch_size is {global}; the limit is {}", u32::MAX);
+        }
+        let (is_global, given) = (global != 0, u64::from(self.batch_size));
+        let batch_size = match (global.div_ceil(world_size), given) {
+            (0, _) => given.max(1),
+            (share, 0) => share,
+            (share, _) => share.min(given),
+        };
+        let step_size = if is_global { global } else { world_size * batch_size };
+        let remainder = match self.remainder {
+            Remainder::Repeat if is_global => Remainder::Uneven,
+            other => other,
+        };
+        Ok(Shard { rank, world_size, batch_size, step_size, is_global, remainder })
+    }
+}
+
+/// One rank's share of each step.
+#[derive(Clone, Copy, Debug)]
+pub struct Shard {
+    pub rank: u64,
+    pub world_size: u64,
+    pub batch_size: u64,
+    /// The samples in a full step.
+    pub step_size: u64,
+    /// Nothing about a step may depend on the rank or the world size.
+    pub is_global: bool,
+    pub remainder: Remainder,
+}
+
+/// Where a batch stands in its epoch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    pub number: u64,
+    pub step: u64,
+    /// Over all ranks.
+    pub step_samples: u64,
+    pub is_last_in_step: bool,
+}
+
+impl Shard {
+    /// The batches in a step of this many samples, the same on every rank.
+    pub fn batches_in(&self, step_samples: u64) -> u64 {
+        step_samples.div_ceil(self.world_size).div_ceil(self.batch_size)
+    }
+
+    pub fn batches_per_step(&self) -> u64 {
+        self.batches_in(self.step_size)
+    }
+
+    pub fn steps(&self, samples: u64) -> u64 {
+        match self.remainder {
+            Remainder::Drop => samples / self.step_size,
+            Remainder::Repeat | Remainder::Uneven => samples.div_ceil(self.step_size),
+        }
+    }
+
+    pub fn batches(&self, samples: u64) -> u64 {
+        let last = self.step_samples(samples % self.step_size);
+        samples / self.step_size * self.batches_per_step() + self.batches_in(last)
+    }
+
+    /// The samples in the next step when the epoch has `left`. With 0 it is over.
+    pub fn step_samples(&self, left: u64) -> u64 {
+        match self.remainder {
+            _ if left >= self.step_size => self.step_size,
+            Remainder::Repeat => left.next_multiple_of(self.world_size),
+            Remainder::Uneven => left,
+            Remainder::Drop => 0,
+        }
+    }
+
+    /// Batch `number` of an epoch of `samples`; `None` past its end.
+    pub fn place_in_epoch(&self, number: u64, samples: u64) -> Option<Place> {
+        let first = (number / self.batches_per_step()).saturating_mul(self.step_size);
+        self.place(number, self.step_samples(samples.saturating_sub(first)))
+    }
+
+    /// `None` if its step is too short to have this batch.
+    pub fn place(&self, number: u64, step_samples: u64) -> Option<Place> {
+        let (step, in_step) = (number / self.batches_per_step(), number % self.batches_per_step());
+        let later = self.batches_in(step_samples).checked_sub(in_step + 1)?;
+        Some(Place { number, step, step_samples, is_last_in_step: later == 0 })
+    }
+
+    /// The position of a batch's sample.
+    pub fn position(&self, place: Place, at: u64) -> u64 {
+        let earlier = place.number % self.batches_per_step() * self.batch_size;
+        place.step * self.step_size + (earlier + at) * self.world_size + self.rank
+    }
+
+    /// This rank's samples in a batch.
+    pub fn count(&self, place: Place) -> u64 {
+        let end = place.step * self.step_size + place.step_samples;
+        end.saturating_sub(self.position(place, 0)).div_ceil(self.world_size).min(self.batch_size)
+    }
+
+    /// The seed of the sample at `position`; `attempt` counts replacements.
+    pub fn seed(&self, seed: u64, epoch: u64, position: u64, attempt: u32) -> u64 {
+        let (owner, position) = match self.is_global {
+            true => (u64::MAX, position),
+            false => (self.rank, position / self.world_size),
+        };
+        [epoch, owner, position, attempt.into()].into_iter().fold(seed, derive)
+    }
+
+    /// Another of this rank's positions in an epoch of `samples`, where steps are not global.
+    pub fn other_position(&self, position: u64, samples: u64, seed: u64) -> Option<u64> {
+        let last = self.step_samples(samples % self.step_size);
+        let all = samples - samples % self.step_size + last;
+        let own = all.saturating_sub(self.rank).div_ceil(self.world_size);
+        Some(another(position / self.world_size, own, seed)? * self.world_size + self.rank)
+    }
+}
+
+/// Any number below `len` but `value`.
+pub fn another(value: u64, len: u64, seed: u64) -> Option<u64> {
+    (len > 1).then(|| (value + 1 + seed % (len - 1)) % len)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #[test]
+        fn ranks_share_out_the_positions_in_as_many_batches(
+            samples in 1..200u64,
+            world_size in 1..10u32,
+            batch_size in 0..9u32,
+            global_batch_size in prop_oneof![Just(0), 1..40u64],
+            remainder in prop::sample::select(&[Remainder::Repeat, Remainder::Uneven, Remainder::Drop][..]),
+        ) {
+            let batching = Batching { batch_size, global_batch_size, remainder };
+            let first = batching.shard(0, world_size).unwrap();
+            let mut seen = Vec::new();
+            for rank in 0..world_size {
+                let shard = batching.shard(rank, world_size).unwrap();
+                let places: Vec<_> = (0..).map_while(|number| shard.place_in_epoch(number, samples)).collect();
+                prop_assert_eq!(places.len() as u64, first.batches(samples));
+                prop_assert_eq!(places.iter().filter(|place| place.is_last_in_step).count() as u64, first.steps(samples));
+                for place in places {
+                    seen.extend((0..shard.count(place)).map(|at| shard.position(place, at)));
+                }
+            }
+            seen.sort_unstable();
+            let delivered = match remainder {
+                Remainder::Repeat if global_batch_size == 0 => samples.next_multiple_of(world_size.into()),
+                Remainder::Repeat | Remainder::Uneven => samples,
+                Remainder::Drop => samples - samples % first.step_size,
+            };
+            prop_assert_eq!(seen, Vec::from_iter(0..delivered));
+        }
+    }
+}
