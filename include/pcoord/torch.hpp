@@ -128,25 +128,34 @@ class TorchStore : public c10d::Store {
   pcoord::Store store_;
 };
 
-// The batch as a tensor of shape [samples, sample_shape...], with no copy. The tensor owns the
-// batch, which goes back to the loader with the last view of the tensor.
-inline at::Tensor as_tensor(Batch batch, at::IntArrayRef sample_shape,
-                            at::ScalarType type = at::kFloat) {
-  std::vector<int64_t> shape{static_cast<int64_t>(batch.size())};
+// One field of a batch as a tensor of shape [samples, sample_shape...], with no copy. A ragged
+// field has as many rows of that shape as its samples have together. The batch goes back to the
+// loader with the last view of its last tensor.
+inline at::Tensor as_tensor(std::shared_ptr<Batch> batch, size_t field,
+                            at::IntArrayRef sample_shape, at::ScalarType type = at::kFloat) {
+  std::vector<int64_t> shape{static_cast<int64_t>(batch->size())};
   size_t sample_size = c10::elementSize(type);
   for (int64_t extent : sample_shape) {
     shape.push_back(extent);
     sample_size *= static_cast<size_t>(extent);
   }
-  if (sample_size != batch->sample_size) {
+  Span<std::byte> bytes = batch->field<std::byte>(field);
+  if (!batch->offsets(field).empty() && sample_size != 0) {
+    shape[0] = static_cast<int64_t>(bytes.size() / sample_size);
+  }
+  if (static_cast<size_t>(shape[0]) * sample_size != bytes.size()) {
     throw Error(PCOORD_ERR_INVALID, "as_tensor: the shape has " + std::to_string(sample_size) +
                                         " bytes, but a sample has " +
-                                        std::to_string(batch->sample_size));
+                                        std::to_string(batch->sample<std::byte>(0, field).size()));
   }
-  void *data = batch->data;
-  auto owner = std::make_shared<Batch>(std::move(batch));
   return at::from_blob(
-      data, shape, [owner](void *) mutable { owner.reset(); }, at::TensorOptions(type));
+      bytes.data(), shape, [batch](void *) mutable { batch.reset(); }, at::TensorOptions(type));
+}
+
+// The same for a batch with one field. The tensor owns the batch.
+inline at::Tensor as_tensor(Batch batch, at::IntArrayRef sample_shape,
+                            at::ScalarType type = at::kFloat) {
+  return as_tensor(std::make_shared<Batch>(std::move(batch)), 0, sample_shape, type);
 }
 
 }  // namespace pcoord

@@ -120,15 +120,15 @@ class Closure {
 
 // Calls `create` with the C form of the options.
 template <class Create>
-auto with_pool_options(const Worker &worker, Closure *closure, const PoolOptions &options,
+auto with_pool_options(const Worker *worker, Closure *closure, const PoolOptions &options,
                        Create create) {
   if (closure && options.mode == PCOORD_POOL_PROCESSES) {
     throw Error(PCOORD_ERR_INVALID, "a lambda cannot run in another process: use register_worker");
   }
-  pcoord_worker_t c_worker = worker.describe();
+  pcoord_worker_t c_worker = worker ? worker->describe() : pcoord_worker_t{};
   std::vector<const char *> c_env = c_strings(options.env);
   pcoord_pool_options_t c_options = options;
-  c_options.worker = &c_worker;
+  c_options.worker = worker ? &c_worker : nullptr;
   c_options.config = options.config.data();
   c_options.config_len = options.config.size();
   if (!options.env.empty()) c_options.env = c_env.data();
@@ -232,9 +232,10 @@ class Pool : public detail::Owner<pcoord_pool_t, pcoord_pool_destroy> {
 
  private:
   void create(const Worker &worker, const PoolOptions &options, Timeout timeout) {
-    adopt(detail::with_pool_options(worker, kept<detail::Closure>(), options, [&](auto &c_options) {
-      return detail::call<pcoord_pool_t *>(pcoord_pool_create, &c_options, timeout.ms());
-    }));
+    adopt(
+        detail::with_pool_options(&worker, kept<detail::Closure>(), options, [&](auto &c_options) {
+          return detail::call<pcoord_pool_t *>(pcoord_pool_create, &c_options, timeout.ms());
+        }));
   }
 
   Result own(const pcoord_result_t *result) {

@@ -19,19 +19,28 @@ class Task {
   uint64_t tag() const noexcept { return task_->tag; }
   uint64_t seed() const noexcept { return task_->seed; }
   uint32_t worker() const noexcept { return task_->worker; }
+  uint64_t epoch() const noexcept { return task_->epoch; }
   bool cancelled() const noexcept { return pcoord_task_cancelled(task_); }
 
   // The place to write `count` values of the result. Throws PCOORD_ERR_LIMIT beyond max_output.
   template <class T>
   Span<T> output(size_t count) {
     size_t bytes = detail::bytes_for<T>(count);
-    void *place = pcoord_task_output(task_, bytes);
-    if (!place && bytes != 0) throw Error(PCOORD_ERR_LIMIT, pcoord_last_error());
-    return detail::view_as(static_cast<T *>(place), bytes);
+    return checked<T>(pcoord_task_output(task_, bytes), bytes);
   }
   template <class T>
   T &output() {
     return output<T>(1)[0];
+  }
+  // The same for one of the fields of a loader's sample.
+  template <class T>
+  Span<T> field(uint32_t index, size_t count) {
+    size_t bytes = detail::bytes_for<T>(count);
+    return checked<T>(pcoord_task_field(task_, index, bytes), bytes);
+  }
+  template <class T>
+  T &field(uint32_t index) {
+    return field<T>(index, 1)[0];
   }
   // Copies the bytes into the result.
   void reply(Bytes bytes) {
@@ -40,6 +49,12 @@ class Task {
   }
 
  private:
+  template <class T>
+  static Span<T> checked(void *place, size_t bytes) {
+    if (!place && bytes != 0) throw Error(PCOORD_ERR_LIMIT, pcoord_last_error());
+    return detail::view_as(static_cast<T *>(place), bytes);
+  }
+
   pcoord_task_t *task_;
 };
 
