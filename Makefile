@@ -31,9 +31,14 @@ install: library
 package: library
 	scripts/package.sh "$(PCOORD_BUILD)" build/package
 
+# Begins on 4 ranks and resumes on 3. CHECKPOINT=FILE keeps its checkpoint, or resumes one.
+demo: STATE = $(or $(CHECKPOINT),build/demo.checkpoint)
+demo: TRAIN = --no-labels -- build/release/bin/train --checkpoint "$(STATE)" $(if $(DATA),"$(DATA)")
 demo: configure
 	@$(BUILD) --target example_train
-	build/release/bin/pcoord run -n 4 --no-labels -- build/release/bin/train $(if $(DATA),"$(DATA)")
+	@rm -f build/demo.checkpoint
+	test -e "$(STATE)" || build/release/bin/pcoord run -n 4 $(TRAIN) --stop-after-epoch 2
+	build/release/bin/pcoord run -n 3 $(TRAIN)
 
 test: configure
 	cargo test --locked --features header

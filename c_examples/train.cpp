@@ -1,9 +1,10 @@
 // A data-parallel trainer. Every rank runs this program:
 //
-//   pcoord run -n 4 -- train [DATA_FOLDER] [--epochs N] [--checkpoint FILE]
+//   pcoord run -n 4 -- train [DATA_FOLDER] [--epochs N] [--batch-size N] [--checkpoint FILE]
 //
 // The folder holds MNIST-named IDX files; without one, it trains on built-in handwritten digits.
-// With --checkpoint it resumes after a restart, and saves its place when it is sent SIGTERM.
+// With --checkpoint it resumes after a restart, on any number of ranks, and saves its place when it
+// is sent SIGTERM or has done the epochs of --stop-after-epoch N.
 #include <csignal>
 #include <cstdio>
 #include <numeric>
@@ -14,7 +15,6 @@
 #include "train/model.hpp"
 #include "train/settings.hpp"
 
-constexpr uint32_t kBatchSize = 32;  // on each rank
 constexpr float kLearningRate = 0.1f, kMomentum = 0.9f;
 
 // Runs in the worker processes. A sample is its pixels as floats, a little changed each time.
@@ -45,15 +45,16 @@ const pcoord::Worker augmenter = pcoord::register_worker<Augmenter>("augment");
 
 volatile std::sig_atomic_t preempted = 0;
 
-// Gives this rank its shard of each epoch, shuffled, in batches that worker processes fill.
-pcoord::Loader make_loader(const pcoord::Job &job, pcoord::Bytes files) {
+// Gives this rank its share of each step, in a batch that worker processes fill. A step has the
+// same samples and seeds on any number of ranks.
+pcoord::Loader make_loader(const pcoord::Job &job, pcoord::Bytes files, uint64_t batch_size) {
   pcoord::LoaderOptions options;
   options.pool.mode = PCOORD_POOL_PROCESSES;
   options.pool.workers = 2;
   options.pool.config = files;
   options.samples = Dataset(files).size();
   options.sample_size = Dataset(files).pixels() * sizeof(float);
-  options.batch_size = kBatchSize;
+  options.global_batch_size = batch_size;
   options.rank = job.rank();
   options.world_size = job.world_size();
   options.flags = PCOORD_LOADER_SHUFFLE;
@@ -61,16 +62,15 @@ pcoord::Loader make_loader(const pcoord::Job &job, pcoord::Bytes files) {
 }
 
 // Every rank adds the gradients in the same order, so all get the same bits.
-std::vector<float> average(pcoord::StoreRef store, const std::vector<float> &mine) {
-  std::vector<float> all = store.allgather("gradients", mine), mean(mine.size());
-  float share = 1.0f * mine.size() / all.size();
-  for (size_t start = 0; start < all.size(); start += mean.size()) {
-    for (size_t i = 0; i < mean.size(); i++) mean[i] += share * all[start + i];
+std::vector<float> add_up(pcoord::StoreRef store, const std::vector<float> &mine) {
+  std::vector<float> all = store.allgather("gradients", mine), sum(mine.size());
+  for (size_t start = 0; start < all.size(); start += sum.size()) {
+    for (size_t i = 0; i < sum.size(); i++) sum[i] += all[start + i];
   }
-  return mean;
+  return sum;
 }
 
-// Returns the batch's mean loss on this rank.
+// Returns the step's mean loss.
 float train_step(pcoord::Job &job, const Dataset &data, const pcoord::Batch &batch, float rate,
                  Model &model, std::vector<float> &velocity) {
   batch.check();
@@ -80,46 +80,50 @@ float train_step(pcoord::Job &job, const Dataset &data, const pcoord::Batch &bat
     size_t label = data.labels.data[batch.indices()[i]];
     loss += model.backward(batch.sample<float>(i).data(), label, gradient);
   }
-  gradient = average(job.store(), gradient);
-  for (size_t i = 0; i < gradient.size(); i++) {
-    velocity[i] = kMomentum * velocity[i] + gradient[i] / kBatchSize;
+  gradient.push_back(loss);  // so that it is added up too
+  gradient = add_up(job.store(), gradient);
+  for (size_t i = 0; i < velocity.size(); i++) {
+    velocity[i] = kMomentum * velocity[i] + gradient[i] / batch.step_samples();
     model.weights[i] -= rate * velocity[i];
   }
-  return loss / batch.size();
+  return gradient.back() / batch.step_samples();
 }
 
-// False if it was preempted.
+// False if it was stopped.
 bool train(pcoord::Job &job, const Settings &settings, pcoord::Bytes files, Model &model) {
-  Dataset data(files);
-  pcoord::Loader loader = make_loader(job, files);
-  uint64_t batches = loader.batches(), epochs = settings.epochs_for(data.size());
-  bool leads = job.rank() == 0;
-
   // Rank 0 chooses where to start, and the others copy it.
-  uint64_t step = 0, steps = epochs * batches;
+  bool leads = job.rank() == 0;
+  uint64_t step = 0, batch_size = settings.batch_size;
   std::vector<float> velocity(model.weights.size());
-  Checkpoint checkpoint{settings.checkpoint, step, model.weights, velocity};
+  Checkpoint checkpoint{settings.checkpoint, step, batch_size, model.weights, velocity};
   if (leads && checkpoint.load()) {
     std::printf("resuming at step %ju\n", uintmax_t{step});
   } else if (leads) {
     model.randomize(1);
   }
   job.store().broadcast("step", 0, step);
+  job.store().broadcast("batch size", 0, batch_size);
   job.store().broadcast("weights", 0, model.weights);
   job.store().broadcast("velocity", 0, velocity);
 
+  Dataset data(files);
+  pcoord::Loader loader = make_loader(job, files, batch_size);
+  uint64_t per_epoch = loader.steps(), epochs = settings.epochs_for(data.size());
+  uint64_t steps = epochs * per_epoch, stop_at = settings.stop_after_epoch * per_epoch;
   while (step < steps) {
-    uint64_t epoch = step / batches, first_batch = step % batches;
+    uint64_t epoch = step / per_epoch, first_step = step % per_epoch;
     float loss = 0;
-    for (pcoord::Batch &batch : loader.epoch(epoch, first_batch)) {
+    loader.seek(epoch, first_step, job.rank(), job.world_size());
+    for (pcoord::Batch &batch : loader.rest()) {
       if (preempted) job.request_stop();
-      if (!settings.checkpoint.empty() && job.should_stop(step)) {  // the same step on every rank
+      // The same step on every rank.
+      if ((stop_at && step >= stop_at) || (!settings.checkpoint.empty() && job.should_stop(step))) {
         if (leads) checkpoint.save();
         if (leads) std::printf("stopped at step %ju\n", uintmax_t{step});
         return false;
       }
       float rate = kLearningRate * (steps - step) / steps;
-      loss += train_step(job, data, batch, rate, model, velocity) / (batches - first_batch);
+      loss += train_step(job, data, batch, rate, model, velocity) / (per_epoch - first_step);
       job.progress(++step);
     }
     if (leads) checkpoint.save();

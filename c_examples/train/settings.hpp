@@ -8,7 +8,8 @@
 
 struct Settings {
   std::string folder, checkpoint;
-  uint32_t epochs = 0;
+  uint32_t epochs = 0, stop_after_epoch = 0;
+  uint32_t batch_size = 128;  // over all ranks
 
   Settings(int argc, char **argv) {
     for (int i = 1; i < argc; i++) {
@@ -16,11 +17,17 @@ struct Settings {
       if (word == "--checkpoint" && i + 1 < argc) {
         checkpoint = argv[++i];
       } else if (word == "--epochs" && i + 1 < argc) {
-        epochs = positive_number(argv[++i]);
+        epochs = positive_number(word, argv[++i]);
+      } else if (word == "--stop-after-epoch" && i + 1 < argc) {
+        stop_after_epoch = positive_number(word, argv[++i]);
+      } else if (word == "--batch-size" && i + 1 < argc) {
+        batch_size = positive_number(word, argv[++i]);
       } else if (word[0] != '-' && folder.empty()) {
         folder = word;
       } else {
-        throw std::runtime_error("usage: train [DATA_FOLDER] [--epochs N] [--checkpoint FILE]");
+        throw std::runtime_error(
+            "usage: train [DATA_FOLDER] [--epochs N] [--batch-size N] [--checkpoint FILE] "
+            "[--stop-after-epoch N]");
       }
     }
   }
@@ -37,11 +44,11 @@ struct Settings {
   }
 
  private:
-  static uint32_t positive_number(const std::string &text) {
+  static uint32_t positive_number(const std::string &flag, const std::string &text) {
     uint32_t number = 0;
     const char *end = text.data() + text.size();
     if (std::from_chars(text.data(), end, number).ptr != end || number == 0) {
-      throw std::runtime_error("--epochs needs a number above 0, not \"" + text + "\"");
+      throw std::runtime_error(flag + " needs a number above 0, not \"" + text + "\"");
     }
     return number;
   }
