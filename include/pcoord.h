@@ -1163,10 +1163,10 @@ typedef struct pcoord_batch_field_t {
 
 // Everything in it is valid until it is released.
 typedef struct pcoord_batch_t {
-  // count * sample_size contiguous bytes in the arena, 64-byte aligned. Fewer if the first field
-  // is ragged.
+  // count * sample_size contiguous bytes in the arena, 64-byte aligned.
   void *data;
   size_t count;
+  // 0 if the first field is ragged.
   size_t sample_size;
   // Each sample's index.
   const uint64_t *indices;
@@ -1192,7 +1192,7 @@ typedef struct pcoord_batch_t {
   // With PCOORD_LOADER_DOCUMENTS or PCOORD_LOADER_PACK, and otherwise NULL: document_count + 1
   // offsets, from 0 to count * sequence_length, as FlashAttention's cu_seqlens. They count
   // inputs: each sample's tokens but its last. No document goes on in the next sample, and a
-  // sample's padding counts as one.
+  // sample's padded inputs count as one.
   const int32_t *document_offsets;
   uint32_t document_count;
   // As FlashAttention's max_seqlen.
@@ -1209,13 +1209,15 @@ pcoord_status_t pcoord_loader_create(const pcoord_loader_options_t *options,
                                      pcoord_loader_t **out);
 
 // Begins an epoch at first_batch, with the samples and seeds that it would have had if begun at 0.
-// What is left of the current epoch is dropped; held batches stay valid. Does not block.
+// What is left of the current epoch is dropped; held batches stay valid. Does not block. It counts
+// batches, of the latest rank and world size: with global_batch_size, use pcoord_loader_seek.
 pcoord_status_t pcoord_loader_start(pcoord_loader_t *loader,
                                     uint64_t epoch,
                                     uint64_t first_batch);
 
 // As pcoord_loader_start, at a step and as this rank of this many. Workers are kept. Without
-// global_batch_size, a step is one batch. After an error the loader is as it was.
+// global_batch_size, a step is one batch. At the step after the last, the epoch is over; a later one
+// is PCOORD_ERR_INVALID if the epoch's length is known. After an error the loader is as it was.
 pcoord_status_t pcoord_loader_seek(pcoord_loader_t *loader,
                                    uint64_t epoch,
                                    uint64_t step,

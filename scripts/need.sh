@@ -87,6 +87,11 @@ install_cupy() {
   pip_into cupy --no-deps --no-compile cupy-cuda12x==14.3.0
 }
 
+# It runs on the Python of install_torch.
+install_megatron() {
+  pip_into megatron --no-deps --no-compile --python-version 3.11 megatron-core==0.16.1
+}
+
 install_mlagents() {
   pip_into mlagents grpcio==1.86.1 protobuf==3.20.3 numpy==1.26.4 Pillow
   pip_into mlagents --no-deps --ignore-requires-python mlagents_envs==1.1.0

@@ -14,6 +14,7 @@ pub mod nodes;
 pub mod regions;
 mod server;
 pub mod text;
+pub mod tokens;
 pub mod unity;
 
 use std::io::Write;
@@ -114,6 +115,6 @@ mod replay {
 
     targets! {
         bus channel foreign_client foreign_server handshake job native_client native_server nodes
-        regions text unity
+        regions text tokens unity
     }
 }

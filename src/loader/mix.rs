@@ -52,12 +52,6 @@ impl Mix {
         self.draw()
     }
 
-    /// The samples that each set gives before `position`.
-    pub fn counts_at(&mut self, position: u64) -> &[u64] {
-        self.seek(position);
-        &self.counts
-    }
-
     fn seek(&mut self, position: u64) {
         let start = position.saturating_sub(self.longest_window);
         if !(start..=position).contains(&self.position) {
@@ -119,11 +113,12 @@ mod tests {
         #[test]
         fn every_set_is_always_within_one_sample_of_its_share(
             weights in weights(),
-            first in prop_oneof![Just(0), 0..1u64 << 62],
+            first in prop_oneof![Just(0), 0..1u64 << 63],
         ) {
             let (mut mix, total) = (Mix::new(&weights), u128::from(weights.iter().sum::<u64>()));
             for position in first..first + 1000 {
-                for (&count, &weight) in mix.counts_at(position).iter().zip(&weights) {
+                mix.seek(position);
+                for (&count, &weight) in mix.counts.iter().zip(&weights) {
                     let share = u128::from(weight) * u128::from(position);
                     prop_assert!(share.abs_diff(u128::from(count) * total) < total);
                 }

@@ -53,7 +53,7 @@ impl<'a> Contents<'a> {
 impl Loader {
     /// Returns once every worker's init has succeeded. No epoch has started.
     pub fn create(options: Options<'_>, timeout: Option<Duration>) -> Result<Self> {
-        let shard = options.batching.shard(options.rank, options.world_size)?;
+        let shard = options.shard()?;
         let (dataset_ends, shape) = (options.dataset_ends()?, options.shape(&shard)?);
         let Options { pool, samples, fields, tokens, batching, on_bad, .. } = options;
         let stream = |steps: Box<dyn Steps>| {
@@ -140,7 +140,7 @@ impl Loader {
     pub fn seek(&self, epoch: u64, step: u64, rank: u32, world_size: u32) -> Result<()> {
         let room = self.shape()?.group;
         self.restart(|queue| {
-            let shard = queue.settings.batching.shard(rank, world_size)?;
+            let shard = queue.settings.batching.shard(queue.shard.split, rank, world_size)?;
             let steps = queue.epoch_len().map(|len| shard.steps(len));
             if let Some(len) = steps.filter(|len| step > *len) {
                 bail!(Invalid, "step is {step}, but an epoch has {len} steps");

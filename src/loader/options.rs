@@ -2,16 +2,17 @@
 
 use super::batch::OnBad;
 use super::order::{Dataset, MAX_SAMPLES};
-use super::shard::{Batching, Remainder, Shard};
+use super::shard::{Batching, Remainder, Shard, Split};
 use super::steps::{Sampler, Source};
 use crate::pool::shm::control::Shape;
 use crate::pool::shm::fields::{Field, MAX_FIELDS, MoreFields};
+use crate::pool::shm::ring::MAX_SLOTS;
 use crate::tokens::{Layout, Reader};
 use crate::{Result, bail, pool};
 
 const DEFAULT_DEPTH: usize = 4;
-/// A buffer of this size is cheap enough to keep for a share that may grow.
-const SPARE_BYTES: usize = 32 << 20;
+/// An arena of this size is cheap enough to keep for a share that may grow.
+const CHEAP_ARENA: usize = 128 << 20;
 /// About what the pool keeps for each sample, beside its output.
 const BYTES_PER_SLOT: usize = 1024;
 
@@ -58,6 +59,17 @@ impl<'a> Options<'a> {
         let mut fields = vec![Field { size: layout.sample_size(), ragged: false }];
         fields.extend(layout.documents.then_some(Field { ragged: true, ..fields[0] }));
         Self { tokens: Some(layout), ..Self::new(pool, samples, fields) }
+    }
+
+    pub(super) fn shard(&self) -> Result<Shard> {
+        let split = match &self.samples {
+            Samples::Stream(_) | Samples::Indices { choice: Choice::Sampler(_), .. } => {
+                Split::InTurn
+            }
+            Samples::Indices { datasets, .. } if datasets.len() > 1 => Split::InRuns,
+            Samples::Indices { .. } => Split::InTurn,
+        };
+        self.batching.shard(split, self.rank, self.world_size)
     }
 
     /// Where each data set's indices end.
@@ -109,24 +121,27 @@ impl<'a> Options<'a> {
                 "pool.max_output is {max_output}, but sample_size is {size}: leave it 0"
             );
         }
-        let usual =
-            self.pool.grouped_shape(shard.batch_size as usize, size, more, DEFAULT_DEPTH)?;
-        let shape = self.pool.grouped_shape(self.room(shard), size, more, usual.buffers)?;
+        // A seek to fewer ranks makes a share of a step larger.
+        let (step, given) = (shard.step_size as usize, self.batching.batch_size as usize);
+        let group = if given == 0 { shard.batch_size as usize } else { given.min(step) };
+        let mut shape = self.pool.grouped_shape(group, size, more, DEFAULT_DEPTH)?;
+        if given == 0 && shard.is_global {
+            shape.group = self.affordable_group(&shape).clamp(group, step);
+        }
         if let Some(layout) = self.tokens {
             layout.check_batch_size(shape.group)?;
         }
         Ok(Shape { pad_outputs: !first.ragged, ..shape })
     }
 
-    /// The samples that a buffer holds. A seek to fewer ranks makes a share of a step larger.
-    fn room(&self, shard: &Shard) -> usize {
-        let (step, now) = (shard.step_size as usize, shard.batch_size as usize);
-        let sizes = self.fields.iter().map(|field| field.size);
-        let each = sizes.fold(BYTES_PER_SLOT, usize::saturating_add);
-        match self.batching.batch_size {
-            _ if !shard.is_global => now,
-            0 => step.min((2 * now).max(SPARE_BYTES / each)),
-            given => step.min(given as usize),
-        }
+    /// The samples that each buffer could hold without much waste, and within the limits.
+    fn affordable_group(&self, shape: &Shape) -> usize {
+        let for_one = Shape { group: 1, ..*shape }.buffer_bytes();
+        let cheap = CHEAP_ARENA / shape.buffers / for_one.saturating_add(BYTES_PER_SLOT);
+        let budget = if self.pool.memory == 0 { usize::MAX } else { self.pool.memory };
+        cheap
+            .max(2 * shape.group)
+            .min(budget / shape.buffers / for_one)
+            .min(MAX_SLOTS / shape.buffers)
     }
 }

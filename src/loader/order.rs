@@ -23,7 +23,6 @@ pub struct Dataset {
 struct Part {
     first: u64,
     len: u64,
-    draws_per_epoch: u64,
 }
 
 pub struct Order {
@@ -33,38 +32,38 @@ pub struct Order {
     parts: Vec<Part>,
     /// If there are several parts.
     mix: Option<Mix>,
+    /// A mix by weight goes on through the epochs, and one by size has each index once in each.
+    is_by_weight: bool,
 }
 
 impl Order {
     /// The data sets must have at most `MAX_SAMPLES` together.
     pub fn new(datasets: &[Dataset], shuffle_seed: Option<u64>) -> Result<Self> {
-        let (mut parts, weights): (Vec<_>, Vec<_>) = weigh(datasets)?.into_iter().unzip();
+        let (parts, weights): (Vec<_>, Vec<_>) = weigh(datasets)?.into_iter().unzip();
         let len = parts.iter().map(|part| part.len).sum();
-        let mut mix = (parts.len() > 1).then(|| Mix::new(&weights));
-        if let Some(mix) = &mut mix {
-            for (part, &draws) in parts.iter_mut().zip(mix.counts_at(len)) {
-                part.draws_per_epoch = draws;
-            }
-        }
-        Ok(Self { len, shuffle_seed, parts, mix })
+        let mix = (parts.len() > 1).then(|| Mix::new(&weights));
+        let is_by_weight = datasets.iter().any(|set| set.weight > 0.0);
+        Ok(Self { len, shuffle_seed, parts, mix, is_by_weight })
     }
 
     /// A position past the end is a repeat of one at the start.
-    pub fn index(&mut self, epoch: u64, position: u64) -> u64 {
-        let position = position % self.len;
-        let (part, seed, pass, place) = match &mut self.mix {
-            None => (self.parts[0], self.shuffle_seed, epoch, position),
+    pub fn index(&mut self, shard: &Shard, epoch: u64, position: u64) -> u64 {
+        let (set, pass, place) = match &mut self.mix {
+            None => (0, epoch, position % self.len),
+            Some(mix) if self.is_by_weight => {
+                let earlier = epoch.wrapping_mul(shard.delivered(self.len)) & MAX_SAMPLES;
+                let (set, draw) = mix.draw_at(earlier + position);
+                (set, draw / self.parts[set].len, draw % self.parts[set].len)
+            }
             Some(mix) => {
-                let (set, draw) = mix.draw_at(position);
-                let part = self.parts[set];
-                // A part goes on where the last epoch left it.
-                let draw = u128::from(epoch) * u128::from(part.draws_per_epoch) + u128::from(draw);
-                let (pass, place) = (draw / u128::from(part.len), draw % u128::from(part.len));
-                let seed = self.shuffle_seed.map(|seed| derive(seed, part.first));
-                (part, seed, pass as u64, place as u64)
+                let (set, draw) = mix.draw_at(position % self.len);
+                (set, epoch, draw)
             }
         };
-        part.first + seed.map_or(place, |seed| permute(place, part.len, derive(!seed, pass)))
+        let Part { first, len } = self.parts[set];
+        let seed =
+            self.shuffle_seed.map(|seed| if first == 0 { seed } else { derive(seed, first) });
+        first + seed.map_or(place, |seed| permute(place, len, derive(!seed, pass)))
     }
 
     /// Another index, to stand in for the bad one at `position`. It keeps a mix as it is.
@@ -74,8 +73,8 @@ impl Order {
         (epoch, position, bad): (u64, u64, u64),
         seed: u64,
     ) -> Option<u64> {
-        if !shard.is_global && self.mix.is_none() {
-            return Some(self.index(epoch, shard.other_position(position, self.len, seed)?));
+        if shard.counts_by_rank() {
+            return Some(self.index(shard, epoch, shard.other_position(position, self.len, seed)?));
         }
         let part = self.parts[self.parts.partition_point(|part| part.first <= bad) - 1];
         Some(part.first + another(bad - part.first, part.len, seed)?)
@@ -90,11 +89,14 @@ fn weigh(datasets: &[Dataset]) -> Result<Vec<(Part, u64)>> {
     }
     let parts = datasets.iter().scan(0, |end, set| {
         let first = std::mem::replace(end, *end + set.samples);
-        Some(Part { first, len: set.samples, draws_per_epoch: set.samples })
+        Some(Part { first, len: set.samples })
     });
     let heaviest = datasets.iter().map(|set| set.weight).fold(0.0, f64::max);
     if heaviest == 0.0 {
         return Ok(by_size(parts.collect()));
+    }
+    for set in datasets.iter().filter(|set| set.weight == 0.0) {
+        log::warn!("{} is left out of the mix: it has no weight, and others have", set.name);
     }
     let sum: f64 = datasets.iter().map(|set| set.weight / heaviest).sum();
     let weighed = parts.zip(datasets).filter(|(_, set)| set.weight > 0.0).map(|(part, set)| {
@@ -115,7 +117,6 @@ fn by_size(mut parts: Vec<Part>) -> Vec<(Part, u64)> {
         let joins = kept.len.min(next.len) < least;
         if joins {
             kept.len += next.len;
-            kept.draws_per_epoch = kept.len;
         }
         joins
     });
@@ -143,7 +144,13 @@ fn permute(mut value: u64, len: u64, key: u64) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::loader::shard::{Batching, Remainder, Split};
     use proptest::prelude::*;
+
+    fn shard(global_batch_size: u64) -> Shard {
+        let batching = Batching { batch_size: 0, global_batch_size, remainder: Remainder::Drop };
+        batching.shard(Split::InRuns, 0, 1).unwrap()
+    }
 
     fn order(sets: &[(u64, f64)], seed: Option<u64>) -> Order {
         let dataset = |&(samples, weight)| Dataset { name: String::new(), samples, weight };
@@ -158,19 +165,24 @@ mod tests {
             epoch: u64,
         ) {
             let mut order = order(&Vec::from_iter(sizes.iter().map(|&size| (size, 0.0))), seed);
-            let mut seen: Vec<_> = (0..order.len).map(|at| order.index(epoch, at)).collect();
+            let mut seen: Vec<_> = (0..order.len).map(|at| order.index(&shard(1), epoch, at)).collect();
             seen.sort_unstable();
             prop_assert_eq!(seen, Vec::from_iter(0..sizes.iter().sum()));
         }
 
         #[test]
-        fn a_weighted_set_repeats_nothing_until_it_has_given_everything(
-            sets in prop::collection::vec((1..60u64, 0.01..1.0), 2..5),
+        fn over_many_epochs_a_weighted_set_has_its_share_and_repeats_nothing_early(
+            sets in prop::collection::vec((4..60u64, 0.001..1.0), 2..5),
+            step_size in 1..8u64,
             seed: Option<u64>,
         ) {
-            let (mut order, mut times) = (order(&sets, seed), vec![0; sets[0].0 as usize]);
-            for draw in 0..5 * order.len {
-                let index = order.index(draw / order.len, draw % order.len) as usize;
+            let (mut order, mut times) = (order(&sets, seed), vec![0u32; sets[0].0 as usize]);
+            let (shard, weights) = (shard(step_size), sets.iter().map(|set| set.1).sum::<f64>());
+            let len = shard.delivered(order.len);
+            for draw in 0..9 * len {
+                let owed = draw as f64 * sets[0].1 / weights;
+                prop_assert!((owed - f64::from(times.iter().sum::<u32>())).abs() < 1.0);
+                let index = order.index(&shard, draw / len, draw % len) as usize;
                 if let Some(&seen) = times.get(index) {
                     prop_assert_eq!(Some(&seen), times.iter().min());
                     times[index] += 1;
@@ -182,7 +194,7 @@ mod tests {
     #[test]
     fn tiny_data_sets_beside_a_huge_one_join_it() {
         let order = order(&[(1, 0.0), (2, 0.0), (1 << 40, 0.0), (3, 0.0), (1 << 41, 0.0)], None);
-        let parts: Vec<_> = order.parts.iter().map(|it| (it.first, it.draws_per_epoch)).collect();
+        let parts: Vec<_> = order.parts.iter().map(|it| (it.first, it.len)).collect();
         assert_eq!(parts, [(0, (1 << 40) + 6), ((1 << 40) + 6, 1 << 41)]);
     }
 

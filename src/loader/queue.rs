@@ -161,22 +161,15 @@ impl BatchQueue {
                 batch.in_flight += 1;
                 batch.last = Some((slot, in_flight.ticket(slot)));
             };
-            let mut position = self.shard.position(place, 0);
-            let mut next_position = || {
-                position += self.shard.world_size;
-                position - self.shard.world_size
-            };
+            let mut positions = self.shard.positions(place);
             match &mut self.feed {
-                Feed::Range(order) => {
-                    for _ in 0..self.shard.count(place) {
-                        let position = next_position();
-                        let index = order.index(epoch.number, position);
-                        launch(position, index, &index.to_ne_bytes());
-                    }
-                }
-                Feed::Stream(read_ahead) => {
-                    read_ahead.take_batch(|index, item| launch(next_position(), index, item));
-                }
+                Feed::Range(order) => positions.for_each(|position| {
+                    let index = order.index(&self.shard, epoch.number, position);
+                    launch(position, index, &index.to_ne_bytes());
+                }),
+                Feed::Stream(read_ahead) => read_ahead.take_batch(|index, item| {
+                    launch(positions.next().expect("each item has a position"), index, item);
+                }),
             }
             self.launched_samples += batch.indices.len() as u64;
             self.to_deliver.push_back(buffer);
@@ -213,7 +206,7 @@ impl BatchQueue {
             (Feed::Range(order), OnBad::Replace) => {
                 let attempt =
                     batch.bad.iter().filter(|bad| bad.position == Some(at)).count() as u32;
-                let position = self.shard.position(batch.place, at as u64);
+                let position = self.shard.positions(batch.place).nth(at).expect("it was launched");
                 let seed = self.shard.seed(self.settings.seed, batch.epoch, position, attempt);
                 let other = order.replacement(&self.shard, (batch.epoch, position, index), seed);
                 other.filter(|_| attempt <= MAX_REPLACEMENTS).map(|other| (other, seed))

@@ -1,7 +1,6 @@
 //! How an epoch divides into steps, and a step among the ranks and their batches.
 //!
-//! A position counts an epoch's samples over all ranks. Of every `world_size` positions in a step,
-//! a rank has the `rank`th.
+//! A position counts an epoch's samples over all ranks.
 
 use crate::pool::seed::derive;
 use crate::{Result, bail};
@@ -27,8 +26,17 @@ pub struct Batching {
     pub remainder: Remainder,
 }
 
+/// Which of a step's positions a rank has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Split {
+    /// Of every `world_size`, the `rank`th. That needs no knowledge of where the step ends.
+    InTurn,
+    /// The `rank`th run of them. A mix is periodic, so turns could give a rank one data set only.
+    InRuns,
+}
+
 impl Batching {
-    pub(super) fn shard(self, rank: u32, world_size: u32) -> Result<Shard> {
+    pub(super) fn shard(self, split: Split, rank: u32, world_size: u32) -> Result<Shard> {
         if rank >= world_size {
             bail!(Invalid, "rank is {rank}, but world_size is {world_size}");
         }
@@ -47,7 +55,7 @@ impl Batching {
             Remainder::Repeat if is_global => Remainder::Uneven,
             other => other,
         };
-        Ok(Shard { rank, world_size, batch_size, step_size, is_global, remainder })
+        Ok(Shard { rank, world_size, batch_size, step_size, is_global, split, remainder })
     }
 }
 
@@ -61,6 +69,7 @@ pub struct Shard {
     pub step_size: u64,
     /// Nothing about a step may depend on the rank or the world size.
     pub is_global: bool,
+    pub split: Split,
     pub remainder: Remainder,
 }
 
@@ -119,32 +128,42 @@ impl Shard {
         Some(Place { number, step, step_samples, is_last_in_step: later == 0 })
     }
 
-    /// The position of a batch's sample.
-    pub fn position(&self, place: Place, at: u64) -> u64 {
+    /// The positions of this rank's samples in a batch.
+    pub fn positions(&self, place: Place) -> impl Iterator<Item = u64> + use<> {
+        let (each, more) =
+            (place.step_samples / self.world_size, place.step_samples % self.world_size);
+        let share = each + u64::from(self.rank < more);
+        let (offset, stride) = match self.split {
+            Split::InTurn => (self.rank, self.world_size),
+            Split::InRuns => (self.rank * each + self.rank.min(more), 1),
+        };
+        let first = place.step * self.step_size + offset;
         let earlier = place.number % self.batches_per_step() * self.batch_size;
-        place.step * self.step_size + (earlier + at) * self.world_size + self.rank
+        (earlier..share.min(earlier + self.batch_size)).map(move |at| first + at * stride)
     }
 
-    /// This rank's samples in a batch.
-    pub fn count(&self, place: Place) -> u64 {
-        let end = place.step * self.step_size + place.step_samples;
-        end.saturating_sub(self.position(place, 0)).div_ceil(self.world_size).min(self.batch_size)
+    /// Whether a sample's seed and its replacement follow from its place among this rank's.
+    pub fn counts_by_rank(&self) -> bool {
+        !self.is_global && self.split == Split::InTurn
+    }
+
+    /// The samples in an epoch over `samples`, with any repeated or dropped.
+    pub fn delivered(&self, samples: u64) -> u64 {
+        samples - samples % self.step_size + self.step_samples(samples % self.step_size)
     }
 
     /// The seed of the sample at `position`; `attempt` counts replacements.
     pub fn seed(&self, seed: u64, epoch: u64, position: u64, attempt: u32) -> u64 {
-        let (owner, position) = match self.is_global {
-            true => (u64::MAX, position),
-            false => (self.rank, position / self.world_size),
+        let (owner, position) = match self.counts_by_rank() {
+            true => (self.rank, position / self.world_size),
+            false => (u64::MAX, position),
         };
         [epoch, owner, position, attempt.into()].into_iter().fold(seed, derive)
     }
 
-    /// Another of this rank's positions in an epoch of `samples`, where steps are not global.
+    /// Another of this rank's positions in an epoch of `samples`, if it `counts_by_rank`.
     pub fn other_position(&self, position: u64, samples: u64, seed: u64) -> Option<u64> {
-        let last = self.step_samples(samples % self.step_size);
-        let all = samples - samples % self.step_size + last;
-        let own = all.saturating_sub(self.rank).div_ceil(self.world_size);
+        let own = self.delivered(samples).saturating_sub(self.rank).div_ceil(self.world_size);
         Some(another(position / self.world_size, own, seed)? * self.world_size + self.rank)
     }
 }
@@ -165,20 +184,19 @@ mod tests {
             samples in 1..200u64,
             world_size in 1..10u32,
             batch_size in 0..9u32,
+            split in prop::sample::select(&[Split::InTurn, Split::InRuns][..]),
             global_batch_size in prop_oneof![Just(0), 1..40u64],
             remainder in prop::sample::select(&[Remainder::Repeat, Remainder::Uneven, Remainder::Drop][..]),
         ) {
             let batching = Batching { batch_size, global_batch_size, remainder };
-            let first = batching.shard(0, world_size).unwrap();
+            let first = batching.shard(split, 0, world_size).unwrap();
             let mut seen = Vec::new();
             for rank in 0..world_size {
-                let shard = batching.shard(rank, world_size).unwrap();
+                let shard = batching.shard(split, rank, world_size).unwrap();
                 let places: Vec<_> = (0..).map_while(|number| shard.place_in_epoch(number, samples)).collect();
                 prop_assert_eq!(places.len() as u64, first.batches(samples));
                 prop_assert_eq!(places.iter().filter(|place| place.is_last_in_step).count() as u64, first.steps(samples));
-                for place in places {
-                    seen.extend((0..shard.count(place)).map(|at| shard.position(place, at)));
-                }
+                seen.extend(places.into_iter().flat_map(|place| shard.positions(place)));
             }
             seen.sort_unstable();
             let delivered = match remainder {

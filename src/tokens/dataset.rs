@@ -47,7 +47,8 @@ impl Spec {
             }
             let shard = Shard::new(path, self.token_size, self.delimiter, descriptors)?;
             if let Some(index) = &shard.index {
-                index.check(&shard.file, LEAST_CHECKED.max(most_checked / paths.len() as u64))?;
+                let most = LEAST_CHECKED.max(most_checked / paths.len() as u64);
+                index.check(&shard.file, most, deadline)?;
             }
             shards.first().map(|first| check_alike(first, &shard)).transpose()?;
             shards.push(shard);
@@ -57,25 +58,36 @@ impl Spec {
 
     /// In the order of their names' bytes, which no locale or file system changes.
     fn find(&self) -> Result<Vec<PathBuf>> {
-        let mut prefixed = OsString::from(&self.path);
-        prefixed.push(".idx");
-        let forms = [self.path.clone(), prefixed.into()];
-        // A name may hold a pattern's characters, and a folder may share a prefix's name.
-        let literal = forms.iter().find(|path| path.exists() && !path.is_dir());
-        let mut found = Vec::from_iter(literal.cloned());
-        for pattern in &forms {
-            if found.is_empty() {
-                found = glob(pattern).doing(format_args!("listing {}", self.name()))?;
-            }
+        let mut found = self.matches("")?;
+        if found.iter().all(|path| path.is_dir()) {
+            // By both extensions, so that a shard which lacks one is not missed.
+            let prefixed = [".bin", ".idx", ".BIN", ".IDX"].map(|suffix| self.matches(suffix));
+            let prefixed = prefixed.into_iter().collect::<Result<Vec<_>>>()?.concat();
+            found = if prefixed.is_empty() { found } else { prefixed };
         }
         if found.is_empty() {
-            bail!(NotFound, "no file matches {}", self.name());
+            let name = self.name();
+            bail!(NotFound, "no file matches {name}, in which only *, ?, [...] and \\ are special");
         }
         let data = |path: PathBuf| sibling(&path, "idx", "bin").unwrap_or(path).into_os_string();
         let mut names: Vec<_> = found.into_iter().map(data).collect();
         names.sort_unstable();
         names.dedup();
         Ok(names.into_iter().map(PathBuf::from).collect())
+    }
+
+    fn matches(&self, suffix: &str) -> Result<Vec<PathBuf>> {
+        let mut pattern = OsString::from(&self.path);
+        pattern.push(suffix);
+        let pattern = PathBuf::from(pattern);
+        // A name may hold a pattern's characters.
+        if pattern.exists() {
+            return Ok(vec![pattern]);
+        }
+        if pattern.iter().any(|part| part == "**") {
+            bail!(Invalid, "in {}, ** would match only one level of folders: use *", self.name());
+        }
+        glob(&pattern).doing(format_args!("listing {}", self.name()))
     }
 }
 

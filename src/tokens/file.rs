@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Doing, descriptor_limit};
 use crate::sys::fd::above_stdio;
-use crate::{Result, bail, text};
+use crate::{Error, Kind, Result, bail, text};
 
 /// How many more files may be kept open. The others are opened for each sample.
 pub struct Descriptors(u64);
@@ -54,13 +54,23 @@ impl DataFile {
 
     pub fn open(&self) -> Result<OpenFile<'_>> {
         let own = self.kept.is_none().then(|| self.open_anew()).transpose()?;
-        Ok(OpenFile { of: self, own })
+        let len = own.as_ref().and_then(|file| file.metadata().ok()).map(|metadata| metadata.len());
+        match len {
+            Some(len) if len != self.len => Err(self.changed(len < self.len)),
+            _ => Ok(OpenFile { of: self, own }),
+        }
     }
 
     fn open_anew(&self) -> Result<File> {
         // Opening a FIFO would block.
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.absolute);
         file.and_then(above_stdio).doing(format_args!("opening {self}"))
+    }
+
+    fn changed(&self, has_shrunk: bool) -> Error {
+        let change = if has_shrunk { "shrunk" } else { "grown" };
+        Kind::Failed
+            .error(format!("{self} has {change}: it had {} bytes when it was opened", self.len))
     }
 
     /// Refuses a file that has other than the length which its header implies.
@@ -93,9 +103,7 @@ impl OpenFile<'_> {
         let of = self.of;
         let file = self.own.as_ref().or(of.kept.as_ref()).expect("one of them is open");
         match file.read_exact_at(into, offset) {
-            Err(cause) if cause.kind() == ErrorKind::UnexpectedEof => {
-                bail!(Failed, "{of} has shrunk: it had {} bytes when it was opened", of.len)
-            }
+            Err(cause) if cause.kind() == ErrorKind::UnexpectedEof => Err(of.changed(true)),
             outcome => outcome.doing(format_args!("reading {of}")),
         }
     }

@@ -10,6 +10,13 @@ const LLMC_HEADER: usize = 1024;
 /// Each magic number, with its version and the size of its tokens.
 const LLMC_KINDS: [(u64, u64, usize); 2] = [(20_240_520, 1, 2), (20_240_801, 7, 4)];
 const NPY_MAGIC: &[u8] = b"\x93NUMPY";
+/// What is often mistaken for a token file, by its first bytes.
+const OTHERS: [(&[u8], &str); 4] = [
+    (b"PK\x03\x04", "a zip archive, as .npz and .pt files are"),
+    (b"\x1f\x8b\x08", "compressed with gzip"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
+    (b"version https://git-lfs", "a Git LFS pointer"),
+];
 /// NumPy's header for an array of numbers is far shorter.
 const LONGEST_HEADER: usize = 4096;
 
@@ -44,6 +51,9 @@ pub fn read_header(file: &DataFile, token_size: Option<usize>) -> Result<Header>
         return npy(file, &head);
     }
     let Some(token_size) = token_size else {
+        if let Some((_, kind)) = OTHERS.iter().find(|(magic, _)| head.starts_with(magic)) {
+            bail!(Invalid, "{file} is {kind}");
+        }
         let start = hex::encode(&head[..head.len().min(8)]);
         bail!(
             Invalid,
@@ -87,7 +97,7 @@ fn npy(file: &DataFile, head: &[u8]) -> Result<Header> {
     }
     let NpyHeader { descr, fortran_order, shape } =
         head.get(text_start..start).and_then(parse_dictionary).ok_or_else(|| {
-            Kind::Invalid.error(format!("{file} has not the header of an array of numbers"))
+            Kind::Invalid.error(format!("{file} does not have the header of an array of numbers"))
         })?;
     let token_size = match descr.as_bytes() {
         [b'<' | b'|', b'u' | b'i', size @ (b'1' | b'2' | b'4' | b'8')] => usize::from(size - b'0'),

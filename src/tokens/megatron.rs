@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::file::{DataFile, OpenFile, little_endian};
-use crate::{Error, Kind, Result, bail};
+use crate::{Deadline, Error, Kind, Result, bail};
 
 const MAGIC: &[u8] = b"MMIDIDX\0\0";
 const HEADER: usize = 34;
@@ -49,15 +49,21 @@ impl Index {
     }
 
     /// Compares it with its data. Of each array it reads the first and the last `most` / 2 entries.
-    pub fn check(&self, data: &DataFile, most: u64) -> Result<()> {
+    pub fn check(&self, data: &DataFile, most: u64, deadline: Deadline) -> Result<()> {
         let file = self.file.open()?;
         let [mut lens, mut offsets, mut bounds] = self.arrays(&file);
         let ends = |len: u64| {
             (0..len.min(most / 2)).chain(len.saturating_sub(most / 2).max(most / 2)..len)
         };
-        let mut end = 0;
-        let mut next = 0;
+        let check_time = |entry: u64| {
+            if entry & 0xffff == 0xffff && deadline.expired() {
+                bail!(Timeout, "{} was not checked in time", self.file);
+            }
+            Ok(())
+        };
+        let (mut next, mut end) = (0, 0);
         for sequence in ends(self.sequences) {
+            check_time(sequence)?;
             let start = u128::from(offsets.get(sequence)?);
             if sequence == next && start != end {
                 let why = format!("sequence {sequence} starts at byte {start}, not {end}");
@@ -69,16 +75,17 @@ impl Index {
         data.check_len(end, format_args!("its index, {},", self.file))?;
         let mut before = 0;
         for document in ends(self.documents + 1) {
+            check_time(document)?;
             let first = bounds.get(document)?;
-            let is_last = document == self.documents;
-            if first < before
-                || (document == 0 && first != 0)
-                || (is_last && first != self.sequences)
-            {
+            if first < before || (document == 0 && first != 0) {
                 let why = format!("document {document} starts at sequence {first}");
-                return Err(self.disagrees(data, &format!("{why} of {}", self.sequences)));
+                return Err(self.disagrees(data, &why));
             }
             before = first;
+        }
+        if before != self.sequences {
+            let why = format!("its documents end after {before} of {} sequences", self.sequences);
+            return Err(self.disagrees(data, &why));
         }
         Ok(())
     }
@@ -101,17 +108,16 @@ impl Index {
         }
         let mut before = tokens.start;
         for document in low..self.documents {
-            match start_of(document)? {
-                start if start >= tokens.end => break,
-                start if start < before => {
-                    return Err(
-                        self.disagrees(data, &format!("document {document} is out of order"))
-                    );
-                }
-                start => {
-                    starts.extend((std::mem::replace(&mut before, start) < start).then_some(start))
-                }
+            let start = start_of(document)?;
+            if start >= tokens.end {
+                break;
             }
+            if start < before {
+                return Err(self.disagrees(data, &format!("document {document} is out of order")));
+            }
+            // An empty document starts where the next does.
+            starts.extend((start > before).then_some(start));
+            before = start;
         }
         Ok(())
     }

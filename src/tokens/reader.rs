@@ -14,8 +14,8 @@ use crate::{Deadline, Kind, Result, bail};
 
 /// A sample's tokens are `i32`.
 pub const TOKEN: usize = size_of::<i32>();
-/// Entries of a data set's indices that a loader compares with their data: a few hundredths of a
-/// second's worth.
+/// Entries of a data set's indices that are compared with their data if no sample depends on them:
+/// a few hundredths of a second's worth.
 const MOST_CHECKED: u64 = 1 << 21;
 
 /// How samples are cut.
@@ -78,7 +78,7 @@ impl Table {
         let (open, mut block, mut scratch) = (shard.open()?, Block::default(), Vec::new());
         let mut start = 0;
         while start < shard.tokens {
-            if start > 0 && deadline.expired() {
+            if !self.spans.is_empty() && deadline.expired() {
                 bail!(Timeout, "only {start} tokens of {} were packed in time", shard.file);
             }
             let end = shard.tokens.min(start + size);
@@ -107,9 +107,12 @@ impl Reader {
         }
         let (mut table, mut descriptors) = (Table::default(), Descriptors::share_of_limit());
         let add = |spec: Spec| {
-            let shards = spec.open(MOST_CHECKED, &mut descriptors, deadline)?;
+            let needs_documents = layout.documents || layout.pack;
+            let uses_index = needs_documents && spec.delimiter.is_none();
+            let most_checked = if uses_index { u64::MAX } else { MOST_CHECKED };
+            let shards = spec.open(most_checked, &mut descriptors, deadline)?;
             let (name, before) = (spec.name(), table.samples);
-            if (layout.documents || layout.pack) && !shards[0].marks_documents() {
+            if needs_documents && !shards[0].marks_documents() {
                 bail!(Invalid, "{name} has no index of its documents: give their delimiter");
             }
             let tokens = shards.iter().fold(0, |sum, shard| shard.tokens.saturating_add(sum));

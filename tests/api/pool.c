@@ -3,6 +3,7 @@
 
 WORKER(answer) {
   FALLS_BACK(pcoord_task_output(NULL, 1), NULL, "task");
+  FALLS_BACK(pcoord_task_field(NULL, 0, 1), NULL, "task");
   FALLS_BACK(pcoord_task_cancelled(NULL), true, "task");
   char *output = pcoord_task_output(task, task->tag == UINT64_MAX ? SIZE_MAX : 1);
   if (!output) return pcoord_fail(NULL);
@@ -240,6 +241,89 @@ TEST(loader_options) {
   pcoord_loader_destroy(loader);
 }
 
+#define ONE(type, ...) ((const type *const[]){&(type){.size = sizeof(type), __VA_ARGS__}, NULL})
+#define NONE(type) ((const type *const[]){NULL})
+#define LOADER_SAYS(field, value, status, named) \
+  WITH_FIELD(good, field, value, REFUSES(pcoord_loader_create(&changed, 0, &loader), status, named))
+
+static int no_choice(void *user, uint64_t epoch, uint64_t step, uint64_t seed, uint64_t *indices,
+                     size_t *len) {
+  return user || epoch || step || seed || indices || len;
+}
+
+TEST(loader_steps_fields_and_data_sets) {
+  pcoord_pool_options_t workers = pool_options(PCOORD_POOL_THREADS);
+  pcoord_loader_options_t good = loader_options(&workers), given = good;
+  pcoord_sampler_t sampler = {.size = sizeof sampler, .choose = no_choice};
+  LOADER_FIELD(global_batch_size, UINT64_C(1) << 32, LIMIT);
+  LOADER_FIELD(reserved2, 1, UNSUPPORTED);
+  LOADER_FIELD(sequence_length, 1, INVALID);
+  LOADER_FIELD(flags, PCOORD_LOADER_PACK, INVALID);
+  LOADER_FIELD(tokens, ONE(pcoord_tokens_t, .path = "x"), INVALID);
+  LOADER_FIELD(datasets, ONE(pcoord_dataset_t, .samples = 1), INVALID);
+  LOADER_FIELD(fields, ONE(pcoord_field_t, .sample_size = 1), INVALID);
+  LOADER_SAYS(sampler, &sampler, INVALID, "global_batch_size");
+  LOADER_FIELD(sampler, &(pcoord_sampler_t){.size = sizeof sampler}, INVALID);
+  REFUSES_BAD_SIZES(sampler, "options.sampler", (given.sampler = sized, CREATE_LOADER));
+
+  good.sample_size = 0;
+  LOADER_FIELD(fields, NONE(pcoord_field_t), INVALID);
+  LOADER_SAYS(fields, ONE(pcoord_field_t, .flags = 1), INVALID, "sample_size of field 0");
+  LOADER_SAYS(fields, ONE(pcoord_field_t, .flags = 2), INVALID, "fields[0].flags");
+  LOADER_SAYS(fields, ONE(pcoord_field_t, .reserved = 1), UNSUPPORTED, "fields[0].reserved");
+  const pcoord_field_t huge = {.size = sizeof huge, .sample_size = SIZE_MAX};
+  LOADER_SAYS(fields, ((const pcoord_field_t *[]){&huge, &huge, NULL}), LIMIT, "bytes of results");
+
+  good.sample_size = 1;
+  good.samples = 0;
+  const pcoord_dataset_t half = {.size = sizeof half, .samples = UINT64_C(1) << 61};
+  LOADER_FIELD(datasets, NONE(pcoord_dataset_t), INVALID);
+  LOADER_FIELD(datasets, ONE(pcoord_dataset_t, .samples = 0), INVALID);
+  LOADER_FIELD(datasets, ONE(pcoord_dataset_t, .samples = 1, .weight = -1), INVALID);
+  LOADER_SAYS(datasets, ((const pcoord_dataset_t *[]){&half, &half, NULL}), LIMIT, "samples");
+  given = good;
+  const pcoord_dataset_t *one[] = {NULL, NULL};
+  given.datasets = one;
+  REFUSES_BAD_SIZES(half, "options.datasets[0]", (one[0] = sized, CREATE_LOADER));
+
+  good.sampler = &sampler;
+  good.global_batch_size = 1;
+  LOADER_SAYS(source, &(pcoord_source_t){0}, INVALID, "both source and sampler");
+  LOADER_SAYS(datasets, ONE(pcoord_dataset_t, .samples = 1, .weight = 1), INVALID, "has a weight");
+  good.samples = 1;
+  LOADER_SAYS(flags, PCOORD_LOADER_SHUFFLE, INVALID, "a sampler chooses");
+  LOADER_SAYS(flags, PCOORD_LOADER_DROP_LAST, INVALID, "a sampler chooses");
+
+  good = loader_options(&workers);
+  good.batch_size = 1;
+  good.global_batch_size = UINT32_MAX;
+  CHECK_OK(pcoord_loader_create(&good, PATIENCE_MS, &loader));
+  pcoord_loader_destroy(loader);
+}
+
+TEST(loader_tokens) {
+  pcoord_pool_options_t workers = pool_options(PCOORD_POOL_THREADS);
+  pcoord_loader_options_t good = PCOORD_OPTIONS(pcoord_loader_options_t);
+  enter_scratch_folder();
+  FILE *file = fopen("raw", "w");
+  CHECK(fputs("four", file) >= 0 && fclose(file) == 0);
+  good.tokens = ONE(pcoord_tokens_t, .path = "raw", .token_size = 2);
+  good.sequence_length = 1;
+  LOADER_FIELD(sequence_length, 0, INVALID);
+  LOADER_FIELD(sample_size, 8, INVALID);
+  LOADER_FIELD(fields, ONE(pcoord_field_t, .sample_size = 1), INVALID);
+  LOADER_SAYS(pool, &workers, INVALID, "pool.worker");
+  LOADER_FIELD(tokens, NONE(pcoord_tokens_t), INVALID);
+  LOADER_SAYS(tokens, ONE(pcoord_tokens_t, .path = NULL), INVALID, "tokens[0].path");
+  LOADER_SAYS(tokens, ONE(pcoord_tokens_t, .path = ""), NOT_FOUND, "no file matches");
+  LOADER_SAYS(tokens, ONE(pcoord_tokens_t, .path = NOT_UTF8 "*"), NOT_FOUND, "no file matches");
+  LOADER_SAYS(tokens, ONE(pcoord_tokens_t, .reserved = 1), UNSUPPORTED, "tokens[0].reserved");
+  LOADER_SAYS(tokens, ONE(pcoord_tokens_t, .delimiter = 9), INVALID, "delimiter_place is 0");
+  LOADER_SAYS(tokens, ONE(pcoord_tokens_t, .delimiter_place = 3), INVALID, "delimiter_place is 3");
+  CHECK_OK(pcoord_loader_create(&good, PATIENCE_MS, &loader));
+  pcoord_loader_destroy(loader);
+}
+
 TEST(loader_arguments) {
   pcoord_pool_options_t workers = pool_options(PCOORD_POOL_THREADS);
   pcoord_loader_options_t good = loader_options(&workers);
@@ -251,6 +335,15 @@ TEST(loader_arguments) {
   uint64_t batches;
   REFUSES(pcoord_loader_start(NULL, 0, 0), INVALID, "loader");
   REFUSES(pcoord_loader_start(loader, 0, UINT64_MAX), INVALID, "first_batch");
+  REFUSES(pcoord_loader_seek(NULL, 0, 0, 0, 1), INVALID, "loader");
+  REFUSES(pcoord_loader_seek(loader, 0, 2, 0, 1), INVALID, "step");
+  REFUSES(pcoord_loader_seek(loader, 0, 0, 1, 1), INVALID, "rank");
+  REFUSES(pcoord_loader_seek(loader, 0, 0, 0, 0), INVALID, "world_size");
+  CLEARS(batches, pcoord_loader_steps(NULL, &batches), INVALID, "loader");
+  REFUSES(pcoord_loader_steps(loader, NULL), INVALID, "count");
+  CLEARS(batches, pcoord_loader_samples(NULL, 0, &batches), INVALID, "loader");
+  CLEARS(batches, pcoord_loader_samples(loader, 1, &batches), INVALID, "dataset");
+  REFUSES(pcoord_loader_samples(loader, 0, NULL), INVALID, "count");
   CLEARS(batch, pcoord_loader_next(NULL, 0, &batch), INVALID, "loader");
   WITH_BAD_MS(CLEARS(batch, pcoord_loader_next(loader, bad, &batch), INVALID, "timeout_ms"));
   REFUSES(pcoord_loader_next(loader, 0, NULL), INVALID, "out");

@@ -141,6 +141,32 @@ TEST(an_epoch_is_a_range_of_batches) {
   CHECK_THROWS(loader.next(), PCOORD_ERR_FAILED, "the tape snapped");
 }
 
+TEST(a_loader_takes_fields_data_sets_and_a_sampler) {
+  pcoord::LoaderOptions options;
+  options.datasets = {{2, 0}, {3, 0}};
+  options.fields = {{sizeof(uint64_t)}, {4, PCOORD_FIELD_RAGGED}};
+  options.global_batch_size = 8;
+  options.sampler = [](uint64_t, uint64_t step, uint64_t, pcoord::Span<uint64_t> indices) {
+    if (step > 5) throw std::runtime_error("out of buckets");
+    std::copy_n(std::array{4, 0, 1, 0}.begin(), 4, indices.data());
+    return 4;
+  };
+  auto make = [](pcoord::Task &task) {
+    task.field<uint64_t>(0) = task.epoch();
+    for (char &letter : task.field<char>(1, task.tag())) letter = 'a' + task.tag();
+  };
+  pcoord::Loader loader(make, options);
+  loader.seek(9, 5, 0, 2);
+  pcoord::Batch batch = *loader.next();
+  CHECK(batch.step() == 5 && batch.step_samples() == 4 && batch.last_in_step());
+  CHECK(batch.datasets()[0] == 1 && batch.datasets()[1] == 0 && loader.samples(1) == 3);
+  CHECK(batch.span<uint64_t>()[1] == 9 && batch.offsets().empty() && batch.offsets(1)[1] == 4);
+  CHECK(std::string(batch.field<char>(1).data(), batch.field<char>(1).size()) == "eeeeb");
+  CHECK(batch.sample<char>(1, 1).size() == 1 && batch.sample<char>(1, 1)[0] == 'b');
+  CHECK_THROWS(batch.field<char>(2), PCOORD_ERR_INVALID, "no such field");
+  CHECK_THROWS(loader.next(), PCOORD_ERR_FAILED, "out of buckets");
+}
+
 static void echo(pcoord::Task &task) {
   if (task.input().empty()) throw std::runtime_error("nothing to echo");
   task.reply(task.input());

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import struct
 import subprocess
 import tempfile
 import unittest
@@ -13,12 +14,14 @@ from pathlib import Path
 
 BIN = Path(os.environ["PCOORD_BUILD"]) / "bin"
 DIGITS = Path(__file__).resolve().parents[2] / "c_examples/data"
+# The first release wrote it on 4 ranks, when it was stopped at step 38, in its fourth epoch.
+FIRST_CHECKPOINT = Path(__file__).with_name("first_release.checkpoint")
 # Long enough that a signal sent after an early epoch arrives well before the end.
 LONG_RUN = "--epochs", "150"
 
 
-def start(*arguments, flags=()):
-    command = [BIN / "pcoord", "run", "-n", "4", "--no-labels", *flags, "--", BIN / "train"]
+def start(*arguments, flags=(), ranks=4):
+    command = [BIN / "pcoord", "run", "-n", str(ranks), "--no-labels", *flags, "--", BIN / "train"]
     return subprocess.Popen(
         [*command, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -118,6 +121,35 @@ class Train(unittest.TestCase):
         step = re.search(r"stopped at step (\d+)", finish(launcher)[1])[1]
         self.assertEqual(self.weights(start(*LONG_RUN, *self.checkpoint)), undisturbed)
         self.assertIn(f"resuming at step {step}\n", self.output)
+
+    def saved_floats(self):
+        return [it for (it,) in struct.iter_unpack("f", self.checkpoint[1].read_bytes()[16:-8])]
+
+    def assert_close(self, ours, theirs):
+        self.assertLess(max(abs(a - b) for a, b in zip(ours, theirs, strict=True)), 1e-3)
+
+    def test_three_ranks_end_what_four_began_with_the_same_weights_to_rounding(self):
+        brief = "--epochs", "6", *self.checkpoint
+        self.weights(start(*brief, "--batch-size", "50"))
+        undisturbed = self.saved_floats()
+        self.checkpoint[1].unlink()
+        _, output = finish(start(*brief, "--batch-size", "50", "--stop-after-epoch", "2"))
+        self.assertIn("stopped at step 58\n", output)
+        self.weights(start(*brief, ranks=3))
+        self.assertIn("resuming at step 58\n", self.output)
+        self.assert_close(self.saved_floats(), undisturbed)
+
+    def test_a_checkpoint_of_the_first_release_opens_whole_and_resumes_on_three_ranks(self):
+        shutil.copy(FIRST_CHECKPOINT, self.checkpoint[1])
+        finish(start(*self.checkpoint, "--stop-after-epoch", "1"))
+        self.assertEqual(self.checkpoint[1].read_bytes()[8:-8], FIRST_CHECKPOINT.read_bytes()[8:])
+        ends = []
+        for ranks in 4, 3:
+            shutil.copy(FIRST_CHECKPOINT, self.checkpoint[1])
+            self.weights(start(*self.checkpoint, "--epochs", "8", ranks=ranks))
+            self.assertIn("resuming at step 38\nepoch 4/8 ", self.output)
+            ends.append(self.saved_floats())
+        self.assert_close(*ends)
 
 
 if __name__ == "__main__":

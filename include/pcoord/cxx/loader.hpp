@@ -22,11 +22,12 @@ using SamplerFunction =
 
 struct TokensOptions : Options<pcoord_tokens_t> {
   TokensOptions(std::string files, double share = 0) : path(std::move(files)) { weight = share; }
+  TokensOptions(const char *files, double share = 0) : TokensOptions(std::string(files), share) {}
   std::string path;
 };
 
 struct DatasetOptions : Options<pcoord_dataset_t> {
-  DatasetOptions(uint64_t count, double share) noexcept {
+  DatasetOptions(uint64_t count, double share = 0) noexcept {
     samples = count;
     weight = share;
   }
@@ -82,7 +83,7 @@ class Batch : public detail::Loan<pcoord_batch_t, pcoord_batch_release> {
   template <class T>
   Span<T> sample(size_t position, size_t field_index = 0) const {
     if (position >= size()) throw Error(PCOORD_ERR_INVALID, "the position is beyond the batch");
-    const pcoord_batch_field_t &all = field_at(field_index);
+    pcoord_batch_field_t all = field_at(field_index);
     size_t len = all.offsets ? all.lens[position] : all.len / size();
     size_t offset = all.offsets ? all.offsets[position] : position * len;
     void *start = static_cast<std::byte *>(all.data) + offset;
@@ -93,6 +94,12 @@ class Batch : public detail::Loan<pcoord_batch_t, pcoord_batch_release> {
     const size_t *first = field_at(field_index).offsets;
     return {first, first ? size() + 1 : 0};
   }
+  // The bytes that each sample's task asked for.
+  Span<const size_t> lens(size_t field_index = 0) const {
+    return {field_at(field_index).lens, size()};
+  }
+  size_t padding() const noexcept { return handle()->padding; }
+  uint32_t longest_document() const noexcept { return handle()->longest_document; }
   // Empty unless documents were asked for.
   Span<const int32_t> document_offsets() const noexcept {
     const int32_t *first = handle()->document_offsets;
@@ -100,7 +107,10 @@ class Batch : public detail::Loan<pcoord_batch_t, pcoord_batch_release> {
   }
 
  private:
-  const pcoord_batch_field_t &field_at(size_t index) const {
+  pcoord_batch_field_t field_at(size_t index) const {
+    // A program that uses no fields also runs on a library that has none.
+    if (index == 0 && handle()->sample_size != 0)
+      return {handle()->data, size() * handle()->sample_size, handle()->lens, nullptr};
     if (index >= handle()->field_count) throw Error(PCOORD_ERR_INVALID, "there is no such field");
     return *handle()->fields[index];
   }

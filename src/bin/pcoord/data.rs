@@ -4,19 +4,23 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Subcommand, ValueEnum};
-use pcoord::Result;
 use pcoord::error::Doing;
 use pcoord::tokens::{Delimiter, Layout, Spec, Summary};
+use pcoord::{Result, bail};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Check a data set of token files, and print its format, shards, tokens and documents
     ///
     /// It refuses what a loader would, and exits with 1. Shards are listed in the loader's order.
-    #[command(after_help = "Example:\n  pcoord data 'fineweb/train_*.bin' --delimiter 50256")]
+    #[command(
+        after_help = "Example:\n  pcoord data 'fineweb/train_*.bin' --delimiter 50256 --delimiter-place before"
+    )]
     Data {
         /// A file, a quoted pattern of shards, or the prefix of a Megatron .bin and .idx
         path: PathBuf,
+        #[arg(hide = true)]
+        more: Vec<PathBuf>,
         /// The bytes of a token, 2 or 4, in files with no header
         #[arg(long, value_name = "BYTES")]
         token_size: Option<usize>,
@@ -54,6 +58,7 @@ impl Command {
     pub fn execute(self) -> Result<ExitCode> {
         let Self::Data {
             path,
+            more,
             token_size,
             delimiter,
             delimiter_place,
@@ -61,6 +66,13 @@ impl Command {
             pack,
             json,
         } = self;
+        if !more.is_empty() {
+            bail!(
+                Invalid,
+                "{} paths are given: quote the pattern, or the shell expands it",
+                1 + more.len()
+            );
+        }
         let delimiter = delimiter.map(match delimiter_place {
             Place::After => Delimiter::After,
             Place::Before => Delimiter::Before,

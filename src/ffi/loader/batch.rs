@@ -6,7 +6,7 @@ use std::ptr;
 use crate::ffi::status::pcoord_status_t;
 use crate::loader::{Batch, Contents};
 use crate::text;
-use crate::tokens::{Boundaries, Layout};
+use crate::tokens::Boundaries;
 
 /// A sample whose task failed, crashed or timed out.
 #[repr(C)]
@@ -36,10 +36,10 @@ pub struct pcoord_batch_field_t {
 #[repr(C)]
 #[derive(Default)]
 pub struct pcoord_batch_t {
-    /// count * sample_size contiguous bytes in the arena, 64-byte aligned. Fewer if the first field
-    /// is ragged.
+    /// count * sample_size contiguous bytes in the arena, 64-byte aligned.
     pub data: *mut c_void,
     pub count: usize,
+    /// 0 if the first field is ragged.
     pub sample_size: usize,
     /// Each sample's index.
     pub indices: *const u64,
@@ -65,7 +65,7 @@ pub struct pcoord_batch_t {
     /// With PCOORD_LOADER_DOCUMENTS or PCOORD_LOADER_PACK, and otherwise NULL: document_count + 1
     /// offsets, from 0 to count * sequence_length, as FlashAttention's cu_seqlens. They count
     /// inputs: each sample's tokens but its last. No document goes on in the next sample, and a
-    /// sample's padding counts as one.
+    /// sample's padded inputs count as one.
     pub document_offsets: *const i32,
     pub document_count: u32,
     /// As FlashAttention's max_seqlen.
@@ -88,7 +88,7 @@ pub(super) struct OwnedBatch {
 
 impl OwnedBatch {
     /// The view points into the batch, which the loader leaves alone until it is released.
-    pub(super) fn fill(&mut self, batch: &Batch, contents: Contents<'_>, tokens: Option<Layout>) {
+    pub(super) fn fill(&mut self, batch: &Batch, contents: Contents<'_>, has_documents: bool) {
         self.bad.clear();
         self.bad.extend(batch.bad.iter().map(|bad| {
             let (status, index) = (bad.error.kind as pcoord_status_t, bad.index);
@@ -98,7 +98,6 @@ impl OwnedBatch {
         }));
         self.bad_pointers.clear();
         self.bad_pointers.extend(self.bad.iter().map(|(view, _)| ptr::from_ref(view)));
-        let has_documents = tokens.is_some_and(|layout| layout.documents);
         let shown = &batch.columns[..batch.columns.len() - usize::from(has_documents)];
         self.fields.clear();
         self.fields.extend(shown.iter().enumerate().map(|(index, column)| pcoord_batch_field_t {
@@ -113,7 +112,7 @@ impl OwnedBatch {
         self.view = pcoord_batch_t {
             data: self.fields[0].data,
             count: batch.indices.len(),
-            sample_size: first.field.size,
+            sample_size: if first.field.ragged { 0 } else { first.field.size },
             indices: batch.indices.as_ptr(),
             lens: first.lens.as_ptr(),
             epoch: batch.epoch,

@@ -18,16 +18,18 @@ use super::pool::lending::Lender;
 use super::pool::stats::{self, pcoord_pool_stats_t};
 use super::status::pcoord_status_t;
 use super::{barrier, pool};
-use crate::Result;
 use crate::loader::Loader;
-use crate::tokens::Layout;
+use crate::{Deadline, Result};
 
 /// A pool whose workers fill batches.
-pub struct pcoord_loader_t(Arc<Lender<Loader, OwnedBatch>>, Option<Layout>);
+pub struct pcoord_loader_t {
+    lender: Arc<Lender<Loader, OwnedBatch>>,
+    has_documents: bool,
+}
 
 unsafe fn borrow<'a>(loader: *mut pcoord_loader_t) -> Result<&'a Loader> {
     // SAFETY: the caller's contract.
-    Ok(&unsafe { args::handle(loader, "loader") }?.0.owner)
+    Ok(&unsafe { args::handle(loader, "loader") }?.lender.owner)
 }
 
 /// As pcoord_pool_create. The workers last for the loader's life; no epoch has started yet.
@@ -41,18 +43,24 @@ pub unsafe extern "C" fn pcoord_loader_create(
     barrier::status("pcoord_loader_create", || {
         // SAFETY: the header's contract.
         let out = unsafe { Out::new(out, "out") }?;
-        let deadline = args::deadline(timeout_ms, "timeout_ms")?;
+        let timeout = args::timeout(timeout_ms, "timeout_ms")?;
+        let deadline = Deadline::within(timeout);
         // SAFETY: the header's contract.
         let options = unsafe { options::read(options, deadline) }?;
-        let tokens = options.tokens;
-        let loader = Loader::create(options, args::timeout(timeout_ms, "timeout_ms")?)?;
-        out.give(pcoord_loader_t(Lender::new(loader.shape()?.buffers, loader)?, tokens));
+        let has_documents = options.tokens.is_some_and(|layout| layout.documents);
+        let left = if options.tokens.is_some() { deadline.remaining() } else { timeout };
+        let loader = Loader::create(options, left)?;
+        out.give(pcoord_loader_t {
+            lender: Lender::new(loader.shape()?.buffers, loader)?,
+            has_documents,
+        });
         Ok(())
     })
 }
 
 /// Begins an epoch at first_batch, with the samples and seeds that it would have had if begun at 0.
-/// What is left of the current epoch is dropped; held batches stay valid. Does not block.
+/// What is left of the current epoch is dropped; held batches stay valid. Does not block. It counts
+/// batches, of the latest rank and world size: with global_batch_size, use pcoord_loader_seek.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_loader_start(
     loader: *mut pcoord_loader_t,
@@ -64,7 +72,8 @@ pub unsafe extern "C" fn pcoord_loader_start(
 }
 
 /// As pcoord_loader_start, at a step and as this rank of this many. Workers are kept. Without
-/// global_batch_size, a step is one batch. After an error the loader is as it was.
+/// global_batch_size, a step is one batch. At the step after the last, the epoch is over; a later one
+/// is PCOORD_ERR_INVALID if the epoch's length is known. After an error the loader is as it was.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_loader_seek(
     loader: *mut pcoord_loader_t,
@@ -92,10 +101,10 @@ pub unsafe extern "C" fn pcoord_loader_next(
 ) -> pcoord_status_t {
     barrier::status_or_done("pcoord_loader_next", || {
         // SAFETY: the header's contract.
-        let (out, pcoord_loader_t(lender, tokens)) =
+        let (out, pcoord_loader_t { lender, has_documents }) =
             unsafe { (Out::new(out, "out")?, args::handle(loader, "loader")?) };
         lender.owner.next(args::timeout(timeout_ms, "timeout_ms")?, |buffer, batch, contents| {
-            let fill = |owned: &mut OwnedBatch| owned.fill(batch, contents, *tokens);
+            let fill = |owned: &mut OwnedBatch| owned.fill(batch, contents, *has_documents);
             // SAFETY: the loader has just delivered this buffer.
             out.set(unsafe { lender.lend(buffer, fill) }.cast());
         })
@@ -218,7 +227,7 @@ pub unsafe extern "C" fn pcoord_loader_destroy(loader: *mut pcoord_loader_t) {
     barrier::void("pcoord_loader_destroy", || {
         // SAFETY: the header's contract.
         if let Some(loader) = unsafe { args::take(loader) } {
-            loader.0.owner.close();
+            loader.lender.owner.close();
         }
     })
 }

@@ -83,6 +83,24 @@ TEST(tensor_shares_and_holds_its_batch) {
   CHECK_THROWS(pcoord::as_tensor(*loader.next(), {7}), PCOORD_ERR_INVALID, "28 bytes");
 }
 
+TEST(each_field_is_a_tensor) {
+  pcoord::LoaderOptions options;
+  options.samples = options.batch_size = 4;
+  options.fields = {{sizeof(int64_t)}, {6 * sizeof(float), PCOORD_FIELD_RAGGED}};
+  pcoord::Loader loader(
+      [](pcoord::Task &task) {
+        task.field<int64_t>(0) = task.tag();
+        for (float &value : task.field<float>(1, 2 * task.tag())) value = task.tag();
+      },
+      options);
+  loader.start(0);
+  auto batch = std::make_shared<pcoord::Batch>(*loader.next());
+  at::Tensor labels = pcoord::as_tensor(batch, 0, {}, at::kLong);
+  at::Tensor points = pcoord::as_tensor(batch, 1, {2});
+  CHECK(labels.equal(at::arange(4)) && points.data_ptr() == batch->field<float>(1).data());
+  CHECK(points.sizes() == at::IntArrayRef({6, 2}) && points.sum().item<float>() == 28);
+}
+
 struct TorchLink {
   c10::intrusive_ptr<c10d::Backend> group;
 
