@@ -23,7 +23,7 @@ PYTORCH = [TOOLS / "torch/bin/python", HERE / "pytorch.py"]
 
 
 def batches(ours: Path, folder: Path) -> None:
-    """PyTorch is faster with no workers than with two, so both are run."""
+    """The target is against as many workers as pcoord has. PyTorch is faster with none."""
     need("torch")
     file = folder / "tokens.bin"
     figures(*PYTORCH, file, "make")
@@ -34,7 +34,7 @@ def batches(ours: Path, folder: Path) -> None:
         "PyTorch": partial(figures, *PYTORCH, file, 2),
         "PyTorch, no workers": partial(figures, *PYTORCH, file, 0),
     }
-    targets = {FLOOR: 0.7, "PyTorch": 10, "PyTorch, no workers": 10}
+    targets = {FLOOR: 0.7, "PyTorch": 10}
     work = "Token batches, shuffled, 64 samples of 1,024"
     report(work, "samples/s", interleave(contenders)["rate"], targets)
 

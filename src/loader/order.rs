@@ -191,6 +191,19 @@ mod tests {
         }
     }
 
+    /// Checkpoints hold only an epoch and a step, so what those stand for may never change.
+    #[test]
+    fn a_saved_step_keeps_its_samples_and_seeds() {
+        let step = |sets: &[(u64, f64)]| {
+            let (mut order, shard) = (order(sets, Some(5)), shard(6));
+            Vec::from_iter((600..606).map(|position| order.index(&shard, 3, position)))
+        };
+        assert_eq!(step(&[(1000, 0.0)]), [64, 34, 358, 569, 530, 432]);
+        assert_eq!(step(&[(700, 0.0), (300, 0.0)]), [533, 788, 281, 76, 487, 970]);
+        assert_eq!(step(&[(700, 0.2), (200, 0.5), (100, 0.3)]), [765, 941, 822, 922, 64, 894]);
+        assert_eq!(shard(6).seed(5, 3, 600, 0), 0x5ac0_efdc_88cc_408a);
+    }
+
     #[test]
     fn tiny_data_sets_beside_a_huge_one_join_it() {
         let order = order(&[(1, 0.0), (2, 0.0), (1 << 40, 0.0), (3, 0.0), (1 << 41, 0.0)], None);
