@@ -130,7 +130,7 @@ impl Loader {
                 bail!(Invalid, "first_batch is {first_batch}, but an epoch has {len} batches");
             }
             if shard.is_global {
-                check_step(&shard, first_batch / shard.batches_per_step())?;
+                check_step(&shard, first_batch / shard.batches_per_step)?;
             }
             Ok(Start { epoch, first_batch, shard })
         })
@@ -154,7 +154,7 @@ impl Loader {
                     shard.batch_size
                 );
             }
-            Ok(Start { epoch, first_batch: step * shard.batches_per_step(), shard })
+            Ok(Start { epoch, first_batch: step * shard.batches_per_step, shard })
         })
     }
 

@@ -47,6 +47,7 @@ impl Order {
     }
 
     /// A position past the end is a repeat of one at the start.
+    #[inline]
     pub fn index(&mut self, shard: &Shard, epoch: u64, position: u64) -> u64 {
         let (set, pass, place) = match &mut self.mix {
             None => (0, epoch, position % self.len),

@@ -254,7 +254,10 @@ impl BatchQueue {
         };
         batch.finish(memory, buffer, on_bad);
         let dataset = |index: &u64| ends.partition_point(|end| end <= index) as u32;
-        batch.datasets.extend(batch.indices.iter().map(dataset));
+        match ends.len() {
+            0 | 1 => batch.datasets.resize(batch.indices.len(), 0),
+            _ => batch.datasets.extend(batch.indices.iter().map(dataset)),
+        }
         self.held += 1;
         Some((buffer, &self.batches[buffer]))
     }

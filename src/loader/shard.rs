@@ -55,7 +55,17 @@ impl Batching {
             Remainder::Repeat if is_global => Remainder::Uneven,
             other => other,
         };
-        Ok(Shard { rank, world_size, batch_size, step_size, is_global, split, remainder })
+        let batches_per_step = step_size.div_ceil(world_size * batch_size);
+        Ok(Shard {
+            rank,
+            world_size,
+            batch_size,
+            step_size,
+            batches_per_step,
+            is_global,
+            split,
+            remainder,
+        })
     }
 }
 
@@ -67,6 +77,7 @@ pub struct Shard {
     pub batch_size: u64,
     /// The samples in a full step.
     pub step_size: u64,
+    pub batches_per_step: u64,
     /// Nothing about a step may depend on the rank or the world size.
     pub is_global: bool,
     pub split: Split,
@@ -85,12 +96,8 @@ pub struct Place {
 
 impl Shard {
     /// The batches in a step of this many samples, the same on every rank.
-    pub fn batches_in(&self, step_samples: u64) -> u64 {
-        step_samples.div_ceil(self.world_size).div_ceil(self.batch_size)
-    }
-
-    pub fn batches_per_step(&self) -> u64 {
-        self.batches_in(self.step_size)
+    fn batches_in(&self, step_samples: u64) -> u64 {
+        step_samples.div_ceil(self.world_size * self.batch_size)
     }
 
     pub fn steps(&self, samples: u64) -> u64 {
@@ -102,7 +109,7 @@ impl Shard {
 
     pub fn batches(&self, samples: u64) -> u64 {
         let last = self.step_samples(samples % self.step_size);
-        samples / self.step_size * self.batches_per_step() + self.batches_in(last)
+        samples / self.step_size * self.batches_per_step + self.batches_in(last)
     }
 
     /// The samples in the next step when the epoch has `left`. With 0 it is over.
@@ -117,13 +124,13 @@ impl Shard {
 
     /// Batch `number` of an epoch of `samples`; `None` past its end.
     pub fn place_in_epoch(&self, number: u64, samples: u64) -> Option<Place> {
-        let first = (number / self.batches_per_step()).saturating_mul(self.step_size);
+        let first = (number / self.batches_per_step).saturating_mul(self.step_size);
         self.place(number, self.step_samples(samples.saturating_sub(first)))
     }
 
     /// `None` if its step is too short to have this batch.
     pub fn place(&self, number: u64, step_samples: u64) -> Option<Place> {
-        let (step, in_step) = (number / self.batches_per_step(), number % self.batches_per_step());
+        let (step, in_step) = (number / self.batches_per_step, number % self.batches_per_step);
         let later = self.batches_in(step_samples).checked_sub(in_step + 1)?;
         Some(Place { number, step, step_samples, is_last_in_step: later == 0 })
     }
@@ -138,11 +145,12 @@ impl Shard {
             Split::InRuns => (self.rank * each + self.rank.min(more), 1),
         };
         let first = place.step * self.step_size + offset;
-        let earlier = place.number % self.batches_per_step() * self.batch_size;
+        let earlier = place.number % self.batches_per_step * self.batch_size;
         (earlier..share.min(earlier + self.batch_size)).map(move |at| first + at * stride)
     }
 
     /// Whether a sample's seed and its replacement follow from its place among this rank's.
+    #[inline]
     pub fn counts_by_rank(&self) -> bool {
         !self.is_global && self.split == Split::InTurn
     }
@@ -153,6 +161,7 @@ impl Shard {
     }
 
     /// The seed of the sample at `position`; `attempt` counts replacements.
+    #[inline]
     pub fn seed(&self, seed: u64, epoch: u64, position: u64, attempt: u32) -> u64 {
         let (owner, position) = match self.counts_by_rank() {
             true => (self.rank, position / self.world_size),

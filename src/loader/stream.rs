@@ -63,7 +63,7 @@ impl Producer {
 
     fn read_epoch(&mut self, engine: &Engine<BatchQueue>, start: Start) -> Result<()> {
         let Start { epoch, first_batch, shard } = start;
-        let per_step = shard.batches_per_step();
+        let per_step = shard.batches_per_step;
         let mut step = self.steps.begin(epoch, first_batch / per_step)?;
         while !self.interrupted() {
             self.share.clear();

@@ -54,21 +54,12 @@ impl Shape {
     }
 
     /// Where in a buffer `more_fields[index]` starts. Saturates, for sizes about to be refused.
-    #[inline]
     pub fn field_start(&self, index: usize) -> usize {
         let bytes = |size| {
             self.group.saturating_mul(size).saturating_add(CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE
         };
         let earlier = self.more_fields[..index].iter().map(|field| bytes(field.size));
         earlier.fold(bytes(self.max_output), usize::saturating_add)
-    }
-
-    #[inline]
-    pub fn output_offset(&self, slot: usize) -> usize {
-        match self.group {
-            1 => slot * self.buffer_bytes(),
-            group => slot / group * self.buffer_bytes() + slot % group * self.max_output,
-        }
     }
 
     /// The room for one error message.

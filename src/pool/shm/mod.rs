@@ -30,6 +30,8 @@ pub type Descriptors = [OwnedFd; 4];
 pub struct Memory {
     pub control: Control,
     arena: Mapping,
+    /// From the shape, since every task needs it.
+    buffer_bytes: usize,
     config: ReadOnly,
     spill: OwnedFd,
 }
@@ -60,8 +62,10 @@ impl Memory {
     }
 
     pub fn open([control, arena, config, spill]: &Descriptors) -> Result<Self> {
+        let control = Control::open(Mapping::new(control)?)?;
         Ok(Self {
-            control: Control::open(Mapping::new(control)?)?,
+            buffer_bytes: control.shape.buffer_bytes(),
+            control,
             arena: Mapping::for_huge_pages(arena)?,
             config: ReadOnly::new(Mapping::new(config)?)?,
             spill: spill.try_clone().doing("copying a descriptor")?,
@@ -91,7 +95,11 @@ impl Memory {
     #[inline]
     pub fn output(&self, slot: usize) -> Writable<'_> {
         let shape = &self.control.shape;
-        self.arena.bytes(shape.output_offset(slot), shape.max_output)
+        let offset = match shape.group {
+            1 => slot * self.buffer_bytes,
+            group => slot / group * self.buffer_bytes + slot % group * shape.max_output,
+        };
+        self.arena.bytes(offset, shape.max_output)
     }
 
     /// One field of every slot of a buffer. Field 0 is their `output`.
@@ -101,7 +109,7 @@ impl Memory {
             None => (0, shape.max_output),
             Some(index) => (shape.field_start(index), shape.more_fields[index].size),
         };
-        self.arena.bytes(buffer * shape.buffer_bytes() + start, shape.group * size)
+        self.arena.bytes(buffer * self.buffer_bytes + start, shape.group * size)
     }
 
     /// Adds `len` bytes to the spill file, which ends at `end`.
