@@ -63,9 +63,9 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// About the memory that `reserve` takes.
+    /// At least the memory that `reserve` takes.
     pub(super) fn bytes_needed(samples: usize, fields: &[Field]) -> usize {
-        (128 + 16 * samples) * (1 + fields.len())
+        (256 + 16 * samples) * (1 + fields.len())
     }
 
     pub(super) fn reserve(&mut self, samples: usize, fields: &[Field]) -> Result<()> {
