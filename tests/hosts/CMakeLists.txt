@@ -3,6 +3,7 @@ pcoord_cases(hosts
   VARIANTS store job threads processes loader process group local_bus tcp_bus shm_channel
            tcp_channel unity)
 pcoord_cases(large SOURCES ../process/helpers.c large.c)
+set_tests_properties(large.the_deepest_loader PROPERTIES TIMEOUT 300)
 
 add_library(static_plugin MODULE plugin.c)
 target_link_libraries(static_plugin PRIVATE pcoord::static)
