@@ -138,10 +138,9 @@ impl<'a> Options<'a> {
     fn affordable_group(&self, shape: &Shape) -> usize {
         let for_one = Shape { group: 1, ..*shape }.buffer_bytes();
         let cheap = CHEAP_ARENA / shape.buffers / for_one.saturating_add(BYTES_PER_SLOT);
-        let budget = if self.pool.memory == 0 { usize::MAX } else { self.pool.memory };
         cheap
             .max(2 * shape.group)
-            .min(budget / shape.buffers / for_one)
+            .min(self.pool.budget() / shape.buffers / for_one)
             .min(MAX_SLOTS / shape.buffers)
     }
 }

@@ -46,7 +46,7 @@ impl Order {
         Ok(Self { len, shuffle_seed, parts, mix, is_by_weight })
     }
 
-    /// A position past the end is a repeat of one at the start.
+    /// A position past the end repeats one at the start, except in a mix by weight.
     #[inline]
     pub fn index(&mut self, shard: &Shard, epoch: u64, position: u64) -> u64 {
         let (set, pass, place) = match &mut self.mix {

@@ -69,6 +69,11 @@ impl Options<'_> {
         }
     }
 
+    /// The most bytes that the arena may have.
+    pub(crate) fn budget(&self) -> usize {
+        if self.memory == 0 { usize::MAX } else { self.memory }
+    }
+
     /// The shape of a pool whose arena has one result in each buffer.
     pub(crate) fn shape(&self) -> Result<Shape> {
         let max_output = if self.max_output == 0 { DEFAULT_MAX_OUTPUT } else { self.max_output };
@@ -112,7 +117,7 @@ impl Options<'_> {
             timed: self.task_timeout.is_some(),
             announce_claims: false,
         };
-        let budget = if self.memory == 0 { usize::MAX } else { self.memory };
+        let budget = self.budget();
         let each = shape.buffer_bytes();
         if self.depth == 0 {
             let least = (2 * workers).div_ceil(group).max(2);

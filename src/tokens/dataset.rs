@@ -12,7 +12,7 @@ use crate::{Deadline, Result, bail, text};
 /// However many shards there are, this much of each index is compared with its data.
 const LEAST_CHECKED: u64 = 256;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Spec {
     /// A file, a pattern, or either without Megatron's extensions.
     pub path: PathBuf,

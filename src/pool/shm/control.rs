@@ -188,7 +188,7 @@ pub enum MessageOf {
     Init(usize),
 }
 
-/// Where the statuses, the slots, the ring's entries the messages and any `FieldTable` start.
+/// Where the statuses, the slots, the ring's entries, the messages and any `FieldTable` start.
 fn offsets(shape: &Shape) -> [usize; 5] {
     let statuses = size_of::<Header>();
     let slots = statuses + shape.workers * size_of::<WorkerStatus>();
