@@ -7,6 +7,7 @@ mod order;
 mod queue;
 mod read_ahead;
 mod shard;
+mod shuffle;
 mod steps;
 mod stream;
 

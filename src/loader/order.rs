@@ -3,6 +3,7 @@
 
 use super::mix::{Mix, RAREST};
 use super::shard::{Shard, another};
+use super::shuffle::Shuffler;
 use crate::pool::seed::derive;
 use crate::{Result, bail};
 
@@ -29,6 +30,7 @@ pub struct Order {
     /// The samples in an epoch.
     pub len: u64,
     shuffle_seed: Option<u64>,
+    shuffler: Shuffler,
     parts: Vec<Part>,
     /// If there are several parts.
     mix: Option<Mix>,
@@ -43,12 +45,38 @@ impl Order {
         let len = parts.iter().map(|part| part.len).sum();
         let mix = (parts.len() > 1).then(|| Mix::new(&weights));
         let is_by_weight = datasets.iter().any(|set| set.weight > 0.0);
-        Ok(Self { len, shuffle_seed, parts, mix, is_by_weight })
+        Ok(Self { len, shuffle_seed, shuffler: Shuffler::new()?, parts, mix, is_by_weight })
     }
 
+    /// Adds the index at each position.
+    pub fn indices(
+        &mut self,
+        shard: &Shard,
+        epoch: u64,
+        positions: impl Iterator<Item = u64>,
+        indices: &mut Vec<u64>,
+    ) {
+        for position in positions {
+            let (Part { first, len }, pass, place) = self.draw(shard, epoch, position);
+            indices.push(first + place);
+            if let Some(seed) = self.shuffle_seed {
+                let seed = if first == 0 { seed } else { derive(seed, first) };
+                self.shuffler.permute_last(indices, first, len, derive(!seed, pass));
+            }
+        }
+        self.shuffler.finish(indices);
+    }
+
+    fn index(&mut self, shard: &Shard, epoch: u64, position: u64) -> u64 {
+        let mut indices = Vec::new();
+        self.indices(shard, epoch, std::iter::once(position), &mut indices);
+        indices[0]
+    }
+
+    /// The part that a position draws from, the passes over it so far, and the place in this one.
     /// A position past the end repeats one at the start, except in a mix by weight.
     #[inline]
-    pub fn index(&mut self, shard: &Shard, epoch: u64, position: u64) -> u64 {
+    fn draw(&mut self, shard: &Shard, epoch: u64, position: u64) -> (Part, u64, u64) {
         let (set, pass, place) = match &mut self.mix {
             None => (0, epoch, position % self.len),
             Some(mix) if self.is_by_weight => {
@@ -61,10 +89,7 @@ impl Order {
                 (set, epoch, draw)
             }
         };
-        let Part { first, len } = self.parts[set];
-        let seed =
-            self.shuffle_seed.map(|seed| if first == 0 { seed } else { derive(seed, first) });
-        first + seed.map_or(place, |seed| permute(place, len, derive(!seed, pass)))
+        (self.parts[set], pass, place)
     }
 
     /// Another index, to stand in for the bad one at `position`. It keeps a mix as it is.
@@ -124,24 +149,6 @@ fn by_size(mut parts: Vec<Part>) -> Vec<(Part, u64)> {
     parts.into_iter().map(|part| (part, part.len)).collect()
 }
 
-/// A keyed permutation of `0..len`: a Feistel network, applied again while it lands outside.
-fn permute(mut value: u64, len: u64, key: u64) -> u64 {
-    const ROUNDS: u64 = 8;
-    // Narrower halves would favour some orders of a very small set.
-    let half_bits = (u64::BITS - (len - 1).leading_zeros()).div_ceil(2).max(3);
-    let mask = (1 << half_bits) - 1;
-    loop {
-        let (mut left, mut right) = (value >> half_bits, value & mask);
-        for round in 0..ROUNDS {
-            (left, right) = (right, left ^ derive(key, right * ROUNDS + round) & mask);
-        }
-        value = left << half_bits | right;
-        if value < len {
-            return value;
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -169,6 +176,17 @@ mod tests {
             let mut seen: Vec<_> = (0..order.len).map(|at| order.index(&shard(1), epoch, at)).collect();
             seen.sort_unstable();
             prop_assert_eq!(seen, Vec::from_iter(0..sizes.iter().sum()));
+        }
+
+        #[test]
+        fn an_index_does_not_depend_on_those_asked_for_with_it(
+            sets in prop::collection::vec((1..5000u64, 0.001..1.0), 1..4),
+            count in 0..200u64,
+            seed: u64,
+        ) {
+            let (mut order, mut together) = (order(&sets, Some(seed)), Vec::new());
+            order.indices(&shard(1), 2, 0..count, &mut together);
+            prop_assert_eq!(together, Vec::from_iter((0..count).map(|at| order.index(&shard(1), 2, at))));
         }
 
         #[test]
@@ -216,7 +234,9 @@ mod tests {
     fn every_order_of_a_small_set_is_about_as_likely() {
         let mut counts = std::collections::HashMap::<_, u32>::new();
         for key in 0..4800 {
-            *counts.entry([0, 1, 2, 3].map(|value| permute(value, 4, key))).or_default() += 1;
+            let mut indices = Vec::new();
+            order(&[(4, 0.0)], Some(key)).indices(&shard(1), 0, 0..4, &mut indices);
+            *counts.entry(indices).or_default() += 1;
         }
         assert_eq!(counts.len(), 24);
         assert!(counts.values().all(|count| (140..260).contains(count)), "{counts:?}");

@@ -152,23 +152,25 @@ impl BatchQueue {
             };
             let batch = &mut self.batches[buffer];
             batch.reset(epoch.number, place);
-            let mut launch = |position: u64, index: u64, input: &[u8]| {
-                let slot = buffer * self.group + batch.indices.len();
+            let mut positions = self.shard.positions(place);
+            let mut launch = |index: u64, input: &[u8]| {
+                let slot = buffer * self.group + batch.in_flight;
+                let position = positions.next().expect("each sample has a position");
                 let seed = self.shard.seed(self.settings.seed, batch.epoch, position, 0);
                 in_flight.launch(slot, NewTask { tag: index, seed, input });
-                batch.indices.push(index);
                 batch.columns[0].lens.push(0);
                 batch.in_flight += 1;
                 batch.last = Some((slot, in_flight.ticket(slot)));
             };
-            let mut positions = self.shard.positions(place);
+            let indices = &mut batch.indices;
             match &mut self.feed {
-                Feed::Range(order) => positions.for_each(|position| {
-                    let index = order.index(&self.shard, epoch.number, position);
-                    launch(position, index, &index.to_ne_bytes());
-                }),
+                Feed::Range(order) => {
+                    order.indices(&self.shard, epoch.number, self.shard.positions(place), indices);
+                    indices.iter().for_each(|&index| launch(index, &index.to_ne_bytes()));
+                }
                 Feed::Stream(read_ahead) => read_ahead.take_batch(|index, item| {
-                    launch(positions.next().expect("each item has a position"), index, item);
+                    indices.push(index);
+                    launch(index, item);
                 }),
             }
             self.launched_samples += batch.indices.len() as u64;

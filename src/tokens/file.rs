@@ -98,7 +98,7 @@ pub struct OpenFile<'a> {
 }
 
 impl OpenFile<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let of = self.of;
         let file = self.own.as_ref().or(of.kept.as_ref()).expect("one of them is open");

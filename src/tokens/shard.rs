@@ -102,7 +102,7 @@ pub struct OpenShard<'a> {
 
 impl OpenShard<'_> {
     /// These tokens as the file has them.
-    #[inline]
+    #[inline(always)]
     pub fn read<'a>(&self, tokens: Range<u64>, scratch: &'a mut Vec<u8>) -> Result<&'a [u8]> {
         let Header { start, token_size, .. } = self.shard.header;
         let len = (tokens.end - tokens.start) as usize * token_size;
