@@ -12,7 +12,6 @@ use super::options::Options;
 use super::pace;
 use super::shm::Memory;
 use super::shm::control::Shape;
-use super::shm::sleep::WORKER_IDLE;
 use super::stats::{Stats, Tally};
 use super::workers::Workers;
 use crate::sys::clock::Instant;
@@ -250,17 +249,16 @@ impl<Q> Engine<Q> {
                 return outcome;
             }
         }
-        let naps = eager && pace::tasks_are_brief(control);
-        let nap_ends = if naps { Deadline::after(pace::NAP) } else { Deadline::EXPIRED };
+        let newest = || self.locked.lock().in_flight.newest_ticket();
+        let nap = if eager { pace::consumer_nap(control, ticket, newest) } else { None };
         loop {
             if !run_inline() {
                 if deadline.expired() {
                     return Ok(None);
                 }
-                let (wanted, until) = if nap_ends.expired() {
-                    (ticket, deadline)
-                } else {
-                    (WORKER_IDLE, deadline.min(nap_ends))
+                let (wanted, until) = match nap {
+                    Some((later, ends)) if !ends.expired() => (later, deadline.min(ends)),
+                    _ => (ticket, deadline),
                 };
                 let seen = control.owner_waker().listen(wanted);
                 match look()? {

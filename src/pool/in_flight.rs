@@ -99,6 +99,10 @@ impl InFlight {
         self.records[slot].ticket
     }
 
+    pub(super) fn newest_ticket(&self) -> u64 {
+        self.next_ticket - 1
+    }
+
     /// Offers a task in a slot that is not in use.
     #[inline(always)]
     pub fn launch(&mut self, index: usize, task: NewTask<'_>) {

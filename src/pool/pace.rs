@@ -8,11 +8,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::shm::control::{CACHE_LINE, Control};
+use super::shm::sleep::WORKER_IDLE;
 use crate::Deadline;
 use crate::sys::spin::{Pause, Policy, Spinner, Traffic};
 
-pub const BRIEF_TASK: Duration = Duration::from_micros(20);
+const BRIEF_TASK: Duration = Duration::from_micros(20);
+/// A wake-up for each batch adds little to batches that take one worker longer than this.
+const QUICK_BATCH: Duration = Duration::from_micros(250);
 pub const NAP: Duration = Duration::from_millis(1);
+/// Longer than the kernel's tick, since setting a nearer timer costs half of what the nap saves.
+const NAP_FOR_BATCHES: Duration = Duration::from_millis(5);
 const STRANDED: Duration = Duration::from_millis(20);
 /// A worker may be frozen halfway through waking the owner, and then no other does.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
@@ -23,8 +28,56 @@ const MOST_LINES_AHEAD: u64 = 8;
 /// A few microseconds.
 const MOST_PAUSES: usize = 256;
 
-pub fn tasks_are_brief(control: &Control) -> bool {
-    control.flags().brief.load(Relaxed) != 0
+/// What takes less time than a wake-up. The discriminants pass between processes.
+#[derive(strum::FromRepr)]
+#[repr(u32)]
+enum Brief {
+    Nothing = 0,
+    /// All that the consumer takes at once: a pool's task, or a loader's batch.
+    Buffers = 1,
+    /// Only the samples of a loader's quick batches.
+    Samples = 2,
+}
+
+fn brief(control: &Control) -> Brief {
+    Brief::from_repr(control.flags().brief.load(Relaxed)).unwrap_or(Brief::Nothing)
+}
+
+/// Tells everyone how long a worker has just taken for some tasks.
+pub fn note_time_spent(control: &Control, nanos: u64, tasks: u64) {
+    let takes_under = |count: usize, limit: Duration| {
+        nanos.saturating_mul(count as u64) < tasks * limit.as_nanos() as u64
+    };
+    let brief = match control.shape.group {
+        group if takes_under(group, BRIEF_TASK) => Brief::Buffers,
+        group if takes_under(1, BRIEF_TASK) && takes_under(group, QUICK_BATCH) => Brief::Samples,
+        _ => Brief::Nothing,
+    } as u32;
+    if control.flags().brief.load(Relaxed) != brief {
+        control.flags().brief.store(brief, Relaxed);
+    }
+}
+
+fn tasks_are_brief(control: &Control) -> bool {
+    matches!(brief(control), Brief::Buffers)
+}
+
+/// If a consumer that needs `ticket` should nap first: the ticket and the time that end the nap.
+pub fn consumer_nap(
+    control: &Control,
+    ticket: u64,
+    newest_ticket: impl FnOnce() -> u64,
+) -> Option<(u64, Deadline)> {
+    match brief(control) {
+        Brief::Buffers => Some((WORKER_IDLE, Deadline::after(NAP))),
+        // It takes a worker's CPU, so it comes for up to three batches, while they still have one.
+        Brief::Samples if !cpus_suffice(control) => {
+            let batch = control.shape.group as u64;
+            let later = newest_ticket().saturating_sub(batch).min(ticket.saturating_add(2 * batch));
+            (later > ticket).then(|| (later, Deadline::after(NAP_FOR_BATCHES)))
+        }
+        Brief::Samples | Brief::Nothing => None,
+    }
 }
 
 /// Tells workers how many results the consumer has just found waiting.

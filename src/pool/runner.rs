@@ -163,12 +163,7 @@ impl Runner {
         let spent = control.owner_time().saturating_sub(status.busy_since.load(Relaxed));
         status.busy_since.store(0, Relaxed);
         status.busy_before.store(status.busy_before.load(Relaxed).wrapping_add(spent), Relaxed);
-        // A loader's consumer waits for a whole batch, so one wake-up serves as many tasks.
-        let brief = spent.saturating_mul(control.shape.group as u64)
-            < std::mem::take(&mut self.streak) * pace::BRIEF_TASK.as_nanos() as u64;
-        if brief != pace::tasks_are_brief(control) {
-            control.flags().brief.store(brief.into(), Relaxed);
-        }
+        pace::note_time_spent(control, spent, std::mem::take(&mut self.streak));
     }
 
     /// Returns when there may be a task, or the pool has stopped.

@@ -205,6 +205,24 @@ TEST(batches_are_prefetched_into_one_arena_that_outlives_the_loader) {
   CHECK_EQ(pcoord_mappings(), 0);
 }
 
+// The consumer of such quick batches waits for later ones too.
+TEST(batches_come_when_the_brief_samples_after_them_turn_long) {
+  for (uint32_t batch_size = 32; batch_size <= 2048; batch_size *= 2) {
+    setup_t *setup = new_setup(1000000);
+    setup->options.batch_size = batch_size;
+    setup->pool.depth = 4;
+    setup->plot.hang_from = 50 * batch_size;
+    pcoord_loader_t *loader = create_loader(setup);
+    CHECK_OK(pcoord_loader_start(loader, 0, 0));
+    for (uint64_t number = 0; number < 50; number++) {
+      const pcoord_batch_t *batch = next_batch(loader);
+      CHECK(batch->number == number && batch->count == batch_size && batch->bad_count == 0);
+      pcoord_batch_release(batch);
+    }
+    pcoord_loader_destroy(loader);
+  }
+}
+
 static void *release_batch(void *batch) {
   pcoord_batch_release(batch);
   return NULL;

@@ -106,7 +106,7 @@ atomic_structs! {
         pub stop: AtomicU32,
         /// A task launched in an earlier generation is cancelled.
         pub generation: AtomicU32,
-        /// Non-zero while tasks take less time than a wake-up does.
+        /// Non-zero while tasks take less time than a wake-up does: a `pace::Brief`.
         pub brief: AtomicU32,
         /// Non-zero while the consumer is so far behind that a new task is not urgent.
         pub unhurried: AtomicU32,
