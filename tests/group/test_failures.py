@@ -230,6 +230,15 @@ class Hangs(LaunchTest):
         script = "1=sleep:2500 join steps:1 0=pause:60000 0=sleep:2500 steps:1"
         self.launch("-n", 2, "--progress-timeout", "2s", *actor(script)).ends_with(0)
 
+    def test_the_time_after_the_last_step_counts_until_a_pause_or_leaving(self):
+        flags = "-n", 2, "--progress-timeout", "2s"
+        script = "join steps:1 0={} 0=sleep:3000"
+        spared = [self.launch(*flags, *actor(script.format(it))) for it in ("pause:60000", "leave")]
+        job = self.launch(*flags, *actor("join steps:1 0=hang")).ends_with(124)
+        self.assertRegex(job.text, r"rank 0 \(.*\) made no progress for 2 s after step 1")
+        for job in spared:
+            job.ends_with(0)
+
     def test_without_a_progress_timeout_a_quiet_rank_is_left_alone(self):
         script = "join steps:1 1=sleep:3000 steps:1"
         self.launch("-n", 2, "--heartbeat-timeout", "2s", *actor(script)).ends_with(0)

@@ -23,6 +23,8 @@ static void work(pcoord_job_t *job) {
     for (Part channel : {kShmChannel, kTcpChannel}) lanes.emplace_back(run_channel, channel);
   }
   run_rounds(job);
+  // No steps follow, and a bus whose connection is reset may take a second to shut down.
+  must(kRounds, pcoord_job_pause(job, PCOORD_FOREVER));
   for (std::thread &lane : lanes) lane.join();
 }
 
