@@ -10,6 +10,8 @@ constexpr int64_t kReplyTimeoutMs = 10;
 int simulate(pcoord_task_t *task) {
   const std::string address(static_cast<const char *>(task->input), task->input_len);
   const Part part = starts_with(address, "shm:") ? kShmChannel : kTcpChannel;
+  // Asked once: a killed trainer's last parcel may come after another parent has adopted us.
+  const pid_t trainer = getppid();
   pcoord_channel_t *channel;
   pcoord_status_t status =
       pcoord_channel_connect(address.c_str(), nullptr, PCOORD_FOREVER, &channel);
@@ -21,7 +23,7 @@ int simulate(pcoord_task_t *task) {
                                      &len);
     if (status != PCOORD_OK) break;
     const Label asked = unpack(part, reply, len);
-    require_label(part, asked, {label.serial + 1, getppid(), 0});
+    require_label(part, asked, {label.serial + 1, trainer, 0});
     label.roll = asked.roll;
   }
   if (status != PCOORD_DONE) return pcoord_fail(failure(status).c_str());
