@@ -11,7 +11,7 @@ SIMULATE := cargo test --locked --profile simulate --lib
 BUILD := $(CMAKE) --build "$(PCOORD_BUILD)" --parallel $(JOBS)
 
 .PHONY: all configure library install package demo test header abi lint lint-scripts interop
-.PHONY: simulate soak chaos sanitize fuzz bench clean
+.PHONY: simulate soak chaos kills sanitize fuzz bench clean
 
 all: library
 
@@ -81,6 +81,10 @@ soak: configure
 chaos: library
 	@tests/interop/elastic/chaos $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
 	@tests/interop/elastic/chaos --in-turn --faults $(or $(FAULTS),200) $(if $(SEED),--seed $(SEED))
+
+kills: configure
+	@$(BUILD) --target pcoord_manual saver
+	@KILLS=$(or $(KILLS),1000) python3 tests/checkpoint/kills.py
 
 sanitize:
 	@set -e; for sanitizer in $(or $(ONLY),address thread); do tests/sanitize/run $$sanitizer; done

@@ -1,12 +1,11 @@
 // Fits a linear model while ranks come and go. Kill any of them: the weights come out the same.
 //
-//   pcoord run -n 4 --restart rejoin --min-ranks 2 --max-restarts 1 -- elastic STEPS [FILE]
+//   pcoord run -n 4 --restart rejoin --min-ranks 2 --max-restarts 1 -- elastic STEPS [DIRECTORY]
 #include <array>
 #include <cinttypes>
 #include <cmath>
 #include <csignal>
 #include <cstdio>
-#include <fstream>
 #include <pcoord.hpp>
 #include <random>
 
@@ -20,16 +19,14 @@ volatile std::sig_atomic_t preempted = 0;
 
 class Regression : public pcoord::ElasticTrainer {
  public:
-  Regression(pcoord::Job &job, std::string file) : job_(job), file_(std::move(file)) {}
+  Regression(pcoord::Job &job, const pcoord::CheckpointOptions &options)
+      : job_(job), checkpoint_(job, options) {}
 
   uint64_t restore() override {
-    Saved saved{};
-    std::ifstream in(file_, std::ios::binary);
-    if (in && !in.read(reinterpret_cast<char *>(&saved), sizeof saved)) {
-      throw std::runtime_error("cannot read " + file_);
-    }
-    weights_ = saved.weights;
-    return saved.step;
+    weights_ = {};
+    auto found = checkpoint_.restore();
+    if (found) checkpoint_.read(0, weights_);
+    return found ? found->step : 0;
   }
 
   void copy_state(uint32_t donor, bool) override {
@@ -66,17 +63,11 @@ class Regression : public pcoord::ElasticTrainer {
     }
   }
 
-  // The rename keeps the last checkpoint whole if this rank dies meanwhile.
+  // All ranks have the same weights, so each saves a slice.
   void save(uint64_t step) override {
-    if (job_.rank() != 0 || file_.empty()) return;
-    Saved saved{step, weights_};
-    std::string temporary = file_ + ".new" + std::to_string(job_.generation());
-    std::ofstream out(temporary, std::ios::binary);
-    out.write(reinterpret_cast<const char *>(&saved), sizeof saved);
-    out.close();
-    if (!out || std::rename(temporary.c_str(), file_.c_str()) != 0) {
-      throw std::runtime_error("cannot write " + file_);
-    }
+    size_t start = features * job_.rank() / job_.world_size();
+    size_t end = features * (job_.rank() + 1) / job_.world_size();
+    checkpoint_.save(step, pcoord::Span<double>(weights_.data() + start, end - start));
   }
 
   void print() const {
@@ -86,23 +77,20 @@ class Regression : public pcoord::ElasticTrainer {
   }
 
  private:
-  struct Saved {
-    uint64_t step;
-    Weights weights;
-  };
-
   pcoord::Job &job_;
-  std::string file_;
+  pcoord::Checkpoint checkpoint_;
   Weights weights_{};
   std::vector<int64_t> gradient_;
 };
 
 int main(int argc, char **argv) {
   return pcoord::run_main([&] {
-    if (argc < 2) throw std::runtime_error("usage: elastic STEPS [FILE]");
+    if (argc < 2) throw std::runtime_error("usage: elastic STEPS [DIRECTORY]");
     std::signal(SIGTERM, [](int) { preempted = 1; });
     pcoord::Job job;
-    Regression model(job, argc > 2 ? argv[2] : "");
+    pcoord::CheckpointOptions where;
+    where.directory = argc > 2 ? argv[2] : nullptr;
+    Regression model(job, where);
     pcoord::ElasticOptions options;
     options.save_every = 100;
     pcoord::ElasticEnd end = pcoord::run_elastic(job, model, std::stoull(argv[1]), options);

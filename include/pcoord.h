@@ -710,12 +710,124 @@ pcoord_status_t pcoord_job_on_peer_lost(pcoord_job_t *job,
                                         void *user);
 
 // Leaves the job in good order, and wakes calls blocked in its store with PCOORD_ERR_CLOSED. A
-// rank that hosts the store stays until the others have left, for at most `linger_ms`. A rank that
-// ends without this is lost, unless `pcoord run` sees it exit with 0.
-pcoord_status_t pcoord_job_shutdown(pcoord_job_t *job, int64_t linger_ms);
+// rank that hosts the store stays until the others have left, for at most `linger_ms`, and so does
+// one whose checkpoints they need. A rank that ends without this is lost, unless `pcoord run` sees it exit with 0.
+pcoord_status_t pcoord_job_shutdown(pcoord_job_t *job,
+                                    int64_t linger_ms);
 
 // Waits for a running callback, shuts down with a linger of 60 s, and frees the job and its store.
 void pcoord_job_destroy(pcoord_job_t *job);
+
+// ---- Checkpoint: in memory, on a second node and on disk ----
+
+// Where a restored checkpoint is: in the memory of the job's nodes.
+#define PCOORD_CHECKPOINT_MEMORY 1
+
+// Where a restored checkpoint is: in the directory.
+#define PCOORD_CHECKPOINT_DISK 2
+
+// Flag: only restore. The directory may be read-only, or another running job's.
+#define PCOORD_CHECKPOINT_READ_ONLY 4
+
+// One rank's handle on a run of checkpoints. Each is one string of bytes: the ranks' parts, in rank
+// order. The handle follows its job through rejoins. Any threads may flush and read, but only one
+// at a time may begin, commit or restore.
+typedef struct pcoord_checkpoint_t pcoord_checkpoint_t;
+
+// Options for pcoord_checkpoint_open. All ranks give the same.
+typedef struct pcoord_checkpoint_options_t {
+  size_t size;
+  // Default "state"; a job may keep several. It names a folder in the directory.
+  const char *name;
+  // All nodes see it, at the same path. It is made if need be. NULL: in memory only.
+  const char *directory;
+  // Complete checkpoints of this name that are kept in the directory. Default 2.
+  uint32_t keep;
+  // PCOORD_CHECKPOINT_READ_ONLY, or 0.
+  uint32_t flags;
+} pcoord_checkpoint_options_t;
+
+// A restored checkpoint.
+typedef struct pcoord_checkpoint_info_t {
+  uint64_t step;
+  // Of all parts together.
+  uint64_t len;
+  // world_size + 1 of them: where each saved part starts, and then len.
+  const uint64_t *offsets;
+  // When it was saved.
+  uint32_t world_size;
+  // PCOORD_CHECKPOINT_MEMORY or PCOORD_CHECKPOINT_DISK.
+  uint32_t source;
+  // NULL, or what is wrong with the newer ones that were passed over.
+  const char *damage;
+} pcoord_checkpoint_info_t;
+
+// Opens the checkpoints of one name and directory. It involves no other rank. `options` may be NULL.
+// Free `*out` with pcoord_checkpoint_destroy.
+//
+// PCOORD_ERR_SYSTEM if the directory cannot be written; PCOORD_ERR_REFUSED if another running job
+// saves there under this name; PCOORD_ERR_INVALID if this rank has it open already.
+pcoord_status_t pcoord_checkpoint_open(pcoord_job_t *job,
+                                       const pcoord_checkpoint_options_t *options,
+                                       int64_t timeout_ms,
+                                       pcoord_checkpoint_t **out);
+
+// Sets `*data` to page-aligned memory for this rank's part, which may be empty. Write all of it, and
+// then commit; a second begin gives the first up. All ranks save the same steps.
+//
+// While `len` does not grow the same two addresses recur. Every address stays mapped until
+// pcoord_checkpoint_destroy, so they suit cudaHostRegister.
+//
+// It waits until the previous checkpoint is complete in memory, and never for the disk: when the
+// disk is free again, all nodes write the same, newest checkpoint.
+//
+// PCOORD_ERR_TIMEOUT names the ranks that it waits for; PCOORD_ERR_PEER_LOST if one is lost
+// meanwhile; PCOORD_ERR_LIMIT if the part does not fit in memory; PCOORD_ERR_INVALID, once, if the
+// ranks gave different steps last time.
+pcoord_status_t pcoord_checkpoint_begin(pcoord_checkpoint_t *checkpoint,
+                                        uint64_t step,
+                                        size_t len,
+                                        int64_t timeout_ms,
+                                        void **data);
+
+// The part is written, and must not be touched again. Does not wait. The checkpoint is complete
+// when every rank's part is, on two nodes if `pcoord run` has several. All parts come from one
+// generation: a loss discards an incomplete checkpoint, which is no error here.
+pcoord_status_t pcoord_checkpoint_commit(pcoord_checkpoint_t *checkpoint);
+
+// Waits until the checkpoint that this rank committed last is complete, and durable if there is a
+// directory. No later restore gives an older one, unless this one is damaged or lost.
+//
+// PCOORD_ERR_SYSTEM if it could not be written, which another flush tries again; PCOORD_ERR_LIMIT
+// if a node had no memory for a copy; PCOORD_ERR_PEER_LOST if a loss ends the wait or has
+// discarded it; PCOORD_ERR_INVALID if the ranks gave different steps.
+pcoord_status_t pcoord_checkpoint_flush(pcoord_checkpoint_t *checkpoint, int64_t timeout_ms);
+
+// By all ranks, usually when there is no donor: picks the newest complete, undamaged checkpoint, from
+// memory or else from disk. "Newest" is the last completed, whatever its step or world size.
+// `*info` is the handle's, and valid until its next restore.
+//
+// PCOORD_ERR_NOT_FOUND only if none was ever completed; PCOORD_ERR_PROTOCOL if all are damaged or
+// lost; PCOORD_ERR_UNSUPPORTED if the newest is of a later release; PCOORD_ERR_PEER_LOST after a
+// loss. PCOORD_ERR_TIMEOUT names the absent ranks: repeat the call.
+pcoord_status_t pcoord_checkpoint_restore(pcoord_checkpoint_t *checkpoint,
+                                          int64_t timeout_ms,
+                                          const pcoord_checkpoint_info_t **info);
+
+// Copies any range of the restored checkpoint, until this rank's next begin. `timeout_ms` limits the
+// wait for other nodes, and not for the disk.
+//
+// PCOORD_ERR_INVALID if the range goes beyond its end; PCOORD_ERR_PEER_LOST if the bytes are on
+// another node and a rank is lost.
+pcoord_status_t pcoord_checkpoint_read(pcoord_checkpoint_t *checkpoint,
+                                       uint64_t offset,
+                                       void *into,
+                                       size_t len,
+                                       int64_t timeout_ms);
+
+// Frees the handle and unmaps its memory, before or after the job is destroyed. What was committed
+// stays, and is still written. Without `pcoord run`, this waits for this rank's write.
+void pcoord_checkpoint_destroy(pcoord_checkpoint_t *checkpoint);
 
 // ---- Workers: run in a pool or as a child ----
 

@@ -12,6 +12,7 @@
 
 #include "pcoord/cxx/bus.hpp"
 #include "pcoord/cxx/channel.hpp"
+#include "pcoord/cxx/checkpoint.hpp"
 #include "pcoord/cxx/core.hpp"
 #include "pcoord/cxx/elastic.hpp"
 #include "pcoord/cxx/group.hpp"

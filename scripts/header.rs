@@ -9,6 +9,7 @@ const PARTS: &[(&str, &[&str])] = &[
     ("Store: keys, queues and collectives", &["store_", "buffer", "no_color", "reduce_", "type_"]),
     ("Watch: changes to keys", &["watch_", "change_", "store_watch"]),
     ("Job: this process as one rank", &["job_", "no_rank", "no_step", "verdict_"]),
+    ("Checkpoint: in memory, on a second node and on disk", &["checkpoint_"]),
     ("Workers: run in a pool or as a child", &["task_", "worker_", "register", "dispatch"]),
     ("Pool", &["pool_", "result_", "bottleneck_"]),
     (

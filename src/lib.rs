@@ -5,6 +5,7 @@
 
 pub mod bus;
 pub mod channel;
+pub mod checkpoint;
 pub mod error;
 #[allow(unsafe_code)]
 pub mod ffi;

@@ -18,7 +18,7 @@ const LAYERS: &[&[&str]] = &[
     &["store"],
     &["channel", "pool", "tokens"],
     &["job"],
-    &["bus", "loader"],
+    &["bus", "checkpoint", "loader"],
     &["launcher"],
     &["ffi"],
     &["bin", "fuzz"],

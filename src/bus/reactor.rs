@@ -69,7 +69,7 @@ impl RunningNode {
         let (poll, waker) = making_above_stdio(|| {
             let poll = Poll::new().doing("creating an epoll")?;
             let waker = Waker::new(poll.registry(), WAKER).doing("creating an eventfd")?;
-            Ok((poll, waker))
+            Result::<_>::Ok((poll, waker))
         })?;
         let node = Arc::new(Node::new(me, token, options, waker)?);
         let mut reactor = Reactor::new(node.clone(), poll, listeners)?;

@@ -10,9 +10,10 @@ use super::barrier;
 use super::options::{self, Options};
 use super::status::pcoord_status_t;
 use super::store::pcoord_store_t;
-use crate::job::{Generation, Job};
+use crate::checkpoint::Checkpoints;
+use crate::job::{Generation, Job, LINGER_TO_FINISH};
 use crate::sys::sync::Mutex;
-use crate::text;
+use crate::{Deadline, text};
 
 /// In place of a rank: none.
 pub const PCOORD_NO_RANK: u32 = u32::MAX;
@@ -28,7 +29,8 @@ pub const PCOORD_VERDICT_STOP: u32 = 4;
 
 /// This process as one rank of a job, under any launcher or none. Thread-safe.
 pub struct pcoord_job_t {
-    pub(crate) job: Job,
+    pub(crate) job: Arc<Job>,
+    pub(crate) checkpoints: Checkpoints,
     present: ArcSwap<Lent>,
     /// Pointers into these have been given out.
     earlier: Mutex<Vec<Arc<Lent>>>,
@@ -120,7 +122,14 @@ impl pcoord_job_t {
     fn new(job: Job) -> Self {
         let launcher = text::c_string(job.launcher);
         let present = ArcSwap::from_pointee(Lent::new(&job.generation(), &launcher));
-        Self { job, present, earlier: Mutex::default(), launcher }
+        let job = Arc::new(job);
+        Self {
+            checkpoints: Checkpoints::new(job.clone()),
+            job,
+            present,
+            earlier: Mutex::default(),
+            launcher,
+        }
     }
 }
 
@@ -288,7 +297,9 @@ pub unsafe extern "C" fn pcoord_job_rejoin(
             job.earlier.lock().push(before);
         };
         let step = Some(step).filter(|step| *step != PCOORD_NO_STEP);
-        Ok(job.job.rejoin(step, args::deadline(timeout_ms, "timeout_ms")?, publish)?.then_some(()))
+        let has_entered =
+            job.job.rejoin(step, args::deadline(timeout_ms, "timeout_ms")?, publish)?;
+        Ok(has_entered.then(|| job.checkpoints.follow_rejoin()))
     })
 }
 
@@ -351,8 +362,8 @@ pub unsafe extern "C" fn pcoord_job_on_peer_lost(
 }
 
 /// Leaves the job in good order, and wakes calls blocked in its store with PCOORD_ERR_CLOSED. A
-/// rank that hosts the store stays until the others have left, for at most `linger_ms`. A rank that
-/// ends without this is lost, unless `pcoord run` sees it exit with 0.
+/// rank that hosts the store stays until the others have left, for at most `linger_ms`, and so does
+/// one whose checkpoints they need. A rank that ends without this is lost, unless `pcoord run` sees it exit with 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_job_shutdown(
     job: *mut pcoord_job_t,
@@ -360,7 +371,10 @@ pub unsafe extern "C" fn pcoord_job_shutdown(
 ) -> pcoord_status_t {
     barrier::status("pcoord_job_shutdown", || {
         // SAFETY: the header's contract.
-        unsafe { args::handle(job, "job") }?.job.shutdown(args::deadline(linger_ms, "linger_ms")?);
+        let (job, linger) =
+            (unsafe { args::handle(job, "job") }?, args::deadline(linger_ms, "linger_ms")?);
+        job.checkpoints.shutdown(linger);
+        job.job.shutdown(linger);
         Ok(())
     })
 }
@@ -371,6 +385,7 @@ pub unsafe extern "C" fn pcoord_job_destroy(job: *mut pcoord_job_t) {
     barrier::void("pcoord_job_destroy", || {
         // SAFETY: the header's contract.
         if let Some(job) = unsafe { job.as_ref() } {
+            job.checkpoints.shutdown(Deadline::after(LINGER_TO_FINISH));
             job.job.finish();
         }
         // SAFETY: the header's contract, and no callback can be using the handle any more.

@@ -22,6 +22,8 @@ pub mod store;
 
 pub mod job;
 
+pub mod checkpoint;
+
 pub mod worker;
 
 pub mod registry;

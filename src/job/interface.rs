@@ -158,7 +158,7 @@ fn parse_subnet(text: &str) -> Option<(IpAddr, u32)> {
 }
 
 /// The address to give peers: the user's choice, or else one that has been seen to work.
-pub(super) fn host_ip(
+pub fn host_ip(
     chosen: Option<IpAddr>,
     toward_store: IpAddr,
     is_one_node: bool,

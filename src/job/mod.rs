@@ -28,7 +28,7 @@ use crate::{Deadline, Result, bail, process};
 
 /// What a peer-lost listener is given in place of a rank, when it is the store that was lost.
 pub const THE_STORE: u32 = u32::MAX;
-const LINGER_TO_FINISH: Duration = Duration::from_secs(60);
+pub const LINGER_TO_FINISH: Duration = Duration::from_secs(60);
 /// For what is left once nobody need be waited for: a rank that fails there fails all the others.
 const TIME_TO_FINISH: Duration = Duration::from_secs(2);
 
@@ -40,6 +40,8 @@ pub struct Job {
     /// If this rank hosts the store.
     server: Option<Server>,
     pub token: Option<Token>,
+    /// The socket of the launcher that holds this rank's checkpoints.
+    pub holder: Option<String>,
     host: ProcessLocal<rejoin::Host>,
     /// Held for the length of a vote or a rejoin.
     progress: Mutex<rejoin::Progress>,
@@ -71,6 +73,11 @@ impl Job {
     #[inline]
     pub fn generation(&self) -> Guard<Arc<Generation>> {
         self.generation.load()
+    }
+
+    /// A lost rank comes back in the same generation, and the others wait for it.
+    pub fn restarts_ranks_singly(&self) -> bool {
+        matches!(self.host.get(), Ok(rejoin::Host::Nobody))
     }
 
     /// Runs `listener` on a thread of its own for each loss, earlier ones included. It replaces the

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import struct
 import subprocess
 import tempfile
 import time
@@ -29,10 +28,11 @@ class Elastic(unittest.TestCase):
     def setUp(self):
         scratch = tempfile.TemporaryDirectory()
         self.addCleanup(scratch.cleanup)
-        self.file = Path(scratch.name) / "state"
+        self.directory = Path(scratch.name)
 
     def saved_step(self):
-        return struct.unpack_from("Q", self.file.read_bytes())[0] if self.file.exists() else 0
+        saved = self.directory.glob("state/*-step-*")
+        return max((int(path.name.split("-")[-1]) for path in saved), default=0)
 
     def await_progress(self, ranks):
         """Waits for a generation of this size, and for a checkpoint from it."""
@@ -52,7 +52,7 @@ class Elastic(unittest.TestCase):
     def test_the_example_gives_the_same_weights_after_kills(self):
         flags = "-n 4 --restart rejoin --min-ranks 2 --max-restarts 1"
         self.job = subprocess.Popen(
-            command(flags, ENDLESS, self.file), stdout=subprocess.PIPE, text=True
+            command(flags, ENDLESS, self.directory), stdout=subprocess.PIPE, text=True
         )
         self.addCleanup(self.job.communicate)
         self.addCleanup(self.job.kill)
@@ -67,7 +67,7 @@ class Elastic(unittest.TestCase):
 
         steps = self.saved_step() + 10
         undisturbed = weights("-n 1", steps)
-        self.assertEqual(weights("-n 3", steps, self.file), undisturbed)
+        self.assertEqual(weights("-n 3", steps, self.directory), undisturbed)
         self.assertNotEqual(weights("-n 1", steps - 1), undisturbed)
         self.assertEqual([round(weight) for weight in undisturbed], list(range(8)))
 

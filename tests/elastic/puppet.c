@@ -21,6 +21,9 @@ static sem_t released;
 static _Thread_local char result[LINE];
 
 #define RESULT(...) snprintf(result, sizeof result, __VA_ARGS__)
+#define ON(name) if (strcmp(verb, name) == 0)
+
+#include "../checkpoint/orders.h"
 
 __attribute__((noinline)) void hang_for_ever(void) {
   for (;;) pause();
@@ -119,7 +122,6 @@ static pcoord_status_t emit(const char *name, size_t len) {
 }
 
 static pcoord_status_t obey(const char *verb, const char *text, int64_t second) {
-#define ON(name) if (strcmp(verb, name) == 0)
   int64_t first = atoll(text);
   ON("join") return described(pcoord_job_join(NULL, *text ? first : PATIENCE_MS, &job));
   ON("rejoin") return described(pcoord_job_rejoin(job, (uint64_t)first, second));
@@ -143,7 +145,7 @@ static pcoord_status_t obey(const char *verb, const char *text, int64_t second) 
   ON("say") return dprintf(STDOUT_FILENO, "%s\n", text), PCOORD_OK;
   ON("hang") hang_for_ever();
   ON("exit") exit((int)first);
-  abort();
+  return obey_about_checkpoints(verb, text, second);
 }
 
 static void *answer(void *line) {

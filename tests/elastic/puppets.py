@@ -159,15 +159,21 @@ def finish(ranks, *launchers):
 
 
 class ElasticTest(NodesTest):
-    def start(self, *flags, **options):
-        """A launcher of puppets."""
-        path = str(self.folder / f"orders-{self.launches}")
+    def listen(self):
+        """A socket for puppets to call."""
         listener = socket.socket(socket.AF_UNIX)
         self.addCleanup(listener.close)
-        listener.bind(path)
+        listener.bind(str(self.folder / f"orders-{listener.fileno()}"))
         listener.listen()
         listener.settimeout(PATIENCE)
-        launcher = self.launch(*flags, "--", BUILD / "bin/puppet", path, **options)
+        return listener
+
+    def start(self, *flags, **options):
+        """A launcher of puppets."""
+        listener = self.listen()
+        launcher = self.launch(
+            *flags, "--", BUILD / "bin/puppet", listener.getsockname(), **options
+        )
         launcher.listener = listener
         return launcher
 
@@ -179,7 +185,7 @@ class ElasticTest(NodesTest):
             self.fail(f"{count} more did not start, after:\n{launcher.so_far()}")
         for rank in ranks:
             self.addCleanup(rank.close)
-        return sorted(ranks, key=lambda rank: int(rank.env["LOCAL_RANK"]))
+        return sorted(ranks, key=lambda rank: int(rank.env.get("LOCAL_RANK", 0)))
 
     def assert_starts_nothing(self, launcher):
         self.assertEqual(select.select([launcher.listener], [], [], 0)[0], [])

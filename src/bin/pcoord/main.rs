@@ -1,5 +1,6 @@
 //! The `pcoord` command: parse, call, print.
 
+mod checkpoint;
 mod data;
 mod env;
 mod launch;
@@ -44,6 +45,8 @@ enum Command {
     Store(store::Command),
     #[command(flatten)]
     Data(data::Command),
+    #[command(flatten)]
+    Checkpoint(checkpoint::Command),
     #[command(flatten)]
     Manual(manual::Command),
 }
@@ -119,6 +122,7 @@ fn main() -> ExitCode {
         Ok(Cli { command: Command::Env(command) }) => command.execute(),
         Ok(Cli { command: Command::Store(command) }) => command.execute(),
         Ok(Cli { command: Command::Data(command) }) => command.execute(),
+        Ok(Cli { command: Command::Checkpoint(command) }) => command.execute(),
         Ok(Cli { command: Command::Manual(command) }) => command.execute(Cli::command()),
     };
     conclude(outcome)

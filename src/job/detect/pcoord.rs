@@ -23,6 +23,8 @@ pub const RESTARTS: &str = "PCOORD_RESTARTS";
 pub const GENERATION: &str = "PCOORD_GENERATION";
 /// The local socket on which the launcher answers its ranks.
 pub const AGENT: &str = "PCOORD_AGENT";
+/// The local socket on which it holds their checkpoints.
+pub const HOLDER: &str = "PCOORD_CHECKPOINT_HOLDER";
 /// Set under `--restart rejoin`, where the variables above hold only until the first rejoin.
 pub const REJOIN: &str = "PCOORD_REJOIN";
 /// The launcher's own store. It is also in `STORE`, unless the user has named another.

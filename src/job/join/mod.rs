@@ -117,6 +117,7 @@ impl Job {
             generation: ArcSwap::from_pointee(first),
             server,
             token,
+            holder: plan.holder.clone(),
             host: ProcessLocal::new(host),
             stop_requested,
             is_stopping,

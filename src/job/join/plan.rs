@@ -51,6 +51,8 @@ pub struct Plan {
     pub heartbeat_timeout: Option<Duration>,
     /// If a launcher of ours hosts the store, and brings generations together.
     pub agent: Option<AgentWay>,
+    /// Where that launcher holds checkpoints.
+    pub holder: Option<String>,
 }
 
 impl Plan {
@@ -89,6 +91,7 @@ impl Plan {
             bail!(Unsupported, "a job on Redis cannot restart one rank alone: restart them all");
         }
         let agent = agent.filter(|_| outside.is_none());
+        let holder = supervisor.and(variables.get(pcoord::HOLDER)).filter(|_| outside.is_none());
         let token = match (supervisor, outside) {
             (Some(_), None) => variables.get(pcoord::TOKEN),
             _ => pcoord::users_token(variables),
@@ -137,6 +140,7 @@ impl Plan {
             chosen_port,
             heartbeat_timeout,
             agent,
+            holder: holder.map(str::to_owned),
         };
         Ok((plan, route))
     }

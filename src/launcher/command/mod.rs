@@ -13,6 +13,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -108,7 +109,7 @@ fn grow_descriptor_table(any: impl AsFd, size: u64) {
     }
 }
 
-/// Also returns whether output was lost with no word of it.
+/// Also returns whether the last checkpoint was lost, or output with no word of it.
 fn supervise(
     config: Config,
     parent: Pid,
@@ -129,7 +130,8 @@ fn supervise(
         let [ended, relayed, signalled, asked] = sources.map(|source| source.any() != Some(false));
         if ended {
             let report = group.join(Deadline::Never)?.clone();
-            return Ok((report, group.shared.output.get().is_some_and(Output::has_untold_loss)));
+            let has_lost_output = group.shared.output.get().is_some_and(Output::has_untold_loss);
+            return Ok((report, has_lost_output || group.shared.has_lost_checkpoint.load(Relaxed)));
         }
         if relayed {
             let mut bytes = [0; 8];

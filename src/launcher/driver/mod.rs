@@ -5,6 +5,7 @@
 
 mod askers;
 mod calls;
+mod checkpoints;
 mod executor;
 pub mod link;
 mod listening;
@@ -16,6 +17,7 @@ mod stores;
 use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::Duration;
 
@@ -29,7 +31,7 @@ use super::machines::settings::LeftOut;
 use super::machines::{Action, Event, Node, agent, coordinator};
 use super::mailbox::{Input, Mailbox, Place, Task};
 use super::output::{Output, say};
-use super::ranks::Starter;
+use super::ranks::{Sockets, Starter};
 use super::report::Report;
 use super::status::Snapshot;
 use super::{Hosting, Restart, Shared};
@@ -39,6 +41,7 @@ use crate::units::show_duration;
 use crate::{Deadline, Kind, Result, sys};
 use askers::Askers;
 use calls::Calls;
+use checkpoints::Checkpoints;
 use link::Outgoing;
 use listening::Unbound;
 use network::{COORDINATOR, LOOPBACK, Network, News};
@@ -66,6 +69,8 @@ pub(super) fn run(shared: &Arc<Shared>, task_queue: Receiver<Task>) {
                 cause.headline(),
                 show_duration(it.time_to_return)
             ));
+            // It writes nothing if the job has gone on. A signal is left for the next driver.
+            driver.checkpoints.take().map(|it| it.finish(shared, driver.grace, false, || false));
         }
     };
     let report = sys::thread::catch_panic(drive).flatten().unwrap_or_else(|error| {
@@ -73,9 +78,18 @@ pub(super) fn run(shared: &Arc<Shared>, task_queue: Receiver<Task>) {
         Report::of_launcher(error.to_string())
     });
     // Hanging up comes first, so that an abandoned node is not mistaken for failing ranks.
-    let (was_interrupted, executor) =
-        driver.map(|it| (it.was_interrupted, it.executor)).unwrap_or_default();
+    let (mut was_interrupted, executor, checkpoints, grace) = driver
+        .map(|it| (it.was_interrupted, it.executor, it.checkpoints, it.grace))
+        .unwrap_or_default();
     let _ = shared.tasks.send(Task::Quit);
+    let is_hurried = || {
+        let inputs = shared.mailbox.take();
+        was_interrupted |= inputs.iter().any(is_an_end);
+        inputs.iter().any(is_a_kill)
+    };
+    let is_written =
+        checkpoints.is_none_or(|it| it.finish(shared, grace, report.exit_code == 0, is_hurried));
+    shared.has_lost_checkpoint.store(!is_written, Relaxed);
     let _ = shared.started.set(report.as_result());
     let text = if shared.config.owns_process { report.text() } else { String::new() };
     let is_hurried = was_interrupted || report.interrupted_by.is_some();
@@ -102,6 +116,14 @@ fn await_output(flushed: &sys::event::Event, mailbox: &Mailbox, mut is_hurried: 
 
 fn is_an_end(input: &Input) -> bool {
     matches!(input, Input::Event(Event::Agent(agent::Event::Interrupt { .. })) | Input::Abandon)
+}
+
+fn is_a_kill(input: &Input) -> bool {
+    use agent::Event::Interrupt;
+    matches!(
+        input,
+        Input::Event(Event::Agent(Interrupt { signal: libc::SIGKILL, .. })) | Input::Abandon
+    )
 }
 
 /// True if this launcher was told to be node 0, and now listens at the meeting point.
@@ -135,6 +157,10 @@ struct Driver<'a> {
     store: StoreTraffic,
     /// Once there is a plan, if the job has generations.
     askers: Option<Askers>,
+    /// Once there is a plan, and until the node is abandoned.
+    checkpoints: Option<Checkpoints>,
+    /// For the last write, once the ranks have ended.
+    grace: Duration,
     /// The executor holds it for as long as it runs.
     task_queue: Arc<Mutex<Receiver<Task>>>,
     executor: Option<Thread>,
@@ -170,6 +196,8 @@ impl<'a> Driver<'a> {
             network,
             store: StoreTraffic::default(),
             askers: None,
+            checkpoints: None,
+            grace: config.rules.grace,
             task_queue,
             executor: None,
             inquirers: Vec::new(),
@@ -213,6 +241,9 @@ impl<'a> Driver<'a> {
                 self.store.flush(&mut self.network);
             }
             self.was_interrupted |= inputs.iter().any(is_an_end);
+            if inputs.iter().any(is_a_kill) {
+                self.grace = Duration::ZERO;
+            }
             for input in inputs {
                 if let Some(report) = self.take(input)? {
                     return Ok(report);
@@ -253,7 +284,10 @@ impl<'a> Driver<'a> {
                 self.handle(Event::Agent(agent::Event::StatusWanted))?;
             }
             Input::Failed(error) => return Err(error),
-            Input::Abandon => return Ok(Some(Report::of_early_signal(libc::SIGKILL))),
+            Input::Abandon => {
+                self.checkpoints = None;
+                return Ok(Some(Report::of_early_signal(libc::SIGKILL)));
+            }
         }
         Ok(None)
     }
@@ -301,13 +335,20 @@ impl<'a> Driver<'a> {
                 }
                 Action::Agent(A::Prepare(plan)) => self.start_executor(plan)?,
                 Action::Agent(A::Begin(part)) => self.begin(*part)?,
-                Action::Agent(A::Ranks(command)) => self.give(Task::Ranks(command)),
+                Action::Agent(A::Ranks(command)) => {
+                    if let agent::RankCommand::SetGrace(grace) = command {
+                        self.grace = grace;
+                    }
+                    self.give(Task::Ranks(command))
+                }
                 Action::Agent(A::Answer(call, answer)) => {
                     if let Some(caller) = self.askers.as_mut().and_then(|it| it.take(call)) {
                         self.give(Task::Answer(caller, answer));
                     }
                 }
-                Action::Agent(A::Status(snapshot)) => {
+                Action::Agent(A::Status(mut snapshot)) => {
+                    snapshot.checkpoints =
+                        self.checkpoints.iter().flat_map(|it| it.holder.status()).collect();
                     self.inquirers.drain(..).for_each(|it| drop(it.send(snapshot.clone())))
                 }
                 Action::Agent(A::Announce(text)) | Action::Coordinator(C::Announce(text)) => {
@@ -351,7 +392,10 @@ impl<'a> Driver<'a> {
             let askers = self.askers.insert(Askers::listen(token.clone())?);
             self.network.watch_askers(askers)?;
         }
-        let socket = self.askers.as_ref().map(|askers| askers.socket.clone());
+        let checkpoints =
+            self.checkpoints.insert(Checkpoints::start(&shared, plan.node, token.clone())?);
+        let agent = self.askers.as_ref().map(|askers| askers.socket.clone());
+        let sockets = Sockets { agent, holder: checkpoints.holder.socket.clone() };
         let (meeting_point, tasks) = (self.network.bound, self.task_queue.clone());
         self.network.torch_clients =
             (shared.config.rules.torch_store || self.is_elastic).then(|| shared.tasks.clone());
@@ -364,7 +408,7 @@ impl<'a> Driver<'a> {
                     (Some(name), address)
                 }
             };
-            match Starter::new(shared, plan, socket, master_addr, token).map(Arc::new) {
+            match Starter::new(shared, plan, sockets, master_addr, token).map(Arc::new) {
                 Ok(it) => executor::run(
                     &it,
                     Stores::new(it.clone(), meeting_point, master),
@@ -386,7 +430,9 @@ impl<'a> Driver<'a> {
             }
             Some(ports) => ports.store,
         });
-        self.give(Task::Begin(Box::new(Place { part, store, coordinator })));
+        let place = Place { part, store, coordinator };
+        self.checkpoints.iter().for_each(|it| it.enter(self.shared, &place));
+        self.give(Task::Begin(Box::new(place)));
         Ok(())
     }
 

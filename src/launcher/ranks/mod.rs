@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-pub use starter::Starter;
+pub use starter::{Sockets, Starter};
 
 use super::clock::now;
 use super::machines::agent::{Event, RankCommand, is_warning};

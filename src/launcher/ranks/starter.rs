@@ -42,12 +42,18 @@ struct Batch {
     sender: Sender<Outcome>,
 }
 
+/// Where the ranks call their launcher.
+pub struct Sockets {
+    /// If the job has generations.
+    pub agent: Option<String>,
+    pub holder: String,
+}
+
 /// It holds for all generations.
 pub struct Starter {
     pub shared: Arc<Shared>,
     pub plan: Plan,
-    /// Where the ranks ask their questions, if they can.
-    socket: Option<String>,
+    sockets: Sockets,
     /// What `MASTER_ADDR` says in a job of one node.
     master_addr: Option<String>,
     pub token: Token,
@@ -60,7 +66,7 @@ impl Starter {
     pub fn new(
         shared: Arc<Shared>,
         plan: Plan,
-        socket: Option<String>,
+        sockets: Sockets,
         master_addr: Option<String>,
         token: Token,
     ) -> Result<Self> {
@@ -72,7 +78,7 @@ impl Starter {
         if let (LogFolder::Torchrun(path), None) = (&logs, &config.log_dir) {
             shared.announce(&format!("the logs are in {}", quoted_path(path)));
         }
-        Ok(Self { shared, plan, socket, master_addr, token, defaults, cpu_shares, logs })
+        Ok(Self { shared, plan, sockets, master_addr, token, defaults, cpu_shares, logs })
     }
 
     /// Starts these ranks, until one fails. Once the receiver is dropped, those
@@ -217,7 +223,8 @@ impl Starter {
             (&["MASTER_PORT"], ports.master.into()),
         ];
         command.env(names::GENERATION, part.lineage.generation.to_string());
-        match &self.socket {
+        command.env(names::HOLDER, &self.sockets.holder);
+        match &self.sockets.agent {
             Some(socket) => command.env(names::AGENT, socket),
             None => command.env_remove(names::AGENT),
         };

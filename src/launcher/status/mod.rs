@@ -4,6 +4,7 @@ mod table;
 
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint;
 use crate::store::{JobStatus, MemberState, MemberStatus};
 use crate::text::numbered;
 
@@ -27,6 +28,9 @@ pub struct Snapshot {
     pub coordinator: Option<u32>,
     #[serde(default)]
     pub voters: Vec<u32>,
+    /// As the launcher that was asked knows them.
+    #[serde(default)]
+    pub checkpoints: Vec<checkpoint::Status>,
 }
 
 /// A process that is not in the present generation.

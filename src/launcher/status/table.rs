@@ -66,6 +66,7 @@ impl Snapshot {
                 (place.unwrap_or_default(), numbered("node", self.voters.iter().copied()));
             let _ = writeln!(text, "coordinator: node {node}{place}; voters: {voters}");
         }
+        self.checkpoints.iter().for_each(|checkpoint| _ = writeln!(text, "{checkpoint}"));
         printable(text)
     }
 }

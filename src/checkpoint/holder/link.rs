@@ -1,0 +1,185 @@
+//! One series' way to the leader and to the next holder, for one generation.
+//!
+//! Reports go into one queue of the generation's store, and orders are the changes of one key. So
+//! they pass through the launchers' own links, and end with the generation.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
+
+use nix::poll::PollFlags;
+use sha2::{Digest, Sha256};
+
+use super::events::{Event, Home};
+use super::place::Place;
+use super::transfer::Copier;
+use crate::checkpoint::leader::{Leader, Terms};
+use crate::checkpoint::messages::{Hello, HolderId, Reasons, Report};
+use crate::checkpoint::questions::{Reason, decode, encode};
+use crate::checkpoint::save::{Key, Part};
+use crate::error::Doing;
+use crate::net::stream::{cancelled, wait_ready};
+use crate::store::Store;
+use crate::store::change::ChangeKind;
+use crate::store::limits::GRACE;
+use crate::sys::sync::Mutex;
+use crate::sys::{event, thread};
+use crate::{Deadline, Kind, Result, bail};
+
+const REPORTS: &str = "reports";
+const ORDERS: &str = "orders";
+
+/// Dropping it ends its threads.
+pub struct Link {
+    shared: Arc<Shared>,
+    reports: Sender<Report>,
+    copies: Sender<(Part, Arc<File>)>,
+}
+
+struct Shared {
+    key: Key,
+    place: Arc<Place>,
+    home: Home,
+    store: Mutex<Option<Store>>,
+    ended: Arc<event::Event>,
+}
+
+impl Link {
+    pub fn start(key: &Key, place: &Arc<Place>, home: &Home, hello: Hello) -> Result<Self> {
+        let (key, place, home) = (key.clone(), place.clone(), home.clone());
+        let ended = Arc::new(event::Event::new()?);
+        let shared = Arc::new(Shared { key, place, home, store: Mutex::default(), ended });
+        let ((reports, to_send), (copies, to_copy)) = (mpsc::channel(), mpsc::channel());
+        shared.spawn("pcoord-orders", move |shared| shared.run(hello, to_send, to_copy))?;
+        Ok(Self { shared, reports, copies })
+    }
+
+    pub fn report(&self, report: Report) {
+        let _ = self.reports.send(report);
+    }
+
+    pub fn copy(&self, part: Part, memory: Arc<File>) {
+        let _ = self.copies.send((part, memory));
+    }
+
+    /// Is set when the link ends.
+    pub fn ended(&self) -> Arc<event::Event> {
+        self.shared.ended.clone()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.shared.ended.set();
+        self.shared.store.lock().take().inspect(|view| view.shutdown());
+    }
+}
+
+impl Shared {
+    fn spawn(
+        self: &Arc<Self>,
+        name: &str,
+        body: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let shared = self.clone();
+        let run = move || {
+            if let Err(why) = thread::catch_panic(|| body(&shared)).flatten() {
+                shared.home.post(Event::LinkFailed(shared.place.generation, why));
+            }
+        };
+        thread::spawn(name, run).map(drop)
+    }
+
+    fn run(
+        self: &Arc<Self>,
+        hello: Hello,
+        to_send: Receiver<Report>,
+        to_copy: Receiver<(Part, Arc<File>)>,
+    ) -> Result<()> {
+        let (Place { generation, holder, .. }, terms) = (&*self.place, self.terms());
+        let series = hex::encode(&Sha256::digest(encode(&self.key))[..16]);
+        let store = (self.place.connect)()?.view(format!("\0pcoord/checkpoint/1/{series}/"))?;
+        *self.store.lock() = Some(store.clone());
+        if self.ended.wait(Deadline::EXPIRED) {
+            return Err(cancelled());
+        }
+        // Before the hello, since the leader gives no order until it has all of those.
+        let orders = store.watch_keys(ORDERS, Deadline::Never)?;
+        let address_key = |holder| format!("holder/{holder}");
+        store.set(address_key(*holder), hello.address.as_bytes(), Deadline::Never)?;
+        self.send(&store, Report::Hello(Box::new(hello)))?;
+        let [for_reports, for_leader, for_copies] = [(); 3].map(|()| store.clone());
+        self.spawn("pcoord-reports", move |shared| {
+            to_send.iter().try_for_each(|report| shared.send(&for_reports, report))
+        })?;
+        if *holder == 0 {
+            self.spawn("pcoord-leader", move |_| lead(&for_leader, Leader::new(terms)))?;
+        }
+        if terms.has_copies() || self.place.ranks.is_empty() {
+            let next = address_key(self.place.next_holder());
+            self.spawn("pcoord-copy", move |shared| {
+                let address =
+                    String::from_utf8_lossy(&for_copies.get(next, Deadline::Never)?).into();
+                let Self { key, place, home, ended, .. } = &**shared;
+                let copier = Copier { key, generation: place.generation, address, home, ended };
+                to_copy.iter().try_for_each(|(part, memory)| copier.send(part, memory))
+            })?;
+        }
+        loop {
+            // A watch outlives the view that made it, so it needs its own look at the end.
+            let ended = Some(self.ended.as_fd());
+            wait_ready(orders.descriptor()?, PollFlags::POLLIN, Deadline::Never, ended)
+                .doing("waiting for the leader")?;
+            let change = orders.next(Deadline::EXPIRED)?;
+            if change.kind == ChangeKind::Missed {
+                bail!(Limit, "the store had no room for the news of the other nodes");
+            }
+            self.home.post(Event::Ordered(*generation, decode(&change.value)?));
+        }
+    }
+
+    fn terms(&self) -> Terms {
+        let Place { generation, world_size, holders, .. } = *self.place;
+        let holders_are_ranks = self.home.setup.is_in_a_rank;
+        let has_directory = self.key.directory.is_some();
+        Terms { generation, world_size, holders, holders_are_ranks, has_directory }
+    }
+
+    fn send(&self, store: &Store, report: Report) -> Result<()> {
+        store.queue_push(REPORTS, &encode(&(self.place.holder, &report)), Deadline::Never)?;
+        let Report::Why(queue) = report else { return Ok(()) };
+        let reasons = match store.queue_pop(queue, Deadline::after(GRACE)) {
+            Err(error) if error.kind == Kind::Timeout => {
+                let text = "rank 0 has not opened it, or does not answer".to_owned();
+                let reason = Reason { text, absent: vec![0] };
+                Reasons { saving: reason.clone(), writing: reason.clone(), restoring: reason }
+            }
+            answer => decode(&answer?)?,
+        };
+        self.home.post(Event::Explained(self.place.generation, Box::new(reasons)));
+        Ok(())
+    }
+}
+
+fn lead(store: &Store, mut leader: Leader) -> Result<()> {
+    let mut timer: (Option<Duration>, Deadline) = (None, Deadline::Never);
+    loop {
+        match store.queue_pop(REPORTS, timer.1) {
+            Err(error) if error.kind == Kind::Timeout => leader.stop_waiting(),
+            report => match decode::<(HolderId, Report)>(&report?)? {
+                (_, Report::Why(queue)) => {
+                    store.queue_push(queue, &encode(&leader.reasons()), Deadline::Never)?
+                }
+                (from, report) => leader.handle(from, report),
+            },
+        }
+        while let Some(order) = leader.next_order() {
+            store.set(ORDERS, &encode(&order), Deadline::Never)?;
+        }
+        if timer.0 != leader.patience() {
+            timer = (leader.patience(), Deadline::within(leader.patience()));
+        }
+    }
+}

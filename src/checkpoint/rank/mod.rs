@@ -1,0 +1,219 @@
+//! A rank's side: its handles.
+
+mod buffers;
+mod checkpoints;
+mod restored;
+mod session;
+
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+pub use checkpoints::Checkpoints;
+pub use restored::Restored;
+
+use super::questions::{Answer, COMMIT, Request};
+use super::save::{Key, SaveId};
+use crate::error::Doing;
+use crate::net::{self, stream};
+use crate::sys::sync::{Mutex, MutexGuard};
+use crate::{Deadline, Error, Kind, Result, bail};
+use buffers::Buffers;
+use session::{Answered, Session};
+
+const DEFAULT_NAME: &str = "state";
+const DEFAULT_KEEP: u32 = 2;
+/// As Linux has it, less the room for our own names.
+const LONGEST_DIRECTORY: usize = 3584;
+const LARGEST_PART: usize = 1 << 46;
+
+#[derive(Default)]
+pub struct Options<'a> {
+    pub name: Option<&'a str>,
+    pub directory: Option<&'a Path>,
+    pub keep: Option<u32>,
+    pub is_read_only: bool,
+}
+
+/// Between a begin and its commit.
+struct Draft {
+    id: SaveId,
+    socket: UnixStream,
+    session: Arc<Session>,
+}
+
+/// Held for the length of a begin, a commit or a restore.
+#[derive(Default)]
+struct Turn {
+    buffers: Buffers,
+    draft: Option<Draft>,
+    wants_new_buffer: bool,
+    /// Of a restore that timed out, and may be decided yet.
+    ticket: Option<u64>,
+}
+
+pub struct Checkpoint {
+    all: Checkpoints,
+    key: Key,
+    turn: Mutex<Turn>,
+    /// The latest commit, and whether a flush has said that its write failed.
+    last: Mutex<(Option<SaveId>, bool)>,
+    restored: ArcSwapOption<Restored>,
+}
+
+fn unexpected() -> Error {
+    Kind::Protocol.error("the launcher has given an answer that does not fit")
+}
+
+impl Checkpoint {
+    pub fn open(all: &Checkpoints, options: Options<'_>, deadline: Deadline) -> Result<Self> {
+        let Options { name, directory, keep, is_read_only } = options;
+        let directory = match directory {
+            Some(path) if path.as_os_str().is_empty() => {
+                bail!(Invalid, "the directory is empty; NULL keeps checkpoints in memory only")
+            }
+            Some(path) => {
+                let path = std::path::absolute(path).doing("reading the working directory")?;
+                Some(path.components().collect::<std::path::PathBuf>().into_os_string())
+            }
+            None => None,
+        };
+        if let Some(len) =
+            directory.as_ref().map(|it| it.len()).filter(|len| *len > LONGEST_DIRECTORY)
+        {
+            bail!(Limit, "the directory's path has {len} bytes; the limit is {LONGEST_DIRECTORY}");
+        }
+        let key = Key { name: name.unwrap_or(DEFAULT_NAME).to_owned(), directory, is_read_only };
+        key.check()?;
+        all.add(&key).map_err(|error| error.context(&key))?;
+        let (turn, last, restored) = Default::default();
+        let it = Self { all: all.clone(), key, turn, last, restored };
+        it.named(|| {
+            it.all.session(deadline)?.open(&it.key, keep.unwrap_or(DEFAULT_KEEP), deadline)
+        })?;
+        Ok(it)
+    }
+
+    /// False in a fork, which must not drop it.
+    pub fn is_here(&self) -> bool {
+        self.all.is_here()
+    }
+
+    fn named<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        call().map_err(|error| error.context(&self.key))
+    }
+
+    fn take_turn(&self) -> Result<MutexGuard<'_, Turn>> {
+        let busy = || Kind::Invalid.error("another thread is in a begin, a commit or a restore");
+        self.turn.try_lock().ok_or_else(busy)
+    }
+
+    fn set_last(&self, id: Option<SaveId>) {
+        *self.last.lock() = (id, false);
+        self.all.set_unflushed(&self.key, id);
+    }
+
+    /// Returns where to write the part. That stays mapped for as long as `self`.
+    pub fn begin(&self, step: u64, len: usize, deadline: Deadline) -> Result<*mut u8> {
+        self.named(|| {
+            let (session, mut turn) = (self.all.session(deadline)?, self.take_turn()?);
+            if self.key.is_read_only {
+                bail!(Invalid, "it is open only for reading");
+            } else if len > LARGEST_PART {
+                bail!(Limit, "the part has {len} bytes; the limit is {LARGEST_PART}");
+            }
+            (turn.draft, turn.ticket) = (None, None);
+            let (after, wants_new_buffer) = (self.last.lock().0, turn.wants_new_buffer);
+            let request = Request::Begin { step, len: len as u64, after, wants_new_buffer };
+            match session.wait_for(&self.key, request, deadline)? {
+                Answered { answer: Answer::Buffer { id, index }, file: Some(file), socket } => {
+                    turn.wants_new_buffer = true;
+                    let start = turn.buffers.prepare(index, file, len)?.as_ptr();
+                    (turn.wants_new_buffer, turn.draft) =
+                        (false, Some(Draft { id, socket, session }));
+                    self.restored.store(None);
+                    Ok(start)
+                }
+                Answered { answer: Answer::Discarded(why), .. } => {
+                    self.set_last(None);
+                    Err(why.into())
+                }
+                _ => Err(unexpected()),
+            }
+        })
+    }
+
+    /// After a loss the part is discarded, which a flush reports.
+    pub fn commit(&self) -> Result<()> {
+        self.named(|| {
+            self.all.session(Deadline::EXPIRED)?;
+            let no_draft = || Kind::Invalid.error("no part has been begun");
+            let Draft { id, socket, session } =
+                self.take_turn()?.draft.take().ok_or_else(no_draft)?;
+            if session.end.why.get().is_none() {
+                let _ = stream::send(&socket, COMMIT);
+            }
+            self.set_last(Some(id));
+            Ok(())
+        })
+    }
+
+    pub fn flush(&self, deadline: Deadline) -> Result<()> {
+        self.named(|| {
+            let (session, (after, is_retry)) = (self.all.session(deadline)?, *self.last.lock());
+            let outcome = session.wait_for(&self.key, Request::Flush { after, is_retry }, deadline);
+            // Another thread may have committed meanwhile.
+            let mut last = Some(self.last.lock()).filter(|last| last.0 == after);
+            last.iter().for_each(|_| self.all.set_unflushed(&self.key, None));
+            let (state, outcome) = match outcome?.answer {
+                Answer::Done => ((after, false), Ok(())),
+                Answer::Unwritten(why) => ((after, true), Err(why.into())),
+                Answer::Discarded(why) => ((None, false), Err(why.into())),
+                _ => return Err(unexpected()),
+            };
+            last.iter_mut().for_each(|last| **last = state);
+            outcome
+        })
+    }
+
+    pub fn restore(&self, deadline: Deadline) -> Result<Arc<Restored>> {
+        self.named(|| {
+            let (session, mut turn) = (self.all.session(deadline)?, self.take_turn()?);
+            let ticket = turn
+                .ticket
+                .take()
+                .map_or_else(|| net::random_bytes().map(u64::from_le_bytes), Ok)?;
+            turn.draft = None;
+            self.restored.store(None);
+            let outcome = session.wait_for(&self.key, Request::Restore { ticket }, deadline);
+            match &outcome {
+                Err(error) if error.kind == Kind::Timeout => turn.ticket = Some(ticket),
+                Err(error) if error.kind == Kind::PeerLost => {}
+                _ => *self.last.lock() = (None, false),
+            }
+            let restored = Arc::new(Restored::from_file(outcome?.file.ok_or_else(unexpected)?)?);
+            if !restored.is_on_disk() {
+                self.all.note_restore_from_memory(session.generation.lineage.generation);
+            }
+            self.restored.store(Some(restored.clone()));
+            Ok(restored)
+        })
+    }
+
+    pub fn read(&self, offset: u64, into: &mut [u8], deadline: Deadline) -> Result<()> {
+        self.named(|| {
+            let session = self.all.session(deadline)?;
+            let Some(restored) = self.restored.load_full() else {
+                bail!(Invalid, "none has been restored since this rank's last begin");
+            };
+            restored.read(&session, &self.key, offset, into, deadline)
+        })
+    }
+}
+
+impl Drop for Checkpoint {
+    fn drop(&mut self) {
+        self.all.remove(&self.key);
+    }
+}
