@@ -4,6 +4,7 @@
 
 pub mod bus;
 pub mod channel;
+pub mod checkpoint;
 pub mod foreign_client;
 pub mod foreign_server;
 pub mod handshake;
@@ -114,7 +115,7 @@ mod replay {
     }
 
     targets! {
-        bus channel foreign_client foreign_server handshake job native_client native_server nodes
-        regions text tokens unity
+        bus channel checkpoint foreign_client foreign_server handshake job native_client
+        native_server nodes regions text tokens unity
     }
 }

@@ -59,6 +59,10 @@ class Disk(SavingTest):
             self.assertEqual(do(ranks, "check", 1001), ["right"] * size)
             finish(ranks, launcher)
 
+    def test_256_parts_restore_on_two_ranks(self):
+        self.saved(1, size=256)
+        self.assertEqual(restore(self.saving_job(2)[1], 1, "disk").world_size, 256)
+
     def test_each_kind_of_damage_is_named_and_the_one_before_is_taken(self):
         newest = self.saved(1, 2)[1]
         whole = shutil.copytree(newest, self.folder / "whole")

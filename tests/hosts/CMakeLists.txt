@@ -1,7 +1,7 @@
 pcoord_cases(hosts
   SOURCES ../process/helpers.c parts.c hosts.c
-  VARIANTS store job threads processes loader process group local_bus tcp_bus shm_channel
-           tcp_channel unity)
+  VARIANTS store job checkpoint threads processes loader process group local_bus tcp_bus
+           shm_channel tcp_channel unity)
 pcoord_cases(large SOURCES ../process/helpers.c large.c)
 set_tests_properties(large.the_deepest_loader PROPERTIES TIMEOUT 300)
 

@@ -69,6 +69,32 @@ static void use_job(void) {
   pcoord_job_destroy(job);
 }
 
+static void save_and_restore(pcoord_checkpoint_t *checkpoint) {
+  const pcoord_checkpoint_info_t *info;
+  char word[4];
+  void *part;
+  if (ok(pcoord_checkpoint_begin(checkpoint, 1, 4, PATIENCE_MS, &part)) &&
+      memcpy(part, "word", 4) && ok(pcoord_checkpoint_commit(checkpoint)) &&
+      ok(pcoord_checkpoint_flush(checkpoint, PATIENCE_MS)) &&
+      ok(pcoord_checkpoint_restore(checkpoint, PATIENCE_MS, &info)) &&
+      ok(pcoord_checkpoint_read(checkpoint, 0, word, 4, PATIENCE_MS)))
+    check_word(word, info->len);
+}
+
+static void use_checkpoint(void) {
+  char directory[] = "/tmp/pcoord-test-XXXXXX";
+  pcoord_checkpoint_options_t options = PCOORD_OPTIONS(pcoord_checkpoint_options_t);
+  CHECK((options.directory = mkdtemp(directory)));
+  pcoord_job_t *job;
+  pcoord_checkpoint_t *checkpoint = NULL;
+  if (ok(pcoord_job_join(NULL, connect_ms, &job)) &&
+      opened(pcoord_checkpoint_open(job, &options, connect_ms, &checkpoint)))
+    save_and_restore(checkpoint);
+  pcoord_checkpoint_destroy(checkpoint);
+  pcoord_job_destroy(job);
+  remove_tree(directory);
+}
+
 static pcoord_pool_options_t two_speakers(uint32_t mode) {
   pcoord_pool_options_t options = PCOORD_OPTIONS(pcoord_pool_options_t);
   options.worker = &speaker;
@@ -191,6 +217,8 @@ pcoord_status_t use_part(void) {
     use_store();
   } else if (is("job")) {
     use_job();
+  } else if (is("checkpoint")) {
+    use_checkpoint();
   } else if (is("threads") || is("processes")) {
     use_pool(is("threads") ? PCOORD_POOL_THREADS : PCOORD_POOL_PROCESSES);
   } else if (is("loader")) {

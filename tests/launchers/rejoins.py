@@ -1,10 +1,13 @@
-"""Votes and rejoins under a launcher that is not ours. Each suite says how to start three ranks."""
+"""Votes, rejoins and checkpoints under another launcher. Each suite says how to start 3 ranks."""
 
 import re
+import tempfile
 
 
 def said_by(rank, output):
-    return re.findall(rf"rank {rank}: (verdict.*|generation.*|PCOORD_\w+)$", output, re.MULTILINE)
+    return re.findall(
+        rf"rank {rank}: (verdict.*|generation.*|restored.*|PCOORD_\w+)$", output, re.MULTILINE
+    )
 
 
 def output_of(commands):
@@ -48,7 +51,18 @@ def check_rejoin_after_the_end(case, start):
         case.assertEqual(said_by(rank, output), ["verdict 1", "verdict 2", "PCOORD_DONE"], output)
 
 
-def check_all(case, start):
-    for check in check_votes_and_rejoins, check_rejoin_after_a_loss, check_rejoin_after_the_end:
+def check_checkpoints(case, start):
+    with tempfile.TemporaryDirectory() as directory:
+        output = "".join(output_of(start("join", *[f"save={directory}"] * 2)) for _ in range(2))
+    expected = "1 from memory", "2 from disk", "3 from memory"
+    for rank in range(3):
+        case.assertEqual(said_by(rank, output), [f"restored 012 of step {it}" for it in expected])
+
+
+REJOINS = check_votes_and_rejoins, check_rejoin_after_a_loss, check_rejoin_after_the_end
+
+
+def check_all(case, start, checks=(*REJOINS, check_checkpoints)):
+    for check in checks:
         with case.subTest(check.__name__):
             check(case, start)

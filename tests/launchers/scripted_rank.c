@@ -8,6 +8,7 @@
 //   stop          requests a stop
 //   rejoin=STEP   rejoins, and prints what it is told; try-rejoin=STEP goes on if that fails,
 //                 and rush-rejoin=STEP also does not wait
+//   save=FOLDER   prints the step that it restores there, if any, and saves the next
 //   leave         destroys the job
 //   hold          prints "holding", and waits for a line or the end of its input
 //   hold-for=FIFO waits until the FIFO has been opened for writing and closed
@@ -168,6 +169,29 @@ static bool take_mpi_step(const char *name) {
   return false;
 }
 
+// Each part is its rank's number.
+static void restore_and_save(const char *directory) {
+  pcoord_checkpoint_options_t options = PCOORD_OPTIONS(pcoord_checkpoint_options_t);
+  const pcoord_checkpoint_info_t *found;
+  const uint32_t rank = pcoord_job_info(job)->rank;
+  pcoord_checkpoint_t *checkpoint;
+  char parts[4] = "", *part;
+  options.directory = directory;
+  check(pcoord_checkpoint_open(job, &options, PATIENCE_MS, &checkpoint));
+  pcoord_status_t status = pcoord_checkpoint_restore(checkpoint, PATIENCE_MS, &found);
+  if (status != PCOORD_ERR_NOT_FOUND) {
+    check(status);
+    check(pcoord_checkpoint_read(checkpoint, 0, parts, 3, PATIENCE_MS));
+    dprintf(STDOUT_FILENO, "rank %u: restored %s of step %d from %s\n", rank, parts,
+            (int)found->step, found->source == PCOORD_CHECKPOINT_DISK ? "disk" : "memory");
+  }
+  uint64_t step = found ? found->step + 1 : 1;
+  check(pcoord_checkpoint_begin(checkpoint, step, 1, PATIENCE_MS, (void **)&part));
+  *part = (char)('0' + rank);
+  check(pcoord_checkpoint_commit(checkpoint));
+  pcoord_checkpoint_destroy(checkpoint);
+}
+
 static void take_step(const char *name, const char *value) {
   if (!strcmp(name, "store")) {
     outside_store = value;
@@ -191,6 +215,8 @@ static void take_step(const char *name, const char *value) {
     complain(rejoin(value, PATIENCE_MS));
   } else if (!strcmp(name, "rush-rejoin")) {
     complain(rejoin(value, 0));
+  } else if (!strcmp(name, "save")) {
+    restore_and_save(value);
   } else if (!strcmp(name, "leave")) {
     pcoord_job_destroy(job);
     job = NULL;

@@ -140,7 +140,9 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
   return remove(path);
 }
 
-static void remove_scratch(void) { nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS); }
+void remove_tree(const char *path) { nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS); }
+
+static void remove_scratch(void) { remove_tree(scratch); }
 
 void enter_scratch_folder(void) {
   CHECK(mkdtemp(scratch));

@@ -16,6 +16,8 @@ extern "C" {
   BEFORE_MAIN(register_##id) { CHECK_OK(pcoord_register(&id)); }            \
   static int id##_run(__attribute__((unused)) pcoord_task_t *task)
 
+void remove_tree(const char *path);
+
 // Options that stay valid until this thread's next call of the same function.
 pcoord_spawn_options_t shell(const char *script);
 pcoord_spawn_options_t program(const char *path, const char *argument);

@@ -56,13 +56,16 @@ impl Manifest {
     pub fn new(job: &str, Save { id, step, .. }: Save, parts: Vec<PartFile>) -> Self {
         let (SaveId { generation, number }, job) = (id, job.to_owned());
         let format = FORMAT.to_owned();
-        let it =
-            Self { format, version: VERSION, step, job, generation, number, parts, crc32: None };
-        Self { crc32: Some(it.checksum()), ..it }
+        Self { format, version: VERSION, step, job, generation, number, parts, crc32: None }
+            .with_checksum()
     }
 
-    fn checksum(&self) -> u32 {
-        crc32fast::hash(&serde_json::to_vec(self).unwrap_or_default())
+    pub fn with_checksum(mut self) -> Self {
+        self.crc32 = None;
+        Self {
+            crc32: Some(crc32fast::hash(&serde_json::to_vec(&self).unwrap_or_default())),
+            ..self
+        }
     }
 
     pub fn id(&self) -> SaveId {
@@ -88,9 +91,9 @@ impl Manifest {
                  use a newer release"
             );
         }
-        let mut it: Self = serde_json::from_slice(text).map_err(damaged)?;
-        let crc32 = it.crc32.take();
-        if crc32 != Some(it.checksum()) {
+        let read: Self = serde_json::from_slice(text).map_err(damaged)?;
+        let (crc32, it) = (read.crc32, read.with_checksum());
+        if crc32 != it.crc32 {
             bail!(Protocol, "its manifest does not match its own checksum");
         }
         let is_named = |(rank, part): (u32, &PartFile)| part.file == part_name(rank, part.crc32);
@@ -102,7 +105,7 @@ impl Manifest {
         {
             bail!(Protocol, "its manifest is not one that pcoord writes");
         }
-        Ok(Self { crc32, ..it })
+        Ok(it)
     }
 
     /// Of the checkpoint at this path.

@@ -9,8 +9,8 @@ use super::place::Place;
 use crate::checkpoint::messages::{Order, Reasons, Report};
 use crate::checkpoint::save::{Key, Part};
 use crate::net::Token;
-use crate::sys::event;
 use crate::sys::sync::Mutex;
+use crate::sys::{event, thread};
 use crate::{Error, Result};
 
 /// What a holder's owner gives it.
@@ -64,6 +64,20 @@ impl Inbox {
     pub fn post(&self, input: Input) {
         self.0.0.lock().push(input);
         self.0.1.set();
+    }
+
+    /// Starts a thread that counts for `is_shared` until it has closed its last descriptor.
+    pub fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+        let counted = self.clone();
+        thread::spawn(name, move || {
+            body();
+            drop(counted);
+        })
+        .map(drop)
+    }
+
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 
     pub fn take(&self) -> Vec<Input> {

@@ -89,7 +89,7 @@ impl Shared {
                 shared.home.post(Event::LinkFailed(shared.place.generation, why));
             }
         };
-        thread::spawn(name, run).map(drop)
+        self.home.inbox.spawn(name, run)
     }
 
     fn run(

@@ -24,9 +24,11 @@ use super::save::Key;
 use crate::net::{self, local};
 use crate::sys::sync::Mutex;
 use crate::sys::thread::{self, Thread};
-use crate::{Error, Kind, Result};
+use crate::{Deadline, Error, Kind, Result};
 use events::{Inbox, Input};
 use server::Server;
+
+const THREADS_END: Duration = Duration::from_secs(1);
 
 /// Dropping it frees what it holds, and writes nothing more.
 pub struct Holder {
@@ -84,5 +86,10 @@ impl Drop for Holder {
     fn drop(&mut self) {
         self.inbox.post(Input::Quit);
         self.thread.take().into_iter().for_each(Thread::join);
+        // The others hold descriptors and the folder's lock, but one may be stuck on the disk.
+        let limit = Deadline::after(THREADS_END);
+        while self.inbox.is_shared() && !limit.expired() {
+            std::thread::sleep(Duration::from_micros(100));
+        }
     }
 }

@@ -17,7 +17,7 @@ use crate::checkpoint::messages::{Hello, Holding, Order, Progress, Reasons, Repo
 use crate::checkpoint::questions::{Found, encode};
 use crate::checkpoint::save::{Key, Outcome, Part, Save, SaveId};
 use crate::error::Doing;
-use crate::sys::{memory, thread};
+use crate::sys::memory;
 use crate::{Error, Result};
 
 pub struct Held {
@@ -235,7 +235,7 @@ impl Series {
         let copies: Vec<_> = unneeded.map(|it| it.1).filter(|it| !it.holding.is_own).collect();
         if !copies.is_empty() {
             // Freeing pages takes a while.
-            let _ = thread::spawn("pcoord-free", move || drop(copies));
+            let _ = self.home.inbox.spawn("pcoord-free", move || drop(copies));
         }
         self.keep_buffers_free();
     }
@@ -246,7 +246,7 @@ impl Series {
         let Some(writing) = self.writing.as_mut().filter(is_behind) else { return };
         if !std::mem::replace(&mut writing.is_moved_out, true) {
             let (sources, home) = (writing.sources.clone(), self.home.clone());
-            let _ = thread::spawn("pcoord-copy", move || {
+            let _ = self.home.inbox.spawn("pcoord-copy", move || {
                 for source in sources.iter().rev().filter(|source| source.is_own) {
                     home.post(match source.move_out() {
                         Ok(()) => Event::Released,

@@ -24,8 +24,7 @@ use crate::checkpoint::save::{Key, Part, Save};
 use crate::error::Doing;
 use crate::net::{Acceptor, Address, Arrival, Caller, Terms, local, stream, tcp};
 use crate::sys::sync::Mutex;
-use crate::sys::{self, thread};
-use crate::{Deadline, Kind, Result, bail};
+use crate::{Deadline, Kind, Result, bail, sys};
 
 const MOST_SERIES: usize = 64;
 /// Further callers are told to come again.
@@ -193,7 +192,9 @@ impl Server {
                 Err(why) => caller.refuse(&why),
             },
             Port::ForNodes => match greeting.and_then(|it| self.prepare_transfer(decode(&it)?)) {
-                Ok(transfer) => drop(thread::spawn("pcoord-copy", move || drop(transfer(&caller)))),
+                Ok(transfer) => {
+                    drop(self.inbox.spawn("pcoord-copy", move || drop(transfer(&caller))))
+                }
                 Err(why) => caller.refuse(&why),
             },
         }

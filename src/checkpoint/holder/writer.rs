@@ -10,7 +10,6 @@ use crate::checkpoint::disk::manifest::Manifest;
 use crate::checkpoint::disk::{Claim, Entry, Folder, Source};
 use crate::checkpoint::messages::{Candidate, Report};
 use crate::checkpoint::save::{Key, Save};
-use crate::sys::thread;
 use crate::text::{numbered, quoted_path};
 use crate::{Kind, Result, bail};
 
@@ -54,8 +53,8 @@ impl Writer {
         let folder = Folder { path: directory.join(&key.name), job: home.setup.job.clone() };
         let (damaged, home, is_read_only) = (Vec::new(), home.clone(), key.is_read_only);
         let mut writer = Self { folder, claim: None, generation, keep: u32::MAX, damaged, home };
-        let (sender, tasks) = mpsc::channel();
-        thread::spawn("pcoord-disk", move || {
+        let ((sender, tasks), inbox) = (mpsc::channel(), writer.home.inbox.clone());
+        inbox.spawn("pcoord-disk", move || {
             let opened = writer.open(is_read_only);
             let is_open = opened.is_ok();
             writer.home.post(Event::Opened(opened));

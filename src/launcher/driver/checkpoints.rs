@@ -69,10 +69,11 @@ impl Checkpoints {
     pub fn finish(
         self,
         shared: &Shared,
-        grace: Duration,
+        grace: Option<Duration>,
         has_succeeded: bool,
         mut is_hurried: impl FnMut() -> bool,
     ) -> bool {
+        let Some(grace) = grace else { return true };
         let (limit, mut slow) = (Deadline::after(grace), Deadline::after(SLOW_WRITE));
         let failures = self.holder.write_last(None, has_succeeded, || {
             if slow.expired() {

@@ -157,10 +157,10 @@ struct Driver<'a> {
     store: StoreTraffic,
     /// Once there is a plan, if the job has generations.
     askers: Option<Askers>,
-    /// Once there is a plan, and until the node is abandoned.
+    /// Once there is a plan.
     checkpoints: Option<Checkpoints>,
-    /// For the last write, once the ranks have ended.
-    grace: Duration,
+    /// For the last write, once the ranks have ended. A node that is abandoned makes none.
+    grace: Option<Duration>,
     /// The executor holds it for as long as it runs.
     task_queue: Arc<Mutex<Receiver<Task>>>,
     executor: Option<Thread>,
@@ -197,7 +197,7 @@ impl<'a> Driver<'a> {
             store: StoreTraffic::default(),
             askers: None,
             checkpoints: None,
-            grace: config.rules.grace,
+            grace: Some(config.rules.grace),
             task_queue,
             executor: None,
             inquirers: Vec::new(),
@@ -242,7 +242,7 @@ impl<'a> Driver<'a> {
             }
             self.was_interrupted |= inputs.iter().any(is_an_end);
             if inputs.iter().any(is_a_kill) {
-                self.grace = Duration::ZERO;
+                self.grace = Some(Duration::ZERO);
             }
             for input in inputs {
                 if let Some(report) = self.take(input)? {
@@ -285,7 +285,7 @@ impl<'a> Driver<'a> {
             }
             Input::Failed(error) => return Err(error),
             Input::Abandon => {
-                self.checkpoints = None;
+                self.grace = None;
                 return Ok(Some(Report::of_early_signal(libc::SIGKILL)));
             }
         }
@@ -337,7 +337,7 @@ impl<'a> Driver<'a> {
                 Action::Agent(A::Begin(part)) => self.begin(*part)?,
                 Action::Agent(A::Ranks(command)) => {
                     if let agent::RankCommand::SetGrace(grace) = command {
-                        self.grace = grace;
+                        self.grace = Some(grace);
                     }
                     self.give(Task::Ranks(command))
                 }

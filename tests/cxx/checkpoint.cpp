@@ -1,0 +1,28 @@
+#include <array>
+
+#include "throws.hpp"
+
+static_assert(only_moves<pcoord::Checkpoint>);
+
+TEST(a_checkpoint_takes_and_fills_ranges_of_values) {
+  pcoord::Job job;
+  pcoord::Checkpoint checkpoint(job);
+  CHECK(!checkpoint.restore());
+  checkpoint.save(3, std::vector<float>{1, 2, 3});
+  checkpoint.flush();
+  auto found = checkpoint.restore();
+  CHECK(found && found->step == 3 && found->len == 12 && !found->damage);
+  std::array<float, 2> last;
+  checkpoint.read(sizeof(float), last);
+  CHECK(last[0] == 2 && last[1] == 3);
+  CHECK_THROWS(checkpoint.read(8, last), PCOORD_ERR_INVALID, "go beyond");
+
+  pcoord::Span<int> part = checkpoint.begin<int>(4, 1);
+  part[0] = 7;
+  checkpoint.commit();
+  int value = 0;
+  CHECK_EQ(checkpoint.restore()->step, 4);
+  checkpoint.read(0, pcoord::Span<int>(&value, 1));
+  CHECK_EQ(value, 7);
+  CHECK_THROWS((void)checkpoint.begin<int>(5, SIZE_MAX / 2), PCOORD_ERR_LIMIT, "limit");
+}
