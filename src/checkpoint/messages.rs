@@ -44,6 +44,8 @@ pub struct Hello {
     pub holdings: Vec<Holding>,
     pub complete: Option<Save>,
     pub written: Option<Save>,
+    /// It has heard from an earlier leader, so those two are what the job knew.
+    pub knows_the_past: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -74,7 +76,7 @@ pub enum Order {
         save: Save,
         is_whole: bool,
     },
-    /// For holder 0: find the newest on disk that is older than this one.
+    /// For holder 0: find the newest on disk, or the one before this, which is damaged.
     Look(Option<OsString>),
     /// Each holder checks its share of the files.
     Verify(OsString),

@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::text::{printable, quoted, quoted_path};
 use crate::{Error, Kind, Result, bail};
@@ -41,6 +42,11 @@ impl Key {
             bail!(Invalid, "a read-only checkpoint needs a directory");
         }
         Ok(())
+    }
+
+    /// A short name for it within `scope`, in hexadecimal.
+    pub fn digest(&self, scope: &str) -> String {
+        hex::encode(&Sha256::digest(serde_json::to_vec(&(scope, self)).unwrap_or_default())[..8])
     }
 }
 

@@ -363,7 +363,9 @@ pub unsafe extern "C" fn pcoord_job_on_peer_lost(
 
 /// Leaves the job in good order, and wakes calls blocked in its store with PCOORD_ERR_CLOSED. A
 /// rank that hosts the store stays until the others have left, for at most `linger_ms`, and so does
-/// one whose checkpoints they need. A rank that ends without this is lost, unless `pcoord run` sees it exit with 0.
+/// one whose checkpoints they need. Without `pcoord run` it also writes its last checkpoint, which
+/// `linger_ms` does not limit. A rank that ends without this is lost, unless `pcoord run` sees it exit
+/// with 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_job_shutdown(
     job: *mut pcoord_job_t,

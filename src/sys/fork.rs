@@ -1,12 +1,13 @@
 //! What happens in a fork of the host: it can tell that it is one, it finds no global lock held, and
-//! it lets go of our sockets.
+//! it lets go of our sockets and file locks.
 
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::stat::fstat;
 use once_cell::race::OnceBox;
 
@@ -15,6 +16,8 @@ use crate::{Error, Kind, Result};
 
 const PAGE_LEN: usize = 1024;
 const PAGES: usize = 1024;
+/// In place of a cookie, for as long as a `Withheld` is open.
+const A_FILE: u64 = u64::MAX;
 
 /// Held across every fork.
 static FORKING: Mutex<()> = Mutex::new(());
@@ -93,9 +96,39 @@ fn inherited() -> Error {
 /// A fork that outlived us would hide our death from the socket's peer, or keep its address taken.
 pub fn withhold(socket: impl AsFd) {
     let fd = socket.as_fd().as_raw_fd();
+    note(fd, cookie(fd));
+}
+
+fn note(fd: RawFd, mark: u64) {
     if let Some(page) = SOCKETS.get(fd as usize / PAGE_LEN) {
         let page = page.get_or_init(|| Box::new([const { AtomicU64::new(0) }; PAGE_LEN]));
-        page[fd as usize % PAGE_LEN].store(cookie(fd), Relaxed);
+        page[fd as usize % PAGE_LEN].store(mark, Relaxed);
+    }
+}
+
+/// A file that no fork keeps, since that would keep its locks.
+pub struct Withheld(OwnedFd);
+
+impl Withheld {
+    pub fn new(file: OwnedFd) -> Self {
+        note(file.as_raw_fd(), A_FILE);
+        Self(file)
+    }
+}
+
+impl AsFd for Withheld {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Withheld {
+    fn drop(&mut self) {
+        // A fork that comes before the close must find nothing locked.
+        let (l_type, l_whence) = (libc::F_UNLCK as i16, libc::SEEK_SET as i16);
+        let all = libc::flock { l_type, l_whence, l_start: 0, l_len: 0, l_pid: 0 };
+        let _ = fcntl(&self.0, FcntlArg::F_OFD_SETLK(&all));
+        hold_off(|| note(self.0.as_raw_fd(), 0));
     }
 }
 
@@ -120,7 +153,8 @@ extern "C" fn in_new_fork() {
     for (index, page) in pages {
         for (offset, noted) in page.iter().enumerate() {
             let (fd, noted) = ((index * PAGE_LEN + offset) as RawFd, noted.load(Relaxed));
-            if noted != 0 && noted == cookie(fd) {
+            if noted == A_FILE || (noted != 0 && noted == cookie(fd)) {
+                page[offset].store(0, Relaxed);
                 disconnect(fd);
             }
         }
@@ -129,7 +163,7 @@ extern "C" fn in_new_fork() {
 
 /// The number stays taken, since a copied handle still owns it.
 fn disconnect(fd: RawFd) {
-    // SAFETY: `fd` is a socket of ours, and this process has one thread, which is here.
+    // SAFETY: `fd` is ours, and this process has one thread, which is here.
     unsafe {
         libc::close(fd);
         let unconnected = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);

@@ -104,6 +104,25 @@ TEST(a_fork_cannot_commit_its_parents_part) {
   close_it();
 }
 
+TEST(a_fork_does_not_keep_its_dead_parents_directory) {
+  int lifeline[2], status;
+  CHECK((options.directory = mkdtemp(directory)) && pipe(lifeline) == 0);
+  pid_t trainer = fork();
+  if (trainer == 0) {
+    char byte;
+    close(lifeline[1]);
+    open_it();
+    save(1, 100);
+    CHECK_OK(pcoord_checkpoint_flush(checkpoint, PATIENCE_MS));
+    _exit(fork() == 0 ? (int)read(lifeline[0], &byte, 1) : 0);
+  }
+  CHECK(waitpid(trainer, &status, 0) == trainer && status == 0);
+  open_it();
+  restore(1, PCOORD_CHECKPOINT_DISK);
+  close_it();
+  remove_tree(directory);
+}
+
 TEST(the_longest_name_in_the_longest_directory) {
   char name[256] = "", top[32];
   strcpy(top, mkdtemp(directory));

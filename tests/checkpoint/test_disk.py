@@ -196,6 +196,20 @@ class Disk(SavingTest):
         first.kill()
         restore(self.saving_job(1)[1], 2, "disk")
 
+    def test_a_second_path_to_an_open_folder_is_refused(self):
+        _, [rank] = self.saving_job(1)
+        save([rank], 1, flush=True)
+        (self.folder / "link").symlink_to(self.directory)
+        rank.tell("open", self.folder / "link").answer("REFUSED", "by another path")
+
+    def test_a_job_that_no_lock_has_stopped_is_noticed(self):
+        _, ranks = self.saving_job(2)
+        (self.directory / "state/.lock").unlink()
+        self.saved(9)
+        save(ranks, 1)
+        fail(ranks, "flush", "REFUSED", "another job has saved", "step-9")
+        self.assertEqual(self.steps_on_disk(), [9])
+
     def test_what_a_killed_job_left_unfinished_is_ignored_and_deleted(self):
         disk = self.faulty_disk()
         launcher, ranks = self.saving_job(2)

@@ -36,6 +36,7 @@ class NoLauncher(SavingTest):
     def test_a_rank_that_leaves_stays_for_the_others_flush_and_reads(self):
         ranks = self.open(self.without_launcher(3), length=MIB)
         save(ranks[1:], 1)
+        ranks[2].tell("flush", 0).answer("TIMEOUT", "rank 0 to commit")
         ranks[2].tell("leave")
         save(ranks[:1], 1, flush=True)
         ranks[2].answer()
@@ -48,6 +49,27 @@ class NoLauncher(SavingTest):
         ranks[2].do("leave")
         for rank in ranks[:2]:
             rank.answer()
+
+    def test_a_rank_that_never_commits_holds_up_no_end(self):
+        ranks = self.open(self.without_launcher(2))
+        save(ranks, 1, flush=True)
+        restore(ranks, 1, "memory")
+        save(ranks[:1], 2)
+        do(ranks, "leave")
+        self.assertEqual(self.steps_on_disk(), [1])
+
+    def test_every_rank_knows_what_is_damaged_when_it_deletes(self):
+        ranks = self.open(self.without_launcher(2))
+        for step in 1, 2:
+            save(ranks, step, flush=True)
+        do(ranks, "leave")
+        next(self.checkpoints()[1].glob("rank-*")).unlink()
+        ranks = self.open(self.without_launcher(2))
+        restore(ranks, 1, "disk")
+        save(ranks, 3)
+        do(ranks, "close")
+        do(ranks, "leave")
+        self.assertEqual(self.steps_on_disk(), [1, 2, 3])
 
     def test_a_handle_follows_a_rejoin(self):
         ranks = self.open(self.without_launcher(2))

@@ -12,7 +12,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { PATIENCE_MS = 60000, LINE = 1024 };
+enum { PATIENCE_MS = 60000, LINE = 4096 };
 
 static int test;
 static pcoord_job_t *job;

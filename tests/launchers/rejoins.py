@@ -59,10 +59,8 @@ def check_checkpoints(case, start):
         case.assertEqual(said_by(rank, output), [f"restored 012 of step {it}" for it in expected])
 
 
-REJOINS = check_votes_and_rejoins, check_rejoin_after_a_loss, check_rejoin_after_the_end
-
-
-def check_all(case, start, checks=(*REJOINS, check_checkpoints)):
-    for check in checks:
+def check_all(case, start):
+    rejoins = check_votes_and_rejoins, check_rejoin_after_a_loss, check_rejoin_after_the_end
+    for check in *rejoins, check_checkpoints:
         with case.subTest(check.__name__):
             check(case, start)

@@ -3,7 +3,6 @@
 //! Each job has its own range of bytes in one empty file, and each of its nodes holds a shared lock
 //! on the byte of its generation. Locks end with their processes, so none is ever stale.
 
-use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
@@ -13,8 +12,9 @@ use nix::sys::stat::Mode;
 
 use crate::error::Doing;
 use crate::net::Backoff;
+use crate::sys::fork::Withheld;
 use crate::text::quoted_path;
-use crate::{Deadline, Result, bail, sys};
+use crate::{Deadline, Error, Kind, Result, bail, sys};
 
 const FILE: &str = ".lock";
 const GENERATIONS: i64 = 1 << 32;
@@ -22,7 +22,7 @@ const GENERATIONS: i64 = 1 << 32;
 const PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Claim {
-    file: File,
+    file: Withheld,
     own: Range<i64>,
 }
 
@@ -40,19 +40,27 @@ impl Claim {
             .and_then(sys::fd::above_stdio)
             .doing(format_args!("creating {}", quoted_path(&path)))?;
         let start = (1 + i64::from(crc32fast::hash(job.as_bytes()) >> 2)) * GENERATIONS;
-        let claim = Self { file: file.into(), own: start..start + GENERATIONS };
+        let claim = Self { file: Withheld::new(file), own: start..start + GENERATIONS };
         let (limit, mut backoff) = (Deadline::after(PATIENCE), Backoff::default());
-        // Looking first keeps a job that is refused from disturbing the other's new nodes.
-        while claim.has_rival() || {
-            claim.enter(generation);
-            claim.has_rival()
-        } {
-            claim.release();
+        while !claim.try_to_take(generation) {
             if !backoff.pause(limit, None) {
-                bail!(Refused, "another running job saves there: give this one its own directory");
+                return Err(rival());
             }
         }
         Ok(claim)
+    }
+
+    fn try_to_take(&self, generation: u64) -> bool {
+        // Looking first keeps a job that is refused from disturbing the other.
+        if !self.has_rival() {
+            self.enter(generation);
+            if !self.has_rival() {
+                return true;
+            }
+            let _ =
+                fcntl(&self.file, FcntlArg::F_OFD_SETLK(&span(libc::F_UNLCK, self.own.clone())));
+        }
+        false
     }
 
     fn byte(&self, generation: u64) -> i64 {
@@ -76,27 +84,25 @@ impl Claim {
         self.is_locked(0..self.own.start) || self.is_locked(self.own.end..i64::MAX)
     }
 
-    /// Whether another node of the job is in a later generation.
-    pub fn is_left_behind(&self, generation: u64) -> bool {
-        self.is_locked(self.byte(generation) + 1..self.own.end)
-    }
-
-    fn release(&self) {
-        let _ = fcntl(&self.file, FcntlArg::F_OFD_SETLK(&span(libc::F_UNLCK, self.own.clone())));
+    /// Whether a node in this generation may still write. A network file system takes the locks of
+    /// one that is cut off.
+    pub fn check(&self, generation: u64) -> Result<()> {
+        if self.is_locked(self.byte(generation) + 1..self.own.end) {
+            bail!(PeerLost, "the job has gone on to a later generation");
+        }
+        if self.has_rival() { Err(rival()) } else { Ok(()) }
     }
 }
 
-/// A fork of the host may have the file open too.
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.release();
-    }
+fn rival() -> Error {
+    Kind::Refused.error(
+        "another running job saves there, or this one by another path: give each job its own directory",
+    )
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Kind;
 
     #[test]
     fn one_job_at_a_time_and_its_latest_generation() {
@@ -104,9 +110,10 @@ mod tests {
         let claim = |job| Claim::new(folder.path(), job, 4);
         let (first, second) = (claim("a").unwrap(), claim("a").unwrap());
         assert_eq!(claim("b").err().unwrap().kind, Kind::Refused);
-        assert!(!first.is_left_behind(4));
+        assert!(first.check(4).is_ok());
         second.enter(5);
-        assert!(first.is_left_behind(4) && !first.is_left_behind(5) && !second.is_left_behind(5));
+        assert_eq!(first.check(4).unwrap_err().kind, Kind::PeerLost);
+        assert!(first.check(5).is_ok() && second.check(5).is_ok());
         drop((first, second));
         assert!(claim("b").is_ok());
     }

@@ -17,13 +17,15 @@ use super::source::Source;
 use crate::checkpoint::save::{Save, SaveId};
 use crate::error::Doing;
 use crate::text::quoted_path;
-use crate::{Result, net, sys};
+use crate::{Result, bail, net, sys};
 
 const UNFINISHED: &str = ".unfinished-";
 
 pub struct Folder {
     pub path: PathBuf,
     pub job: String,
+    /// When the job opened it.
+    pub newest_at_first: Option<Entry>,
 }
 
 /// A checkpoint that has its name.
@@ -99,6 +101,10 @@ impl Drop for Temporary {
 }
 
 impl Folder {
+    pub fn new(path: PathBuf, job: String) -> Self {
+        Self { path, job, newest_at_first: None }
+    }
+
     /// Makes it, durably, and checks that it can be written.
     pub fn create(&self) -> Result<()> {
         let missing: Vec<_> = self.path.ancestors().take_while(|it| !it.exists()).collect();
@@ -120,12 +126,22 @@ impl Folder {
 
     /// Whether this save, or a later one of its job, has its name.
     pub fn has(&self, save: Save) -> Result<bool> {
-        Ok(self.is_covered(save, &self.entries()?))
+        self.is_covered(save, &self.entries()?)
     }
 
-    fn is_covered(&self, save: Save, entries: &[Entry]) -> bool {
-        let newest = entries.iter().find_map(|entry| Manifest::read(&entry.path).ok());
-        newest.is_some_and(|it| it.job == self.job && it.id() >= save.id)
+    /// Locks do not stop a job that has come and gone while this node was cut off.
+    fn is_covered(&self, save: Save, entries: &[Entry]) -> Result<bool> {
+        match entries.iter().find_map(|entry| Some((entry, Manifest::read(&entry.path).ok()?))) {
+            Some((_, newest)) if newest.job == self.job => Ok(newest.id() >= save.id),
+            Some((entry, _)) if Some(entry) > self.newest_at_first.as_ref() => {
+                bail!(
+                    Refused,
+                    "another job has saved {} since this one began",
+                    quoted_path(&entry.path)
+                )
+            }
+            _ => Ok(false),
+        }
     }
 
     /// Another node may have finished the save meanwhile, and taken the hidden folder away.
@@ -170,7 +186,7 @@ impl Folder {
         let missing: Vec<_> = (0..save.world_size).filter(|it| !present.contains_key(it)).collect();
         let entries = self.entries()?;
         let doing = format!("finishing step {}", save.step);
-        if self.is_covered(save, &entries) {
+        if self.is_covered(save, &entries)? {
             return sync_folder(&self.path).doing(doing).map(|()| Vec::new());
         } else if !missing.is_empty() {
             return Ok(missing);

@@ -84,7 +84,14 @@ impl Manifest {
         }
         let damaged = |cause| Kind::Protocol.error(malformed("manifest", &cause));
         let Head { version } = serde_json::from_slice(text).map_err(damaged)?;
-        if version > VERSION {
+        let is_flipped = || {
+            let read = serde_json::from_slice::<Self>(text).ok();
+            (version ^ VERSION).is_power_of_two()
+                && read.is_some_and(|it| {
+                    it.crc32 == Self { version: VERSION, ..it }.with_checksum().crc32
+                })
+        };
+        if version > VERSION && !is_flipped() {
             bail!(
                 Unsupported,
                 "its manifest has version {version}, and this pcoord reads up to version {VERSION}: \
@@ -181,7 +188,7 @@ mod tests {
         for bit in 0..8 * text.len() {
             let mut flipped = text.clone();
             flipped[bit / 8] ^= 1 << (bit % 8);
-            assert!(Manifest::parse(&flipped).is_err(), "bit {bit}");
+            assert_eq!(Manifest::parse(&flipped).unwrap_err().kind, Kind::Protocol, "bit {bit}");
         }
         for len in 0..text.len() - 1 {
             assert_eq!(Manifest::parse(&text[..len]).unwrap_err().kind, Kind::Protocol);

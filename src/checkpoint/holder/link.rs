@@ -1,35 +1,38 @@
 //! One series' way to the leader and to the next holder, for one generation.
 //!
-//! Reports go into one queue of the generation's store, and orders are the changes of one key. So
-//! they pass through the launchers' own links, and end with the generation.
+//! Reports go into one queue of the generation's store, and orders are its numbered keys. So they
+//! pass through the launchers' own links, and end with the generation.
 
 use std::fs::File;
-use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
-
-use nix::poll::PollFlags;
-use sha2::{Digest, Sha256};
 
 use super::events::{Event, Home};
 use super::place::Place;
 use super::transfer::Copier;
 use crate::checkpoint::leader::{Leader, Terms};
-use crate::checkpoint::messages::{Hello, HolderId, Reasons, Report};
+use crate::checkpoint::messages::{Hello, HolderId, Order, Reasons, Report};
 use crate::checkpoint::questions::{Reason, decode, encode};
 use crate::checkpoint::save::{Key, Part};
-use crate::error::Doing;
-use crate::net::stream::{cancelled, wait_ready};
+use crate::net::stream::cancelled;
 use crate::store::Store;
-use crate::store::change::ChangeKind;
 use crate::store::limits::GRACE;
 use crate::sys::sync::Mutex;
 use crate::sys::{event, thread};
-use crate::{Deadline, Kind, Result, bail};
+use crate::{Deadline, Kind, Result};
 
 const REPORTS: &str = "reports";
-const ORDERS: &str = "orders";
+
+fn order_key(number: u64) -> String {
+    format!("order/{number}")
+}
+
+fn address_key(holder: HolderId) -> String {
+    format!("address/{holder}")
+}
 
 /// Dropping it ends its threads.
 pub struct Link {
@@ -44,13 +47,16 @@ struct Shared {
     home: Home,
     store: Mutex<Option<Store>>,
     ended: Arc<event::Event>,
+    /// Each report tells the leader, which can then delete them.
+    orders_read: AtomicU64,
 }
 
 impl Link {
     pub fn start(key: &Key, place: &Arc<Place>, home: &Home, hello: Hello) -> Result<Self> {
         let (key, place, home) = (key.clone(), place.clone(), home.clone());
         let ended = Arc::new(event::Event::new()?);
-        let shared = Arc::new(Shared { key, place, home, store: Mutex::default(), ended });
+        let (store, orders_read) = Default::default();
+        let shared = Arc::new(Shared { key, place, home, store, ended, orders_read });
         let ((reports, to_send), (copies, to_copy)) = (mpsc::channel(), mpsc::channel());
         shared.spawn("pcoord-orders", move |shared| shared.run(hello, to_send, to_copy))?;
         Ok(Self { shared, reports, copies })
@@ -99,15 +105,12 @@ impl Shared {
         to_copy: Receiver<(Part, Arc<File>)>,
     ) -> Result<()> {
         let (Place { generation, holder, .. }, terms) = (&*self.place, self.terms());
-        let series = hex::encode(&Sha256::digest(encode(&self.key))[..16]);
+        let series = self.key.digest("");
         let store = (self.place.connect)()?.view(format!("\0pcoord/checkpoint/1/{series}/"))?;
         *self.store.lock() = Some(store.clone());
         if self.ended.wait(Deadline::EXPIRED) {
             return Err(cancelled());
         }
-        // Before the hello, since the leader gives no order until it has all of those.
-        let orders = store.watch_keys(ORDERS, Deadline::Never)?;
-        let address_key = |holder| format!("holder/{holder}");
         store.set(address_key(*holder), hello.address.as_bytes(), Deadline::Never)?;
         self.send(&store, Report::Hello(Box::new(hello)))?;
         let [for_reports, for_leader, for_copies] = [(); 3].map(|()| store.clone());
@@ -115,7 +118,7 @@ impl Shared {
             to_send.iter().try_for_each(|report| shared.send(&for_reports, report))
         })?;
         if *holder == 0 {
-            self.spawn("pcoord-leader", move |_| lead(&for_leader, Leader::new(terms)))?;
+            self.spawn("pcoord-leader", move |_| lead(&for_leader, terms))?;
         }
         if terms.has_copies() || self.place.ranks.is_empty() {
             let next = address_key(self.place.next_holder());
@@ -128,27 +131,22 @@ impl Shared {
             })?;
         }
         loop {
-            // A watch outlives the view that made it, so it needs its own look at the end.
-            let ended = Some(self.ended.as_fd());
-            wait_ready(orders.descriptor()?, PollFlags::POLLIN, Deadline::Never, ended)
-                .doing("waiting for the leader")?;
-            let change = orders.next(Deadline::EXPIRED)?;
-            if change.kind == ChangeKind::Missed {
-                bail!(Limit, "the store had no room for the news of the other nodes");
-            }
-            self.home.post(Event::Ordered(*generation, decode(&change.value)?));
+            let order = store.get(order_key(self.orders_read.load(Relaxed)), Deadline::Never)?;
+            self.orders_read.fetch_add(1, Relaxed);
+            self.home.post(Event::Ordered(*generation, decode(&order)?));
         }
     }
 
     fn terms(&self) -> Terms {
-        let Place { generation, world_size, holders, .. } = *self.place;
+        let Place { generation, world_size, holders, may_have_spares, .. } = *self.place;
         let holders_are_ranks = self.home.setup.is_in_a_rank;
         let has_directory = self.key.directory.is_some();
-        Terms { generation, world_size, holders, holders_are_ranks, has_directory }
+        Terms { generation, world_size, holders, holders_are_ranks, may_have_spares, has_directory }
     }
 
     fn send(&self, store: &Store, report: Report) -> Result<()> {
-        store.queue_push(REPORTS, &encode(&(self.place.holder, &report)), Deadline::Never)?;
+        let message = (self.place.holder, self.orders_read.load(Relaxed), &report);
+        store.queue_push(REPORTS, &encode(&message), Deadline::Never)?;
         let Report::Why(queue) = report else { return Ok(()) };
         let reasons = match store.queue_pop(queue, Deadline::after(GRACE)) {
             Err(error) if error.kind == Kind::Timeout => {
@@ -163,23 +161,55 @@ impl Shared {
     }
 }
 
-fn lead(store: &Store, mut leader: Leader) -> Result<()> {
+fn lead(store: &Store, terms: Terms) -> Result<()> {
+    let (mut leader, mut orders) = (Leader::new(terms), Orders::new(terms.holders));
     let mut timer: (Option<Duration>, Deadline) = (None, Deadline::Never);
     loop {
         match store.queue_pop(REPORTS, timer.1) {
             Err(error) if error.kind == Kind::Timeout => leader.stop_waiting(),
-            report => match decode::<(HolderId, Report)>(&report?)? {
-                (_, Report::Why(queue)) => {
+            message => match decode::<(HolderId, u64, Report)>(&message?)? {
+                (.., Report::Why(queue)) => {
                     store.queue_push(queue, &encode(&leader.reasons()), Deadline::Never)?
                 }
-                (from, report) => leader.handle(from, report),
+                (from, read, report) => {
+                    orders.read.get_mut(from as usize).into_iter().for_each(|it| *it = read);
+                    leader.handle(from, report)
+                }
             },
         }
         while let Some(order) = leader.next_order() {
-            store.set(ORDERS, &encode(&order), Deadline::Never)?;
+            orders.add(store, &order)?;
         }
         if timer.0 != leader.patience() {
             timer = (leader.patience(), Deadline::within(leader.patience()));
         }
+    }
+}
+
+/// The leader's keys.
+struct Orders {
+    count: u64,
+    /// By holder.
+    read: Vec<u64>,
+    /// Those up to the first `Progress` stay, for a node with no ranks that comes late.
+    next_to_delete: Option<u64>,
+}
+
+impl Orders {
+    fn new(holders: u32) -> Self {
+        Self { count: 0, read: vec![0; holders as usize], next_to_delete: None }
+    }
+
+    fn add(&mut self, store: &Store, order: &Order) -> Result<()> {
+        store.set(order_key(self.count), &encode(order), Deadline::Never)?;
+        self.count += 1;
+        if let Order::Progress(_) = order {
+            let next = self.next_to_delete.get_or_insert(self.count);
+            for number in *next..self.read.iter().copied().min().unwrap_or(0) {
+                store.delete(order_key(number), Deadline::Never)?;
+                *next += 1;
+            }
+        }
+        Ok(())
     }
 }

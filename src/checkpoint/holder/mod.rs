@@ -11,6 +11,7 @@ mod server;
 mod status;
 mod transfer;
 mod writer;
+mod writes;
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};

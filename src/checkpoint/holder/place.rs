@@ -13,7 +13,8 @@ pub struct Place {
     pub holder: HolderId,
     pub holders: u32,
     pub ranks: Vec<u32>,
-    /// Both may block, and neither runs until a rank opens a checkpoint.
+    pub may_have_spares: bool,
+    /// It may block. Neither of these runs until a rank opens a checkpoint.
     pub connect: Box<dyn Fn() -> Result<Store> + Send + Sync>,
     /// The address that other holders call. `None` if there can be no others.
     pub find_ip: Option<Box<dyn Fn() -> Result<IpAddr> + Send + Sync>>,

@@ -61,7 +61,8 @@ pub struct Copier<'a> {
 impl Copier<'_> {
     /// Tries until the generation ends, unless the next node has no room.
     pub fn send(&self, part: Part, memory: Arc<File>) -> Result<()> {
-        let (mut backoff, mut warn_at) = (Backoff::default(), Deadline::after(TIME_TO_WARN));
+        let (mut backoff, mut has_warned) = (Backoff::default(), false);
+        let time_to_warn = Deadline::after(TIME_TO_WARN);
         while let Err(error) = self.try_to_send(part, &memory) {
             let why = error.context(format_args!("copying {part} to the node at {}", self.address));
             if why.kind == Kind::Limit {
@@ -69,18 +70,14 @@ impl Copier<'_> {
                 break;
             } else if self.ended.wait(Deadline::EXPIRED) {
                 break;
-            } else if warn_at.expired() {
-                warn_at = Deadline::Never;
+            } else if time_to_warn.expired() && !has_warned {
+                has_warned = true;
                 self.home.post(Event::Trouble(Some(format!("{why}; is that port open?"))));
             }
             backoff.pause(Deadline::Never, Some(self.ended.as_fd()));
         }
         drop(memory);
-        self.home.post(if warn_at == Deadline::Never {
-            Event::Trouble(None)
-        } else {
-            Event::Released
-        });
+        self.home.post(if has_warned { Event::Trouble(None) } else { Event::Released });
         Ok(())
     }
 

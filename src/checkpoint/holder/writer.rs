@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Sender};
 
 use super::events::{Event, Home};
@@ -24,52 +26,79 @@ pub enum Task {
         save: Save,
         is_whole: bool,
     },
-    Look(Option<OsString>),
+    /// Every node notes what is damaged, since any may come to delete old checkpoints.
+    Look {
+        damaged: Option<OsString>,
+        is_asked: bool,
+    },
     /// The parts whose rank is the first number, modulo the second.
     Verify(OsString, u32, u32),
     /// With no leader: each save with this node's own parts, and then with its copies.
     WriteLast(Vec<(Save, [Sources; 2])>, Box<dyn FnOnce(Result<()>) + Send>),
 }
 
-pub struct Writer {
+/// The thread ends once this has gone.
+pub struct Disk {
+    tasks: Sender<Task>,
+    generation: Arc<AtomicU64>,
+}
+
+struct Writer {
     folder: Folder,
     /// A read-only series has none.
     claim: Option<Claim>,
+    /// That of the present task, and the node's latest.
     generation: u64,
+    latest_generation: Arc<AtomicU64>,
     keep: u32,
     /// As restores have found.
     damaged: Vec<PathBuf>,
     home: Home,
 }
 
-impl Writer {
-    /// Its first act is to open the folder. It ends once the sender has gone.
-    pub fn start(
-        directory: &Path,
-        key: &Key,
-        generation: u64,
-        home: &Home,
-    ) -> Result<Sender<Task>> {
-        let folder = Folder { path: directory.join(&key.name), job: home.setup.job.clone() };
-        let (damaged, home, is_read_only) = (Vec::new(), home.clone(), key.is_read_only);
-        let mut writer = Self { folder, claim: None, generation, keep: u32::MAX, damaged, home };
-        let ((sender, tasks), inbox) = (mpsc::channel(), writer.home.inbox.clone());
-        inbox.spawn("pcoord-disk", move || {
+impl Disk {
+    /// Its first act is to open the folder.
+    pub fn start(directory: &Path, key: &Key, generation: u64, home: &Home) -> Result<Self> {
+        let ((tasks, queue), latest) = (mpsc::channel(), Arc::new(AtomicU64::new(generation)));
+        let mut writer = Writer {
+            // Two paths to one folder number their saves apart, so they must count as two jobs.
+            folder: Folder::new(directory.join(&key.name), key.digest(&home.setup.job)),
+            claim: None,
+            generation,
+            latest_generation: latest.clone(),
+            keep: u32::MAX,
+            damaged: Vec::new(),
+            home: home.clone(),
+        };
+        let is_read_only = key.is_read_only;
+        home.inbox.spawn("pcoord-disk", move || {
             let opened = writer.open(is_read_only);
             let is_open = opened.is_ok();
             writer.home.post(Event::Opened(opened));
-            tasks.iter().take_while(|_| is_open).for_each(|task| writer.perform(task));
+            queue.iter().take_while(|_| is_open).for_each(|task| writer.perform(task));
         })?;
-        Ok(sender)
+        Ok(Self { tasks, generation: latest })
     }
 
+    pub fn enter(&self, generation: u64) {
+        self.generation.store(generation, Relaxed);
+        self.give(Task::Enter(generation));
+    }
+
+    pub fn give(&self, task: Task) {
+        let _ = self.tasks.send(task);
+    }
+}
+
+impl Writer {
     fn open(&mut self, is_read_only: bool) -> Result<Option<u64>> {
         if !is_read_only {
             self.folder.create()?;
             self.claim = Some(Claim::new(&self.folder.path, &self.folder.job, self.generation)?);
             self.folder.delete_unfinished(|_| false);
         }
-        Ok(self.folder.entries()?.first().map(|newest| newest.step))
+        self.folder.newest_at_first = self.folder.entries()?.into_iter().next();
+        Ok(self.folder.newest_at_first.as_ref().map(|newest| newest.step))
     }
 
     fn perform(&mut self, task: Task) {
@@ -85,8 +114,13 @@ impl Writer {
             Task::Publish { save, is_whole } => {
                 Report::Published(self.conclude(save, is_whole).map_err(Into::into))
             }
-            Task::Look(below) => {
-                Report::Looked(self.look(below.map(Into::into)).map_err(Into::into))
+            Task::Look { damaged, is_asked } => {
+                let damaged = damaged.map(PathBuf::from);
+                self.damaged.extend(damaged.clone());
+                if !is_asked {
+                    return;
+                }
+                Report::Looked(self.look(damaged.and_then(Entry::at)).map_err(Into::into))
             }
             Task::Verify(path, share, shares) => {
                 Report::Verified(verify(Path::new(&path), share, shares).map_err(Into::into))
@@ -100,24 +134,20 @@ impl Writer {
         self.home.post(Event::Report(self.generation, report));
     }
 
-    fn check_not_left_behind(&self) -> Result<()> {
-        if self.claim.as_ref().is_some_and(|claim| claim.is_left_behind(self.generation)) {
-            bail!(PeerLost, "the job has gone on to a later generation");
-        }
-        Ok(())
+    fn check_claim(&self) -> Result<()> {
+        self.claim.iter().try_for_each(|claim| claim.check(self.latest_generation.load(Relaxed)))
     }
 
     fn write(&self, save: Save, sources: &Sources) -> Result<()> {
         let release = || self.home.post(Event::Released);
-        let outcome =
-            self.check_not_left_behind().and_then(|()| self.folder.write(save, sources, release));
+        let outcome = self.check_claim().and_then(|()| self.folder.write(save, sources, release));
         sources.iter().for_each(|source| source.release());
         outcome
     }
 
     /// Returns the ranks whose parts are missing, if it cannot.
     fn publish(&self, save: Save) -> Result<Vec<u32>> {
-        self.check_not_left_behind()?;
+        self.check_claim()?;
         let missing = self.folder.publish(save)?;
         if missing.is_empty() {
             self.folder.delete_unfinished(|id| id <= save.id);
@@ -131,7 +161,7 @@ impl Writer {
     /// What a failed write has left may be what fills the disk.
     fn conclude(&self, save: Save, is_whole: bool) -> Result<()> {
         let missing = if is_whole { self.publish(save) } else { Ok(Vec::new()) };
-        self.check_not_left_behind()?;
+        self.check_claim()?;
         self.folder.delete_unfinished(|id| id <= save.id);
         match missing? {
             missing if missing.is_empty() => Ok(()),
@@ -164,15 +194,10 @@ impl Writer {
         failure.map_or(Ok(()), Err)
     }
 
-    fn look(&mut self, damaged: Option<PathBuf>) -> Result<(Option<Candidate>, Vec<String>)> {
-        let (below, mut damage) = (damaged.clone().and_then(Entry::at), Vec::new());
-        self.damaged.extend(damaged);
-        for entry in self
-            .folder
-            .entries()?
-            .into_iter()
-            .filter(|it| below.as_ref().is_none_or(|below| it < below))
-        {
+    fn look(&self, below: Option<Entry>) -> Result<(Option<Candidate>, Vec<String>)> {
+        let (mut entries, mut damage) = (self.folder.entries()?, Vec::new());
+        entries.retain(|entry| below.as_ref().is_none_or(|below| entry < below));
+        for entry in entries {
             match Manifest::read(&entry.path) {
                 Ok(Manifest { step, parts, .. }) => {
                     let parts = parts.iter().map(|part| (part.size, part.crc32)).collect();

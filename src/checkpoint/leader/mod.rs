@@ -30,6 +30,7 @@ pub struct Terms {
     pub holders: u32,
     /// Each is a rank's own process. So it ends with the rank, and a copy would protect nothing.
     pub holders_are_ranks: bool,
+    pub may_have_spares: bool,
     pub has_directory: bool,
 }
 
@@ -52,7 +53,9 @@ pub struct Leader {
     /// What nodes with no ranks hold, until it is asked for.
     offers: BTreeMap<(SaveId, u32), HolderId>,
     has_taken_offers: bool,
-    /// It knows what earlier generations have left.
+    /// If not, a checkpoint may be on nodes that have all given way to spares.
+    knows_the_past: bool,
+    /// It has found what earlier generations have left.
     has_begun: bool,
     holdings: BTreeMap<SaveId, Holdings>,
     progress: Progress,
@@ -73,6 +76,7 @@ impl Leader {
             members,
             offers,
             has_taken_offers: false,
+            knows_the_past: terms.generation == 0 || !terms.may_have_spares,
             has_begun: false,
             holdings,
             progress,
@@ -125,18 +129,20 @@ impl Leader {
     }
 
     fn greet(&mut self, from: HolderId, mut hello: Hello) {
+        if self.has_begun {
+            return;
+        }
+        self.knows_the_past |= hello.knows_the_past;
+        self.progress.complete = self.progress.complete.max(hello.complete);
+        self.progress.written = self.progress.written.max(hello.written);
         let holdings = std::mem::take(&mut hello.holdings).into_iter();
         if from >= self.terms.holders {
-            self.offers.extend(holdings.map(|it| ((it.part.save.id, it.part.rank), from)));
-            // It may have missed the news that lets it free them.
-            return self.told = None;
+            return self.offers.extend(holdings.map(|it| ((it.part.save.id, it.part.rank), from)));
         }
         for holding in holdings {
             let holdings = self.holdings.entry(holding.part.save.id).or_default();
             holdings.add(from, holding, self.terms.has_copies());
         }
-        self.progress.complete = self.progress.complete.max(hello.complete);
-        self.progress.written = self.progress.written.max(hello.written);
         self.members.insert(from, hello);
     }
 
@@ -150,7 +156,10 @@ impl Leader {
         let mut survivors = self.holdings.values().rev().filter_map(Holdings::whole);
         let whole = survivors.find(|it| it.id.generation < generation && Some(*it) >= complete);
         let Some(Save { id, world_size, .. }) = complete.filter(|_| whole.is_none()) else {
-            return self.begin(whole);
+            if whole.is_some() || self.knows_the_past {
+                self.begin(whole);
+            }
+            return;
         };
         let held = self.holdings.get(&id);
         let missing =

@@ -23,6 +23,7 @@ fn leader(generation: u64, complete: Option<Save>, holders: &[&[Holding]]) -> Le
         world_size: count,
         holders: count,
         holders_are_ranks: false,
+        may_have_spares: true,
         has_directory: true,
     });
     for (holder, holdings) in (0..).zip(holders) {
@@ -117,4 +118,18 @@ fn an_older_save_never_stands_in_for_a_complete_one_that_is_lost() {
     assert_eq!(it.patience(), Some(TIME_TO_OFFER));
     it.stop_waiting();
     assert_eq!((writes(&mut it), restored_step(&mut it)), (vec![], None));
+}
+
+#[test]
+fn nodes_that_have_all_given_way_to_spares_hand_their_save_over() {
+    let mut it = leader(1, None, &[&[]]);
+    let holdings = [0, 1, 2].map(|rank| holding(1, rank, false));
+    let hello = Hello { holdings: holdings.into(), complete: Some(save(1)), ..Hello::default() };
+    it.handle(5, Report::Hello(Box::new(hello)));
+    assert!(
+        matches!(it.next_order(), Some(Order::Copy(_, all)) if all == [(5, 0), (5, 1), (5, 2)])
+    );
+    assert_eq!(it.patience(), Some(TIME_TO_SEND));
+    holdings.into_iter().for_each(|holding| it.handle(0, Report::Holds(holding)));
+    assert_eq!(restored_step(&mut it), Some(10));
 }

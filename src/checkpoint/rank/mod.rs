@@ -2,6 +2,7 @@
 
 mod buffers;
 mod checkpoints;
+mod own_holder;
 mod restored;
 mod session;
 
@@ -111,7 +112,7 @@ impl Checkpoint {
 
     fn set_last(&self, id: Option<SaveId>) {
         *self.last.lock() = (id, false);
-        self.all.set_unflushed(&self.key, id);
+        self.all.with_own_holder(|holder| holder.set_unflushed(&self.key, id));
     }
 
     /// Returns where to write the part. That stays mapped for as long as `self`.
@@ -162,17 +163,19 @@ impl Checkpoint {
     pub fn flush(&self, deadline: Deadline) -> Result<()> {
         self.named(|| {
             let (session, (after, is_retry)) = (self.all.session(deadline)?, *self.last.lock());
-            let outcome = session.wait_for(&self.key, Request::Flush { after, is_retry }, deadline);
-            // Another thread may have committed meanwhile.
-            let mut last = Some(self.last.lock()).filter(|last| last.0 == after);
-            last.iter().for_each(|_| self.all.set_unflushed(&self.key, None));
-            let (state, outcome) = match outcome?.answer {
+            let request = Request::Flush { after, is_retry };
+            let (state, outcome) = match session.wait_for(&self.key, request, deadline)?.answer {
                 Answer::Done => ((after, false), Ok(())),
                 Answer::Unwritten(why) => ((after, true), Err(why.into())),
                 Answer::Discarded(why) => ((None, false), Err(why.into())),
                 _ => return Err(unexpected()),
             };
-            last.iter_mut().for_each(|last| **last = state);
+            // Another thread may have committed meanwhile.
+            let mut last = self.last.lock();
+            if last.0 == after {
+                *last = state;
+                self.all.with_own_holder(|holder| holder.set_unflushed(&self.key, None));
+            }
             outcome
         })
     }
@@ -194,7 +197,8 @@ impl Checkpoint {
             }
             let restored = Arc::new(Restored::from_file(outcome?.file.ok_or_else(unexpected)?)?);
             if !restored.is_on_disk() {
-                self.all.note_restore_from_memory(session.generation.lineage.generation);
+                let generation = session.generation.lineage.generation;
+                self.all.with_own_holder(|holder| holder.is_read_in = Some(generation));
             }
             self.restored.store(Some(restored.clone()));
             Ok(restored)

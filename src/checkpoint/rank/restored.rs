@@ -27,8 +27,15 @@ pub struct Restored {
     found: Found,
     /// Where each part starts, and where the last ends.
     pub offsets: Vec<u64>,
-    /// The part that was read last, and its file if this node has it.
-    latest: Mutex<Option<(u32, Option<Arc<File>>)>>,
+    latest: Mutex<Option<Latest>>,
+}
+
+/// The part that was read last. In a later generation its buffer may hold another.
+#[derive(Clone)]
+struct Latest {
+    rank_and_generation: (u32, u64),
+    /// If this node has it.
+    file: Option<Arc<File>>,
 }
 
 impl Restored {
@@ -93,9 +100,11 @@ impl Restored {
         deadline: Deadline,
     ) -> Result<()> {
         let location = self.found.parts[rank as usize].1;
-        let latest = self.latest.lock().clone().filter(|(latest, _)| *latest == rank);
+        let rank_and_generation = (rank, session.generation.lineage.generation);
+        let latest =
+            self.latest.lock().clone().filter(|it| it.rank_and_generation == rank_and_generation);
         let file = match (latest, &self.found.source) {
-            (Some((_, file)), _) => file,
+            (Some(latest), _) => latest.file,
             (None, Source::Disk(folder)) => {
                 let path = Path::new(folder).join(manifest::part_name(rank, location));
                 let opened =
@@ -109,7 +118,7 @@ impl Restored {
                 }
             }
         };
-        *self.latest.lock() = Some((rank, file.clone()));
+        *self.latest.lock() = Some(Latest { rank_and_generation, file: file.clone() });
         match (file, &self.found.source) {
             (Some(file), _) => file.read_exact_at(into, offset).map_err(|cause| {
                 manifest::unreadable(Path::new(&manifest::part_name(rank, location)), cause)

@@ -10,6 +10,7 @@ use nix::poll::PollFlags;
 
 use crate::checkpoint::questions::{Answer, Question, Reason, Request, SERVICE, decode, encode};
 use crate::checkpoint::save::Key;
+use crate::error::Doing;
 use crate::job::{Generation, Job};
 use crate::net::handshake::Client;
 use crate::net::stream::Blocking;
@@ -95,8 +96,7 @@ impl Session {
             wait_ms: wait.map(|wait| wait.as_micros().div_ceil(1000) as u64),
             request,
         };
-        let socket =
-            local::connect_once(&self.socket).map_err(|it| it.context("calling the launcher"))?;
+        let socket = local::connect_once(&self.socket)?;
         let deadline = deadline.at_least(Duration::ZERO).extended(TIME_TO_ANSWER);
         let waits_for_others = wait.is_some() && !matches!(request, Request::Open { .. });
         let cancel = waits_for_others.then(|| self.end.event.as_fd());
@@ -107,9 +107,12 @@ impl Session {
             )?;
             let mut files = Vec::new();
             if let Answer::Buffer { .. } | Answer::Found | Answer::Part = answer {
-                link.retry(PollFlags::POLLIN, || {
-                    local::recv_with_fds(&socket, &mut [0], &mut files)
-                })?;
+                // No descriptor for it is not the peer's fault.
+                let receive = || match local::recv_with_fds(&socket, &mut [0], &mut files) {
+                    Err(cause) if cause.raw_os_error() != Some(libc::EMFILE) => Err(cause),
+                    outcome => Ok(outcome),
+                };
+                link.retry(PollFlags::POLLIN, receive)?.doing("taking shared memory")?;
             }
             Ok((answer, files.pop().map(File::from)))
         };

@@ -59,6 +59,7 @@ impl Checkpoints {
             holder: if ranks.is_empty() { part.node_count + self.node } else { part.node_rank },
             holders: part.node_count,
             ranks,
+            may_have_spares: shared.config.cluster.is_some() && shared.config.rules.is_elastic(),
             connect: Box::new(connect),
             find_ip: shared.config.cluster.is_some().then(|| Box::new(find_ip) as _),
         });

@@ -41,7 +41,7 @@ class MixedJobs(JobCase):
             job = {"PCOORD_STORE": store, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
             return [self.start(RANK, *steps, RANK=rank, WORLD_SIZE=3, **job) for rank in range(3)]
 
-        rejoins.check_all(self, start, rejoins.REJOINS)
+        rejoins.check_all(self, start)
 
     def test_released_ranks_are_restarted_when_a_job_with_a_range_grows(self):
         flags = "--nnodes", "1:2", "--last-call", 0, "--rdzv-endpoint", f"127.0.0.1:{free_port()}"
