@@ -711,7 +711,9 @@ pcoord_status_t pcoord_job_on_peer_lost(pcoord_job_t *job,
 
 // Leaves the job in good order, and wakes calls blocked in its store with PCOORD_ERR_CLOSED. A
 // rank that hosts the store stays until the others have left, for at most `linger_ms`, and so does
-// one whose checkpoints they need. A rank that ends without this is lost, unless `pcoord run` sees it exit with 0.
+// one whose checkpoints they need. Without `pcoord run` it also writes its last checkpoint, which
+// `linger_ms` does not limit. A rank that ends without this is lost, unless `pcoord run` sees it exit
+// with 0.
 pcoord_status_t pcoord_job_shutdown(pcoord_job_t *job,
                                     int64_t linger_ms);
 
@@ -799,8 +801,9 @@ pcoord_status_t pcoord_checkpoint_commit(pcoord_checkpoint_t *checkpoint);
 // directory. No later restore gives an older one, unless this one is damaged or lost.
 //
 // PCOORD_ERR_SYSTEM if it could not be written, which another flush tries again; PCOORD_ERR_LIMIT
-// if a node had no memory for a copy; PCOORD_ERR_PEER_LOST if a loss ends the wait or has
-// discarded it; PCOORD_ERR_INVALID if the ranks gave different steps.
+// if a node had no memory for a copy; PCOORD_ERR_PEER_LOST if a loss ends the wait, and
+// once if a loss has discarded it: the next flush is for the one before. PCOORD_ERR_INVALID if the
+// ranks gave different steps.
 pcoord_status_t pcoord_checkpoint_flush(pcoord_checkpoint_t *checkpoint, int64_t timeout_ms);
 
 // By all ranks, usually when there is no donor: picks the newest complete, undamaged checkpoint, from
@@ -817,8 +820,9 @@ pcoord_status_t pcoord_checkpoint_restore(pcoord_checkpoint_t *checkpoint,
 // Copies any range of the restored checkpoint, until this rank's next begin. `timeout_ms` limits the
 // wait for other nodes, and not for the disk.
 //
-// PCOORD_ERR_INVALID if the range goes beyond its end; PCOORD_ERR_PEER_LOST if the bytes are on
-// another node and a rank is lost.
+// PCOORD_ERR_INVALID if the range goes beyond its end, or another thread begins a save meanwhile;
+// PCOORD_ERR_PEER_LOST if the bytes are on another node and a rank is lost; PCOORD_ERR_NOT_FOUND if
+// they have been lost since, which another restore mends.
 pcoord_status_t pcoord_checkpoint_read(pcoord_checkpoint_t *checkpoint,
                                        uint64_t offset,
                                        void *into,

@@ -23,6 +23,8 @@ pub enum Report {
     /// The answer to `Order::Publish`.
     Published(Outcome),
     WriteAgain,
+    /// A node with no ranks is still at work on the copies that it was asked for.
+    Sending,
     /// A rank has called restore, or has given that up.
     Restoring {
         rank: u32,
@@ -93,6 +95,9 @@ pub struct Progress {
     pub written: Option<Save>,
     /// This generation's saves up to this number are complete or discarded.
     pub settled: u64,
+    /// The last two saves were of different steps, so some ranks are a save behind the others. They
+    /// must leave out their saves up to this step, or no two would ever match again.
+    pub step_to_reach: Option<u64>,
     /// The latest save that went wrong in each way.
     pub discarded: Option<(SaveId, Fault)>,
     pub not_copied: Option<(SaveId, Fault)>,

@@ -45,8 +45,9 @@ pub enum Request {
     Begin {
         step: u64,
         len: u64,
-        /// What the rank committed last.
+        /// What the rank committed last, unless it has heard that that is discarded.
         after: Option<SaveId>,
+        last_step: Option<u64>,
         /// It could not use the buffer that it was given last.
         wants_new_buffer: bool,
     },
@@ -167,7 +168,7 @@ mod tests {
         let id = r#"{"generation":1,"number":2}"#;
         for request in [
             r#"{"Open":{"keep":2}}"#,
-            r#"{"Begin":{"step":1,"len":2,"after":ID,"wants_new_buffer":false}}"#,
+            r#"{"Begin":{"step":1,"len":2,"after":ID,"last_step":0,"wants_new_buffer":false}}"#,
             r#"{"Flush":{"after":null,"is_retry":true}}"#,
             r#"{"Restore":{"ticket":7}}"#,
             r#"{"Part":{"id":ID,"rank":3}}"#,

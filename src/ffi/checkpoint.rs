@@ -177,8 +177,9 @@ pub unsafe extern "C" fn pcoord_checkpoint_commit(
 /// directory. No later restore gives an older one, unless this one is damaged or lost.
 ///
 /// PCOORD_ERR_SYSTEM if it could not be written, which another flush tries again; PCOORD_ERR_LIMIT
-/// if a node had no memory for a copy; PCOORD_ERR_PEER_LOST if a loss ends the wait or has
-/// discarded it; PCOORD_ERR_INVALID if the ranks gave different steps.
+/// if a node had no memory for a copy; PCOORD_ERR_PEER_LOST if a loss ends the wait, and
+/// once if a loss has discarded it: the next flush is for the one before. PCOORD_ERR_INVALID if the
+/// ranks gave different steps.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_checkpoint_flush(
     checkpoint: *mut pcoord_checkpoint_t,
@@ -217,8 +218,9 @@ pub unsafe extern "C" fn pcoord_checkpoint_restore(
 /// Copies any range of the restored checkpoint, until this rank's next begin. `timeout_ms` limits the
 /// wait for other nodes, and not for the disk.
 ///
-/// PCOORD_ERR_INVALID if the range goes beyond its end; PCOORD_ERR_PEER_LOST if the bytes are on
-/// another node and a rank is lost.
+/// PCOORD_ERR_INVALID if the range goes beyond its end, or another thread begins a save meanwhile;
+/// PCOORD_ERR_PEER_LOST if the bytes are on another node and a rank is lost; PCOORD_ERR_NOT_FOUND if
+/// they have been lost since, which another restore mends.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pcoord_checkpoint_read(
     checkpoint: *mut pcoord_checkpoint_t,

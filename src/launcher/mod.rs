@@ -22,7 +22,6 @@ mod simulator;
 pub mod status;
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -58,8 +57,6 @@ pub(crate) struct Shared {
     output: OnceLock<Output>,
     started: OnceLock<Result<()>>,
     report: OnceLock<Report>,
-    /// The last checkpoint could not be written, and no rank has heard of that.
-    has_lost_checkpoint: AtomicBool,
     /// Set once there is a report.
     ended: Event,
 }
@@ -79,17 +76,8 @@ impl Group {
         config.check()?;
         let (tasks, task_queue) = mpsc::channel();
         let (mailbox, ended) = (Mailbox::new()?, Event::new()?);
-        let (output, started, report, has_lost_checkpoint) = Default::default();
-        let shared = Arc::new(Shared {
-            config,
-            mailbox,
-            tasks,
-            output,
-            started,
-            report,
-            has_lost_checkpoint,
-            ended,
-        });
+        let (output, started, report) = Default::default();
+        let shared = Arc::new(Shared { config, mailbox, tasks, output, started, report, ended });
         let theirs = shared.clone();
         let driver = sys::thread::spawn("pcoord-group", move || driver::run(&theirs, task_queue))?;
         Ok(Self { shared, driver: Some(driver) })

@@ -121,6 +121,12 @@ impl Report {
         Self::new(JobResult::Failed, 1, Some(Cause { summary, ..Cause::default() }))
     }
 
+    /// For a job whose ranks succeeded, but whose launcher could not finish its work.
+    pub(super) fn failed_at_the_end(self, summary: String) -> Self {
+        let Self { result, exit_code, cause, .. } = Self::of_launcher(summary);
+        Self { result, exit_code, cause, ..self }
+    }
+
     /// For a job that was stopped before any rank started.
     pub(super) fn of_early_signal(signal: i32) -> Self {
         Self {

@@ -68,6 +68,32 @@ TEST(threads_flush_beside_saves_and_read_together) {
   remove_tree(directory);
 }
 
+static void *keep_reading(void *unused) {
+  enum { LEN = 8 << 20 };
+  uint64_t *words = malloc(LEN);
+  while (is_saving) {
+    pcoord_status_t status = pcoord_checkpoint_read(checkpoint, 0, words, LEN, PATIENCE_MS);
+    CHECK(status == PCOORD_OK || status == PCOORD_ERR_INVALID);
+    for (size_t i = 0; !status && i < LEN / 8; i += 511)
+      CHECK(words[i] - words[0] == pattern_word(0, 0, i));
+  }
+  free(words);
+  return unused;
+}
+
+TEST(a_read_beside_saves_is_of_one_step_or_fails) {
+  pthread_t threads[3];
+  open_it();
+  for (int i = 0; i < 3; i++) CHECK_EQ(pthread_create(&threads[i], NULL, keep_reading, NULL), 0);
+  for (int step = 1; step <= 90; step++) {
+    save(step, 8 << 20);
+    if (step % 3 == 0) CHECK_OK(pcoord_checkpoint_restore(checkpoint, PATIENCE_MS, &info));
+  }
+  is_saving = false;
+  for (int i = 0; i < 3; i++) pthread_join(threads[i], NULL);
+  close_it();
+}
+
 TEST(a_handle_may_outlive_its_job) {
   void *part;
   CHECK((options.directory = mkdtemp(directory)));

@@ -168,6 +168,7 @@ class Disk(SavingTest):
         save(ranks, 1)
         tell(ranks, "exit", 0)
         launcher.ends_with(1).expect("writing step 1: No space left")
+        self.assertEqual((launcher.report["exit_code"], launcher.cause["kind"]), (1, "launcher"))
         launcher, ranks = self.saving_job(2)
         save(ranks, 1)
         fail(ranks, "flush", "SYSTEM")
@@ -189,6 +190,7 @@ class Disk(SavingTest):
         for rank in second, *self.without_launcher(1):
             rank.tell("open", self.directory).answer("REFUSED", "another running job")
         second.do("read-only")
+        second.tell("open", self.folder / "mistyped").answer("SYSTEM", "No such file")
         restore(self.open([second]), 1, "disk")
         second.tell("save", 2).answer("INVALID", "only for reading")
         save(ranks, 2, flush=True)

@@ -4,7 +4,18 @@ import os
 import signal
 import unittest
 
-from puppets import NONE, do, eventually, finish, freeze, join, rejoin, tell, vote
+from puppets import (
+    NONE,
+    do,
+    eventually,
+    finish,
+    freeze,
+    join,
+    rejoin,
+    tell,
+    vote,
+    vote_until_rejoin,
+)
 from saving import MIB, SavingTest, fail, memory_of, restore, save
 
 
@@ -89,6 +100,21 @@ class Nodes(SavingTest):
         fail(ranks, "restore", "PROTOCOL", "step 1 is lost with the nodes that held it")
         save(ranks, 2, flush=True)
         restore(ranks, 2, "memory")
+
+    def test_two_neighbours_that_are_drained_together_hold_up_no_restore(self):
+        nodes, ranks = self.nodes_and_ranks(4, "2:4")
+        save(self.open(ranks, length=16 * MIB), 1, flush=True)
+        for node in nodes[1:3]:
+            node.signal(signal.SIGTERM)
+        staying, step = ranks, 0
+        while len(staying) > 2:
+            step = vote_until_rejoin(staying, step + 1)
+            answers = [rank.hear("PCOORD_") for rank in tell(staying, "rejoin", step)]
+            leaving = [rank for rank, it in zip(staying, answers, strict=True) if "DONE" in it]
+            staying = [rank for rank in staying if rank not in leaving]
+            tell(leaving, "exit", 0)
+        self.assertEqual({answer.split()[0] for answer in do(staying, "restore")}, {"1"})
+        self.assertEqual(do(staying, "check", MIB), ["right"] * 2)
 
     def test_a_new_node_restores_from_the_others(self):
         nodes, ranks = self.nodes_and_ranks(2, "2:3", "--last-call", 0)

@@ -1,12 +1,26 @@
 """Checkpoints under one launcher: what outlives a rank, and what each call waits for."""
 
+import itertools
 import mmap
 import os
 import signal
 import unittest
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from puppets import REJOINING, do, eventually, finish, freeze, join, rejoin, tell
 from saving import MIB, SavingTest, fail, memory_of, restore, save
+
+
+def train(flushes, retries, rank, steps):
+    """Goes on after an error, as a program does that only logs it."""
+
+    def works(*order):
+        return rank.tell(*order).hear("PCOORD_").startswith("OK")
+
+    for step in steps:
+        if (works("save", step) or (retries and works("save", step))) and flushes:
+            works("flush")
 
 
 class OneNode(SavingTest):
@@ -139,12 +153,31 @@ class OneNode(SavingTest):
         steps = "rank 0 saved step 2, and rank 2 step 3"
         fail(ranks[:1], "flush", "INVALID", steps)
         fail(ranks[1:], "save 4", "INVALID", steps)
-        restore(ranks, 1, "memory")
-        save(ranks, 4)
+        fail(ranks, "flush", "INVALID", steps)
+        save(ranks, 3, flush=True)
+        restore(ranks, 3, "memory")
+        save(ranks, 4, flush=True)
         save(ranks[:2], 5)
         save(ranks[2:], 6)
         finish(ranks, launcher)
-        self.assert_only_checkpoints(1, 4)
+        self.assert_only_checkpoints(3, 4)
+
+    def test_a_rank_that_misses_a_save_is_caught_up_with(self):
+        for flushes, retries in itertools.product([False, True], repeat=2):
+            with self.subTest(flushes=flushes, retries=retries):
+                launcher, ranks = self.saving_job(2, on_disk=False)
+                with ThreadPoolExecutor() as pool:
+                    steps = [1, *range(3, 9)], range(1, 9)
+                    list(pool.map(partial(train, flushes, retries), ranks, steps))
+                restore(ranks, 8, "memory")
+                finish(ranks, launcher)
+                self.assertEqual(len(launcher.find("the ranks saved different steps")), 2)
+
+    def test_a_last_save_that_lacks_a_part_is_named(self):
+        launcher, ranks = self.saving_job(3)
+        save(ranks[1:], 5)
+        finish(ranks, launcher)
+        launcher.expect("step 5 is not saved: 2 of 3 ranks committed it")
 
     def test_a_restore_discards_a_save_that_lacks_a_part(self):
         _, ranks = self.saving_job(2)

@@ -72,7 +72,9 @@ static void check_names_descriptors(void) { CHECK_CONTAINS(refusal, "ulimit -n")
 
 TEST(few_descriptors) {
   connect_ms = 3000;
-  squeeze(RLIMIT_NOFILE, open_descriptor_count(), 1, check_names_descriptors);
+  // A join is slow to give up, and has a variant of its own.
+  const int for_the_join = strcmp(test_variant, "checkpoint") == 0 ? 6 : 0;
+  squeeze(RLIMIT_NOFILE, open_descriptor_count() + for_the_join, 1, check_names_descriptors);
 }
 
 static void check_names_memory(void) { CHECK_CONTAINS(refusal, "memory"); }

@@ -225,7 +225,7 @@ impl Folder {
     }
 
     /// Deletes those older than the `keep` newest that are not known to be `damaged`. One that has
-    /// no manifest of ours, or has a file of someone else's, stays.
+    /// no manifest of ours, has a file of someone else's, or is read-only, stays.
     pub fn prune(&self, keep: u32, damaged: &[PathBuf]) -> Result<()> {
         let (entries, mut kept) = (self.entries()?, 0);
         for Entry { path, sequence, .. } in entries.iter().filter(|_| entries.len() > keep as usize)
@@ -239,7 +239,10 @@ impl Folder {
             };
             if kept < keep {
                 kept += u32::from(!damaged.contains(path));
-            } else if !path.is_symlink() && paths_in(path)?.iter().all(is_ours) {
+            } else if !path.is_symlink()
+                && eaccess(path, AccessFlags::W_OK).is_ok()
+                && paths_in(path)?.iter().all(is_ours)
+            {
                 // Hidden first, or a crash would leave one that looks damaged.
                 let hidden = self.path.join(format!("{UNFINISHED}deletion-{sequence}"));
                 match fs::rename(path, &hidden).and_then(|()| fs::remove_dir_all(&hidden)) {

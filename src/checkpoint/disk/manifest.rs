@@ -166,7 +166,8 @@ pub fn unreadable(path: &Path, cause: io::Error) -> Error {
     let name = path.file_name().unwrap_or_default().display();
     match cause.raw_os_error() {
         Some(libc::ENOENT | libc::ENOTDIR) => Kind::Protocol.error(format!("{name} is missing")),
-        None | Some(libc::EIO) => {
+        None => Kind::Protocol.error(format!("{name} has been cut short")),
+        Some(libc::EIO) => {
             Kind::Protocol.error(format!("{name} cannot be read: {}", describe(&cause)))
         }
         _ => Error::system(format_args!("reading {}", quoted_path(path)), cause),

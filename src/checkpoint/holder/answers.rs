@@ -73,8 +73,21 @@ impl Series {
             _ if question.generation != self.place.generation => {
                 bail!(PeerLost, "the job has gone on to generation {}", self.place.generation)
             }
-            Request::Begin { len, after, wants_new_buffer, .. } => {
-                self.begin(question, len, after, wants_new_buffer)
+            Request::Begin { step, len, after, last_step, wants_new_buffer } => {
+                let Progress { settled, step_to_reach, ref discarded, .. } = self.progress;
+                let id = |number| SaveId { generation: self.place.generation, number };
+                // An error makes a program skip a save, which must not undo the catching up.
+                let is_news = |id| Some(id) == after && step_to_reach.is_none();
+                if let Some(why) = fault_of(discarded, is_news) {
+                    plain(Answer::Discarded(why))
+                } else if self.parts.contains_key(&(id(settled + 1), question.rank)) {
+                    Ok(Reply::Later(Obstacle::Saving))
+                } else {
+                    // A part for a save that is settled is dropped at its commit.
+                    let is_behind = last_step < Some(step) && Some(step) <= step_to_reach;
+                    let id = id(settled + u64::from(!is_behind));
+                    self.lend_buffer(id, question.local_rank, len, wants_new_buffer)
+                }
             }
             Request::Flush { after, .. } => self.flush(after),
             Request::Restore { .. } => match self.round.restores.get(&question.rank) {
@@ -101,20 +114,14 @@ impl Series {
         }
     }
 
-    fn begin(
+    fn lend_buffer(
         &mut self,
-        question: &Question,
+        id: SaveId,
+        local_rank: u32,
         len: u64,
-        after: Option<SaveId>,
         wants_new: bool,
     ) -> Result<Reply> {
-        let id = SaveId { generation: self.place.generation, number: self.progress.settled + 1 };
-        if let Some(why) = fault_of(&self.progress.discarded, |id| Some(id) == after) {
-            return plain(Answer::Discarded(why));
-        } else if self.parts.contains_key(&(id, question.rank)) {
-            return Ok(Reply::Later(Obstacle::Saving));
-        }
-        let buffers = self.buffers.entry(question.local_rank).or_default();
+        let buffers = self.buffers.entry(local_rank).or_default();
         let is_free =
             |it: &Option<Arc<File>>| it.as_ref().is_none_or(|it| Arc::strong_count(it) == 1);
         let Some(index) = buffers.iter().position(is_free) else {

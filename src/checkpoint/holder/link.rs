@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
 
 use super::events::{Event, Home};
 use super::place::Place;
@@ -126,7 +125,7 @@ impl Shared {
                 let address =
                     String::from_utf8_lossy(&for_copies.get(next, Deadline::Never)?).into();
                 let Self { key, place, home, ended, .. } = &**shared;
-                let copier = Copier { key, generation: place.generation, address, home, ended };
+                let copier = Copier { key, place, address, home, ended };
                 to_copy.iter().try_for_each(|(part, memory)| copier.send(part, memory))
             })?;
         }
@@ -163,9 +162,10 @@ impl Shared {
 
 fn lead(store: &Store, terms: Terms) -> Result<()> {
     let (mut leader, mut orders) = (Leader::new(terms), Orders::new(terms.holders));
-    let mut timer: (Option<Duration>, Deadline) = (None, Deadline::Never);
+    let mut limit = Deadline::Never;
     loop {
-        match store.queue_pop(REPORTS, timer.1) {
+        let mut is_news = false;
+        match store.queue_pop(REPORTS, limit) {
             Err(error) if error.kind == Kind::Timeout => leader.stop_waiting(),
             message => match decode::<(HolderId, u64, Report)>(&message?)? {
                 (.., Report::Why(queue)) => {
@@ -173,6 +173,8 @@ fn lead(store: &Store, terms: Terms) -> Result<()> {
                 }
                 (from, read, report) => {
                     orders.read.get_mut(from as usize).into_iter().for_each(|it| *it = read);
+                    is_news =
+                        matches!(report, Report::Hello(_) | Report::Holds(_) | Report::Sending);
                     leader.handle(from, report)
                 }
             },
@@ -180,8 +182,8 @@ fn lead(store: &Store, terms: Terms) -> Result<()> {
         while let Some(order) = leader.next_order() {
             orders.add(store, &order)?;
         }
-        if timer.0 != leader.patience() {
-            timer = (leader.patience(), Deadline::within(leader.patience()));
+        if is_news || leader.patience().is_none() {
+            limit = Deadline::within(leader.patience());
         }
     }
 }

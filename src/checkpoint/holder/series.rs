@@ -133,7 +133,7 @@ impl Series {
         }
     }
 
-    fn warn(&self, text: &str) {
+    pub fn warn(&self, text: &str) {
         (self.home.setup.warn)(&format!("{}: {text}", self.key));
     }
 

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::events::{Event, Home};
+use super::place::Place;
 use crate::checkpoint::disk::CHUNK;
 use crate::checkpoint::messages::Report;
 use crate::checkpoint::questions::{SILENCE, Transfer, call};
@@ -21,6 +22,9 @@ use crate::{Deadline, Kind, Result};
 
 /// A lost node is left out sooner than this, so a copy that fails for longer has another cause.
 const TIME_TO_WARN: Duration = Duration::from_secs(3);
+
+/// The leader waits for a node with no ranks while that reports each time it has sent this much.
+const SIGN_OF_LIFE: u64 = 16 << 20;
 
 /// Good for one chunk.
 fn link<'a>(socket: &'a impl AsFd, ended: &'a event::Event) -> Blocking<'a> {
@@ -51,7 +55,7 @@ fn send_range(
 
 pub struct Copier<'a> {
     pub key: &'a Key,
-    pub generation: u64,
+    pub place: &'a Place,
     /// The next holder's.
     pub address: String,
     pub home: &'a Home,
@@ -66,7 +70,10 @@ impl Copier<'_> {
         while let Err(error) = self.try_to_send(part, &memory) {
             let why = error.context(format_args!("copying {part} to the node at {}", self.address));
             if why.kind == Kind::Limit {
-                self.home.post(Event::Report(self.generation, Report::NotCopied(part, why.into())));
+                self.home.post(Event::Report(
+                    self.place.generation,
+                    Report::NotCopied(part, why.into()),
+                ));
                 break;
             } else if self.ended.wait(Deadline::EXPIRED) {
                 break;
@@ -82,11 +89,17 @@ impl Copier<'_> {
     }
 
     fn try_to_send(&self, part: Part, memory: &File) -> Result<()> {
-        let transfer = Transfer::Copy { key: self.key.clone(), generation: self.generation, part };
+        let transfer =
+            Transfer::Copy { key: self.key.clone(), generation: self.place.generation, part };
         let (token, cancel) = (self.home.setup.token.clone(), self.ended.as_fd());
         let socket = call(&self.address, token, &transfer, Deadline::after(TIME_TO_WARN), cancel)?;
-        let sent = send_range(&socket, memory, 0..part.len, self.ended);
-        sent.and_then(|()| link(&socket, self.ended).recv_some(&mut [0])).map(drop)
+        for start in (0..part.len).step_by(SIGN_OF_LIFE as usize) {
+            if self.place.ranks.is_empty() {
+                self.home.post(Event::Report(self.place.generation, Report::Sending));
+            }
+            send_range(&socket, memory, start..part.len.min(start + SIGN_OF_LIFE), self.ended)?;
+        }
+        link(&socket, self.ended).recv_some(&mut [0]).map(drop)
     }
 }
 

@@ -12,6 +12,7 @@ use crate::checkpoint::disk::manifest::Manifest;
 use crate::checkpoint::disk::{Claim, Entry, Folder, Source};
 use crate::checkpoint::messages::{Candidate, Report};
 use crate::checkpoint::save::{Key, Save};
+use crate::error::Doing;
 use crate::text::{numbered, quoted_path};
 use crate::{Kind, Result, bail};
 
@@ -96,6 +97,9 @@ impl Writer {
             self.folder.create()?;
             self.claim = Some(Claim::new(&self.folder.path, &self.folder.job, self.generation)?);
             self.folder.delete_unfinished(|_| false);
+        } else if let Some(directory) = self.folder.path.parent() {
+            // A mistyped path must not pass for one with no checkpoint.
+            directory.metadata().doing("finding the directory")?;
         }
         self.folder.newest_at_first = self.folder.entries()?.into_iter().next();
         Ok(self.folder.newest_at_first.as_ref().map(|newest| newest.step))

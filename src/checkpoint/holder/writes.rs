@@ -87,7 +87,14 @@ impl Series {
         self.parts.values().for_each(|it| *counts.entry(it.holding.part.save).or_default() += 1);
         let has_all_ranks = self.place.ranks.len() == self.place.world_size as usize;
         counts.retain(|save, count| {
-            Some(*save) > self.progress.written && (!has_all_ranks || *count == save.world_size)
+            let lacks_parts = has_all_ranks && *count < save.world_size;
+            if lacks_parts && is_newest_likely_whole && save.id.number > self.progress.settled {
+                let Save { step, world_size, .. } = save;
+                self.warn(&format!(
+                    "step {step} is not saved: {count} of {world_size} ranks committed it"
+                ));
+            }
+            Some(*save) > self.progress.written && !lacks_parts
         });
         let mut saves: Vec<_> = counts.into_keys().collect();
         if is_newest_likely_whole || has_all_ranks {

@@ -17,10 +17,10 @@ use super::save::{Fault, Outcome, Save, SaveId};
 use holdings::Holdings;
 use restore::Search;
 
-/// When a complete save lacks parts, how long a node with no ranks gets to offer them, and then to
-/// send them.
+/// When a complete save lacks parts, how long a node with no ranks gets to offer them, and how long
+/// it may then be silent. It may be one that is drained, and on its way out.
 const TIME_TO_OFFER: Duration = Duration::from_secs(2);
-const TIME_TO_SEND: Duration = Duration::from_secs(60);
+const TIME_TO_SEND: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
@@ -59,6 +59,8 @@ pub struct Leader {
     has_begun: bool,
     holdings: BTreeMap<SaveId, Holdings>,
     progress: Progress,
+    /// The ranks gave different steps in their last save.
+    are_steps_apart: bool,
     /// What the holders last heard.
     told: Option<Progress>,
     writing: Option<Writing>,
@@ -80,6 +82,7 @@ impl Leader {
             has_begun: false,
             holdings,
             progress,
+            are_steps_apart: false,
             told: None,
             writing: None,
             restoring,
@@ -92,7 +95,7 @@ impl Leader {
         self.orders.pop_front()
     }
 
-    /// Call `stop_waiting` once this has stayed the same for so long.
+    /// Call `stop_waiting` after so long with no news of a part.
     pub fn patience(&self) -> Option<Duration> {
         let is_waiting = !self.has_begun && self.has_all_members();
         is_waiting.then_some(if self.has_taken_offers { TIME_TO_SEND } else { TIME_TO_OFFER })
@@ -123,7 +126,7 @@ impl Leader {
             Report::Restoring { rank, is_waiting: false } => _ = self.restoring.remove(&rank),
             Report::Looked(outcome) => self.consider(outcome),
             Report::Verified(outcome) => self.note_verdict(outcome),
-            Report::Why(_) => {}
+            Report::Sending | Report::Why(_) => {}
         }
         self.advance();
     }
@@ -205,8 +208,16 @@ impl Leader {
         let is_news = progress.whole.is_none_or(|whole| whole.id != id);
         match self.holdings.get(&id).filter(|it| is_news && it.has_all_parts()).map(Holdings::save)
         {
-            Some(Ok(save)) => progress.whole = Some(save),
-            Some(Err(why)) => self.discard(why.into()),
+            Some(Ok(save)) => {
+                (progress.whole, progress.step_to_reach, self.are_steps_apart) =
+                    (Some(save), None, false)
+            }
+            Some(Err(why)) => {
+                let steps = self.holdings[&id].parts.values().map(|it| it.part.save.step);
+                progress.step_to_reach = steps.max().filter(|_| self.are_steps_apart);
+                self.are_steps_apart = true;
+                self.discard(why.into())
+            }
             None => {}
         }
         let progress = &mut self.progress;

@@ -46,7 +46,12 @@ impl Leader {
         let parts = self.holdings.get(&self.open_save()).map(|it| &it.parts);
         match parts.and_then(|parts| Some((parts, parts.values().next()?.part.save.step))) {
             Some((parts, step)) => {
-                self.for_ranks(|rank| !parts.contains_key(&rank), &format!("to commit step {step}"))
+                let hint = self.progress.settled == 0 && self.progress.complete.is_none();
+                let hint = if hint { ", with this name and directory" } else { "" };
+                self.for_ranks(
+                    |rank| !parts.contains_key(&rank),
+                    &format!("to commit step {step}{hint}"),
+                )
             }
             None => because("the last save has only just become complete".to_owned()),
         }

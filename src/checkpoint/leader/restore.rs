@@ -31,6 +31,7 @@ impl Leader {
         if self.holdings.get(&open).is_some_and(|it| !it.has_all_parts()) {
             self.discard(Kind::Cancelled.error("a restore has discarded that save").into());
         }
+        (self.progress.step_to_reach, self.are_steps_apart) = (None, false);
         if let Some(save) = whole {
             return self.end_restore(Ok(self.in_memory(save)));
         }

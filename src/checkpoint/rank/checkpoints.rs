@@ -90,7 +90,7 @@ impl Checkpoints {
         let Some(state) = self.0.here() else { return };
         let State { own_holder, session, .. } = std::mem::take(&mut *state.lock());
         if let Some(session) = session {
-            own_holder.into_iter().for_each(|own| own.finish(&session, linger));
+            own_holder.iter().for_each(|own| own.finish(&session, linger));
             session.end.set(cancelled().context("its job"));
         }
     }

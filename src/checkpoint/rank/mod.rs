@@ -40,6 +40,7 @@ pub struct Options<'a> {
 /// Between a begin and its commit.
 struct Draft {
     id: SaveId,
+    step: u64,
     socket: UnixStream,
     session: Arc<Session>,
 }
@@ -54,12 +55,19 @@ struct Turn {
     ticket: Option<u64>,
 }
 
+#[derive(Clone, Copy, Default)]
+struct LastCommit {
+    id: Option<SaveId>,
+    step: Option<u64>,
+    /// A call has said what went wrong with it.
+    has_failed: bool,
+}
+
 pub struct Checkpoint {
     all: Checkpoints,
     key: Key,
     turn: Mutex<Turn>,
-    /// The latest commit, and whether a flush has said that its write failed.
-    last: Mutex<(Option<SaveId>, bool)>,
+    last: Mutex<LastCommit>,
     restored: ArcSwapOption<Restored>,
 }
 
@@ -110,11 +118,6 @@ impl Checkpoint {
         self.turn.try_lock().ok_or_else(busy)
     }
 
-    fn set_last(&self, id: Option<SaveId>) {
-        *self.last.lock() = (id, false);
-        self.all.with_own_holder(|holder| holder.set_unflushed(&self.key, id));
-    }
-
     /// Returns where to write the part. That stays mapped for as long as `self`.
     pub fn begin(&self, step: u64, len: usize, deadline: Deadline) -> Result<*mut u8> {
         self.named(|| {
@@ -125,19 +128,21 @@ impl Checkpoint {
                 bail!(Limit, "the part has {len} bytes; the limit is {LARGEST_PART}");
             }
             (turn.draft, turn.ticket) = (None, None);
-            let (after, wants_new_buffer) = (self.last.lock().0, turn.wants_new_buffer);
-            let request = Request::Begin { step, len: len as u64, after, wants_new_buffer };
+            let (last, wants_new_buffer) = (*self.last.lock(), turn.wants_new_buffer);
+            let (after, last_step) = (last.id.filter(|_| !last.has_failed), last.step);
+            let request =
+                Request::Begin { step, len: len as u64, after, last_step, wants_new_buffer };
             match session.wait_for(&self.key, request, deadline)? {
                 Answered { answer: Answer::Buffer { id, index }, file: Some(file), socket } => {
                     turn.wants_new_buffer = true;
                     let start = turn.buffers.prepare(index, file, len)?.as_ptr();
                     (turn.wants_new_buffer, turn.draft) =
-                        (false, Some(Draft { id, socket, session }));
+                        (false, Some(Draft { id, step, socket, session }));
                     self.restored.store(None);
                     Ok(start)
                 }
                 Answered { answer: Answer::Discarded(why), .. } => {
-                    self.set_last(None);
+                    self.last.lock().has_failed = true;
                     Err(why.into())
                 }
                 _ => Err(unexpected()),
@@ -150,30 +155,32 @@ impl Checkpoint {
         self.named(|| {
             self.all.session(Deadline::EXPIRED)?;
             let no_draft = || Kind::Invalid.error("no part has been begun");
-            let Draft { id, socket, session } =
+            let Draft { id, step, socket, session } =
                 self.take_turn()?.draft.take().ok_or_else(no_draft)?;
             if session.end.why.get().is_none() {
                 let _ = stream::send(&socket, COMMIT);
             }
-            self.set_last(Some(id));
+            *self.last.lock() = LastCommit { id: Some(id), step: Some(step), has_failed: false };
+            self.all.with_own_holder(|holder| holder.set_unflushed(&self.key, Some(id)));
             Ok(())
         })
     }
 
     pub fn flush(&self, deadline: Deadline) -> Result<()> {
         self.named(|| {
-            let (session, (after, is_retry)) = (self.all.session(deadline)?, *self.last.lock());
-            let request = Request::Flush { after, is_retry };
-            let (state, outcome) = match session.wait_for(&self.key, request, deadline)?.answer {
-                Answer::Done => ((after, false), Ok(())),
-                Answer::Unwritten(why) => ((after, true), Err(why.into())),
-                Answer::Discarded(why) => ((None, false), Err(why.into())),
+            let (session, flushed) = (self.all.session(deadline)?, *self.last.lock());
+            let request = Request::Flush { after: flushed.id, is_retry: flushed.has_failed };
+            let (id, outcome) = match session.wait_for(&self.key, request, deadline)?.answer {
+                Answer::Done => (flushed.id, Ok(())),
+                // Said again, it would send a trainer that has rejoined into another rejoin.
+                Answer::Discarded(why) if why.is_a_loss() => (None, Err(why.into())),
+                Answer::Discarded(why) | Answer::Unwritten(why) => (flushed.id, Err(why.into())),
                 _ => return Err(unexpected()),
             };
             // Another thread may have committed meanwhile.
             let mut last = self.last.lock();
-            if last.0 == after {
-                *last = state;
+            if last.id == flushed.id {
+                (last.id, last.has_failed) = (id, outcome.is_err());
                 self.all.with_own_holder(|holder| holder.set_unflushed(&self.key, None));
             }
             outcome
@@ -193,7 +200,7 @@ impl Checkpoint {
             match &outcome {
                 Err(error) if error.kind == Kind::Timeout => turn.ticket = Some(ticket),
                 Err(error) if error.kind == Kind::PeerLost => {}
-                _ => *self.last.lock() = (None, false),
+                _ => *self.last.lock() = LastCommit::default(),
             }
             let restored = Arc::new(Restored::from_file(outcome?.file.ok_or_else(unexpected)?)?);
             if !restored.is_on_disk() {
@@ -211,7 +218,11 @@ impl Checkpoint {
             let Some(restored) = self.restored.load_full() else {
                 bail!(Invalid, "none has been restored since this rank's last begin");
             };
-            restored.read(&session, &self.key, offset, into, deadline)
+            let outcome = restored.read(&session, &self.key, offset, into, deadline);
+            if !self.restored.load().as_ref().is_some_and(|now| Arc::ptr_eq(now, &restored)) {
+                bail!(Invalid, "another thread has begun a save or a restore during this read");
+            }
+            outcome
         })
     }
 }

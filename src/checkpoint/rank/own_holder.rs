@@ -64,13 +64,13 @@ impl OwnHolder {
     }
 
     /// Stays, for at most `linger`, while other ranks read from it or await its share of a write.
-    pub fn finish(self, session: &Session, linger: Deadline) {
+    pub fn finish(&self, session: &Session, linger: Deadline) {
         if self.is_read_in == Some(session.generation.lineage.generation) {
             let _ = session.generation.store.barrier(LAST_READS, linger);
         }
-        for (key, id) in self.unflushed {
+        for (key, id) in &self.unflushed {
             let _ =
-                session.wait_for(&key, Request::Flush { after: Some(id), is_retry: false }, linger);
+                session.wait_for(key, Request::Flush { after: Some(*id), is_retry: false }, linger);
         }
         write_last(&self.holder, None);
     }

@@ -13,7 +13,6 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -109,7 +108,7 @@ fn grow_descriptor_table(any: impl AsFd, size: u64) {
     }
 }
 
-/// Also returns whether the last checkpoint was lost, or output with no word of it.
+/// Also returns whether output was lost with no word of it.
 fn supervise(
     config: Config,
     parent: Pid,
@@ -130,8 +129,7 @@ fn supervise(
         let [ended, relayed, signalled, asked] = sources.map(|source| source.any() != Some(false));
         if ended {
             let report = group.join(Deadline::Never)?.clone();
-            let has_lost_output = group.shared.output.get().is_some_and(Output::has_untold_loss);
-            return Ok((report, has_lost_output || group.shared.has_lost_checkpoint.load(Relaxed)));
+            return Ok((report, group.shared.output.get().is_some_and(Output::has_untold_loss)));
         }
         if relayed {
             let mut bytes = [0; 8];

@@ -66,15 +66,15 @@ impl Checkpoints {
     }
 
     /// Writes what is not on disk yet, within the grace, unless it `is_hurried`.
-    /// False if that failed.
+    /// Returns why that failed, if no rank has heard.
     pub fn finish(
         self,
         shared: &Shared,
         grace: Option<Duration>,
         has_succeeded: bool,
         mut is_hurried: impl FnMut() -> bool,
-    ) -> bool {
-        let Some(grace) = grace else { return true };
+    ) -> Option<String> {
+        let grace = grace?;
         let (limit, mut slow) = (Deadline::after(grace), Deadline::after(SLOW_WRITE));
         let failures = self.holder.write_last(None, has_succeeded, || {
             if slow.expired() {
@@ -86,11 +86,8 @@ impl Checkpoints {
             }
             limit.expired() || is_hurried()
         });
-        for why in &failures {
-            let advice =
-                if why.kind == Kind::Timeout && limit.expired() { ": raise --grace" } else { "" };
-            shared.announce(&format!("{why}{advice}"));
-        }
-        failures.is_empty()
+        let is_late = limit.expired() && failures.last()?.kind == Kind::Timeout;
+        let text = failures.iter().map(ToString::to_string).reduce(|all, it| all + "; " + &it)?;
+        Some(if is_late { text + ": raise --grace" } else { text })
     }
 }

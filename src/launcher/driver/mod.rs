@@ -17,7 +17,6 @@ mod stores;
 use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::Duration;
 
@@ -70,7 +69,8 @@ pub(super) fn run(shared: &Arc<Shared>, task_queue: Receiver<Task>) {
                 show_duration(it.time_to_return)
             ));
             // It writes nothing if the job has gone on. A signal is left for the next driver.
-            driver.checkpoints.take().map(|it| it.finish(shared, driver.grace, false, || false));
+            let finish = |it: Checkpoints| it.finish(shared, driver.grace, false, || false);
+            driver.checkpoints.take().and_then(finish).inspect(|why| shared.announce(why));
         }
     };
     let report = sys::thread::catch_panic(drive).flatten().unwrap_or_else(|error| {
@@ -87,9 +87,15 @@ pub(super) fn run(shared: &Arc<Shared>, task_queue: Receiver<Task>) {
         was_interrupted |= inputs.iter().any(is_an_end);
         inputs.iter().any(is_a_kill)
     };
-    let is_written =
-        checkpoints.is_none_or(|it| it.finish(shared, grace, report.exit_code == 0, is_hurried));
-    shared.has_lost_checkpoint.store(!is_written, Relaxed);
+    let has_succeeded = report.exit_code == 0;
+    let failure = checkpoints.and_then(|it| it.finish(shared, grace, has_succeeded, is_hurried));
+    let report = match failure {
+        Some(why) if has_succeeded => report.failed_at_the_end(why),
+        failure => {
+            failure.inspect(|why| shared.announce(why));
+            report
+        }
+    };
     let _ = shared.started.set(report.as_result());
     let text = if shared.config.owns_process { report.text() } else { String::new() };
     let is_hurried = was_interrupted || report.interrupted_by.is_some();
