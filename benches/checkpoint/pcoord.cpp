@@ -83,6 +83,26 @@ struct Bench {
     checkpoint.flush();
   }
 
+  // Votes without a pause, for 300 ms after each save or after none.
+  void vote(bool saves) {
+    pcoord::Checkpoint checkpoint(job, options);
+    std::vector<double> times;
+    uint64_t step = 0;
+    for (int turn = 0; turn < turns; turn++) {
+      if (saves) checkpoint.save(turn, state);
+      job.store().barrier("saved");
+      auto end = Clock::now() + 300ms;
+      for (bool goes_on = true; goes_on;) {
+        auto start = Clock::now();
+        goes_on = job.agree(++step, start < end).commit;
+        times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
+      }
+    }
+    std::sort(times.begin(), times.end());
+    print("time", times[times.size() / 2]);
+    print("worst", times.back());
+  }
+
   // The first attempt saves and fails. The second is timed from before its open.
   int restore(uint32_t source) {
     if (source == PCOORD_CHECKPOINT_MEMORY && job.info().attempt == 0) {
@@ -112,6 +132,7 @@ int main(int, char **argv) {
     if (mode == "memcpy") bench.copy();
     if (mode == "write") bench.write();
     if (mode == "save" || mode == "save-often") bench.save(mode == "save");
+    if (mode == "vote" || mode == "vote-idle") bench.vote(mode == "vote");
     if (mode == "restore") return bench.restore(PCOORD_CHECKPOINT_MEMORY);
     return mode == "restore-from-disk" ? bench.restore(PCOORD_CHECKPOINT_DISK) : 0;
   });

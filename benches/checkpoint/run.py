@@ -1,5 +1,7 @@
 """A checkpoint of 256 MiB on each of two ranks, beside memcpy, a plain write and PyTorch."""
 
+import socket
+import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -28,6 +30,16 @@ def measure(*commands: list[object]) -> Figures:
         return [figures(*RUN, *command, directory) for command in commands][-1]
 
 
+def on_two_nodes(program: Path, mode: str) -> Figures:
+    with tempfile.TemporaryDirectory(dir=OUTPUT) as directory, socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        place = "--master-addr", "127.0.0.1", "--master-port", reserved.getsockname()[1]
+        node = [PCOORD, "run", "--nnodes", 2, *place, "--no-labels", "--node-rank"]
+        with subprocess.Popen([*map(str, [*node, 1, "--", program, mode, directory])]):
+            return figures(*node, 0, "--", program, mode, directory)
+
+
 if __name__ == "__main__":
     need("torch")
     program = build(HERE / "pcoord.cpp", LINK_PCOORD)
@@ -51,3 +63,7 @@ if __name__ == "__main__":
         "memcpy": copy,
     }
     report("Restore after a restart", "ms", interleave(restores)["time"], {"memcpy": 1 / 2.5})
+    modes = {OURS: "vote", "with no save": "vote-idle"}
+    votes = interleave({name: partial(on_two_nodes, program, it) for name, it in modes.items()})
+    for figure, work in ("time", "a vote"), ("worst", "the slowest vote"):
+        report(f"Two nodes that copy and write: {work}", "ms", votes[figure], headline=False)

@@ -71,7 +71,7 @@ class Node:
         greeting |= dict.fromkeys(["may_be_renumbered", "writes_report"], False)
         self.socket = socket.create_connection(("127.0.0.1", port))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket.sendall(hello(b"PCLN", 3, json.dumps(greeting).encode()))
+        self.socket.sendall(hello(b"PCLN", 4, json.dumps(greeting).encode()))
         self.unread = self.unsent = b""
         self.sent = self.received = 0
         self.heartbeat = 0.0

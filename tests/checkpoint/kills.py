@@ -10,6 +10,7 @@ import random
 import signal
 import time
 import unittest
+from pathlib import Path
 
 from launching import BUILD, PATIENCE
 from puppets import REJOINING, ElasticTest, eventually
@@ -19,13 +20,26 @@ SEED = int(os.environ.get("SEED") or random.randrange(1 << 32))
 NODES, EACH = 3, 2
 
 
+def children(pid):
+    found = []
+    for task in os.listdir(f"/proc/{pid}/task"):
+        # Threads come and go.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            found += map(int, Path(f"/proc/{pid}/task/{task}/children").read_text().split())
+    return found
+
+
+def ranks_of(launcher):
+    return [rank for supervisor in children(launcher.pid) for rank in children(supervisor)]
+
+
 class History:
     """The ranks' log, of which each line is checked as it is read."""
 
     def __init__(self, file):
         self.file, self.rest = file, ""
         self.filled = collections.defaultdict(set)
-        self.flushed = self.newest_restored = 0
+        self.flushed = 0
         # By pid: the generation and its size, and the newest flush when its restore began.
         self.entered, self.floor = {}, {}
         # The processes that have restored in their present generation.
@@ -74,25 +88,15 @@ class Kills(ElasticTest):
 
     def start_job(self):
         self.run_id, self.ports = f"job{self.launches}", [self.reserve_port() for _ in range(NODES)]
+        self.flushed_before = self.history.flushed
         self.all = [self.add_saver() for _ in range(NODES)]
-
-    def ranks_of(self, launcher):
-        def children(pid):
-            found = []
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                for task in os.scandir(f"/proc/{pid}/task"):
-                    with open(f"{task.path}/children") as file:
-                        found += map(int, file.read().split())
-            return found
-
-        return [rank for supervisor in children(launcher.pid) for rank in children(supervisor)]
 
     def await_restore(self, dead):
         """Until all ranks are in one generation, and have restored there."""
         history, deadline = self.history, time.monotonic() + PATIENCE
         while True:
             history.catch_up()
-            ranks = {rank for launcher in self.all for rank in self.ranks_of(launcher)} - dead
+            ranks = {rank for launcher in self.all for rank in ranks_of(launcher)} - dead
             generations = {history.entered.get(rank) for rank in ranks}
             if len(ranks & history.restored) == NODES * EACH and len(generations) == 1:
                 return sorted(ranks)
@@ -116,21 +120,20 @@ class Kills(ElasticTest):
             # This picks the moment, and waits for nothing.
             time.sleep(chance.random() * 0.05)
             self.history.catch_up()
-            from_disk, has_saved = self.history.sources["disk"], self.has_flushed_in_this_job()
+            from_disk = self.history.sources["disk"]
+            has_saved = self.history.flushed > self.flushed_before
             dead = self.kill(kind, ranks, chance)
             doomed |= dead
             ranks = self.await_restore(dead)
             if kind != "job" and has_saved:
                 self.assertEqual(self.history.sources["disk"], from_disk, f"after a {kind}")
         for launcher in self.all:
-            doomed |= set(self.ranks_of(launcher))
-            launcher.kill()
+            launcher.signal(signal.SIGKILL)
+        for launcher in self.all:
+            launcher.ends_with(-signal.SIGKILL)
         self.assertEqual([it for it in self.history.failures if it[0] not in doomed], [])
         self.assertGreater(self.history.flushed, 0)
         print(f"{dict(kinds)}; restores {dict(self.history.sources)}; step {self.history.flushed}")
-
-    def has_flushed_in_this_job(self):
-        return self.history.flushed > getattr(self, "flushed_before", 0)
 
     def prepare_to_lose_a_node(self):
         """Until there are three voters, and a checkpoint that is on the present nodes twice."""
@@ -148,7 +151,7 @@ class Kills(ElasticTest):
                 time.sleep(chance.random() * 0.005)
             return dead
         victims = list(self.all) if kind == "job" else [chance.choice(self.all)]
-        dead = {rank for launcher in victims for rank in self.ranks_of(launcher)}
+        dead = {rank for launcher in victims for rank in ranks_of(launcher)}
         for launcher in victims:
             launcher.signal(signal.SIGKILL)
         for launcher in victims:
@@ -156,7 +159,6 @@ class Kills(ElasticTest):
             self.all.remove(launcher)
         if kind == "job":
             self.history.catch_up()
-            self.flushed_before = self.history.flushed
             self.start_job()
         else:
             self.all.append(self.add_saver())

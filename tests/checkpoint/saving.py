@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,6 +32,12 @@ def restore(ranks, step, source):
 def fail(ranks, order, status, *parts):
     for rank in tell(ranks, order):
         rank.answer(status, *parts)
+
+
+def kill(launcher):
+    """Returns once both of its processes have gone."""
+    launcher.signal(signal.SIGKILL)
+    launcher.ends_with(-signal.SIGKILL)
 
 
 def memory_of(launcher):

@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 
 from puppets import do, finish, join, tell
-from saving import SavingTest, fail, restore, save
+from saving import SavingTest, fail, kill, restore, save
 
 VERSION_1 = Path(__file__).resolve().parent / "version_1"
 
@@ -195,7 +195,7 @@ class Disk(SavingTest):
         second.tell("save", 2).answer("INVALID", "only for reading")
         save(ranks, 2, flush=True)
         restore([second], 2, "disk")
-        first.kill()
+        kill(first)
         restore(self.saving_job(1)[1], 2, "disk")
 
     def test_a_second_path_to_an_open_folder_is_refused(self):
@@ -218,7 +218,7 @@ class Disk(SavingTest):
         disk.stall()
         save(ranks, 1)
         disk.await_stalls(1)
-        launcher.kill()
+        kill(launcher)
         fail(self.saving_job(1)[1], "restore", "NOT_FOUND")
         self.assert_only_checkpoints()
 

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 /// What a holder's owner gives it.
 pub struct Setup {
-    /// In hexadecimal, the same for all holders of a job, and for no other's.
+    /// The same for all holders of a job, and for no other's.
     pub job: String,
     pub token: Option<Token>,
     pub is_in_a_rank: bool,

@@ -29,8 +29,6 @@ use crate::{Deadline, Error, Kind, Result};
 use events::{Inbox, Input};
 use server::Server;
 
-const THREADS_END: Duration = Duration::from_secs(1);
-
 /// Dropping it frees what it holds, and writes nothing more.
 pub struct Holder {
     /// Where its ranks call.
@@ -38,6 +36,9 @@ pub struct Holder {
     inbox: Inbox,
     status: Arc<Mutex<Vec<Status>>>,
     thread: Option<Thread>,
+    /// How long a drop waits for its other threads, which hold descriptors and the folder's lock.
+    /// One may be stuck on the disk.
+    pub time_to_end: Duration,
 }
 
 impl Holder {
@@ -46,7 +47,8 @@ impl Holder {
         let (inbox, status) = (Inbox::new()?, Arc::<Mutex<_>>::default());
         let server = Server::new(setup, local::listen(&socket)?, inbox.clone(), status.clone())?;
         let run = move || drop(server.run().inspect_err(|why| log::error!("{why}")));
-        Ok(Self { socket, inbox, status, thread: Some(thread::spawn("pcoord-holder", run)?) })
+        let thread = Some(thread::spawn("pcoord-holder", run)?);
+        Ok(Self { socket, inbox, status, thread, time_to_end: Duration::from_secs(1) })
     }
 
     /// Call it before any rank can know of that generation.
@@ -87,8 +89,7 @@ impl Drop for Holder {
     fn drop(&mut self) {
         self.inbox.post(Input::Quit);
         self.thread.take().into_iter().for_each(Thread::join);
-        // The others hold descriptors and the folder's lock, but one may be stuck on the disk.
-        let limit = Deadline::after(THREADS_END);
+        let limit = Deadline::after(self.time_to_end);
         while self.inbox.is_shared() && !limit.expired() {
             std::thread::sleep(Duration::from_micros(100));
         }

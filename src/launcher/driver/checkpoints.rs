@@ -26,13 +26,14 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     pub fn start(shared: &Arc<Shared>, node: u32, token: Token) -> Result<Self> {
-        let (job, shared) =
-            (hex::encode(&token.prove(&[b"checkpoints"])[..8]), Arc::downgrade(shared));
-        let warn = Box::new(move |text: &str| {
-            shared.upgrade().into_iter().for_each(|it| it.announce(text))
-        });
-        let holder =
+        let (job, weak) = (hex::encode(token.prove(&[b"checkpoints"])), Arc::downgrade(shared));
+        let warn =
+            Box::new(move |text: &str| weak.upgrade().iter().for_each(|it| it.announce(text)));
+        let mut holder =
             Holder::start(Setup { job, token: Some(token.clone()), is_in_a_rank: false, warn })?;
+        if shared.config.owns_process {
+            holder.time_to_end = Duration::ZERO;
+        }
         Ok(Self { holder, node, token })
     }
 
