@@ -3,12 +3,11 @@
 import fcntl
 import json
 import os
-import signal
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
-from launching import BUILD, ENVIRONMENT
+from launching import BUILD, ENVIRONMENT, PATIENCE
 from puppets import RangeTest, do, eventually, join, read_lines, tell
 
 MIB = 1 << 20
@@ -34,14 +33,27 @@ def fail(ranks, order, status, *parts):
         rank.answer(status, *parts)
 
 
+def times_out(rank, order, *parts):
+    """Repeats the order until its reason is this one, since news takes a moment to spread."""
+    eventually(lambda: all(map(rank.tell(order).answer("TIMEOUT").__contains__, parts)))
+
+
 def kill(launcher):
-    """Returns once both of its processes have gone."""
-    launcher.signal(signal.SIGKILL)
-    launcher.ends_with(-signal.SIGKILL)
+    """Returns once both of its processes have gone, and so write nothing more."""
+    launcher.kill()
+    launcher.reader.join(PATIENCE)
 
 
 def memory_of(launcher):
     """The bytes in its checkpoints' shared memory, by what each is for."""
+    # One look takes time, and may count a copy together with the one that replaces it.
+    seen = None
+    while seen != (seen := look_at_memory(launcher)):
+        pass
+    return seen
+
+
+def look_at_memory(launcher):
     [supervisor] = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
     files = {}
     for link in Path(f"/proc/{supervisor}/fd").iterdir():
@@ -86,7 +98,9 @@ class SavingTest(RangeTest):
         self.env = {}
 
     def launch(self, *args, **options):
-        return super().launch(*args, **{"env": self.env, **options})
+        launcher = super().launch(*args, **{"env": self.env, **options})
+        self.addCleanup(kill, launcher)
+        return launcher
 
     def faulty_disk(self):
         disk = Disk(self.folder / "disk")

@@ -139,7 +139,7 @@ class Disk(SavingTest):
                 *["fsync file", "rename rank"] * 2,
                 *["fsync folder"] * 2,
                 *["fsync file", "rename manifest.json", "fsync folder"],
-                *["rename 00000003", "fsync state", "rename old"],
+                *["rename 0002", "fsync state", "rename old"],
             ],
         )
 
@@ -224,7 +224,7 @@ class Disk(SavingTest):
 
     def test_the_format_is_the_manuals(self):
         [checkpoint] = self.saved(12)
-        self.assertEqual(checkpoint.name, "00000001-step-12")
+        self.assertEqual(checkpoint.name, "0001-0000-000001-step-12")
         manifest = json.loads((checkpoint / "manifest.json").read_text())
         crc32 = manifest.pop("crc32")
         self.assertEqual(zlib.crc32(json.dumps(manifest, separators=",:").encode()), crc32)
@@ -262,7 +262,7 @@ class Disk(SavingTest):
             result = self.pcoord("checkpoint", path)
             self.assertEqual((result.returncode, result.stdout), (1, ""))
             self.assertIn(words, result.stderr)
-        odd = self.folder / "a\x1b[2J\nb/00000001-step-1"
+        odd = self.folder / "a\x1b[2J\nb/0001-0000-000001-step-1"
         odd.mkdir(parents=True)
         [line] = self.pcoord("checkpoint", self.folder).stdout.splitlines()
         self.assertNotIn("\x1b", line)

@@ -3,7 +3,7 @@
 import unittest
 
 from puppets import do, finish, rejoin, tell
-from saving import MIB, SavingTest, fail, restore, save
+from saving import MIB, SavingTest, fail, restore, save, times_out
 
 
 class NoLauncher(SavingTest):
@@ -36,7 +36,7 @@ class NoLauncher(SavingTest):
     def test_a_rank_that_leaves_stays_for_the_others_flush_and_reads(self):
         ranks = self.open(self.without_launcher(3), length=MIB)
         save(ranks[1:], 1)
-        ranks[2].tell("flush", 0).answer("TIMEOUT", "rank 0 to commit")
+        times_out(ranks[2], "flush 0", "rank 0 to commit")
         ranks[2].tell("leave")
         save(ranks[:1], 1, flush=True)
         ranks[2].answer()
@@ -100,7 +100,7 @@ class NoLauncher(SavingTest):
         disk.await_stalls(2)
         for step in range(2, 8):
             save(ranks, step)
-        ranks[1].tell("flush", 300).answer("TIMEOUT", "to write step 1 to disk")
+        times_out(ranks[1], "flush 0", "to write step 1 to disk")
         disk.resume()
         do(ranks, "flush")
         self.assert_only_checkpoints(1, 7)

@@ -10,13 +10,14 @@ from puppets import (
     eventually,
     finish,
     freeze,
+    holdings,
     join,
     rejoin,
     tell,
     vote,
     vote_until_rejoin,
 )
-from saving import MIB, SavingTest, fail, memory_of, restore, save
+from saving import MIB, SavingTest, fail, memory_of, restore, save, times_out
 
 
 def lose(nodes, ranks, index, each):
@@ -123,7 +124,7 @@ class Nodes(SavingTest):
         self.await_waiting(nodes[0], 1)
         vote(ranks, 1)
         ranks = rejoin(ranks, NONE, newcomers)
-        ranks[0].tell("restore", 300).answer("TIMEOUT", "waiting for rank 2 to open it")
+        times_out(ranks[0], "restore 0", "waiting for rank 2 to open it")
         self.open(newcomers, on_disk=False)
         self.assertEqual(restore(ranks, 1, "memory").length, 6 * MIB)
 
@@ -138,6 +139,34 @@ class Nodes(SavingTest):
         do(ranks, "flush")
         at_rest = {"own": 16 * MIB, "copy": 8 * MIB, "unwritten": 0}
         eventually(lambda: all(memory_of(node) == at_rest for node in nodes))
+
+    def test_saves_and_generations_leak_nothing(self):
+        nodes, ranks = self.nodes_and_ranks(2, "2:2", "--max-restarts", 100)
+        pids = [pid for rank in ranks for pid in (rank.pid, rank.launcher.supervisor(rank.pid))]
+        self.open(ranks)
+        for step in range(100):
+            save(ranks, step)
+            restore(rejoin(ranks, NONE), step, "memory")
+            if step == 9:
+                do(ranks, "flush")
+                early = [holdings(pid) for pid in pids]
+        do(ranks, "flush")
+        for pid, (descriptors, threads) in zip(pids, early, strict=True):
+            eventually(lambda p=pid, d=descriptors: holdings(p)[0] <= d + 8)
+            eventually(lambda p=pid, t=threads: holdings(p)[1] <= t + 4)
+        finish(ranks, *nodes)
+
+    def test_a_node_with_no_room_for_a_copy_is_named_and_the_disk_is_written(self):
+        first = self.add_node("--nnodes", 2)
+        eventually(self.is_listening)
+        second = self.add_node("--nnodes", 2, prefix=["prlimit", f"--fsize={MIB}"])
+        ranks = self.open(join(self.all_started([first, second])))
+        ranks[0].do("length", 2 * MIB)
+        for step in 1, 2:
+            save(ranks, step)
+            fail(ranks, "flush", "LIMIT", f"copying rank 0's part of step {step}", "ulimit -f")
+        restore(ranks, 2, "memory")
+        self.assert_only_checkpoints(1, 2)
 
     def test_a_lost_nodes_part_goes_to_disk_from_its_copy(self):
         disk = self.faulty_disk()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from puppets import REJOINING, do, eventually, finish, freeze, join, rejoin, tell
-from saving import MIB, SavingTest, fail, memory_of, restore, save
+from saving import MIB, SavingTest, fail, memory_of, restore, save, times_out
 
 
 def train(flushes, retries, rank, steps):
@@ -78,13 +78,13 @@ class OneNode(SavingTest):
     def test_a_wait_names_the_rank_that_it_lacks(self):
         launcher, ranks = self.saving_job(3)
         save(ranks[::2], 5)
-        ranks[0].tell("flush", 0).answer("TIMEOUT", "waiting for rank 1 to commit step 5")
-        ranks[0].tell("save", 6, 20).answer("TIMEOUT", "waiting for rank 1 to commit step 5")
+        times_out(ranks[0], "flush 0", "waiting for rank 1 to commit step 5")
+        times_out(ranks[0], "save 6 20", "waiting for rank 1 to commit step 5")
         ranks[2].tell("flush")
         eventually(lambda: "rank 1" in (self.checkpoint_status(launcher).problem or ""))
         save([ranks[1]], 5)
         ranks[2].answer()
-        ranks[0].tell("restore", 20).answer("TIMEOUT", "waiting for ranks 1-2 to call restore")
+        times_out(ranks[0], "restore 20", "waiting for ranks 1-2 to call restore")
         do(ranks[1:], "restore")
         restore(ranks[:1], 5, "memory")
 
@@ -219,7 +219,7 @@ class OneNode(SavingTest):
         self.assertEqual(len(addresses), 2)
         self.await_complete([launcher], 11)
         self.assertIsNone(self.checkpoint_status(launcher).step_on_disk)
-        ranks[0].tell("flush", 0).answer("TIMEOUT", "writing step 1 to disk")
+        times_out(ranks[0], "flush 0", "writing step 1 to disk")
         memory = memory_of(launcher)
         self.assertEqual(memory["own"], 32 * MIB)
         self.assertTrue(0 < memory["unwritten"] <= 16 * MIB, memory)

@@ -104,6 +104,11 @@ def freeze(pid):
     eventually(lambda: all(") T " in stat.read_text() for stat in states.glob("*/stat")))
 
 
+def holdings(pid):
+    """Its descriptors and its threads."""
+    return len(os.listdir(f"/proc/{pid}/fd")), len(os.listdir(f"/proc/{pid}/task"))
+
+
 def tell(ranks, *words):
     for rank in ranks:
         rank.tell(*words)

@@ -1,15 +1,21 @@
 """Many generations cost no descriptor and no thread."""
 
-import os
 import unittest
 
-from puppets import LOCAL, REJOINING, TCP, ElasticTest, do, eventually, finish, join, rejoin
+from puppets import (
+    LOCAL,
+    REJOINING,
+    TCP,
+    ElasticTest,
+    do,
+    eventually,
+    finish,
+    holdings,
+    join,
+    rejoin,
+)
 
 GENERATIONS = 1000
-
-
-def holdings(pid):
-    return len(os.listdir(f"/proc/{pid}/fd")), len(os.listdir(f"/proc/{pid}/task"))
 
 
 class Leaks(ElasticTest):

@@ -66,7 +66,8 @@ class Launcher:
         self.pid = self.process.pid
         self.lines = []
         self.unread = queue.SimpleQueue()
-        threading.Thread(target=self._read, daemon=True).start()
+        self.reader = threading.Thread(target=self._read, daemon=True)
+        self.reader.start()
 
     def _read(self):
         with self.process.stdout as stream:

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use nix::unistd::{AccessFlags, eaccess};
 
 use super::CHUNK;
+use super::entry::{self, Entry, entries_in, paths_in};
 use super::manifest::{self, Manifest, PartFile, parse_part_name, part_name};
 use super::source::Source;
 use crate::checkpoint::save::{Save, SaveId};
@@ -28,42 +29,6 @@ pub struct Folder {
     pub newest_at_first: Option<Entry>,
 }
 
-/// A checkpoint that has its name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Entry {
-    sequence: u64,
-    pub step: u64,
-    pub path: PathBuf,
-}
-
-fn entry_name(sequence: u64, step: u64) -> String {
-    format!("{sequence:08}-step-{step}")
-}
-
-impl Entry {
-    pub fn at(path: PathBuf) -> Option<Self> {
-        let name = path.file_name()?.to_str()?;
-        let (sequence, step) = name.split_once("-step-")?;
-        let (sequence, step) = (sequence.parse().ok()?, step.parse().ok()?);
-        (entry_name(sequence, step) == name).then_some(Self { sequence, step, path })
-    }
-}
-
-/// What is in a folder, which need not exist.
-pub fn paths_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    match fs::read_dir(folder).and_then(|all| all.map(|it| Ok(it?.path())).collect()) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        outcome => outcome.doing(format_args!("listing {}", quoted_path(folder))),
-    }
-}
-
-/// Newest first.
-pub fn entries_in(folder: &Path) -> Result<Vec<Entry>> {
-    let mut entries: Vec<_> = paths_in(folder)?.into_iter().filter_map(Entry::at).collect();
-    entries.sort_unstable_by(|a, b| b.cmp(a));
-    Ok(entries)
-}
-
 fn name_of(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
@@ -72,6 +37,21 @@ fn sync_folder(path: &Path) -> io::Result<()> {
     match File::open(path)?.sync_all() {
         // Some network and FUSE file systems have no such call.
         Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// The rename comes first, so that neither a crash nor another node gives what is left a name.
+fn delete(folder: &Path) -> io::Result<()> {
+    let name = net::random_hex().map_err(io::Error::other)?;
+    let hidden = folder.with_file_name(format!("{UNFINISHED}deletion-{name}"));
+    match fs::rename(folder, &hidden).and_then(|()| fs::remove_dir_all(&hidden)) {
+        // Another node is deleting it too, or has just put a part there. The next sweep takes that.
+        Err(cause)
+            if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::DirectoryNotEmpty) =>
+        {
+            Ok(())
+        }
         outcome => outcome,
     }
 }
@@ -124,16 +104,29 @@ impl Folder {
         self.path.join(format!("{UNFINISHED}{}-{}-{}-{step}", self.job, id.generation, id.number))
     }
 
-    /// Whether this save, or a later one of its job, has its name.
-    pub fn has(&self, save: Save) -> Result<bool> {
-        self.is_covered(save, &self.entries()?)
+    /// The newest checkpoint whose manifest can be read, and the highest run of any.
+    fn newest(&self) -> Result<(Option<(Entry, Manifest)>, u64)> {
+        'listing: loop {
+            let entries = self.entries()?;
+            let run = entries.first().map_or(0, |newest| newest.run);
+            for entry in entries {
+                match Manifest::read(&entry.path) {
+                    Ok(manifest) => return Ok((Some((entry, manifest)), run)),
+                    // Another node has deleted it, so there is a newer one.
+                    Err(_) if !self.entries()?.contains(&entry) => continue 'listing,
+                    Err(_) => {}
+                }
+            }
+            return Ok((None, run));
+        }
     }
 
-    /// Locks do not stop a job that has come and gone while this node was cut off.
-    fn is_covered(&self, save: Save, entries: &[Entry]) -> Result<bool> {
-        match entries.iter().find_map(|entry| Some((entry, Manifest::read(&entry.path).ok()?))) {
+    /// Whether this save, or a later one of its job, has its name.
+    fn has(&self, save: Save) -> Result<bool> {
+        match self.newest()?.0 {
             Some((_, newest)) if newest.job == self.job => Ok(newest.id() >= save.id),
-            Some((entry, _)) if Some(entry) > self.newest_at_first.as_ref() => {
+            // Locks do not stop a job that has come and gone while this node was cut off.
+            Some((entry, _)) if Some(&entry) > self.newest_at_first.as_ref() => {
                 bail!(
                     Refused,
                     "another job has saved {} since this one began",
@@ -145,8 +138,8 @@ impl Folder {
     }
 
     /// Another node may have finished the save meanwhile, and taken the hidden folder away.
-    fn unless_overtaken<T>(&self, save: Save, outcome: Result<T>, instead: T) -> Result<T> {
-        outcome.or_else(|error| if self.has(save) == Ok(true) { Ok(instead) } else { Err(error) })
+    fn unless_overtaken(&self, save: Save, outcome: Result<()>) -> Result<()> {
+        outcome.or_else(|error| if self.has(save) == Ok(true) { Ok(()) } else { Err(error) })
     }
 
     /// The checksums of the parts that are there, by rank.
@@ -177,37 +170,53 @@ impl Folder {
             written.into_iter().try_for_each(|(it, name)| it.finish(&unfinished.join(name)))?;
             sync_folder(&unfinished)
         };
-        self.unless_overtaken(save, write().doing(format_args!("writing step {}", save.step)), ())
+        self.unless_overtaken(save, write().doing(format_args!("writing step {}", save.step)))
     }
 
     /// Gives the save its manifest and its name, unless parts are missing. Returns their ranks.
     pub fn publish(&self, save: Save) -> Result<Vec<u32>> {
-        let (unfinished, present) = (self.unfinished(save), self.parts_so_far(save)?);
+        let (present, doing) = (self.parts_so_far(save)?, format!("finishing step {}", save.step));
         let missing: Vec<_> = (0..save.world_size).filter(|it| !present.contains_key(it)).collect();
-        let entries = self.entries()?;
-        let doing = format!("finishing step {}", save.step);
-        if self.is_covered(save, &entries)? {
-            return sync_folder(&self.path).doing(doing).map(|()| Vec::new());
-        } else if !missing.is_empty() {
-            return Ok(missing);
+        if !self.has(save)? {
+            if !missing.is_empty() {
+                return Ok(missing);
+            }
+            let described = self.add_manifest(save, &present).doing(&doing);
+            self.unless_overtaken(save, described.and_then(|()| self.give_name(save)))?;
         }
-        let finish = || {
-            let describe = |(&rank, &crc32)| {
-                let file = part_name(rank, crc32);
-                Ok(PartFile { size: fs::metadata(unfinished.join(&file))?.len(), file, crc32 })
-            };
-            let parts =
-                present.range(..save.world_size).map(describe).collect::<io::Result<_>>()?;
-            sync_folder(&unfinished)?;
-            let mut temporary = Temporary::beside(&unfinished)?;
-            temporary.file.write_all(Manifest::new(&self.job, save, parts).text().as_bytes())?;
-            temporary.finish(&unfinished.join(manifest::FILE))?;
-            sync_folder(&unfinished)?;
-            let sequence = entries.first().map_or(0, |newest| newest.sequence).saturating_add(1);
-            fs::rename(&unfinished, self.path.join(entry_name(sequence, save.step)))
-        };
-        self.unless_overtaken(save, finish().doing(&doing), ())?;
         sync_folder(&self.path).doing(doing).map(|()| Vec::new())
+    }
+
+    fn add_manifest(&self, save: Save, present: &BTreeMap<u32, u32>) -> io::Result<()> {
+        let unfinished = self.unfinished(save);
+        let describe = |(&rank, &crc32)| {
+            let file = part_name(rank, crc32);
+            Ok(PartFile { size: fs::metadata(unfinished.join(&file))?.len(), file, crc32 })
+        };
+        let parts = present.range(..save.world_size).map(describe).collect::<io::Result<_>>()?;
+        sync_folder(&unfinished)?;
+        let mut temporary = Temporary::beside(&unfinished)?;
+        temporary.file.write_all(Manifest::new(&self.job, save, parts).text().as_bytes())?;
+        temporary.finish(&unfinished.join(manifest::FILE))?;
+        sync_folder(&unfinished)
+    }
+
+    /// At a job's end several nodes may do this at once, for one save or for several. So the name
+    /// follows from the save, and from no other of its job.
+    fn give_name(&self, save: Save) -> Result<()> {
+        let run = match self.newest()? {
+            (Some((entry, manifest)), run) if manifest.job == self.job && entry.run == run => run,
+            (_, run) => run.saturating_add(1),
+        };
+        let named = self.path.join(entry::name(run, save.id, save.step));
+        fs::rename(self.unfinished(save), &named)
+            .doing(format_args!("naming step {}", save.step))?;
+        // Another node may have taken the folder away, and a third have made it afresh.
+        if paths_in(&named)?.len() <= save.world_size as usize {
+            delete(&named).doing("deleting an incomplete checkpoint")?;
+            bail!(System, "the files of step {} were deleted as they were written", save.step);
+        }
+        Ok(())
     }
 
     /// Deletes what was left unfinished by earlier jobs, and by this one's saves that are `over`.
@@ -219,7 +228,7 @@ impl Folder {
                 Some(SaveId { generation: numbers.next()??, number: numbers.next()?? })
             });
             if id.is_none_or(&over) {
-                let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+                let _ = fs::remove_file(&path).or_else(|_| delete(&path));
             }
         }
     }
@@ -228,8 +237,7 @@ impl Folder {
     /// no manifest of ours, has a file of someone else's, or is read-only, stays.
     pub fn prune(&self, keep: u32, damaged: &[PathBuf]) -> Result<()> {
         let (entries, mut kept) = (self.entries()?, 0);
-        for Entry { path, sequence, .. } in entries.iter().filter(|_| entries.len() > keep as usize)
-        {
+        for Entry { path, .. } in entries.iter().filter(|_| entries.len() > keep as usize) {
             let Ok(manifest) = Manifest::read(path) else { continue };
             let is_ours = |path: &PathBuf| match parse_part_name(name_of(path)) {
                 Some((rank, crc32)) => {
@@ -243,14 +251,44 @@ impl Folder {
                 && eaccess(path, AccessFlags::W_OK).is_ok()
                 && paths_in(path)?.iter().all(is_ours)
             {
-                // Hidden first, or a crash would leave one that looks damaged.
-                let hidden = self.path.join(format!("{UNFINISHED}deletion-{sequence}"));
-                match fs::rename(path, &hidden).and_then(|()| fs::remove_dir_all(&hidden)) {
-                    Err(cause) if cause.kind() == ErrorKind::NotFound => {}
-                    outcome => outcome.doing(format_args!("deleting {}", quoted_path(path)))?,
-                }
+                delete(path).doing(format_args!("deleting {}", quoted_path(path)))?;
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::checkpoint::save::Part;
+
+    /// As at a job's end, when each has every part, as its own or as a copy.
+    #[test]
+    fn nodes_that_all_write_at_once_leave_only_sound_checkpoints_in_order() {
+        let memory = Arc::new(File::from(sys::memory::create("test", 8).unwrap()));
+        for steps in [[1, 2, 3], [3, 2, 1], [5, 5, 5]].repeat(10) {
+            let scratch = tempfile::tempdir().unwrap();
+            let folder = Folder::new(scratch.path().into(), "a1".to_owned());
+            let finish = |number: u64| {
+                let id = SaveId { generation: 0, number };
+                let save = Save { id, step: steps[number as usize], world_size: 2 };
+                let source = |rank| Source::new(Part { save, rank, len: 8 }, true, memory.clone());
+                folder.write(save, &[0, 1].map(source).map(Arc::new), || ()).unwrap();
+                assert!(folder.publish(save).unwrap().is_empty());
+                folder.delete_unfinished(|it| it <= id);
+                folder.prune(1, &[]).unwrap();
+            };
+            std::thread::scope(|scope| {
+                for node in 0..6 {
+                    scope.spawn(move || (0..3).for_each(|turn| finish((node + turn) % 3)));
+                }
+            });
+            let paths: Vec<_> = folder.entries().unwrap().into_iter().map(|it| it.path).collect();
+            for path in &paths {
+                Manifest::read(path).unwrap().parts.iter().for_each(|it| it.verify(path).unwrap());
+            }
+            assert_eq!(Manifest::read(&paths[0]).unwrap().id().number, 2);
+        }
     }
 }

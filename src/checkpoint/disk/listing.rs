@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::folder::{Entry, entries_in, paths_in};
+use super::entry::{Entry, entries_in, paths_in};
 use super::manifest::{self, Manifest};
 use crate::error::Doing;
 use crate::text::{counted, one_line, quoted_path};

@@ -1,13 +1,15 @@
 //! Checkpoints as files. `docs/checkpoint.md` has the format.
 
 mod claim;
+mod entry;
 mod folder;
 mod listing;
 pub mod manifest;
 mod source;
 
 pub use claim::Claim;
-pub use folder::{Entry, Folder};
+pub use entry::Entry;
+pub use folder::Folder;
 pub use listing::{Listed, Listing};
 pub use source::Source;
 

@@ -149,8 +149,13 @@ impl Shared {
         let Report::Why(queue) = report else { return Ok(()) };
         let reasons = match store.queue_pop(queue, Deadline::after(GRACE)) {
             Err(error) if error.kind == Kind::Timeout => {
-                let text = "rank 0 has not opened it, or does not answer".to_owned();
-                let reason = Reason { text, absent: vec![0] };
+                // A launcher's leader outlives rank 0.
+                let (text, absent) = match self.orders_read.load(Relaxed) {
+                    0 => ("rank 0 has not opened it, or does not answer", vec![0]),
+                    _ if self.home.setup.is_in_a_rank => ("rank 0 does not answer", vec![0]),
+                    _ => ("the launcher of rank 0 does not answer", Vec::new()),
+                };
+                let reason = Reason { text: text.to_owned(), absent };
                 Reasons { saving: reason.clone(), writing: reason.clone(), restoring: reason }
             }
             answer => decode(&answer?)?,

@@ -17,6 +17,7 @@ use crate::checkpoint::questions::{Found, encode};
 use crate::checkpoint::save::{Key, Outcome, Part, SaveId};
 use crate::error::Doing;
 use crate::sys::memory;
+use crate::sys::sync::Mutex;
 use crate::{Error, Result};
 
 pub struct Held {
@@ -56,6 +57,8 @@ pub struct Series {
     pub buffers: BTreeMap<u32, [Option<Arc<File>>; 2]>,
     /// By save and rank.
     pub parts: BTreeMap<(SaveId, u32), Held>,
+    /// Freeing pages takes a while, so other threads do it: at the latest, one that takes a new copy.
+    pub old_copies: Arc<Mutex<Vec<Held>>>,
     pub progress: Progress,
     pub step_on_disk: Option<u64>,
     pub round: Round,
@@ -71,7 +74,7 @@ impl Series {
     pub fn open(key: Key, place: Arc<Place>, home: Home) -> Result<Self> {
         let start = |path| Disk::start(Path::new(path), &key, place.generation, &home);
         let disk = key.directory.as_ref().map(start).transpose()?;
-        let (buffers, parts, progress, round) = Default::default();
+        let (buffers, parts, old_copies, progress, round) = Default::default();
         Ok(Self {
             opened: disk.is_none().then_some(Ok(())),
             key,
@@ -80,6 +83,7 @@ impl Series {
             disk,
             buffers,
             parts,
+            old_copies,
             progress,
             step_on_disk: None,
             round,
@@ -230,9 +234,15 @@ impl Series {
         let parts = self.parts.extract_if(.., |(id, _), _| is_over(*id)).map(|(_, held)| held);
         let copies: Vec<_> = parts.filter(|it| !it.holding.is_own).collect();
         if !copies.is_empty() {
-            // Freeing pages takes a while.
-            let _ = self.home.inbox.spawn("pcoord-free", move || drop(copies));
+            let old_copies = self.old_copies.clone();
+            old_copies.lock().extend(copies);
+            let _ = self.home.inbox.spawn("pcoord-free", move || old_copies.lock().clear());
         }
+    }
+
+    /// Whether a copy of this save would be a third.
+    pub fn is_early(&self, id: SaveId) -> bool {
+        id.generation == self.place.generation && id.number > self.progress.settled + 1
     }
 
     fn answer_restores(&mut self, outcome: Outcome<Box<Found>>) {

@@ -122,13 +122,14 @@ impl Server {
                     return Ok(());
                 }
             }
+            // Before any call, whose news for the leader would otherwise be lost.
+            self.make_links();
             for (port, arrival) in arrivals {
                 match arrival {
                     Arrival::Caller(caller, greeting) => self.greet(port, caller, greeting),
                     Arrival::Failure(why) => (self.setup.warn)(&why.message),
                 }
             }
-            self.make_links();
             self.answer_calls();
             let is_awaited = |number| self.calls.iter().any(|call| call.series == number);
             let status = self.series.iter().map(|(number, it)| Status::of(it, is_awaited(*number)));
@@ -223,6 +224,7 @@ impl Server {
             }
             _ => bail!(Invalid, "it is not open on this node"),
         };
+        self.make_links();
         if let Request::Begin { .. } = question.request {
             let is_earlier = |it: &Call| {
                 (it.series, it.question.local_rank) == (number, question.local_rank)
@@ -251,10 +253,14 @@ impl Server {
             {
                 bail!(Refused, "that node takes no copy from generation {generation}")
             }
+            Transfer::Copy { part, .. } if series.is_early(part.save.id) => {
+                bail!(Cancelled, "it has not heard that the save before is complete")
+            }
             Transfer::Copy { generation, part, .. } => {
-                let home = series.home.clone();
+                let (home, old_copies) = (series.home.clone(), series.old_copies.clone());
                 Box::new(move |caller| {
                     let _counted = counted;
+                    old_copies.lock().clear();
                     transfer::receive(caller, generation, part, &home, &ended)
                 })
             }

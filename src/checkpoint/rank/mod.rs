@@ -157,7 +157,7 @@ impl Checkpoint {
             let no_draft = || Kind::Invalid.error("no part has been begun");
             let Draft { id, step, socket, session } =
                 self.take_turn()?.draft.take().ok_or_else(no_draft)?;
-            if session.end.why.get().is_none() {
+            if !session.has_ended() {
                 let _ = stream::send(&socket, COMMIT);
             }
             *self.last.lock() = LastCommit { id: Some(id), step: Some(step), has_failed: false };

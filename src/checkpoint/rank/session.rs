@@ -16,7 +16,7 @@ use crate::net::handshake::Client;
 use crate::net::stream::Blocking;
 use crate::net::{Token, local};
 use crate::store::limits::GRACE;
-use crate::store::{EndListener, EventKind, Interest, MemberState, Watch};
+use crate::store::{self, EndListener, EventKind, Interest, MemberState, Watch};
 use crate::sys::event::Event;
 use crate::{Deadline, Error, Kind, Result, bail};
 
@@ -30,12 +30,19 @@ const TIME_TO_ANSWER: Duration = Duration::from_secs(2);
 pub struct End {
     pub why: OnceLock<Error>,
     pub event: Event,
+    awaits_restarts: bool,
 }
 
 impl End {
     pub fn set(&self, why: Error) {
         let _ = self.why.set(why);
         self.event.set();
+    }
+
+    fn note(&self, loss: &store::Event) {
+        if !(self.awaits_restarts && loss.kind == EventKind::Lost) {
+            self.set(Kind::PeerLost.error(&loss.why));
+        }
     }
 }
 
@@ -57,19 +64,17 @@ pub struct Answered {
 
 impl Session {
     pub fn new(job: &Job, generation: Arc<Generation>, socket: String) -> Result<Self> {
-        let end = Arc::new(End { why: OnceLock::new(), event: Event::new()? });
-        let (for_losses, for_rejoin, awaits_restarts) =
-            (end.clone(), end.clone(), job.restarts_ranks_singly());
+        let awaits_restarts = job.restarts_ranks_singly();
+        let end = Arc::new(End { why: OnceLock::new(), event: Event::new()?, awaits_restarts });
+        let (for_losses, for_rejoin) = (end.clone(), end.clone());
         let number = generation.lineage.generation;
         let on_rejoin: Arc<EndListener> = Arc::new(move |_| {
             for_rejoin.set(Kind::PeerLost.error(format!("this rank has left generation {number}")))
         });
         let watch = match generation.store.on_end(&on_rejoin) {
-            Ok(()) => Some(generation.store.watch(Interest::Losses, move |event| {
-                if !(awaits_restarts && event.kind == EventKind::Lost) {
-                    for_losses.set(Kind::PeerLost.error(&event.why));
-                }
-            })?),
+            Ok(()) => {
+                Some(generation.store.watch(Interest::Losses, move |loss| for_losses.note(loss))?)
+            }
             Err(why) => {
                 end.set(Kind::PeerLost.error(&why.message));
                 None
@@ -77,6 +82,15 @@ impl Session {
         };
         let token = job.token.clone();
         Ok(Self { generation, token, end, socket, _watch: watch, _on_rejoin: on_rejoin })
+    }
+
+    /// The program may have heard of a loss before the watch has. Only then does this ask the store.
+    pub fn has_ended(&self) -> bool {
+        let store = &self.generation.store;
+        if self.end.why.get().is_none() && store.has_seen_loss() {
+            store.events_so_far(Interest::Losses).iter().flatten().for_each(|it| self.end.note(it));
+        }
+        self.end.why.get().is_some()
     }
 
     /// One question.

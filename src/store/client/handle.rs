@@ -32,6 +32,7 @@ struct Session {
     /// What the first of a job's generations connected with.
     origin: Arc<(String, StoreOptions)>,
     server_is_first_release: AtomicBool,
+    has_seen_loss: AtomicBool,
     end_listeners: Mutex<Vec<Weak<EndListener>>>,
     /// A fork may find the lock of `unconfirmed` held.
     process: ProcessLocal,
@@ -175,6 +176,7 @@ impl Store {
             unconfirmed: Arc::default(),
             origin,
             server_is_first_release: AtomicBool::new(false),
+            has_seen_loss: AtomicBool::new(false),
             end_listeners: Mutex::default(),
             process: ProcessLocal::new(()),
         });
@@ -328,8 +330,14 @@ impl Store {
         })
     }
 
+    /// Whether any call on the connection has told of a loss, or of a rank that has left.
+    pub fn has_seen_loss(&self) -> bool {
+        self.0.session.has_seen_loss.load(Ordering::SeqCst)
+    }
+
     /// If this process now fails, its launcher should blame whoever was lost.
     pub(super) fn note_loss(&self) {
+        self.0.session.has_seen_loss.store(true, Ordering::SeqCst);
         if self.0.session.origin.1.among_ranks {
             crate::process::note_peer_lost();
         }

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from hosts import HostsTest, run
 from puppets import NONE, REJOINING, do, finish, join, rejoin
-from saving import MIB, SavingTest, fail, restore, save
+from saving import MIB, SavingTest, fail, restore, save, times_out
 
 ROOT = Path(__file__).resolve().parents[3]
 # Root, but with no right to pass over a file's mode.
@@ -58,6 +58,8 @@ class Hosts(SavingTest, HostsTest):
         self.hosts = self.make_hosts(("alpha", "beta", "gamma"), known_to=[""] * 3)
         flags = "--nnodes", "2:3", "--rdzv-endpoint", "10.78.0.1", *REJOINING, *flags
         nodes = [self.start(*flags, prefix=host.enter) for host in self.hosts]
+        # Killing nsenter would leave its launcher.
+        self.addCleanup(lambda: [host.kill() for host in self.hosts])
         return self.open(join(self.all_started(nodes)), length=8 * MIB)
 
     def test_a_firewall_is_named_and_saves_go_on_once_it_opens(self):
@@ -66,7 +68,7 @@ class Hosts(SavingTest, HostsTest):
             host.filter("ct state established accept", "tcp dport 29500 accept", "drop")
         save(ranks, 1)
         ranks[0].launcher.expect("copying rank 0's part of step 1 to the node at .* port open")
-        ranks[0].tell("save", 2, 0).answer("TIMEOUT", "being copied to a second node", "port open")
+        times_out(ranks[0], "save 2 0", "being copied to a second node", "port open")
         self.assertEqual(do(ranks, "yes", 1), ["1"] * 3)
         for host in self.hosts:
             host.filter("accept")
