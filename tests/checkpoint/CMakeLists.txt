@@ -4,6 +4,8 @@ target_link_libraries(saver PRIVATE pcoord::pcoord)
 
 add_library(faulty_disk MODULE disk.c)
 target_compile_definitions(faulty_disk PRIVATE _GNU_SOURCE)
+# It is preloaded into programs that may have no sanitizer.
+target_compile_options(faulty_disk PRIVATE -fno-sanitize=all)
 target_link_libraries(faulty_disk PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(faulty_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 
