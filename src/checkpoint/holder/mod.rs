@@ -2,7 +2,6 @@
 //!
 //! Each launcher has one. Without a launcher of ours, each rank has its own.
 
-mod answers;
 mod events;
 mod link;
 mod place;
@@ -11,7 +10,6 @@ mod server;
 mod status;
 mod transfer;
 mod writer;
-mod writes;
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};

@@ -11,10 +11,9 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
 
-use super::answers::Reply;
 use super::events::{Home, Inbox, Input, Setup};
 use super::place::Place;
-use super::series::Series;
+use super::series::{Reply, Series};
 use super::status::Status;
 use super::transfer;
 use crate::checkpoint::questions::{

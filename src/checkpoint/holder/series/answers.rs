@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use super::series::{Restore, Series};
-use super::writer::Task;
+use super::{Restore, Series};
+use crate::checkpoint::holder::writer::Task;
 use crate::checkpoint::messages::{Progress, Reasons, Report};
 use crate::checkpoint::questions::{Answer, Question, Reason, Request};
 use crate::checkpoint::save::{Fault, Save, SaveId};

@@ -1,6 +1,9 @@
 //! One holder's share of the checkpoints with one key: the parts that it has, and what the leader
 //! has it do with them.
 
+mod answers;
+mod writes;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -11,7 +14,6 @@ use super::events::{Event, Home};
 use super::link::Link;
 use super::place::Place;
 use super::writer::{Disk, Task};
-use super::writes::Writing;
 use crate::checkpoint::messages::{Hello, Holding, Order, Progress, Reasons, Report};
 use crate::checkpoint::questions::{Found, encode};
 use crate::checkpoint::save::{Key, Outcome, Part, SaveId};
@@ -19,27 +21,29 @@ use crate::error::Doing;
 use crate::sys::memory;
 use crate::sys::sync::Mutex;
 use crate::{Error, Result};
+pub use answers::Reply;
+use writes::Writing;
 
 pub struct Held {
-    pub holding: Holding,
-    pub memory: Arc<File>,
+    holding: Holding,
+    memory: Arc<File>,
 }
 
 /// A rank's latest call of restore.
-pub struct Restore {
-    pub ticket: u64,
-    pub answer: Option<Result<Arc<File>>>,
+struct Restore {
+    ticket: u64,
+    answer: Option<Result<Arc<File>>>,
 }
 
 /// What lasts for one generation.
 #[derive(Default)]
 pub struct Round {
     pub link: Option<Link>,
-    pub failure: Option<Error>,
+    failure: Option<Error>,
     /// `progress` is the present leader's.
-    pub has_news: bool,
+    has_news: bool,
     /// By rank.
-    pub restores: BTreeMap<u32, Restore>,
+    restores: BTreeMap<u32, Restore>,
     /// The leader's latest answer, until the calls that waited for it have had it.
     pub reasons: Option<Box<Reasons>>,
     pub has_asked_why: bool,
@@ -52,11 +56,11 @@ pub struct Series {
     pub place: Arc<Place>,
     /// `None` while the folder is being opened.
     pub opened: Option<Result<()>>,
-    pub disk: Option<Disk>,
+    disk: Option<Disk>,
     /// By local rank. One is free while nothing else refers to it.
-    pub buffers: BTreeMap<u32, [Option<Arc<File>>; 2]>,
+    buffers: BTreeMap<u32, [Option<Arc<File>>; 2]>,
     /// By save and rank.
-    pub parts: BTreeMap<(SaveId, u32), Held>,
+    parts: BTreeMap<(SaveId, u32), Held>,
     /// Freeing pages takes a while, so other threads do it: at the latest, one that takes a new copy.
     pub old_copies: Arc<Mutex<Vec<Held>>>,
     pub progress: Progress,
@@ -64,9 +68,9 @@ pub struct Series {
     pub round: Round,
     pub trouble: Option<String>,
     /// The save whose failure to be written a rank has heard of.
-    pub told_unwritten: Option<SaveId>,
-    pub writing: Option<Writing>,
-    pub writes: u64,
+    told_unwritten: Option<SaveId>,
+    writing: Option<Writing>,
+    writes: u64,
     knows_the_past: bool,
 }
 
@@ -125,19 +129,19 @@ impl Series {
         }
     }
 
-    pub fn give(&self, task: Task) {
+    fn give(&self, task: Task) {
         if let Some(disk) = &self.disk {
             disk.give(task);
         }
     }
 
-    pub fn report(&self, report: Report) {
+    fn report(&self, report: Report) {
         if let Some(link) = &self.round.link {
             link.report(report);
         }
     }
 
-    pub fn warn(&self, text: &str) {
+    fn warn(&self, text: &str) {
         (self.home.setup.warn)(&format!("{}: {text}", self.key));
     }
 

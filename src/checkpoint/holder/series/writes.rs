@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use super::events::Event;
-use super::series::{Held, Series};
-use super::writer::{Sources, Task};
+use super::{Held, Series};
 use crate::Result;
 use crate::checkpoint::disk::Source;
+use crate::checkpoint::holder::events::Event;
+use crate::checkpoint::holder::writer::{Sources, Task};
 use crate::checkpoint::messages::{Holding, Report};
 use crate::checkpoint::save::Save;
 
