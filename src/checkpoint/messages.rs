@@ -121,3 +121,9 @@ pub struct Reasons {
     pub writing: Reason,
     pub restoring: Reason,
 }
+
+impl Reasons {
+    pub fn for_all(reason: Reason) -> Self {
+        Self { saving: reason.clone(), writing: reason.clone(), restoring: reason }
+    }
+}

@@ -7,7 +7,7 @@ pub mod disk;
 mod holder;
 mod leader;
 mod messages;
-pub(crate) mod questions;
+mod questions;
 mod rank;
 mod save;
 

@@ -1,8 +1,7 @@
 //! How other threads reach the driver and the executor.
 
-use std::collections::VecDeque;
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
@@ -16,10 +15,8 @@ use crate::net::Caller;
 use crate::process::Exit;
 use crate::store::wire::streams::Packet;
 use crate::store::{Notice, RelayId, ServerInlet};
-use crate::sys::event::Event;
-use crate::sys::sync::Mutex;
 use crate::sys::thread::{self, Thread};
-use crate::{Error, Result};
+use crate::{Error, Result, sys};
 
 /// For the driver.
 pub enum Input {
@@ -73,34 +70,11 @@ pub struct Place {
     pub coordinator: SocketAddr,
 }
 
-#[derive(Clone)]
-pub struct Mailbox(Arc<(Mutex<VecDeque<Input>>, Event)>);
+pub type Mailbox = sys::mailbox::Mailbox<Input>;
 
 impl Mailbox {
-    pub fn new() -> Result<Self> {
-        Ok(Self(Arc::new((Mutex::default(), Event::new()?))))
-    }
-
-    pub fn post(&self, input: Input) {
-        let (inputs, has_mail) = &*self.0;
-        inputs.lock().push_back(input);
-        has_mail.set();
-    }
-
     pub fn tell_agent(&self, event: agent::Event) {
         self.post(Input::Event(machines::Event::Agent(event)));
-    }
-
-    /// Takes all that has come.
-    pub fn take(&self) -> VecDeque<Input> {
-        let (inputs, has_mail) = &*self.0;
-        has_mail.clear();
-        std::mem::take(&mut inputs.lock())
-    }
-
-    /// Whether any other copy exists, as in a thread from `spawn` that has not ended.
-    pub fn is_shared(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
     }
 
     /// Starts a thread that works for the driver, which hears if it fails.
@@ -111,11 +85,5 @@ impl Mailbox {
                 mailbox.post(Input::Failed(error));
             }
         })
-    }
-}
-
-impl AsFd for Mailbox {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.1.as_fd()
     }
 }

@@ -128,9 +128,8 @@ impl Drop for Group {
         self.shared.mailbox.post(Input::Abandon);
         self.driver.take().into_iter().for_each(Thread::join);
         // The other threads hold descriptors, but cannot be joined: one may be stuck in an exec.
-        let (Shared { config, mailbox, .. }, limit) = (&*self.shared, Deadline::after(THREADS_END));
-        while !config.owns_process && mailbox.is_shared() && !limit.expired() {
-            std::thread::sleep(Duration::from_micros(100));
+        if !self.shared.config.owns_process {
+            self.shared.mailbox.await_senders(Deadline::after(THREADS_END));
         }
     }
 }

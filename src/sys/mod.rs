@@ -16,6 +16,7 @@ pub mod job_clock;
 pub mod library;
 mod load;
 pub mod logging;
+pub mod mailbox;
 pub mod memory;
 #[cfg(test)]
 pub mod model;

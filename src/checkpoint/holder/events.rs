@@ -1,7 +1,6 @@
 //! How other threads reach a holder's own.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
@@ -9,8 +8,8 @@ use super::place::Place;
 use crate::checkpoint::messages::{Order, Reasons, Report};
 use crate::checkpoint::save::{Key, Part};
 use crate::net::Token;
-use crate::sys::sync::Mutex;
-use crate::sys::{event, thread};
+use crate::sys::mailbox::Mailbox;
+use crate::sys::thread;
 use crate::{Error, Result};
 
 /// What a holder's owner gives it.
@@ -53,20 +52,10 @@ pub enum Event {
     Wrote(u64, Result<()>),
 }
 
-#[derive(Clone)]
-pub struct Inbox(Arc<(Mutex<Vec<Input>>, event::Event)>);
+pub type Inbox = Mailbox<Input>;
 
 impl Inbox {
-    pub fn new() -> Result<Self> {
-        Ok(Self(Arc::new((Mutex::default(), event::Event::new()?))))
-    }
-
-    pub fn post(&self, input: Input) {
-        self.0.0.lock().push(input);
-        self.0.1.set();
-    }
-
-    /// Starts a thread that counts for `is_shared` until it has closed its last descriptor.
+    /// Starts a thread that counts for `await_senders` until it has closed its last descriptor.
     pub fn spawn(&self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
         let counted = self.clone();
         thread::spawn(name, move || {
@@ -74,21 +63,6 @@ impl Inbox {
             drop(counted);
         })
         .map(drop)
-    }
-
-    pub fn is_shared(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
-    }
-
-    pub fn take(&self) -> Vec<Input> {
-        self.0.1.clear();
-        std::mem::take(&mut self.0.0.lock())
-    }
-}
-
-impl AsFd for Inbox {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.1.as_fd()
     }
 }
 

@@ -156,7 +156,7 @@ impl Shared {
                     _ => ("the launcher of rank 0 does not answer", Vec::new()),
                 };
                 let reason = Reason { text: text.to_owned(), absent };
-                Reasons { saving: reason.clone(), writing: reason.clone(), restoring: reason }
+                Reasons::for_all(reason)
             }
             answer => decode(&answer?)?,
         };

@@ -87,9 +87,6 @@ impl Drop for Holder {
     fn drop(&mut self) {
         self.inbox.post(Input::Quit);
         self.thread.take().into_iter().for_each(Thread::join);
-        let limit = Deadline::after(self.time_to_end);
-        while self.inbox.is_shared() && !limit.expired() {
-            std::thread::sleep(Duration::from_micros(100));
-        }
+        self.inbox.await_senders(Deadline::after(self.time_to_end));
     }
 }

@@ -12,7 +12,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use super::messages::{Hello, HolderId, Order, Progress, Report};
+use super::messages::{Hello, HolderId, Holding, Order, Progress, Report};
 use super::save::{Fault, Outcome, Save, SaveId};
 use holdings::Holdings;
 use restore::Search;
@@ -109,10 +109,7 @@ impl Leader {
     pub fn handle(&mut self, from: HolderId, report: Report) {
         match report {
             Report::Hello(hello) => self.greet(from, *hello),
-            Report::Holds(holding) => {
-                let holdings = self.holdings.entry(holding.part.save.id).or_default();
-                holdings.add(from, holding, self.terms.has_copies())
-            }
+            Report::Holds(holding) => self.note_holding(from, holding),
             Report::NotCopied(part, why) => {
                 let holdings = self.holdings.get_mut(&part.save.id);
                 if holdings.is_some_and(|it| it.uncopied.remove(&part.rank)) {
@@ -142,11 +139,13 @@ impl Leader {
         if from >= self.terms.holders {
             return self.offers.extend(holdings.map(|it| ((it.part.save.id, it.part.rank), from)));
         }
-        for holding in holdings {
-            let holdings = self.holdings.entry(holding.part.save.id).or_default();
-            holdings.add(from, holding, self.terms.has_copies());
-        }
+        holdings.for_each(|holding| self.note_holding(from, holding));
         self.members.insert(from, hello);
+    }
+
+    fn note_holding(&mut self, from: HolderId, holding: Holding) {
+        let holdings = self.holdings.entry(holding.part.save.id).or_default();
+        holdings.add(from, holding, self.terms.has_copies());
     }
 
     fn has_all_members(&self) -> bool {

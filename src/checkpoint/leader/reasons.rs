@@ -25,7 +25,7 @@ impl Leader {
             true => because("it is fetching parts from nodes that have no ranks".to_owned()),
             false => self.for_ranks(|rank| !present.contains(&rank), "to open it"),
         };
-        Reasons { saving: reason.clone(), writing: reason.clone(), restoring: reason }
+        Reasons::for_all(reason)
     }
 
     fn for_ranks(&self, is_absent: impl Fn(u32) -> bool, action: &str) -> Reason {

@@ -1,7 +1,6 @@
 //! Orders of events that real processes seldom give.
 
 use super::*;
-use crate::checkpoint::messages::Holding;
 use crate::checkpoint::questions::Source;
 use crate::checkpoint::save::Part;
 use crate::{Error, Kind};
