@@ -13,6 +13,7 @@ pub(crate) mod report;
 mod run_once;
 mod script;
 mod stack;
+pub mod stacks;
 mod stdio;
 mod surroundings;
 mod symbols;

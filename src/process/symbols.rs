@@ -143,9 +143,12 @@ fn add_source_lines<'a>(
 }
 
 fn readable(symbol: &[u8]) -> String {
-    let name = addr2line::demangle_auto(String::from_utf8_lossy(symbol), None);
-    match name.char_indices().nth(LONGEST_NAME) {
-        Some((cut, _)) => format!("{}...", &name[..cut]),
-        None => name.into_owned(),
+    shortened(&addr2line::demangle_auto(String::from_utf8_lossy(symbol), None))
+}
+
+pub(super) fn shortened(name: &str) -> String {
+    match name.chars().count() > LONGEST_NAME {
+        true => name.chars().take(LONGEST_NAME - 3).chain("...".chars()).collect(),
+        false => name.to_owned(),
     }
 }

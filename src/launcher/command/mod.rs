@@ -42,6 +42,7 @@ use status::StatusListener;
 
 /// Runs the job and returns the exit code, in both processes. No thread may have been started.
 pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
+    crate::process::stacks::read_python_frames();
     config.owns_process = true;
     config.writes_report = report_path.is_some();
     config.launcher_group = Some(getpgrp());

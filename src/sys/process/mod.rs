@@ -7,5 +7,6 @@ pub mod lifeline;
 pub mod outermost;
 pub mod page;
 pub mod startup;
+pub mod trace;
 pub mod wait;
 pub mod warnings;

@@ -17,22 +17,47 @@ pub enum Ending {
     Unknown,
 }
 
-fn waitid(kind: libc::idtype_t, id: i32, flags: c_int) -> nix::Result<Option<(i32, Ending)>> {
+/// What happened to a child, as `waitid` tells it.
+struct Change {
+    pid: i32,
+    code: c_int,
+    status: c_int,
+}
+
+fn any_change(kind: libc::idtype_t, id: i32, flags: c_int) -> nix::Result<Option<Change>> {
     loop {
         // SAFETY: `siginfo_t` is plain data, and `waitid` fills the fields that are read.
         unsafe {
             let mut info: libc::siginfo_t = mem::zeroed();
-            match Errno::result(libc::waitid(kind, id as _, &mut info, libc::WEXITED | flags)) {
+            match Errno::result(libc::waitid(kind, id as _, &mut info, flags)) {
                 Err(Errno::EINTR) => continue,
                 other => other?,
             };
-            let ending = match info.si_code {
-                libc::CLD_EXITED => Ending::Code(info.si_status()),
-                _ => Ending::Signal(info.si_status()),
-            };
-            return Ok((info.si_pid() != 0).then_some((info.si_pid(), ending)));
+            let change =
+                Change { pid: info.si_pid(), code: info.si_code, status: info.si_status() };
+            return Ok((change.pid != 0).then_some(change));
         }
     }
+}
+
+/// Skips the pauses of [`trace`](super::trace), which every thread is told of whatever its flags.
+fn change(kind: libc::idtype_t, id: i32, flags: c_int) -> nix::Result<Option<Change>> {
+    loop {
+        match any_change(kind, id, flags)? {
+            Some(Change { pid, code: libc::CLD_TRAPPED, .. }) => {
+                // Takes the pause off the list. These flags cannot take an exit or a stop instead.
+                let _ = any_change(libc::P_PID, pid, libc::WCONTINUED | libc::WNOHANG);
+            }
+            other => return Ok(other),
+        }
+    }
+}
+
+fn waitid(kind: libc::idtype_t, id: i32, flags: c_int) -> nix::Result<Option<(i32, Ending)>> {
+    Ok(change(kind, id, libc::WEXITED | flags)?.map(|Change { pid, code, status }| match code {
+        libc::CLD_EXITED => (pid, Ending::Code(status)),
+        _ => (pid, Ending::Signal(status)),
+    }))
 }
 
 /// Blocks until the child has ended, and leaves it unreaped.
@@ -52,11 +77,8 @@ pub fn any_ended() -> Option<(i32, Ending)> {
 
 /// A child of this process that has stopped since it was last asked about, and the signal.
 pub fn next_stopped() -> Option<(i32, i32)> {
-    use nix::sys::wait::{Id, WaitPidFlag, WaitStatus};
-    match nix::sys::wait::waitid(Id::All, WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG) {
-        Ok(WaitStatus::Stopped(pid, signal)) => Some((pid.as_raw(), signal as i32)),
-        _ => None,
-    }
+    let stop = change(libc::P_ALL, 0, libc::WSTOPPED | libc::WNOHANG).ok()??;
+    Some((stop.pid, stop.status))
 }
 
 /// Reaps a child that has ended or is ending.
