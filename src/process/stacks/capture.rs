@@ -32,6 +32,8 @@ pub(super) struct Thread {
     /// Empty if it was not copied.
     pub stack: Range<u64>,
     pub walk: Walk,
+    /// The context switches that this sample has caused.
+    disturbance: u64,
 }
 
 impl Captured {
@@ -43,7 +45,8 @@ impl Captured {
             problems.push(format!("only {MOST_THREADS} of its {} threads are shown", tasks.len()));
         }
         let thread = |task: Task| {
-            Some(Thread { task, status: task.status()?, stack: 0..0, walk: Walk::default() })
+            let status = task.status()?;
+            Some(Thread { task, status, stack: 0..0, walk: Walk::default(), disturbance: 0 })
         };
         let most = if which == Threads::All { MOST_THREADS } else { 1 };
         let threads: Vec<_> = tasks.into_iter().filter_map(thread).take(most).collect();
@@ -74,12 +77,7 @@ impl Capturer {
     }
 
     /// May block for ever on a process that is stuck in the kernel.
-    pub fn capture(
-        self: &Arc<Self>,
-        pid: i32,
-        which: Threads,
-        deadline: Deadline,
-    ) -> Option<Captured> {
+    pub fn capture(&self, pid: i32, which: Threads, deadline: Deadline) -> Option<Captured> {
         let mut process = Captured::outline(pid, which)?;
         let mut causes = Vec::new();
         let first = process.threads[0].task;
@@ -91,6 +89,7 @@ impl Capturer {
             }
             Err(error) => causes.push((first, error)),
         }
+        self.discount(&mut process.threads);
         process.threads.retain(|thread| !thread.stack.is_empty() || thread.task.status().is_some());
         for problem in causes.iter().filter_map(|(task, error)| explain(*task, error)) {
             process.note(problem);
@@ -106,7 +105,7 @@ impl Capturer {
 
     /// Returns what went wrong.
     fn walk_all(
-        self: &Arc<Self>,
+        &self,
         threads: &mut [Thread],
         memory: &Arc<Memory>,
         deadline: Deadline,
@@ -116,28 +115,29 @@ impl Capturer {
         let mut record = |thread: &mut Thread, attempt: Attempt| match attempt {
             Ok(Some(snapshot)) => {
                 (thread.stack, thread.walk) = (snapshot.span(), unwinder.walk(&snapshot));
-                thread.status = snapshot.status;
+                (thread.status, thread.disturbance) = (snapshot.status, snapshot.disturbance);
             }
             Ok(None) => {}
             Err(error) => causes.push((thread.task, error)),
         };
         for thread in threads.iter_mut().take_while(|_| !deadline.expired()) {
             if thread.status.state != State::Running {
-                let attempt = snapshot::peek(thread.task, &thread.status, memory);
-                record(thread, attempt.map(|found| found.map(|it| self.discount(thread.task, it))));
+                record(thread, snapshot::peek(thread.task, &thread.status, memory));
             }
         }
         let may_stop = self.may_stop;
-        let mut watch = |is_wanted: &dyn Fn(&Thread) -> bool, for_registers: bool| {
-            let wanted: Vec<_> = threads.iter_mut().filter(|thread| is_wanted(thread)).collect();
-            let jobs = wanted.iter().map(|&&mut Thread { task, .. }| {
-                let (capturer, memory) = (self.clone(), memory.clone());
-                let job = move || -> Attempt {
-                    let found = match for_registers {
-                        true => snapshot::complete(task, &memory)?,
-                        false => snapshot::catch(task, &memory, may_stop, deadline)?,
-                    };
-                    Ok(found.map(|snapshot| capturer.discount(task, snapshot)))
+        // First the threads that move, and then those whose walk lacked a register.
+        for for_registers in [false, true] {
+            let is_wanted = |thread: &&mut Thread| match for_registers {
+                false => thread.stack.is_empty(),
+                true => may_stop && thread.walk.is_guessed,
+            };
+            let wanted: Vec<_> = threads.iter_mut().filter(is_wanted).collect();
+            let jobs = wanted.iter().map(|thread| {
+                let (task, memory) = (thread.task, memory.clone());
+                let job = move || match for_registers {
+                    false => snapshot::catch(task, &memory, may_stop, deadline),
+                    true => snapshot::complete(task, &memory),
                 };
                 (task.tid, job)
             });
@@ -145,23 +145,20 @@ impl Capturer {
             for (thread, attempt) in wanted.into_iter().zip(attempts) {
                 record(thread, attempt.unwrap_or(Ok(None)));
             }
-        };
-        watch(&|thread| thread.stack.is_empty(), false);
-        watch(&|thread| may_stop && thread.walk.is_guessed, true);
+        }
         causes
     }
 
-    fn discount(&self, task: Task, mut snapshot: snapshot::Snapshot) -> snapshot::Snapshot {
+    fn discount(&self, threads: &mut [Thread]) {
         let mut all = self.disturbances.lock();
-        let before = all.get(&task.tid).copied().unwrap_or(0);
-        if snapshot.disturbance > 0 {
-            if all.len() >= MOST_REMEMBERED_THREADS {
-                all.clear();
-            }
-            all.insert(task.tid, before + snapshot.disturbance);
+        if all.len() > MOST_REMEMBERED_THREADS {
+            all.clear();
         }
-        snapshot.status.switches = snapshot.status.switches.saturating_sub(before);
-        snapshot
+        for Thread { task, status, disturbance, .. } in threads {
+            let earlier = all.entry(task.tid).or_default();
+            status.switches = status.switches.saturating_sub(*earlier);
+            *earlier += *disturbance;
+        }
     }
 }
 

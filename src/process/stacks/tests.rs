@@ -201,6 +201,21 @@ fn no_call_fails_and_no_signal_is_lost() {
     targets.into_iter().for_each(|target| assert_eq!(target.failures(), "0\n"));
 }
 
+/// The sampler avoids such a pause, but a thread may enter the call at the last moment.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_pause_within_a_fragile_call_repeats_the_call() {
+    let target = Program::build(&["-O2"]).start("calls");
+    let pid = target.pid;
+    for _ in 0..200 {
+        let task = Task { pid, tid: pid };
+        until(|| task.blocked().unwrap());
+        let pause = move || crate::sys::process::trace::while_paused(pid, drop);
+        std::thread::spawn(pause).join().unwrap().unwrap();
+    }
+    assert_eq!(target.failures(), "0\n");
+}
+
 #[test]
 fn a_process_that_exits_while_sampled_gives_its_true_status() {
     let (program, sampler) = (Program::build(&["-O2"]), sampler(true));
