@@ -631,6 +631,16 @@ pcoord_store_t *pcoord_job_store(pcoord_job_t *job);
 // every step.
 void pcoord_job_progress(pcoord_job_t *job, uint64_t step);
 
+// From now on this rank is in the named part of its step, such as "forward"; NULL or "" is none.
+// `pcoord status`, a hang's report, the metrics and the trace then say where its time goes. It
+// makes no system call, takes no lock and, for a name that it has seen, allocates nothing.
+//
+// Call it from the thread that trains. While that thread waits in pcoord, its time is counted to
+// "loader", "pool", "vote", "collective", "checkpoint" or "rejoin". The first 63 bytes of `name`
+// are copied. A rank may use 56 names, and any more are counted together as "other". It does
+// nothing under another launcher than pcoord's.
+void pcoord_job_section(pcoord_job_t *job, const char *name);
+
 // Announces that this rank will make no progress for up to `duration_ms`, as for a checkpoint or
 // an evaluation. The progress timeout is suspended for the whole job until then, or until this
 // rank's next pcoord_job_progress. PCOORD_FOREVER sets no limit. Never blocks.

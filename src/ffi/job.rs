@@ -12,6 +12,7 @@ use super::status::pcoord_status_t;
 use super::store::pcoord_store_t;
 use crate::checkpoint::Checkpoints;
 use crate::job::{Generation, Job, LINGER_TO_FINISH};
+use crate::process::activity;
 use crate::sys::sync::Mutex;
 use crate::{Deadline, text};
 
@@ -185,7 +186,25 @@ pub unsafe extern "C" fn pcoord_job_store(job: *mut pcoord_job_t) -> *mut pcoord
 pub unsafe extern "C" fn pcoord_job_progress(job: *mut pcoord_job_t, step: u64) {
     barrier::value("pcoord_job_progress", (), || {
         // SAFETY: the header's contract.
-        unsafe { args::handle(job, "job") }?.job.generation().store.progress(step);
+        unsafe { args::handle(job, "job") }?.job.progress(step);
+        Ok(())
+    })
+}
+
+/// From now on this rank is in the named part of its step, such as "forward"; NULL or "" is none.
+/// `pcoord status`, a hang's report, the metrics and the trace then say where its time goes. It
+/// makes no system call, takes no lock and, for a name that it has seen, allocates nothing.
+///
+/// Call it from the thread that trains. While that thread waits in pcoord, its time is counted to
+/// "loader", "pool", "vote", "collective", "checkpoint" or "rejoin". The first 63 bytes of `name`
+/// are copied. A rank may use 56 names, and any more are counted together as "other". It does
+/// nothing under another launcher than pcoord's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pcoord_job_section(job: *mut pcoord_job_t, name: *const c_char) {
+    barrier::value("pcoord_job_section", (), || {
+        // SAFETY: the header's contract.
+        let (_, name) = unsafe { (args::handle(job, "job")?, args::optional_c_bytes(name)) };
+        activity::mark(name.unwrap_or_default());
         Ok(())
     })
 }
@@ -201,7 +220,7 @@ pub unsafe extern "C" fn pcoord_job_pause(
     barrier::status("pcoord_job_pause", || {
         // SAFETY: the header's contract.
         let job = unsafe { args::handle(job, "job") }?;
-        job.job.generation().store.pause(args::timeout(duration_ms, "duration_ms")?);
+        job.job.pause(args::timeout(duration_ms, "duration_ms")?);
         Ok(())
     })
 }

@@ -92,7 +92,7 @@ fn bus(script: &mut Reader<'_>) {
 }
 
 fn report_page(script: &mut Reader<'_>) {
-    let (memfd, _) = create_page(None).unwrap();
+    let (memfd, _) = create_page(None, false).unwrap();
     let (memory, page) = (Mapping::new(&memfd).unwrap(), SharedPage::map(&memfd).unwrap());
     while scribble(&memory, script).is_some() {}
     // A script reaches only the first 64 KiB, so no module has a path, and no file is read.

@@ -20,6 +20,7 @@ use self::detect::Placement;
 use self::generation::Lineage;
 use self::peer_lost::PeerLostListener;
 use crate::net::Token;
+use crate::process::activity;
 use crate::store::limits::kept_reason;
 use crate::store::{Leaving, Server, Store};
 use crate::sys::fork::ProcessLocal;
@@ -88,6 +89,17 @@ impl Job {
     ) -> Result<()> {
         self.peer_lost.clear();
         listener.map_or(Ok(()), |listener| self.peer_lost.set(Arc::new(listener)))
+    }
+
+    pub fn progress(&self, step: u64) {
+        self.generation().store.progress(step);
+        activity::step(step);
+    }
+
+    /// With `None`, for any length of time.
+    pub fn pause(&self, length: Option<Duration>) {
+        self.generation().store.pause(length);
+        activity::pause();
     }
 
     /// Safe in a signal handler: the request travels with the next `should_stop` or vote.

@@ -24,11 +24,12 @@ use self::queue::{BatchQueue, Feed, Front, Settings};
 use self::read_ahead::Start;
 use self::shard::Shard;
 use self::steps::{SamplerSteps, SourceSteps, Steps};
-use crate::pool::engine::{Engine, Handle, Locked, Step, Waiter};
+use crate::pool::engine::{Awaited, Engine, Handle, Locked, Step, Waiter};
 use crate::pool::shm::Memory;
 pub use crate::pool::shm::fields::Field;
 use crate::pool::shm::sleep::WORKER_IDLE;
 use crate::pool::{Buffer, Stats, readiness};
+use crate::process::activity::BuiltIn;
 use crate::sys::clock::Instant;
 use crate::sys::view::Writable;
 use crate::{Error, Kind, Result, bail};
@@ -253,6 +254,11 @@ fn stop_producer(queue: &BatchQueue) {
     if let Feed::Stream(read_ahead) = &queue.feed {
         read_ahead.interrupt();
     }
+}
+
+impl Awaited for BatchQueue {
+    const SECTION: BuiltIn = BuiltIn::Loader;
+    const TASK: &str = "sample";
 }
 
 #[cold]

@@ -14,6 +14,7 @@ use super::shm::Memory;
 use super::shm::control::Shape;
 use super::stats::{Stats, Tally};
 use super::workers::Workers;
+use crate::process::activity::{self, BuiltIn};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event;
 use crate::sys::fork::ProcessLocal;
@@ -22,6 +23,15 @@ use crate::sys::sync::{Mutex, MutexGuard};
 use crate::sys::view::Writable;
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result};
+
+/// How often a waiting rank tells its launcher which task holds it up.
+const LONG_WAIT: Duration = Duration::from_millis(100);
+
+/// What a wait for a queue is called, and each of its tasks.
+pub trait Awaited {
+    const SECTION: BuiltIn;
+    const TASK: &str;
+}
 
 /// Everything under the lock.
 pub struct Locked<Q> {
@@ -199,7 +209,10 @@ impl<Q> Engine<Q> {
         waiter: Waiter,
         timeout: Option<Duration>,
         mut attempt: impl FnMut(&mut Locked<Q>) -> Result<Step<T>>,
-    ) -> Result<Option<T>> {
+    ) -> Result<Option<T>>
+    where
+        Q: Awaited,
+    {
         let ticket = match self.look(&mut attempt)? {
             Step::Ready(value) => return Ok(Some(value)),
             Step::Await(ticket) => ticket,
@@ -231,7 +244,11 @@ impl<Q> Engine<Q> {
         timeout: Option<Duration>,
         mut ticket: u64,
         look: &mut impl FnMut() -> Result<Step<T>>,
-    ) -> Result<Option<T>> {
+    ) -> Result<Option<T>>
+    where
+        Q: Awaited,
+    {
+        let waiting = activity::waiting(Q::SECTION);
         let (control, deadline) = (&self.memory().control, Deadline::within(timeout));
         let consumer = waiter == Waiter::Consumer;
         let eager = consumer && !self.workers.is_inline();
@@ -251,7 +268,12 @@ impl<Q> Engine<Q> {
         }
         let newest = || self.locked.lock().in_flight.newest_ticket();
         let nap = if eager { pace::consumer_nap(control, ticket, newest) } else { None };
+        let mut describe_at = Deadline::within(waiting.as_ref().map(|_| LONG_WAIT));
         loop {
+            if let Some(waiting) = waiting.as_ref().filter(|_| describe_at.expired()) {
+                waiting.describe(&self.locked.lock().in_flight.describe_running(Q::TASK));
+                describe_at = Deadline::after(LONG_WAIT);
+            }
             if !run_inline() {
                 if deadline.expired() {
                     return Ok(None);
@@ -264,7 +286,7 @@ impl<Q> Engine<Q> {
                 match look()? {
                     Step::Ready(value) => return Ok(Some(value)),
                     Step::Await(now) if now < ticket || run_inline() => {}
-                    Step::Await(_) => pace::owner_sleeps(control, seen, until),
+                    Step::Await(_) => pace::owner_sleeps(control, seen, until.min(describe_at)),
                 }
             }
             match look()? {

@@ -30,6 +30,7 @@ use self::in_flight::InFlight;
 use self::queue::TaskQueue;
 use self::readiness::Pollable;
 use self::shm::sleep::{ANY_TASK, WORKER_IDLE};
+use crate::process::activity::BuiltIn;
 use crate::{Error, Result, bail};
 
 pub type Pool = Handle<TaskQueue>;
@@ -168,6 +169,11 @@ impl Pollable for TaskQueue {
             || self.ready > 0
             || (self.outstanding > 0 && self.room() == 0 && !self.release_elsewhere)
     }
+}
+
+impl engine::Awaited for TaskQueue {
+    const SECTION: BuiltIn = BuiltIn::Pool;
+    const TASK: &str = "task";
 }
 
 #[cold]

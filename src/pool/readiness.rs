@@ -2,13 +2,13 @@
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 
-use super::engine::{Engine, Handle, Locked, Step, Waiter};
+use super::engine::{Awaited, Engine, Handle, Locked, Step, Waiter};
 use super::in_flight::InFlight;
 use crate::Result;
 use crate::sys::event::Event;
 
 /// A queue that has a descriptor.
-pub trait Pollable: Send + 'static {
+pub trait Pollable: Awaited + Send + 'static {
     /// Catches up with the workers. Returns the ticket before which that need not be done again.
     fn catch_up(&mut self, in_flight: &mut InFlight) -> u64;
 

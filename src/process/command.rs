@@ -48,6 +48,8 @@ pub struct Command {
     pub stdio: [Stdio; 3],
     /// Keeps the child in our session even if its stdin is a terminal: the caller does job control.
     pub shares_terminal: bool,
+    /// It gets room to say where its time goes.
+    pub is_rank: bool,
     /// The child's `Assignment::descriptors`.
     pub inherited: Vec<OwnedFd>,
     exchange: Option<Exchange>,
@@ -124,7 +126,8 @@ impl Command {
         self.inherited.extend(self.exchange.as_ref().map(Exchange::for_child).transpose()?);
         let inherited: Result<Vec<_>, _> = self.inherited.drain(..).map(above_stdio).collect();
         let inherited = inherited.doing("moving a descriptor")?;
-        let (memfd, ticket) = report::create_page(self.role.as_ref().map(|(role, _)| *role))?;
+        let (memfd, ticket) =
+            report::create_page(self.role.as_ref().map(|(role, _)| *role), self.is_rank)?;
         let brief =
             |(_, worker): &(Role, String)| report::brief(&memfd, &self.name, worker, &inherited);
         let page = self.role.as_ref().map(brief).transpose()?;

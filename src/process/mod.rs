@@ -1,5 +1,6 @@
 //! Child processes: spawning, joining, exit reports and the worker registry.
 
+pub mod activity;
 mod assignment;
 mod child;
 mod command;

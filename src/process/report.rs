@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use nix::sys::stat::fstat;
 use nix::unistd::{Whence, lseek};
 
+use super::activity::{self, Activity};
 use super::{Ending, Exit, Role, Stack, Timeline};
 use crate::error::Doing;
 use crate::sys::memory;
@@ -26,8 +27,9 @@ fn inode(fd: impl AsFd) -> Result<u64> {
 }
 
 /// Returns the page for a child to inherit, and the ticket that leads the child to it.
-pub(crate) fn create_page(role: Option<Role>) -> Result<(OwnedFd, Ticket)> {
-    let memfd = memory::create("pcoord-report", size_of::<Page>())?;
+pub(crate) fn create_page(role: Option<Role>, is_rank: bool) -> Result<(OwnedFd, Ticket)> {
+    let size = if is_rank { activity::END } else { size_of::<Page>() };
+    let memfd = memory::create("pcoord-report", size)?;
     let ticket = Ticket {
         parent: std::process::id(),
         role: role.map_or(0, |role| role as u32),
@@ -76,6 +78,11 @@ impl Report {
             *self = Self { memfd: None, page: Some(page) };
         }
         self.page.as_deref()
+    }
+
+    pub(super) fn activity(&mut self) -> Option<Activity> {
+        self.page()?;
+        Activity::behind(self.page.as_ref()?)
     }
 
     /// Only a worker looks at this.

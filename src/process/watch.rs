@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use once_cell::sync::OnceCell;
 
+use super::activity::Activity;
 use super::report::Report;
 use super::{Ending, Exit, Tail, Timeline, monotonic_ns, oom};
 use crate::error::Doing;
@@ -36,6 +37,7 @@ struct Shared {
     /// Held across the reaping, so that no signal can go to a recycled pid.
     running: Mutex<Option<Running>>,
     exit: OnceLock<Arc<Exit>>,
+    activity: OnceLock<Activity>,
     ended: Condvar,
     event: OnceCell<Event>,
     /// Held while the pidfd and the page are freed, which waiters are not kept for.
@@ -101,6 +103,20 @@ impl ExitWatch {
         }
     }
 
+    /// Of a rank that has joined its job, also once it has ended.
+    pub fn activity(&self) -> Option<&Activity> {
+        if self.0.activity.get().is_none()
+            && let Some(running) = &mut *self.0.running.lock()
+        {
+            self.keep_activity(&mut running.report);
+        }
+        self.0.activity.get()
+    }
+
+    fn keep_activity(&self, report: &mut Report) {
+        report.activity().map(|activity| self.0.activity.set(activity));
+    }
+
     /// For a child that has ended: returns once its pidfd is closed and its page unmapped.
     pub(super) fn await_release(&self) {
         drop(self.0.releasing.lock());
@@ -144,6 +160,7 @@ impl ExitWatch {
         let status = wait::reap(self.pid(), pidfd.as_ref().map(AsFd::as_fd));
         reaped();
         let reported = report.read(status);
+        self.keep_activity(&mut report);
         let killed_by_another = reported.ending == Ending::Signal(libc::SIGKILL) && !killed;
         let exit = Exit {
             name: self.0.name.clone(),

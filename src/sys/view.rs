@@ -214,6 +214,11 @@ impl<T: Atomics> Mapped<T> {
         Some(Self { at: at.cast(), _mapping })
     }
 
+    /// Something else in the same mapping.
+    pub fn sibling<U: Atomics>(&self, offset: usize) -> Option<Mapped<U>> {
+        Mapped::one(&self._mapping, offset)
+    }
+
     pub fn array(mapping: &Arc<Mapping>, offset: usize, count: usize) -> Option<Mapped<[T]>> {
         let len = count.checked_mul(size_of::<T>())?;
         let fits = offset.checked_add(len)? <= mapping.size();

@@ -290,12 +290,16 @@ TEST(job_arguments) {
   REFUSES(pcoord_job_shutdown(NULL, 0), INVALID, "job");
   WITH_BAD_MS(REFUSES(pcoord_job_shutdown(job, bad), INVALID, "linger_ms"));
   pcoord_job_progress(NULL, 0);
+  pcoord_job_section(NULL, "forward");
+  CHECK(strstr(pcoord_last_error(), "pcoord_job_section: job"));
   pcoord_job_request_stop(NULL);
   pcoord_job_destroy(NULL);
   pcoord_store_destroy(pcoord_job_store(job));
 
   CHECK_OK(pcoord_job_on_peer_lost(job, NULL, NULL));
   CHECK_OK(pcoord_job_pause(job, INT64_MAX));
+  pcoord_job_section(job, NULL);
+  pcoord_job_section(job, "\xff");
   pcoord_job_progress(job, UINT64_MAX);
   CHECK_OK(pcoord_job_should_stop(job, UINT64_MAX, INT64_MAX, &stop));
   CHECK(!stop);

@@ -115,6 +115,8 @@ class Job : public detail::Owner<pcoord_job_t, pcoord_job_destroy> {
   StoreRef store() const noexcept { return StoreRef(pcoord_job_store(handle())); }
 
   void progress(uint64_t step) noexcept { pcoord_job_progress(handle(), step); }
+  // From now on this rank is in the named part of its step; nullptr is none. See also Section.
+  void section(const char *name) noexcept { pcoord_job_section(handle(), name); }
   void pause(Timeout duration) { check(pcoord_job_pause(handle(), duration.ms())); }
   // Safe in a signal handler.
   void request_stop() noexcept { pcoord_job_request_stop(handle()); }
@@ -156,6 +158,28 @@ class Job : public detail::Owner<pcoord_job_t, pcoord_job_destroy> {
   void shutdown(Timeout linger = default_timeout) {
     check(pcoord_job_shutdown(handle(), linger.ms()));
   }
+};
+
+// The rank is in the named section while this lives, and then again in that of the Section around
+// it, or in none. Make it on the stack, with a name that outlives it.
+class Section {
+ public:
+  [[nodiscard]] Section(Job &job, const char *name) noexcept
+      : job_(job), outer_(std::exchange(innermost(), name)) {
+    job_.section(name);
+  }
+  Section(const Section &) = delete;
+  Section &operator=(const Section &) = delete;
+  ~Section() { job_.section(innermost() = outer_); }
+
+ private:
+  static const char *&innermost() noexcept {
+    thread_local const char *name = nullptr;
+    return name;
+  }
+
+  Job &job_;
+  const char *outer_;
 };
 
 }  // namespace pcoord

@@ -18,6 +18,7 @@ use super::questions::{Answer, COMMIT, Request};
 use super::save::{Key, SaveId};
 use crate::error::Doing;
 use crate::net::{self, stream};
+use crate::process::activity::{self, BuiltIn};
 use crate::sys::sync::{Mutex, MutexGuard};
 use crate::{Deadline, Error, Kind, Result, bail};
 use buffers::Buffers;
@@ -110,6 +111,7 @@ impl Checkpoint {
     }
 
     fn named<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _waiting = activity::waiting(BuiltIn::Checkpoint);
         call().map_err(|error| error.context(&self.key))
     }
 
@@ -162,6 +164,7 @@ impl Checkpoint {
             }
             *self.last.lock() = LastCommit { id: Some(id), step: Some(step), has_failed: false };
             self.all.with_own_holder(|holder| holder.set_unflushed(&self.key, Some(id)));
+            activity::committed(step);
             Ok(())
         })
     }

@@ -53,6 +53,7 @@ impl Job {
         };
         let Generation { info, host_ip, .. } = **job.generation();
         log::info!("rank {} has joined; its address for peers is {host_ip}", info.rank);
+        crate::process::activity::begin();
         Ok(job)
     }
 

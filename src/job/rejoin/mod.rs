@@ -11,6 +11,7 @@ use super::agent::{Agent, Answer, Question, Request, SIGNAL_SPREAD};
 use super::generation::Standing;
 use super::{Generation, Job, TIME_TO_FINISH};
 use crate::net::stream::cancelled;
+use crate::process::activity::{self, BuiltIn};
 use crate::store::Store;
 use crate::store::vote::{Ballot, Decision};
 use crate::sys::sync::MutexGuard;
@@ -88,7 +89,7 @@ impl Job {
         }
         if ok {
             progress.standing = progress.standing.after_voting_ok();
-            now.store.progress(step);
+            self.progress(step);
         }
         let step = ok.then_some(step);
         let ballot = progress.open_ballot.take().filter(|open| open.step == step);
@@ -126,6 +127,7 @@ impl Job {
         if self.is_closed.load(SeqCst) {
             return Err(cancelled());
         }
+        let _waiting = activity::waiting(BuiltIn::Rejoin);
         self.peer_lost.pause(deadline.at_least(TIME_TO_FINISH))?;
         // A store that does not answer has the request all the same, or is lost to all.
         let has_revoked = !std::mem::replace(&mut progress.must_rejoin, true)

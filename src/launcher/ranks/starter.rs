@@ -169,7 +169,7 @@ impl Starter {
             }
             Target::Worker { name, input } => Command::worker(name, input, 0)?,
         };
-        command.name = title(rank);
+        (command.name, command.is_rank) = (title(rank), true);
         command.surroundings = Some(config.surroundings.clone());
         for (name, value) in &self.defaults {
             command.env(name, value);

@@ -5,6 +5,7 @@ use bytes::Bytes;
 use super::Store;
 use super::handle::Membership;
 use crate::net::codec::{Reader, Writer};
+use crate::process::activity::{BuiltIn, waiting_for_others};
 use crate::store::census::{ENTRY_LEN, Entry, Summary};
 use crate::store::describe::quoted;
 use crate::store::limits::{HIGHEST_MAX_VALUE, within};
@@ -30,6 +31,13 @@ impl Store {
         {
             bail!(Invalid, "{}: root {root} is not below the world size, {size}", title());
         }
+        let _waiting = match collective {
+            Collective::Vote(_) => waiting_for_others(BuiltIn::Vote, &[b"vote"]),
+            _ => {
+                let title = [collective.name().as_bytes(), b" \"", name, b"\""];
+                waiting_for_others(BuiltIn::Collective, &title)
+            }
+        };
         self.call(&Request::Arrive { group, name: &self.whole(name), collective, data }, deadline)
     }
 

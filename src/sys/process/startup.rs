@@ -9,6 +9,7 @@ use super::crash::{self, SignalStack};
 use super::descriptors;
 use super::page::{Page, SharedPage};
 use crate::sys::sync::Mutex;
+use crate::sys::view::{Atomics, Mapped};
 
 pub const VARIABLE: &str = "PCOORD_CHILD";
 const VERSION: u32 = 1;
@@ -93,6 +94,11 @@ fn startup() -> Option<&'static Startup> {
 /// The page that this process reports through. A fork of a child has none.
 pub fn own_page() -> Option<&'static Page> {
     startup()?.page.as_deref()
+}
+
+/// What lies at `offset` in that page's file, if the parent has made it long enough.
+pub fn behind_own_page<T: Atomics>(offset: usize) -> Option<Mapped<T>> {
+    startup()?.page.as_ref()?.sibling(offset)
 }
 
 /// `None` unless pcoord itself started this process.
