@@ -71,7 +71,7 @@ class Node:
         greeting |= dict.fromkeys(["may_be_renumbered", "writes_report"], False)
         self.socket = socket.create_connection(("127.0.0.1", port))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket.sendall(hello(b"PCLN", 4, json.dumps(greeting).encode()))
+        self.socket.sendall(hello(b"PCLN", 5, json.dumps(greeting).encode()))
         self.unread = self.unsent = b""
         self.sent = self.received = 0
         self.heartbeat = 0.0
@@ -125,6 +125,10 @@ class Node:
                 self.world_size, self.token = plan["layout"]["slot_count"], plan["seed"].encode()
             case {"Ranks": "StartAll"}:
                 self.start(self.ranks[0])
+            case {"Survey": survey}:
+                stacks = {"groups": [], "left_out": 0, "recent": [], "problems": []}
+                findings = {"readings": [], "stacks": stacks, "samples": []}
+                self.tell({"Surveyed": {"id": survey["id"], "findings": findings}})
             case {"Finish": report}:
                 self.exit_code = report["exit_code"]
                 self.send(GOODBYE, b"")

@@ -117,6 +117,9 @@ fn answer(node: &mut Node, ranks: &mut std::ops::Range<u32>, now: Moment) {
             }
             Some(Action::Agent(agent::Action::Announce(text))) => assert_printable(&text),
             Some(Action::Agent(agent::Action::Status(it))) => assert_printable(&it.table()),
+            Some(Action::Agent(agent::Action::Stacks(Some(it)))) => {
+                assert_printable(&it.ordered().text())
+            }
             Some(Action::Agent(agent::Action::Ranks(RankCommand::Finish))) => {
                 answers.push_back(Event::Agent(agent::Event::RanksGone))
             }

@@ -127,6 +127,8 @@ pub struct Config {
     pub run_id: Option<String>,
     /// This node's report must list every rank.
     pub writes_report: bool,
+    pub metrics: Option<Address>,
+    pub trace: Option<PathBuf>,
     /// `None` for a job of one node.
     pub cluster: Option<Cluster>,
     /// This process exists only to run the group. So the group may print, raise limits, pass on
@@ -163,6 +165,8 @@ impl Config {
             may_move_master_port: false,
             run_id: None,
             writes_report: false,
+            metrics: None,
+            trace: None,
             cluster: None,
             owns_process: false,
             stop_signals: Vec::new(),
@@ -177,9 +181,9 @@ impl Config {
     /// meets without our store. So a command that 0.1.0 could run gets one only for Python, which
     /// needs it for `@record`, and only if no rule relies on our store.
     pub(super) fn gives_error_files(&self) -> bool {
-        let Rules { restart, progress_timeout, heartbeat_timeout, .. } = self.rules;
+        let Rules { restart, heartbeat_timeout, .. } = self.rules;
         let is_watched =
-            restart != Restart::All || progress_timeout.or(heartbeat_timeout).is_some();
+            restart != Restart::All || self.rules.step_timeout().or(heartbeat_timeout).is_some();
         self.routing.has_torchruns_layout()
             || matches!(self.target, Target::Python(_)) && !is_watched
     }

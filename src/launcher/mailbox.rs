@@ -10,6 +10,7 @@ use super::machines::generation::Part;
 use super::machines::greeting::{Call, Welcome};
 use super::machines::{self, Moment, agent};
 use super::status::Snapshot;
+use super::survey::stacks::Stacks;
 use crate::job::agent::Answer;
 use crate::net::Caller;
 use crate::process::Exit;
@@ -29,6 +30,8 @@ pub enum Input {
     /// With that identity too, and the index of a meeting point at which it may found a job.
     Listening(String, TcpListener, Option<usize>),
     Status(Sender<Snapshot>),
+    /// Of all nodes. The answer is `None` while there is no coordinator.
+    Stacks(Sender<Option<Stacks>>),
     /// A thread that the driver relies on has ended with this.
     Failed(Error),
     /// Kill this node's ranks and tell nobody, as if the node had died.
@@ -55,6 +58,8 @@ pub enum Task {
         pid: i32,
         signal: i32,
     },
+    /// Of this node alone.
+    Stacks(Sender<Stacks>),
     /// The launcher's terminal has a new size.
     Resized,
     /// Kill whatever is left.

@@ -12,6 +12,7 @@ mod hardware;
 pub(crate) mod layout;
 pub(crate) mod machines;
 mod mailbox;
+mod metrics;
 mod output;
 mod ranks;
 pub mod rendezvous;
@@ -20,6 +21,8 @@ mod routing;
 #[cfg(test)]
 mod simulator;
 pub mod status;
+pub mod survey;
+mod trace;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc::{self, Sender};
@@ -30,14 +33,18 @@ pub use config::{Cluster, Config, Hosting, Lines, Target};
 pub use hardware::{RankCount, visible_devices};
 pub use machines::settings::{Restart, Rules};
 pub use routing::{Routing, StreamChoice};
+pub use survey::ProgressFrom;
 
 use crate::sys::event::Event;
+use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
 use crate::{Deadline, Kind, Result, bail, sys};
 use machines::agent;
 use mailbox::{Input, Mailbox, Task};
+use metrics::Metrics;
 use output::Output;
 use report::Report;
+use trace::Trace;
 
 /// How long a host that drops a group waits for its last threads.
 const THREADS_END: Duration = Duration::from_secs(1);
@@ -55,6 +62,9 @@ pub(crate) struct Shared {
     tasks: Sender<Task>,
     /// Unset if the ranks' output needs no relay.
     output: OnceLock<Output>,
+    /// These two only if the user has asked for them.
+    metrics: Option<Mutex<Metrics>>,
+    trace: Option<Mutex<Trace>>,
     started: OnceLock<Result<()>>,
     report: OnceLock<Report>,
     /// Set once there is a report.
@@ -77,7 +87,19 @@ impl Group {
         let (tasks, task_queue) = mpsc::channel();
         let (mailbox, ended) = (Mailbox::new()?, Event::new()?);
         let (output, started, report) = Default::default();
-        let shared = Arc::new(Shared { config, mailbox, tasks, output, started, report, ended });
+        let metrics = config.metrics.as_ref().map(|_| Mutex::default());
+        let trace = config.trace.as_deref().map(Trace::new).transpose()?.map(Mutex::new);
+        let shared = Arc::new(Shared {
+            config,
+            mailbox,
+            tasks,
+            output,
+            metrics,
+            trace,
+            started,
+            report,
+            ended,
+        });
         let theirs = shared.clone();
         let driver = sys::thread::spawn("pcoord-group", move || driver::run(&theirs, task_queue))?;
         Ok(Self { shared, driver: Some(driver) })

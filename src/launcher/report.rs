@@ -69,6 +69,11 @@ pub struct Cause {
     pub message: String,
     pub stack: String,
     pub stderr_tail: String,
+    /// For a stall, as text: all ranks' stacks, and their last sections and collectives.
+    #[serde(default)]
+    pub stacks: String,
+    #[serde(default)]
+    pub recent: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -234,8 +239,14 @@ impl Cause {
         heading
     }
 
+    pub(super) fn with_hang(&self, mut heading: String) -> String {
+        section(&mut heading, "where the ranks were", self.stacks.lines());
+        section(&mut heading, "their last sections and collectives", self.recent.lines());
+        heading
+    }
+
     fn text(&self) -> String {
-        let mut text = self.with_stack(self.headline());
+        let mut text = self.with_hang(self.with_stack(self.headline()));
         section(&mut text, "last lines of stderr", last_lines(&self.stderr_tail).into_iter());
         text
     }

@@ -187,7 +187,7 @@ class Nodes(NodesTest):
 
     def test_a_launcher_of_another_release_is_refused_by_name(self):
         self.node(0, "true").expect("waiting for node 1")
-        for version, part in [(1, b"speaks version 1 of the node"), (5, b"speaks up to version 4")]:
+        for version, part in [(1, b"speaks version 1 of the node"), (6, b"speaks up to version 5")]:
             hello = struct.pack("<H16s", version, b"") + b"{}"
             with socket.create_connection(("127.0.0.1", self.port), PATIENCE) as caller:
                 caller.sendall(b"PCLN\x01" + struct.pack("<I", len(hello)) + hello)

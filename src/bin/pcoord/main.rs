@@ -22,6 +22,7 @@ Examples:
   pcoord run -n 4 -- ./train data/     Start four ranks, and report the first that fails
   pcoord run -n gpu --max-restarts 3 -- python train.py
   pcoord status                        Show what each rank of a live job is waiting on
+  pcoord stacks                        Show where each of its threads is
   pcoord serve 127.0.0.1:0             Run a store on a free port
   srun pcoord env                      Explain which launcher a rank would find
 
@@ -94,10 +95,15 @@ fn diagnosis(text: &str) -> String {
 
 /// A reader that has had enough, such as `head`, is no failure.
 fn print(bytes: &[u8]) -> Result<()> {
+    print_if_read(bytes).map(drop)
+}
+
+/// False once the reader has gone.
+fn print_if_read(bytes: &[u8]) -> Result<bool> {
     let mut stdout = io::stdout();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
-        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome.doing("writing to standard output"),
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        outcome => outcome.doing("writing to standard output").map(|()| true),
     }
 }
 

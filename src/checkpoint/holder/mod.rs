@@ -32,7 +32,7 @@ pub struct Holder {
     /// Where its ranks call.
     pub socket: String,
     inbox: Inbox,
-    status: Arc<Mutex<Vec<Status>>>,
+    pub status: Arc<Mutex<Vec<Status>>>,
     thread: Option<Thread>,
     /// How long a drop waits for its other threads, which hold descriptors and the folder's lock.
     /// One may be stuck on the disk.
@@ -52,10 +52,6 @@ impl Holder {
     /// Call it before any rank can know of that generation.
     pub fn enter(&self, place: Place) {
         self.inbox.post(Input::Enter(place));
-    }
-
-    pub fn status(&self) -> Vec<Status> {
-        self.status.lock().clone()
     }
 
     /// Writes the newest checkpoints that are not on disk yet, until it `must_end`. Returns the

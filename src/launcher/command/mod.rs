@@ -4,9 +4,10 @@
 //! the supervisor, in another process group. Whichever survives the other kills all that is left,
 //! so not even a descendant that called `setsid` outlives a SIGKILL.
 
+pub mod inquiry;
 mod parent;
+mod scrapes;
 mod signals;
-pub mod status;
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -22,7 +23,7 @@ use nix::sys::signalfd::SignalFd;
 use nix::unistd::{Pid, getpgrp, getpid, pipe2, setpgid};
 
 use super::hardware::{check_room_for, make_room_for};
-use super::mailbox::{Input, Task};
+use super::mailbox::Task;
 use super::output::{Output, say};
 use super::ranks::orphans;
 use super::report::Report;
@@ -35,10 +36,10 @@ use crate::sys::job_clock::{self, JobClock};
 use crate::sys::process::wait;
 use crate::text::quoted_path;
 use crate::{Deadline, Result, sys};
+use inquiry::Inquiries;
 use parent::Parent;
 pub use signals::StopSignals;
 use signals::{Forwarder, Received, Route};
-use status::StatusListener;
 
 /// Runs the job and returns the exit code, in both processes. No thread may have been started.
 pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
@@ -109,7 +110,7 @@ fn grow_descriptor_table(any: impl AsFd, size: u64) {
     }
 }
 
-/// Also returns whether output was lost with no word of it.
+/// Also returns whether the trace was lost, or output with no word of it.
 fn supervise(
     config: Config,
     parent: Pid,
@@ -120,17 +121,39 @@ fn supervise(
         Target::Worker { name, .. } => name.clone(),
         target => target.argv().join(OsStr::new(" ")).to_string_lossy().into_owned(),
     };
+    let scrapes = config.metrics.as_ref().map(scrapes::listen).transpose()?;
     let group = Group::start(config)?;
-    let status = StatusListener::open(parent.as_raw(), command)?;
+    let inquiries = Inquiries::open(parent.as_raw(), command, group.shared.clone())?;
+    if let Some(listener) = scrapes {
+        let shared = group.shared.clone();
+        // With port 0, only this tells the user where they are.
+        if let Ok(bound) = listener.local_addr() {
+            say(&format!("metrics are at http://{bound}/metrics"));
+        }
+        let metrics = move || shared.metrics.as_ref()?.lock().text().ok();
+        sys::thread::spawn("pcoord-metrics", move || scrapes::serve(&listener, metrics))?;
+    }
     let (mut forwarder, mut reap_by) = (Forwarder::default(), Deadline::Never);
     loop {
-        let sources = [group.as_fd(), pipe.as_fd(), signals.as_fd(), status.listener.as_fd()];
+        let sources = [
+            group.as_fd(),
+            pipe.as_fd(),
+            signals.as_fd(),
+            inquiries.status.as_fd(),
+            inquiries.stacks.as_fd(),
+        ];
         let mut sources = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         sys::fd::poll(&mut sources, reap_by).doing("waiting for the job")?;
-        let [ended, relayed, signalled, asked] = sources.map(|source| source.any() != Some(false));
+        let [ended, relayed, signalled, wants_status, wants_stacks] =
+            sources.map(|source| source.any() != Some(false));
         if ended {
             let report = group.join(Deadline::Never)?.clone();
-            return Ok((report, group.shared.output.get().is_some_and(Output::has_untold_loss)));
+            let trace = group.shared.trace.as_ref().map_or(Ok(()), |trace| trace.lock().write());
+            let has_lost_output = group.shared.output.get().is_some_and(Output::has_untold_loss);
+            return Ok((
+                report,
+                trace.inspect_err(|it| say(&it.message)).is_err() || has_lost_output,
+            ));
         }
         if relayed {
             let mut bytes = [0; 8];
@@ -152,7 +175,8 @@ fn supervise(
         if reap_by != Deadline::Never {
             reap_by = Deadline::within((!reap_orphans()).then_some(Duration::from_millis(10)));
         }
-        if asked && status.answer(|reply| group.shared.mailbox.post(Input::Status(reply))).is_err()
+        if (wants_status && inquiries.answer_status().is_err())
+            | (wants_stacks && inquiries.answer_stacks().is_err())
         {
             // Out of descriptors, the listener stays readable.
             std::thread::sleep(Duration::from_millis(20));

@@ -34,6 +34,10 @@ impl Checkpoints {
         if shared.config.owns_process {
             holder.time_to_end = Duration::ZERO;
         }
+        if let Some(metrics) = &shared.metrics {
+            let status = holder.status.clone();
+            metrics.lock().checkpoints = Some(Box::new(move || status.lock().clone()));
+        }
         Ok(Self { holder, node, token })
     }
 

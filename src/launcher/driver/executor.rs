@@ -13,6 +13,7 @@ use crate::launcher::mailbox::Task;
 use crate::launcher::output::Output;
 use crate::launcher::ranks::terminal::Terminal;
 use crate::launcher::ranks::{Ranks, Starter};
+use crate::launcher::survey::Wanted;
 use crate::process::Exit;
 use crate::sys::clock::Instant;
 
@@ -58,6 +59,9 @@ pub fn run(starter: &Arc<Starter>, mut stores: Stores, tasks: &Receiver<Task>) {
             }
             Ok(Task::Stopped { pid, signal }) => {
                 terminal.iter_mut().for_each(|terminal| terminal.answer_stop(pid, signal))
+            }
+            Ok(Task::Stacks(inquirer)) => {
+                ranks.survey(Wanted::Stacks, move |it| drop(inquirer.send(it.stacks)))
             }
             Ok(Task::Resized) => {
                 shared.output.get().into_iter().for_each(Output::resize);

@@ -23,7 +23,7 @@ use crate::store::wire::streams::Packet;
 use crate::text::malformed;
 use crate::{Deadline, Kind, Result, bail};
 
-pub static SERVICE: Service = Service { magic: *b"PCLN", version: 4, name: "launcher" };
+pub static SERVICE: Service = Service { magic: *b"PCLN", version: 5, name: "launcher" };
 
 const FRAMING: Framing = Framing {
     header_len: 29,

@@ -22,6 +22,7 @@ pub fn settings(config: &Config, left_out: Option<LeftOut>) -> Result<Settings> 
     let greeting = Greeting {
         identity: net::random_hex()?,
         writes_report: config.writes_report,
+        writes_trace: config.trace.is_some(),
         // Node 0 is whoever hosts.
         node: cluster.and_then(|cluster| cluster.node_rank).filter(|rank| *rank > 0),
         may_be_renumbered: cluster.is_some_and(|it| it.hosting == Hosting::IfAtMeetingPoint),
@@ -46,6 +47,7 @@ pub fn settings(config: &Config, left_out: Option<LeftOut>) -> Result<Settings> 
         join_timeout: left_out.as_ref().map_or(join_timeout, |it| it.time_to_return),
         last_call: cluster.map_or(Duration::ZERO, |cluster| cluster.last_call),
         left_out,
+        measures_speed: config.owns_process,
         node_timeout: cluster.map(|cluster| cluster.node_timeout),
         run_id: config.run_id.clone().map_or_else(net::random_hex, Ok)?,
         seed: net::random_hex()?,

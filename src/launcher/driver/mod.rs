@@ -33,6 +33,7 @@ use super::output::{Output, say};
 use super::ranks::{Sockets, Starter};
 use super::report::Report;
 use super::status::Snapshot;
+use super::survey::stacks::Stacks;
 use super::{Hosting, Restart, Shared};
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
@@ -171,6 +172,7 @@ struct Driver<'a> {
     task_queue: Arc<Mutex<Receiver<Task>>>,
     executor: Option<Thread>,
     inquirers: Vec<Sender<Snapshot>>,
+    stack_inquirers: Vec<Sender<Option<Stacks>>>,
     /// Once there is a plan.
     is_elastic: bool,
     was_interrupted: bool,
@@ -207,6 +209,7 @@ impl<'a> Driver<'a> {
             task_queue,
             executor: None,
             inquirers: Vec::new(),
+            stack_inquirers: Vec::new(),
             is_elastic: false,
             was_interrupted: false,
         })
@@ -289,6 +292,10 @@ impl<'a> Driver<'a> {
                 self.inquirers.push(inquirer);
                 self.handle(Event::Agent(agent::Event::StatusWanted))?;
             }
+            Input::Stacks(inquirer) => {
+                self.stack_inquirers.push(inquirer);
+                self.handle(Event::Agent(agent::Event::StacksWanted))?;
+            }
             Input::Failed(error) => return Err(error),
             Input::Abandon => {
                 self.grace = None;
@@ -353,9 +360,21 @@ impl<'a> Driver<'a> {
                     }
                 }
                 Action::Agent(A::Status(mut snapshot)) => {
-                    snapshot.checkpoints =
-                        self.checkpoints.iter().flat_map(|it| it.holder.status()).collect();
-                    self.inquirers.drain(..).for_each(|it| drop(it.send(snapshot.clone())))
+                    snapshot.checkpoints = self
+                        .checkpoints
+                        .iter()
+                        .flat_map(|it| it.holder.status.lock().clone())
+                        .collect();
+                    self.inquirers.drain(..).for_each(|it| drop(it.send(*snapshot.clone())))
+                }
+                Action::Agent(A::Stacks(stacks)) => {
+                    let send = |it: Sender<_>| drop(it.send(stacks.as_deref().cloned()));
+                    self.stack_inquirers.drain(..).for_each(send)
+                }
+                Action::Agent(A::Spans(all)) => {
+                    if let Some(trace) = &self.shared.trace {
+                        all.into_iter().for_each(|spans| trace.lock().add(spans));
+                    }
                 }
                 Action::Agent(A::Announce(text)) | Action::Coordinator(C::Announce(text)) => {
                     self.shared.announce(&text)

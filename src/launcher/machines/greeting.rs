@@ -31,6 +31,8 @@ pub struct Greeting {
     pub former_run_id: Option<String>,
     /// It writes a report with every rank in it, and so must be told of them all.
     pub writes_report: bool,
+    #[serde(default)]
+    pub writes_trace: bool,
     /// As the user wrote them, and the one that it listens at.
     #[serde(default)]
     pub meeting_points: Vec<String>,

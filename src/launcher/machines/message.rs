@@ -17,6 +17,9 @@ use crate::job::agent::{Answer, Request};
 use crate::launcher::layout::Layout;
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
+use crate::launcher::survey::spans::RankSpans;
+use crate::launcher::survey::stacks::Stacks;
+use crate::launcher::survey::{Findings, Survey};
 
 /// From the coordinator to an agent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,7 +36,12 @@ pub enum Order {
         answer: Answer,
     },
     Announce(String),
-    Status(Snapshot),
+    Status(Box<Snapshot>),
+    Survey(Survey),
+    /// `None` from a coordinator that has no job to ask.
+    Stacks(Option<Box<Stacks>>),
+    /// For a node that writes a trace.
+    Spans(Vec<RankSpans>),
     /// The coordinator has taken this node for lost, for this reason.
     Excluded(String),
     Finish(Box<Report>),
@@ -51,6 +59,8 @@ pub struct Plan {
     pub node: u32,
     /// The job had begun without it.
     pub is_late: bool,
+    /// Some node writes a trace, and so needs this one's spans.
+    pub is_traced: bool,
     /// These are from node 0's rules.
     pub restart: Restart,
     pub max_restarts: u32,
@@ -125,6 +135,12 @@ pub enum Note {
         signal: i32,
     },
     StatusWanted,
+    StacksWanted,
+    Surveyed {
+        id: u64,
+        findings: Box<Findings>,
+    },
+    Spans(Vec<RankSpans>),
     /// The last note of an agent to which the coordinator has been silent for too long.
     GivingUp,
     /// Where this launcher listens, and where it has reached the coordinator. It is the first on a link.

@@ -143,6 +143,10 @@ impl Peer {
         let ours = nanos(theirs) + self.lead.map_or(0, |(lead, _)| lead);
         Moment::from_nanos(ours.clamp(0, u64::MAX.into()) as u64)
     }
+
+    pub fn nanos_to_our_clock(&self, theirs: u64) -> u64 {
+        self.to_our_clock(Moment::from_nanos(theirs)).as_nanos() as u64
+    }
 }
 
 fn nanos(moment: Moment) -> i128 {

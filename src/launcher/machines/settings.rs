@@ -1,5 +1,6 @@
 //! What the machines are told when they start.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -7,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::greeting::Greeting;
 use super::voters::Voters;
 use crate::launcher::report::Report;
+use crate::launcher::survey::ProgressFrom;
 use crate::store::Limits;
 
 #[derive(Clone, Default)]
@@ -18,6 +20,8 @@ pub struct Settings {
     /// How long a job with enough nodes waits for more, before it first starts.
     pub last_call: Duration,
     pub left_out: Option<LeftOut>,
+    /// Only `pcoord run` has anyone to tell.
+    pub measures_speed: bool,
     /// `None` for a job of one node.
     pub node_timeout: Option<Duration>,
     /// These two become the job's, if this node founds it.
@@ -71,6 +75,8 @@ pub struct Rules {
     /// In place of 0, for a job whose ranks stopped well after a signal.
     pub stopped_exit_code: Option<i32>,
     pub progress_timeout: Option<Duration>,
+    pub progress_from: ProgressFrom,
+    pub section_timeouts: BTreeMap<String, Duration>,
     /// How long a rank that has joined may be silent; by default the store's own limit.
     pub heartbeat_timeout: Option<Duration>,
     pub least_nodes: u32,
@@ -95,6 +101,11 @@ impl Rules {
         self.has_range() || self.restart == Restart::Rejoin
     }
 
+    /// The progress timeout, if it is for the steps that ranks report to the store.
+    pub fn step_timeout(&self) -> Option<Duration> {
+        self.progress_timeout.filter(|_| self.progress_from == ProgressFrom::Steps)
+    }
+
     pub fn heartbeat_timeout(&self) -> Duration {
         self.heartbeat_timeout.unwrap_or(Limits::default().heartbeat_timeout)
     }
@@ -110,6 +121,8 @@ impl Default for Rules {
             grace: Duration::from_secs(30),
             stopped_exit_code: None,
             progress_timeout: None,
+            progress_from: ProgressFrom::Steps,
+            section_timeouts: BTreeMap::new(),
             heartbeat_timeout: None,
             least_nodes: 1,
             most_nodes: 1,

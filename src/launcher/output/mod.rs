@@ -74,6 +74,7 @@ struct State {
     screens: Vec<Screen>,
     unwritten: Vec<(Destination, Vec<u8>)>,
     timestamps: bool,
+    last_read_at: Instant,
     closing: bool,
 }
 
@@ -249,6 +250,11 @@ impl Output {
         self.shared.state.lock().tails.get(&streams.stderr)?.traceback_at
     }
 
+    /// When any rank last wrote something.
+    pub fn last_read_at(&self) -> Instant {
+        self.shared.state.lock().last_read_at
+    }
+
     /// Says something to the user, on stderr, after all that the ranks have said so far.
     pub fn announce(&self, text: &str) {
         self.shared.state.lock().announce(text);
@@ -327,7 +333,8 @@ impl Shared {
             tail.push(&plain);
         }
         let shown = if stream.console_is_terminal { bytes } else { &plain };
-        let mut ready = stream.held.push(shown, Instant::now());
+        state.last_read_at = Instant::now();
+        let mut ready = stream.held.push(shown, state.last_read_at);
         if screen_of(&mut state.screens, stream.console).is_prompting(id) {
             ready.append(&mut stream.held.take());
         }

@@ -2,8 +2,11 @@
 
 mod error_file;
 mod leftovers;
+mod observe;
 pub(super) mod orphans;
+mod probe;
 mod rank;
+mod spans;
 mod starter;
 pub(super) mod terminal;
 pub(super) mod wrappers;
@@ -32,6 +35,7 @@ use crate::sys::procfs::Table;
 use crate::text::numbered;
 use crate::{Kind, Result, sys};
 use leftovers::{Leftovers, Schedule};
+use probe::Probe;
 use rank::{Rank, next_look};
 use starter::{Outcome, Start};
 
@@ -75,6 +79,8 @@ pub struct Ranks<'a> {
     /// The latest of each rank that crashed.
     stacks: HashMap<u32, Stack>,
     grace: Duration,
+    probe: Arc<Probe>,
+    spans_sent_at: Instant,
 }
 
 impl<'a> Ranks<'a> {
@@ -95,6 +101,8 @@ impl<'a> Ranks<'a> {
             stopped_at: None,
             stacks: HashMap::new(),
             grace: config.rules.grace,
+            probe: Arc::new(Probe::new(config.owns_process)),
+            spans_sent_at: Instant::now(),
         }
     }
 
@@ -125,6 +133,7 @@ impl<'a> Ranks<'a> {
             }
             RankCommand::Order(RankOrder::FetchStack { slot, pid }) => self.fetch_stack(slot, pid),
             RankCommand::Order(RankOrder::LookForFrozen) => self.report_frozen(),
+            RankCommand::Survey(survey) => self.answer(survey),
             RankCommand::Signal(signal) => self.signal(signal),
             RankCommand::SetGrace(grace) => self.grace = grace,
             RankCommand::Finish => self.end_attempt(),
@@ -145,6 +154,8 @@ impl<'a> Ranks<'a> {
     }
 
     pub fn begin(&mut self, place: Place) {
+        self.send_spans(|_| true, false);
+        self.shared.metrics.iter().for_each(|metrics| metrics.lock().begin(&place.part));
         self.place = Some(Arc::new(place));
         for slot in self.running.keys().copied().collect::<Vec<_>>() {
             self.renumber(slot);
@@ -242,6 +253,9 @@ impl<'a> Ranks<'a> {
                     drop(tasks.send(Task::Exited { slot, exit: exit.clone() }))
                 });
                 self.report(RankEvent::Started { slot, pid: process.child.pid() });
+                if let Some(metrics) = &self.shared.metrics {
+                    metrics.lock().started(process.source.local_rank, process.child.watch());
+                }
                 self.running.insert(slot, process);
             }
             Err(error) => {
@@ -318,7 +332,7 @@ impl<'a> Ranks<'a> {
 
     pub fn next_timer(&self) -> Option<Instant> {
         let start = self.starting.as_ref().map(|starting| next_look(starting.since));
-        let others = [start, self.leftovers.next_timer()].into_iter().flatten();
+        let others = [start, self.leftovers.next_timer(), self.next_spans()].into_iter().flatten();
         self.running.values().filter_map(Rank::next_timer).chain(others).min()
     }
 
@@ -329,6 +343,10 @@ impl<'a> Ranks<'a> {
 
     pub fn advance(&mut self) {
         self.send_due_signals();
+        if self.next_spans().is_some_and(|due| due <= Instant::now()) {
+            self.spans_sent_at = Instant::now();
+            self.send_spans(|_| true, false);
+        }
         let ending = self.running.iter().filter(|(_, rank)| rank.is_ending());
         for slot in ending.map(|(slot, _)| *slot).collect::<Vec<_>>() {
             self.look_at(slot);
@@ -347,10 +365,9 @@ impl<'a> Ranks<'a> {
             self.shared
                 .announce(&format!("{signal} killed the wrapper of {who}; its program goes on"));
         }
-        if rank.is_over(self.is_subreaper)
-            && let Some(rank) = self.running.remove(&slot)
-        {
-            self.report_end(slot, rank);
+        if rank.is_over(self.is_subreaper) {
+            self.send_spans(|it| it == slot, true);
+            self.running.remove(&slot).into_iter().for_each(|rank| self.report_end(slot, rank));
         }
     }
 

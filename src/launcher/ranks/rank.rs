@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::error_file::ErrorFile;
+use super::spans::Cursor;
 use super::wrappers::{self, is_stopping};
 use crate::launcher::clock::now;
 use crate::launcher::machines::Moment;
@@ -23,6 +24,8 @@ pub struct Rank {
     pub child: Child,
     pub source: Source,
     pub streams: Option<Streams>,
+    /// For the trace.
+    pub cursor: Cursor,
     error_file: Option<ErrorFile>,
     stop: Option<Stop>,
     /// The programs behind its wrapper. If they outlive it, the rank lasts as long as they do.
@@ -68,6 +71,7 @@ impl Rank {
             source,
             streams,
             error_file,
+            cursor: Cursor::default(),
             stop: None,
             programs: Vec::new(),
             exited_at: None,

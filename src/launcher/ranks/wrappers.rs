@@ -43,6 +43,19 @@ pub fn orphaned_programs(group: i32, signal: i32, table: &Table) -> Vec<Process>
     found.filter(|it| handles(it, signal) || is_stopping(signal) && !is_filter(it)).collect()
 }
 
+/// The program that a rank is for, if it has not said so itself: the first that is no shell and
+/// does more than wait for a child.
+pub fn program(process: Process, table: &Table) -> Process {
+    let waits_in = std::fs::read(format!("/proc/{}/wchan", process.pid)).unwrap_or_default();
+    let only_waits =
+        process.threads == 1 && (waits_in == b"do_wait" || waits_in.ends_with(b"sigsuspend"));
+    let is_wrapper = is_shell(&process) || only_waits;
+    // Of a script's commands, one in the background ignores SIGQUIT.
+    let children = table.children(process.pid).filter(|_| is_wrapper);
+    let child = children.min_by_key(|child| (child.ignores(SIGQUIT), is_filter(child)));
+    child.map_or(process, |child| program(child, table))
+}
+
 pub fn wraps_any(process: &Process, others: &[Process]) -> bool {
     others.iter().any(|other| other.parent == process.pid)
 }

@@ -12,7 +12,8 @@ use crate::job::agent::Asker;
 use crate::launcher::Restart;
 use crate::launcher::machines::agent::{Event, RankCommand};
 use crate::launcher::machines::ending::Ending;
-use crate::launcher::machines::message::{RankEvent, RankOrder};
+use crate::launcher::machines::message::{Note, RankEvent, RankOrder};
+use crate::launcher::survey::Survey;
 
 #[derive(Default)]
 pub struct Executor {
@@ -80,6 +81,13 @@ impl World {
             RankCommand::Order(order) => order,
             RankCommand::SetGrace(grace) => return executor.grace = grace,
             RankCommand::Signal(_) => return,
+            RankCommand::Survey(Survey { id, .. }) => {
+                let (note, time) = (
+                    Note::Surveyed { id, findings: Box::default() },
+                    up_to(&mut self.rng, SECOND / 10),
+                );
+                return self.after(time, node, Step::Agent(Event::Observed(note)));
+            }
             RankCommand::Finish => {
                 self.check_no_rank_is_left(node);
                 let time = up_to(&mut self.rng, SECOND);

@@ -85,7 +85,7 @@ impl World {
             _ => (CauseKind::Unresponsive, None),
         };
         let (summary, message, at) = (String::new(), String::new(), self.clock(node));
-        let accusation = Accusation { kind, summary, message, code, at };
+        let accusation = Accusation { kind, summary, message, code, at, hang: Default::default() };
         self.store_says(node, StoreEvent::Accused { rank, accusation });
     }
 

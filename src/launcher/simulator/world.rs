@@ -378,7 +378,7 @@ impl World {
             Action::Agent(A::Ranks(command)) => {
                 self.after(Duration::ZERO, node, Step::Command(command))
             }
-            Action::Agent(A::Status(_)) => {}
+            Action::Agent(A::Status(_) | A::Stacks(_) | A::Spans(_)) => {}
             Action::Agent(A::LoseStore(_)) => self.lose_store(node),
             Action::Agent(A::Answer(pid, it)) => {
                 self.after(Duration::ZERO, node, Step::Trainer(pid as i32, Wake::Answer(it)))

@@ -4,9 +4,14 @@ mod table;
 
 use serde::{Deserialize, Serialize};
 
+use super::survey::speed::Speed;
+use super::survey::{Place, Reading};
 use crate::checkpoint;
+use crate::process::activity::BuiltIn;
 use crate::store::{JobStatus, MemberState, MemberStatus};
 use crate::text::numbered;
+
+const LONG_WAIT_MS: u64 = 1000;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -31,6 +36,8 @@ pub struct Snapshot {
     /// As the launcher that was asked knows them.
     #[serde(default)]
     pub checkpoints: Vec<checkpoint::Status>,
+    #[serde(flatten)]
+    pub speed: Speed,
 }
 
 /// A process that is not in the present generation.
@@ -60,6 +67,32 @@ pub struct RankStatus {
     /// Since its last step.
     pub idle_ms: Option<u64>,
     pub waiting_on: Vec<Wait>,
+    /// Its last mark, as of a moment ago.
+    #[serde(default)]
+    pub section: Option<String>,
+}
+
+impl RankStatus {
+    /// Adds its section, and a long wait of which the store knows nothing.
+    pub(super) fn add_reading(&mut self, reading: &Reading) {
+        let marked = reading.places.first().map(|place| place.section.clone());
+        self.section = marked.filter(|section| section != BuiltIn::Unmarked.name());
+        let is_unseen = |it: &&Place| {
+            let unseen = [BuiltIn::Loader, BuiltIn::Pool, BuiltIn::Checkpoint].map(BuiltIn::name);
+            it.for_ms >= LONG_WAIT_MS && unseen.contains(&&*it.section)
+        };
+        // The reading may be older than the rank's last step.
+        let is_current = |it: &&Place| self.idle_ms.is_some_and(|idle| idle >= it.for_ms);
+        let wait = reading.places.get(1).filter(is_unseen).filter(is_current);
+        if let Some(Place { section, .. }) = wait.filter(|_| self.state == "running") {
+            let what = match &*reading.waits_for {
+                "" => format!("its {section}"),
+                detail => format!("its {section}, with {detail}"),
+            };
+            self.waiting_on.push(Wait { what, absent: Vec::new(), absent_count: 0 });
+            self.state = "waiting".to_owned();
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -67,6 +67,8 @@ impl Snapshot {
             let _ = writeln!(text, "coordinator: node {node}{place}; voters: {voters}");
         }
         self.checkpoints.iter().for_each(|checkpoint| _ = writeln!(text, "{checkpoint}"));
+        let speed = self.speed.summary().into_iter().chain(self.speed.sentences(|_| true));
+        speed.for_each(|line| _ = writeln!(text, "{line}"));
         printable(text)
     }
 }
@@ -134,6 +136,7 @@ mod tests {
                 step: Some(step),
                 idle_ms: Some(1000),
                 waiting_on: wait.into_iter().collect(),
+                section: None,
             }
         };
         let table =

@@ -6,7 +6,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use pcoord::launcher::discover::Choices;
-use pcoord::launcher::{Config, Lines, RankCount, Restart, Rules, command};
+use pcoord::launcher::{Config, Lines, ProgressFrom, RankCount, Restart, Rules, command};
+use pcoord::net::Address;
+use pcoord::process::activity::LONGEST_NAME;
 use pcoord::units::parse_duration;
 use pcoord::{Result, bail};
 
@@ -69,6 +71,12 @@ pub struct Args {
     /// End a job whose ranks report no progress for this long
     #[arg(long, value_parser = positive_duration, value_name = "DURATION", help_heading = FAILURES)]
     progress_timeout: Option<Duration>,
+    /// What counts as progress: the steps that ranks report, any rank's output, or any change of their stacks
+    #[arg(long, default_value = "steps", value_parser = ["steps", "output", "stacks"], requires = "progress_timeout", value_name = "WHAT", help_heading = FAILURES)]
+    progress_from: String,
+    /// End a job in which a rank is in the named section for this long; there it replaces --progress-timeout
+    #[arg(long, value_parser = section_timeout, value_name = "NAME=DURATION", help_heading = FAILURES)]
+    section_timeout: Vec<(String, Duration)>,
     /// End a job in which a rank's process is frozen for this long [default: 300s]
     #[arg(long, value_parser = positive_duration, value_name = "DURATION", help_heading = FAILURES)]
     heartbeat_timeout: Option<Duration>,
@@ -101,6 +109,12 @@ pub struct Args {
     /// Write how the job ended to FILE, as JSON
     #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
     report: Option<PathBuf>,
+    /// Serve Prometheus metrics at http://ADDRESS/metrics
+    #[arg(long, value_parser = Address::parse, value_name = "ADDRESS", help_heading = OUTPUT)]
+    metrics: Option<Address>,
+    /// At the end, write all ranks' sections, rejoins and checkpoints to FILE, for Perfetto
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    trace: Option<PathBuf>,
 
     /// The number of nodes, each with its own `pcoord run`, or a range [default: 1, or the engine's]
     #[arg(long, value_name = "N|MIN:MAX", help_heading = NODES)]
@@ -149,6 +163,23 @@ fn positive_duration(text: &str) -> Result<Duration> {
     }
 }
 
+/// A name may hold "=" too.
+fn section_timeout(text: &str) -> Result<(String, Duration)> {
+    match text.rsplit_once('=') {
+        None | Some(("", _)) => {
+            bail!(Invalid, "write a section's name and a duration, as in forward=30s")
+        }
+        Some((name, _)) if name.len() > LONGEST_NAME => {
+            bail!(
+                Limit,
+                "the name has {} bytes; a section keeps only its first {LONGEST_NAME}",
+                name.len()
+            )
+        }
+        Some((name, duration)) => Ok((name.to_owned(), positive_duration(duration)?)),
+    }
+}
+
 impl Args {
     pub fn execute(self) -> Result<ExitCode> {
         let choices = Choices {
@@ -180,6 +211,12 @@ impl Args {
                 grace: self.grace.map_or_else(|| self.torchrun.grace(), Ok)?,
                 stopped_exit_code: self.stopped_exit_code,
                 progress_timeout: self.progress_timeout,
+                progress_from: match &*self.progress_from {
+                    "output" => ProgressFrom::Output,
+                    "stacks" => ProgressFrom::Stacks,
+                    _ => ProgressFrom::Steps,
+                },
+                section_timeouts: self.section_timeout.into_iter().collect(),
                 heartbeat_timeout: self.heartbeat_timeout,
                 min_ranks: self.min_ranks,
                 rank_multiple: self.rank_multiple,
@@ -192,6 +229,8 @@ impl Args {
             pty: !self.no_pty,
             timestamps: self.timestamps,
             log_dir: self.log_dir.filter(|dir| !dir.is_empty()).map(PathBuf::from),
+            metrics: self.metrics,
+            trace: self.trace,
             ..Config::new(self.torchrun.target(self.argv), 1)
         };
         let mut refusals = self.torchrun.refusals();

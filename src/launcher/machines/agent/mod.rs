@@ -27,6 +27,9 @@ use crate::job::agent::{Answer, Asker, Question, SIGNAL_SPREAD};
 use crate::launcher::layout::Layout;
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
+use crate::launcher::survey::Survey;
+use crate::launcher::survey::spans::RankSpans;
+use crate::launcher::survey::stacks::Stacks;
 use crate::units::show_duration;
 use calls::Calls;
 pub use calls::Failure;
@@ -62,6 +65,9 @@ pub enum Event {
     /// Pass this on to the ranks of this node, and carry on.
     Signal(i32),
     StatusWanted,
+    StacksWanted,
+    /// What the executor has seen of the ranks, for the coordinator.
+    Observed(Note),
 }
 
 #[derive(Debug)]
@@ -86,12 +92,18 @@ pub enum Action {
     Ranks(RankCommand),
     Answer(CallId, Answer),
     Announce(String),
-    Status(Snapshot),
+    Status(Box<Snapshot>),
+    /// `None` if the other nodes cannot be asked.
+    Stacks(Option<Box<Stacks>>),
+    /// On this node's clock.
+    Spans(Vec<RankSpans>),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum RankCommand {
     Order(RankOrder),
+    /// The answer is `Observed`.
+    Survey(Survey),
     Signal(i32),
     SetGrace(Duration),
     /// End what the ranks have left running.
@@ -301,14 +313,21 @@ impl Agent {
             }
             (Event::StatusWanted, Phase::Connected { .. }) => self.tell(Note::StatusWanted, now),
             (Event::StatusWanted, Phase::Connecting { .. }) => {
-                self.actions.push_back(Action::Status(Snapshot::bare(&self.awaited())))
+                self.actions.push_back(Action::Status(Snapshot::bare(&self.awaited()).into()))
             }
-            (Event::StatusWanted, Phase::Seeking) => {
-                self.actions.push_back(Action::Status(Snapshot::bare("electing a coordinator")))
-            }
+            (Event::StatusWanted, Phase::Seeking) => self
+                .actions
+                .push_back(Action::Status(Snapshot::bare("electing a coordinator").into())),
             (Event::StatusWanted, _) => {
-                self.actions.push_back(Action::Status(Snapshot::bare("stopping")))
+                self.actions.push_back(Action::Status(Snapshot::bare("stopping").into()))
             }
+            (Event::StacksWanted, _) if self.plan.is_none() => {
+                self.actions.push_back(Action::Stacks(Some(Box::default())))
+            }
+            (Event::StacksWanted, Phase::Connected { .. }) => self.tell(Note::StacksWanted, now),
+            (Event::StacksWanted, _) => self.actions.push_back(Action::Stacks(None)),
+            (Event::Observed(note), Phase::Connected { .. }) => self.tell(note, now),
+            (Event::Observed(Note::Spans(own)), _) => self.actions.push_back(Action::Spans(own)),
             _ => {}
         }
         self.advance(now);

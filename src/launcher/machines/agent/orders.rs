@@ -1,10 +1,11 @@
 //! Follows the coordinator's orders, as far as they fit this node.
 
 use super::questions::Questions;
-use super::{Action, Agent, RankCommand};
+use super::{Action, Agent, Phase, RankCommand};
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::ending::Ending;
 use crate::launcher::machines::message::{Order, Plan, RankOrder};
+use crate::launcher::survey::spans;
 use crate::text::printable;
 
 impl Agent {
@@ -21,6 +22,17 @@ impl Agent {
             (Order::Ranks(order), Some(_)) if self.is_possible(order) => self.command(order),
             (Order::Announce(text), _) => self.actions.push_back(Action::Announce(printable(text))),
             (Order::Status(snapshot), _) => self.actions.push_back(Action::Status(snapshot)),
+            (Order::Survey(survey), Some(_)) => {
+                self.actions.push_back(Action::Ranks(RankCommand::Survey(survey)))
+            }
+            (Order::Survey(_), None) => {}
+            (Order::Stacks(stacks), _) => self.actions.push_back(Action::Stacks(stacks)),
+            (Order::Spans(mut all), _) => {
+                if let Phase::Connected { coordinator, .. } = &self.phase {
+                    spans::shift(&mut all, |at| coordinator.nanos_to_our_clock(at));
+                }
+                self.actions.push_back(Action::Spans(all))
+            }
             (Order::Excluded(why), None) if !self.welcome.is_elastic => self.finish_without_plan(
                 format!("this node was taken for lost before the job began: {why}"),
             ),

@@ -188,6 +188,7 @@ impl Coordinator {
             layout: self.members.layout.part_for(node),
             node,
             is_late,
+            is_traced: !self.members.tracers.is_empty(),
             restart: rules.restart,
             max_restarts: rules.max_restarts,
             rejoin_timeout: rules.rejoin_timeout,

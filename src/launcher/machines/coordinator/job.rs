@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use super::observer::{Observer, Outcome};
 use super::stall::Watchdog;
 use super::stores::{StoreCommand, StoreEvent, Told};
 use super::unwatched::Unwatched;
@@ -16,7 +17,7 @@ use crate::launcher::machines::message::{Note, Order, RankEvent, RankOrder};
 use crate::launcher::machines::policy::{Accusation, Action, Event, Loss, Policy, Returned};
 use crate::launcher::machines::settings::{Restart, Settings};
 use crate::launcher::machines::timers::Countdown;
-use crate::launcher::report::{CauseKind, JobResult, Report};
+use crate::launcher::report::{JobResult, Report};
 use crate::store::{AFTERSHOCK, JobStatus, MemberState};
 use crate::units::show_duration;
 
@@ -56,6 +57,7 @@ pub struct Job {
     /// The voters must hear of the job before anything else is done.
     pub must_record: bool,
     watchdog: Option<Watchdog>,
+    observer: Observer,
     unwatched: Option<Unwatched>,
     /// The warning signal that this attempt has had.
     warning: Option<i32>,
@@ -83,7 +85,8 @@ impl Job {
             policy,
             report: None,
             must_record: true,
-            watchdog: settings.rules.progress_timeout.map(|timeout| Watchdog::new(timeout, now)),
+            watchdog: settings.rules.step_timeout().map(|timeout| Watchdog::new(timeout, now)),
+            observer: Observer::new(&settings, now),
             unwatched: Unwatched::new(&settings.rules, now),
             settings,
             warning: None,
@@ -131,7 +134,7 @@ impl Job {
         let look = self.watchdog.as_ref().map(Watchdog::next_look);
         let unwatched = self.unwatched.as_ref().map(|it| it.countdown.next_timer());
         let entry = self.time_to_enter.or(self.time_without_store).map(|it| it.next_timer());
-        let timers = [self.policy.next_timer(), look, unwatched, entry];
+        let timers = [self.policy.next_timer(), look, unwatched, entry, self.observer.next_timer()];
         timers.into_iter().flatten().min().filter(|_| self.question.is_none())
     }
 
@@ -166,11 +169,23 @@ impl Job {
                 self.time_without_store = Some(Countdown::new(due.length, now));
                 self.policy.watch_without_store(due.length, now);
                 self.must_record = self.policy.must_be_recorded();
+            } else if let Some(outcome) = self.observer.outcomes.pop_front() {
+                self.follow(outcome, now);
             } else if self.watchdog.as_ref().is_some_and(|it| it.next_look() <= now) {
                 self.ask(StoreCommand::Status, Question::Stall);
-            } else {
+            } else if !self.observer.advance(&self.policy, self.has_overdue_node, now) {
                 break;
             }
+        }
+    }
+
+    fn follow(&mut self, outcome: Outcome, now: Moment) {
+        match outcome {
+            Outcome::Send(nodes, order) => self.outputs.push_back(Output::ToEach(nodes, order)),
+            Outcome::Accuse(rank, accusation) => {
+                self.from_stores.push_back(Event::Accused { rank, accusation })
+            }
+            Outcome::Excuse => self.watchdog.iter_mut().for_each(|watchdog| watchdog.excuse(now)),
         }
     }
 
@@ -296,6 +311,10 @@ impl Job {
             Event::Note(Note::StatusWanted) => {
                 self.ask(StoreCommand::Status, Question::Status { node })
             }
+            Event::Note(Note::StacksWanted) => {
+                self.observer.take_stacks_for(node, &self.policy, now)
+            }
+            Event::Note(Note::Surveyed { id, findings }) => self.observer.hear(node, id, *findings),
             event => self.policy.handle(event, now),
         }
     }
@@ -338,6 +357,7 @@ impl Job {
             (Question::Restart(rank, order), StoreEvent::Replaced) => {
                 self.ordered_at[rank as usize] = now;
                 self.watchdog.iter_mut().for_each(|watchdog| watchdog.excuse(now));
+                self.observer.begin(&self.policy, now);
                 self.order(order);
             }
             (Question::Ended(endings), StoreEvent::Told(told)) => {
@@ -349,8 +369,9 @@ impl Job {
                 }
             }
             (Question::Status { node }, StoreEvent::Status(status)) => {
-                let snapshot = self.policy.snapshot().with_store(&self.settings.run_id, status);
-                self.outputs.push_back(Output::To(node, Order::Status(snapshot)));
+                let mut snapshot = self.policy.snapshot().with_store(&self.settings.run_id, status);
+                self.observer.complete(&mut snapshot);
+                self.outputs.push_back(Output::To(node, Order::Status(snapshot.into())));
             }
             (Question::Absent(waited), StoreEvent::Status(status)) => {
                 self.accuse_absent(waited, status, now)
@@ -389,6 +410,7 @@ impl Job {
         (self.ordered_at, self.part_outside, self.remarks) =
             (vec![now; next.slots.len()], Some(outside), 0);
         self.watchdog.iter_mut().for_each(|watchdog| watchdog.excuse(now));
+        self.observer.begin(&self.policy, now);
     }
 
     fn accuse_absent(&mut self, waited: Duration, status: Option<JobStatus>, now: Moment) {
@@ -410,9 +432,7 @@ impl Job {
         let status = status.filter(|_| is_fair && !watchdog.is_late(now));
         let Some(status) = status else { return watchdog.excuse(now) };
         if let Some(stall) = watchdog.look(&status, now) {
-            let (kind, summary, message) = (CauseKind::Stalled, stall.summary, stall.message);
-            let accusation = Accusation { kind, summary, message, code: None, at: now };
-            self.from_stores.push_back(Event::Accused { rank: stall.rank, accusation });
+            self.observer.examine(stall, &self.policy, now);
         }
     }
 

@@ -51,6 +51,8 @@ pub struct Members {
     pub identities: HashMap<String, ConnectionId>,
     /// The links that have no connection just now.
     pub broken: BTreeSet<ConnectionId>,
+    /// Those that write a trace.
+    pub tracers: BTreeSet<ConnectionId>,
     pub ranks: u32,
     /// Of those that have their plans, and of some that have gone.
     pub layout: Layout,
@@ -121,6 +123,7 @@ impl Members {
     pub fn add(&mut self, connection: ConnectionId, member: Member) {
         self.numbered.extend(member.greeting.node.map(|node| (node, connection)));
         self.identities.insert(member.greeting.identity.clone(), connection);
+        self.tracers.extend(member.greeting.writes_trace.then_some(connection));
         self.ranks += member.greeting.ranks;
         self.connected.insert(connection, member);
     }
@@ -130,6 +133,7 @@ impl Members {
         member.greeting.node.and_then(|node| self.numbered.remove(&node));
         self.identities.remove(&member.greeting.identity);
         self.broken.remove(&connection);
+        self.tracers.remove(&connection);
         self.ranks -= member.greeting.ranks;
         Some(member)
     }

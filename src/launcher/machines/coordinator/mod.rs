@@ -4,11 +4,14 @@
 mod admission;
 mod election;
 mod founding;
+mod hang;
 mod job;
 mod members;
+mod observer;
 mod record;
 mod stall;
 mod stores;
+mod surveys;
 mod unwatched;
 
 use core::net::SocketAddr;
@@ -28,6 +31,7 @@ use super::{LOCAL, Moment};
 use crate::Error;
 use crate::launcher::report::Report;
 use crate::launcher::status::Snapshot;
+use crate::launcher::survey::spans;
 use crate::text::numbered;
 use crate::units::show_duration;
 use election::{Candidacy, Gathering};
@@ -39,6 +43,9 @@ use members::{Member, Members};
 const SLOW_DELIVERY: Duration = Duration::from_secs(3);
 /// How much longer it may take after a signal.
 const HURRIED_DELIVERY: Duration = Duration::from_secs(2);
+
+/// The same command line may run on every node, and they cannot all be sent everything.
+const MOST_TRACERS: usize = 4;
 
 /// Never used twice. A link has that of its first connection.
 pub type ConnectionId = u64;
@@ -263,8 +270,15 @@ impl Coordinator {
             }
             Err(why) => return self.lose(connection, why),
         };
-        if let Note::Rank(RankEvent::Ended(ending)) = &mut note {
-            ending.at = member.peer.to_our_clock(ending.at);
+        let to_our_clock = |at| member.peer.nanos_to_our_clock(at);
+        match &mut note {
+            Note::Rank(RankEvent::Ended(ending)) => ending.at = member.peer.to_our_clock(ending.at),
+            Note::Surveyed { findings, .. } => {
+                let timings = findings.readings.iter_mut().filter_map(|it| it.timing.as_mut());
+                timings.for_each(|timing| timing.shift(to_our_clock))
+            }
+            Note::Spans(all) => spans::shift(all, to_our_clock),
+            _ => {}
         }
         match (&mut self.phase, member.greeting.node.unwrap_or(0), note) {
             (_, _, Note::Heartbeat) => {}
@@ -272,6 +286,15 @@ impl Coordinator {
                 self.note_address(connection, own, coordinator)
             }
             (_, _, Note::Consensus(message)) => self.hear_voter(connection, *message, now),
+            (_, _, Note::Spans(all)) => {
+                let tracers = self.members.tracers.iter().copied().take(MOST_TRACERS).collect();
+                self.actions.push_back(Action::Send(tracers, Order::Spans(all)))
+            }
+            (
+                Phase::Electing(_) | Phase::Gathering(_) | Phase::Delivering { .. },
+                _,
+                Note::StacksWanted,
+            ) => self.actions.push_back(Action::Send(vec![connection], Order::Stacks(None))),
             (Phase::Electing(_) | Phase::Gathering(_), _, note) => match note {
                 Note::Returned(state) => member.state = Some(state),
                 Note::GivingUp => _ = self.close(connection),
@@ -309,7 +332,8 @@ impl Coordinator {
     }
 
     fn tell_status(&mut self, link: ConnectionId, state: &str) {
-        self.actions.push_back(Action::Send(vec![link], Order::Status(Snapshot::bare(state))));
+        self.actions
+            .push_back(Action::Send(vec![link], Order::Status(Snapshot::bare(state).into())));
     }
 
     fn exchange_heartbeats(&mut self, now: Moment) {

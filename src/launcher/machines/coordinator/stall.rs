@@ -1,20 +1,12 @@
-//! Finds the rank that holds a job up.
+//! Finds, from what the store knows, that a job has stalled and which ranks may be holding it up.
 
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use super::hang::Stall;
 use crate::launcher::machines::Moment;
 use crate::store::{JobStatus, MemberState, MemberStatus};
-use crate::text::numbered;
 use crate::units::show_duration;
-
-#[derive(Debug, PartialEq)]
-pub struct Stall {
-    pub rank: u32,
-    /// Such as "made no progress for 5 s".
-    pub summary: String,
-    pub message: String,
-}
 
 pub struct Watchdog {
     timeout: Duration,
@@ -77,27 +69,18 @@ impl Watchdog {
             let own = status.rounds.iter().filter(|round| member.waits.contains(&round.what));
             Reverse(own.map(|round| round.absent.len()).max())
         };
-        let culprit = suspects.min_by_key(|member| {
-            (!busy(member), !awaited(member), member.step, lacking(member), Reverse(member.idle_ms))
-        })?;
-        Some(self.describe(culprit, status))
-    }
-
-    fn describe(&self, culprit: &MemberStatus, status: &JobStatus) -> Stall {
-        let since =
-            culprit.step.map_or("after joining".to_owned(), |step| format!("after step {step}"));
-        let mut details = Vec::new();
-        for round in status.rounds.iter().filter(|round| round.absent.contains(&culprit.rank)) {
-            let waiting = status.members.iter().filter(|member| member.waits.contains(&round.what));
-            let waiting = numbered("rank", waiting.map(|member| member.rank));
-            details.push(format!("{} awaits it, with {waiting} there", round.what));
-        }
-        details.extend(culprit.waits.iter().map(|what| format!("it waits on {what}")));
-        Stall {
-            rank: culprit.rank,
-            summary: format!("made no progress for {} {since}", show_duration(self.timeout)),
-            message: details.join("; "),
-        }
+        let suspicion = |it: &MemberStatus| (!busy(it), !awaited(it), it.step, lacking(it));
+        let mut suspects: Vec<_> =
+            suspects.map(|it| (suspicion(it), Reverse(it.idle_ms), it.rank)).collect();
+        suspects.sort_unstable();
+        let likeliest = suspects.chunk_by(|a, b| a.0 == b.0).next()?;
+        Some(Stall {
+            suspects: likeliest.iter().map(|(.., rank)| *rank).collect(),
+            ranks: live().count(),
+            summary: format!("made no progress for {}", show_duration(self.timeout)),
+            summary_for_others: None,
+            status: Some(status.clone()),
+        })
     }
 }
 
@@ -122,7 +105,9 @@ mod tests {
     }
 
     fn culprit(status: &JobStatus) -> Option<u32> {
-        Watchdog::new(TIMEOUT, Moment::ZERO).look(status, TIMEOUT * 10).map(|stall| stall.rank)
+        Watchdog::new(TIMEOUT, Moment::ZERO)
+            .look(status, TIMEOUT * 10)
+            .map(|stall| stall.suspects[0])
     }
 
     #[test]
@@ -168,9 +153,9 @@ mod tests {
         let mut status = status(&[(Some(1), 0, ""), (Some(1), 60, "")]);
         let mut watchdog = Watchdog::new(TIMEOUT, Moment::ZERO);
         status.members[0].paused = true;
-        assert_eq!(watchdog.look(&status, TIMEOUT * 6), None);
+        assert!(watchdog.look(&status, TIMEOUT * 6).is_none());
         status.members[0].paused = false;
-        assert_eq!(watchdog.look(&status, TIMEOUT * 7), None);
+        assert!(watchdog.look(&status, TIMEOUT * 7).is_none());
         assert!(watchdog.look(&status, TIMEOUT * 8).is_some());
     }
 }

@@ -14,9 +14,10 @@ pub struct Unwatched {
 
 impl Unwatched {
     pub fn new(rules: &Rules, now: Moment) -> Option<Self> {
-        let progress = rules.progress_timeout.map(|timeout| (timeout, "--progress-timeout"));
+        let progress = rules.step_timeout().map(|timeout| (timeout, "--progress-timeout"));
         let heartbeat = rules.heartbeat_timeout.map(|timeout| (timeout, "--heartbeat-timeout"));
-        let (timeout, flag) = progress.or(heartbeat)?;
+        let section = rules.section_timeouts.values().max().map(|it| (*it, "--section-timeout"));
+        let (timeout, flag) = progress.or(heartbeat).or(section)?;
         Some(Self { countdown: Countdown::new(timeout, now), flag })
     }
 

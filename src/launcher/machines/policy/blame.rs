@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Accusation, Loss};
+use super::{Accusation, Hang, Loss};
 use crate::launcher::layout::Layout;
 use crate::launcher::machines::Moment;
 use crate::launcher::machines::ending::Ending;
@@ -160,8 +160,13 @@ impl Evidence {
             None => (CauseKind::Signal, &ending.summary, &ending.message),
         };
         let asked_for = process.accusation.as_ref().and_then(|accusation| accusation.code);
+        let Hang { is_tie, stacks, recent } =
+            process.accusation.as_ref().map(|it| it.hang.clone()).unwrap_or_default();
+        let of_all = Cause { kind, message: message.clone(), stacks, recent, ..Cause::default() };
+        if is_tie {
+            return Cause { summary: what.clone(), ..of_all };
+        }
         Cause {
-            kind,
             rank,
             node: Some(node),
             host,
@@ -170,9 +175,8 @@ impl Evidence {
             signal: ending.signal.filter(|_| !ending.obeyed()),
             out_of_memory: ending.out_of_memory,
             summary: format!("{who} {what}"),
-            message: message.clone(),
-            stack: String::new(),
             stderr_tail: ending.stderr_tail,
+            ..of_all
         }
     }
 
@@ -241,6 +245,7 @@ fn exit_code(cause: &Cause) -> i32 {
 /// What the other ranks are told about one that failed.
 pub fn loss_text(ending: &Ending, accusation: Option<&Accusation>) -> String {
     let (summary, message) = match accusation {
+        Some(it) if it.hang.is_tie => return format!("it was ended because {}", it.summary),
         Some(accusation) => (&accusation.summary, &accusation.message),
         None => (&ending.summary, &ending.message),
     };

@@ -49,17 +49,27 @@ pub struct Accusation {
     /// The exit code that an abort asked for.
     pub code: Option<i32>,
     pub at: Moment,
+    pub hang: Hang,
+}
+
+/// What all ranks were doing when the job stalled.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Hang {
+    /// The accused is no more to blame than any other, and the summary speaks of them all.
+    pub is_tie: bool,
+    pub stacks: String,
+    pub recent: String,
 }
 
 impl Accusation {
     pub fn of_abort(code: i32, message: String, at: Moment) -> Self {
         let (kind, summary) = (CauseKind::Aborted, "aborted the job".to_owned());
-        Self { kind, summary, message, code: Some(code), at }
+        Self { kind, summary, message, code: Some(code), at, hang: Hang::default() }
     }
 
     pub fn of_silence(message: String, at: Moment) -> Self {
         let (kind, summary) = (CauseKind::Unresponsive, "stopped responding".to_owned());
-        Self { kind, summary, message, code: None, at }
+        Self { kind, summary, message, code: None, at, hang: Hang::default() }
     }
 }
 
@@ -445,14 +455,17 @@ impl Policy {
             _ => None,
         };
         self.disturbed_since.get_or_insert(now.saturating_sub(silence.unwrap_or_default()));
+        let is_tie = accusation.hang.is_tie;
         process.accusation = Some(Box::new(accusation));
         self.change.iter_mut().for_each(|change| _ = change.brought.remove(&rank));
-        if !aborted {
-            self.actions.push_back(Action::Ranks(RankOrder::KillWithStack { slot: process.slot }));
+        let (slot, alone) =
+            (process.slot, self.rules.restart == Restart::Failed && !self.budget.is_spent());
+        let goes_on = !aborted && (alone || self.goes_on_after_losses());
+        if !aborted && (goes_on || !is_tie) {
+            self.actions.push_back(Action::Ranks(RankOrder::KillWithStack { slot }));
         }
-        let alone = self.rules.restart == Restart::Failed && !self.budget.is_spent();
-        if aborted || !(alone || self.goes_on_after_losses()) {
-            self.stop(libc::SIGTERM, Some(rank), now);
+        if !goes_on {
+            self.stop(libc::SIGTERM, Some(rank).filter(|_| !is_tie), now);
         }
     }
 

@@ -131,7 +131,7 @@ impl Policy {
         } else {
             "no other is started".to_owned()
         };
-        let text = format!("{}; {fate}", cause.headline());
+        let text = cause.with_hang(format!("{}; {fate}", cause.headline()));
         self.actions.push_back(Action::Remark { slot: old.slot, text });
         self.stacks.outlive(cause, old.ending.as_deref());
         if !is_restarted {

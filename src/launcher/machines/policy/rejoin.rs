@@ -342,6 +342,7 @@ impl Policy {
             message: format!("it is hung, or its program does not call pcoord_job_{call}"),
             code: None,
             at: now,
+            hang: Default::default(),
         }
     }
 }

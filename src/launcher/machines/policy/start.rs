@@ -78,7 +78,7 @@ impl Policy {
     /// Returns when the restart is due.
     fn spend_restart(&mut self, cause: Cause, who: &str, now: Moment) -> Moment {
         let (at, when) = self.budget.spend(self.has_replaced_members(), now);
-        let text = format!("{}\n  restarting {who}{when}", cause.headline());
+        let text = format!("{}\n  restarting {who}{when}", cause.with_hang(cause.headline()));
         self.actions.push_back(Action::Announce(text));
         let ending = self.evidence.reachable_ending(&cause);
         self.stacks.outlive(cause, ending);

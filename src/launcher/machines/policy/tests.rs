@@ -83,8 +83,14 @@ fn lose_node(policy: &mut Policy, last_heard: u64, now: u64) {
 }
 
 fn accuse(policy: &mut Policy, rank: u32, kind: CauseKind, at: u64) {
-    let accusation =
-        Accusation { kind, summary: String::new(), message: String::new(), code: None, at: ms(at) };
+    let accusation = Accusation {
+        kind,
+        summary: String::new(),
+        message: String::new(),
+        code: None,
+        at: ms(at),
+        hang: Hang::default(),
+    };
     policy.handle(Event::Accused { rank, accusation }, ms(at));
 }
 

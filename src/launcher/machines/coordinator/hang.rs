@@ -1,0 +1,124 @@
+//! Once a job has stalled and its stacks are in: says who is to blame, and why.
+
+use std::collections::BTreeSet;
+
+use crate::launcher::machines::Moment;
+use crate::launcher::machines::policy::{Accusation, Hang};
+use crate::launcher::report::CauseKind;
+use crate::launcher::survey::{Comparison, Findings};
+use crate::store::JobStatus;
+use crate::text::{counted, numbered};
+
+#[derive(Clone, Debug, Default)]
+pub struct Stall {
+    /// Those that only their stacks can tell apart, with the likeliest first. At least one.
+    pub suspects: Vec<u32>,
+    /// How many ranks are running.
+    pub ranks: usize,
+    /// Such as "made no progress for 5 s".
+    pub summary: String,
+    /// For a section's timeout, what a culprit has done that is not in the section itself.
+    pub summary_for_others: Option<String>,
+    /// If the store has found it.
+    pub status: Option<JobStatus>,
+}
+
+impl Stall {
+    /// `None` for a tie.
+    fn culprit(&self, Comparison { odd, waiting }: &Comparison) -> Option<u32> {
+        let suspects = || self.suspects.iter().copied();
+        let are_victims =
+            2 * self.suspects.len() > self.ranks || suspects().all(|rank| waiting.contains(&rank));
+        let is_tie = self.suspects.len() == self.ranks && self.ranks > 1;
+        (suspects().find(|rank| odd.contains(rank)))
+            .or(odd.first().copied().filter(|_| are_victims))
+            .or(suspects().next().filter(|_| !is_tie))
+    }
+
+    /// A tie is laid at one rank's door too, since a job that replaces ranks must replace one.
+    pub fn accuse(self, findings: Findings, at: Moment) -> (u32, Accusation) {
+        let (mut stacks, mut comparison) =
+            (findings.stacks.merged(), Comparison::of(&findings.samples));
+        let culprit = self.culprit(&comparison);
+        let rank = culprit.unwrap_or(self.suspects[0]);
+        let (since, mut details) =
+            self.status.as_ref().map(|it| what_the_store_knows(rank, it)).unwrap_or_default();
+        let recent = stacks.recent.iter().find(|it| it.ranks.contains(&rank)).map(|it| &it.what);
+        if let Some((recent, section)) = recent.and_then(|it| Some((it, it.sections.last()?)))
+            && !recent.waits_for.is_empty()
+        {
+            details.push(format!("it waits for its {section}, with {}", recent.waits_for));
+        }
+        let summary = match culprit {
+            Some(_) => {
+                if !comparison.odd.remove(&rank) {
+                    comparison.odd.clear();
+                } else if !comparison.odd.is_empty() {
+                    let others = numbered("rank", comparison.odd.iter().copied());
+                    details
+                        .push(format!("its stack differs from the rest, as do those of {others}"));
+                } else if details.is_empty() {
+                    details.push("its stack differs from the rest".to_owned());
+                }
+                comparison.odd = BTreeSet::from([rank]);
+                let other = self.summary_for_others.filter(|_| !self.suspects.contains(&rank));
+                other.unwrap_or(self.summary) + &since
+            }
+            None => {
+                details =
+                    vec!["no rank's stack stands out, so it is a tie and nobody is blamed".into()];
+                format!("all {} {}{since}", counted(self.ranks, "rank"), self.summary)
+            }
+        };
+        stacks.put_first(&comparison);
+        let hang = Hang {
+            is_tie: culprit.is_none(),
+            stacks: stacks.report_text(),
+            recent: stacks.reported_recent(),
+        };
+        let (kind, message) = (CauseKind::Stalled, details.join("; "));
+        (rank, Accusation { kind, summary, message, code: None, at, hang })
+    }
+}
+
+/// Its last step, and who waits for whom.
+fn what_the_store_knows(rank: u32, status: &JobStatus) -> (String, Vec<String>) {
+    let Some(culprit) = status.members.iter().find(|it| it.rank == rank) else {
+        return Default::default();
+    };
+    let since = culprit.step.map_or(" after joining".to_owned(), |it| format!(" after step {it}"));
+    let mut details = Vec::new();
+    for round in status.rounds.iter().filter(|round| round.absent.contains(&rank)) {
+        let waiting = status.members.iter().filter(|member| member.waits.contains(&round.what));
+        let waiting = numbered("rank", waiting.map(|member| member.rank));
+        details.push(format!("{} awaits it, with {waiting} there", round.what));
+    }
+    details.extend(culprit.waits.iter().map(|what| format!("it waits on {what}")));
+    (since, details)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn culprit(suspects: &[u32], ranks: usize, odd: &[u32], waiting: &[u32]) -> Option<u32> {
+        let (odd, waiting) = (odd.iter().copied().collect(), waiting.iter().copied().collect());
+        Stall { suspects: suspects.into(), ranks, ..Stall::default() }
+            .culprit(&Comparison { odd, waiting })
+    }
+
+    #[test]
+    fn stacks_decide_among_suspects() {
+        assert_eq!(culprit(&[0, 1, 2, 3], 4, &[2], &[]), Some(2));
+        assert_eq!(culprit(&[0, 1, 2, 3], 4, &[], &[]), None);
+        assert_eq!(culprit(&[0], 1, &[], &[]), Some(0));
+    }
+
+    #[test]
+    fn a_suspect_is_cleared_only_if_it_waits_or_is_one_of_the_majority() {
+        assert_eq!(culprit(&[1], 4, &[2], &[]), Some(1));
+        assert_eq!(culprit(&[1], 4, &[2], &[0, 1, 3]), Some(2));
+        assert_eq!(culprit(&[0, 1, 3], 4, &[2], &[]), Some(2));
+        assert_eq!(culprit(&[3, 0, 1], 4, &[], &[]), Some(3));
+    }
+}
