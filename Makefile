@@ -11,7 +11,7 @@ SIMULATE := cargo test --locked --profile simulate --lib
 BUILD := $(CMAKE) --build "$(PCOORD_BUILD)" --parallel $(JOBS)
 
 .PHONY: all configure library install package demo test header abi lint lint-scripts interop
-.PHONY: simulate soak chaos kills sanitize fuzz bench clean
+.PHONY: simulate soak chaos kills stragglers sanitize fuzz bench clean
 
 all: library
 
@@ -85,6 +85,10 @@ chaos: library
 kills: configure
 	@$(BUILD) --target pcoord_manual saver
 	@KILLS=$(or $(KILLS),1000) python3 tests/checkpoint/kills.py
+
+stragglers: configure
+	@RUNS=$(or $(RUNS),50) tests/interop/observe/run -k Gloo
+	@RUNS=$(or $(RUNS),50) python3 tests/observe/test_slow.py -k slow_rank
 
 sanitize:
 	@set -e; for sanitizer in $(or $(ONLY),address thread); do tests/sanitize/run $$sanitizer; done

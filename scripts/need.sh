@@ -63,6 +63,10 @@ install_redis8() {
   conda_into redis8 redis-server=8.8.0
 }
 
+install_promtool() {
+  conda_into promtool --no-deps prometheus=2.34.0
+}
+
 install_valkey() {
   conda_into valkey valkey-server=9.1.0
 }

@@ -34,6 +34,8 @@ pub struct Trace {
     /// By rank and slot, the host and where its last span ends. A rank may move to another slot.
     tracks: BTreeMap<(u32, u32), (String, u64)>,
     dropped: u64,
+    /// Otherwise its empty file might replace that of another launcher.
+    is_chosen: bool,
 }
 
 impl Latest {
@@ -61,11 +63,24 @@ impl Trace {
         let draft = draft(&path)?;
         File::create_new(&draft).and_then(|_| fs::remove_file(&draft)).doing(creating())?;
         let (usual, rare, tracks) = Default::default();
-        Ok(Self { path, origin: now().as_nanos() as u64, usual, rare, tracks, dropped: 0 })
+        Ok(Self {
+            path,
+            origin: now().as_nanos() as u64,
+            usual,
+            rare,
+            tracks,
+            dropped: 0,
+            is_chosen: false,
+        })
     }
 
     /// On this node's clock.
-    pub fn add(&mut self, RankSpans { rank, slot, host, names, mut spans, dropped }: RankSpans) {
+    pub fn add(&mut self, all: Vec<RankSpans>) {
+        self.is_chosen = true;
+        all.into_iter().for_each(|spans| self.add_rank(spans));
+    }
+
+    fn add_rank(&mut self, RankSpans { rank, slot, host, names, mut spans, dropped }: RankSpans) {
         let has_room = self.tracks.len() < MOST_TRACKS || self.tracks.contains_key(&(rank, slot));
         self.dropped = self.dropped.saturating_add(dropped);
         if !has_room {
@@ -108,6 +123,9 @@ impl Trace {
 
     /// Several launchers may share the path, so the file appears whole.
     pub fn write(&self) -> Result<()> {
+        if !self.is_chosen {
+            return Ok(());
+        }
         let draft = draft(&self.path)?;
         let written = File::create_new(&draft).and_then(|file| self.write_to(BufWriter::new(file)));
         let outcome = written.and_then(|()| fs::rename(&draft, &self.path));
@@ -160,14 +178,14 @@ mod tests {
             let spans =
                 [Span(at, Kind::Section(rejoin, 1000))].into_iter().chain((1..10).map(section));
             let (host, names) = ("\u{10000}".repeat(300), names.clone());
-            trace.add(RankSpans {
+            trace.add(vec![RankSpans {
                 rank,
                 slot: rank,
                 host,
                 names,
                 spans: spans.collect(),
                 dropped: 0,
-            });
+            }]);
         }
         trace.write().unwrap();
         let bytes = fs::read(folder.path().join("trace.json")).unwrap();

@@ -34,7 +34,7 @@ use crate::process::reap_orphans;
 use crate::sys::fd::FileId;
 use crate::sys::job_clock::{self, JobClock};
 use crate::sys::process::wait;
-use crate::text::quoted_path;
+use crate::text::{one_line, quoted_path};
 use crate::{Deadline, Result, sys};
 use inquiry::Inquiries;
 use parent::Parent;
@@ -123,7 +123,7 @@ fn supervise(
     };
     let scrapes = config.metrics.as_ref().map(scrapes::listen).transpose()?;
     let group = Group::start(config)?;
-    let inquiries = Inquiries::open(parent.as_raw(), command, group.shared.clone())?;
+    let inquiries = Inquiries::open(parent.as_raw(), one_line(command), group.shared.clone())?;
     if let Some(listener) = scrapes {
         let shared = group.shared.clone();
         // With port 0, only this tells the user where they are.

@@ -373,7 +373,7 @@ impl<'a> Driver<'a> {
                 }
                 Action::Agent(A::Spans(all)) => {
                     if let Some(trace) = &self.shared.trace {
-                        all.into_iter().for_each(|spans| trace.lock().add(spans));
+                        trace.lock().add(all);
                     }
                 }
                 Action::Agent(A::Announce(text)) | Action::Coordinator(C::Announce(text)) => {

@@ -40,7 +40,7 @@ pub enum Order {
     Survey(Survey),
     /// `None` from a coordinator that has no job to ask.
     Stacks(Option<Box<Stacks>>),
-    /// For a node that writes a trace.
+    /// For a node that writes a trace. One that is sent none, not even an empty list, writes none.
     Spans(Vec<RankSpans>),
     /// The coordinator has taken this node for lost, for this reason.
     Excluded(String),

@@ -327,7 +327,6 @@ impl Agent {
             (Event::StacksWanted, Phase::Connected { .. }) => self.tell(Note::StacksWanted, now),
             (Event::StacksWanted, _) => self.actions.push_back(Action::Stacks(None)),
             (Event::Observed(note), Phase::Connected { .. }) => self.tell(note, now),
-            (Event::Observed(Note::Spans(own)), _) => self.actions.push_back(Action::Spans(own)),
             _ => {}
         }
         self.advance(now);

@@ -196,5 +196,8 @@ impl Coordinator {
             seed: seed.clone(),
         };
         self.send(node, Order::Plan(Box::new(plan)));
+        if self.members.first_tracers().any(|it| Some(it) == self.members.connection_of(node)) {
+            self.send(node, Order::Spans(Vec::new()));
+        }
     }
 }

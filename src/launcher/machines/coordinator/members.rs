@@ -13,6 +13,9 @@ use crate::store::limits::MAX_WORLD_SIZE;
 use crate::text::quoted;
 use crate::{Result, bail};
 
+/// The same command line may run on every node, and they cannot all be sent everything.
+const MOST_TRACERS: usize = 4;
+
 pub struct Member {
     pub greeting: Greeting,
     pub peer: Peer,
@@ -136,6 +139,11 @@ impl Members {
         self.tracers.remove(&connection);
         self.ranks -= member.greeting.ranks;
         Some(member)
+    }
+
+    /// Those that are sent the ranks' spans.
+    pub fn first_tracers(&self) -> impl Iterator<Item = ConnectionId> {
+        self.tracers.iter().copied().take(MOST_TRACERS)
     }
 
     fn unclaimed(&self) -> impl Iterator<Item = u32> {

@@ -44,9 +44,6 @@ const SLOW_DELIVERY: Duration = Duration::from_secs(3);
 /// How much longer it may take after a signal.
 const HURRIED_DELIVERY: Duration = Duration::from_secs(2);
 
-/// The same command line may run on every node, and they cannot all be sent everything.
-const MOST_TRACERS: usize = 4;
-
 /// Never used twice. A link has that of its first connection.
 pub type ConnectionId = u64;
 
@@ -287,7 +284,7 @@ impl Coordinator {
             }
             (_, _, Note::Consensus(message)) => self.hear_voter(connection, *message, now),
             (_, _, Note::Spans(all)) => {
-                let tracers = self.members.tracers.iter().copied().take(MOST_TRACERS).collect();
+                let tracers = self.members.first_tracers().collect();
                 self.actions.push_back(Action::Send(tracers, Order::Spans(all)))
             }
             (
