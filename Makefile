@@ -1,4 +1,4 @@
-# Each target installs what it needs into .tools/. Only abi, interop, chaos and bench may need root.
+# Each target installs what it needs into .tools/. Only abi, interop, chaos, stragglers and bench may need root.
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 export PCOORD_BUILD := $(CURDIR)/build/release

@@ -63,8 +63,14 @@ install_redis8() {
   conda_into redis8 redis-server=8.8.0
 }
 
+# Installing Debian's package would start a server.
 install_promtool() {
-  conda_into promtool --no-deps prometheus=2.34.0
+  local as_root=()
+  [ "$(id -u)" = 0 ] || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq
+  rm -rf "$tools/promtool"
+  mkdir "$tools/promtool"
+  (cd "$tools/promtool" && apt-get download -qq prometheus && dpkg --extract ./*.deb . && rm ./*.deb)
 }
 
 install_valkey() {

@@ -27,6 +27,7 @@ struct Local {
 pub struct Metrics {
     first_start: Option<Instant>,
     part: Part,
+    restarts: u32,
     ranks: BTreeMap<u32, Local>,
     pub checkpoints: Option<Checkpoints>,
 }
@@ -68,6 +69,11 @@ impl Local {
 impl Metrics {
     pub fn begin(&mut self, part: &Part) {
         self.part = part.clone();
+        self.note_restarts(part.restarts);
+    }
+
+    pub fn note_restarts(&mut self, restarts: u32) {
+        self.restarts = self.restarts.max(restarts);
     }
 
     pub fn started(&mut self, local_rank: u32, watch: ExitWatch) {
@@ -88,7 +94,7 @@ impl Metrics {
             registry.register(Box::new(counter.clone())).map(|()| counter)
         };
         let (none, local) = (&[""; 0], &["local_rank"]);
-        let Part { lineage, restarts, world_size, .. } = &self.part;
+        let Part { lineage, world_size, .. } = &self.part;
         let of_job = |name, help, value| {
             gauge(name, help, none).map(|it| it.with_label_values(none).set(value))
         };
@@ -99,7 +105,7 @@ impl Metrics {
         )?;
         of_job("world_size", "The ranks in this generation, on all nodes.", (*world_size).into())?;
         let restarted = Counter::new("restarts_total", "Restarts that the job has used.")?;
-        restarted.inc_by((*restarts).into());
+        restarted.inc_by(self.restarts.into());
         registry.register(Box::new(restarted))?;
 
         let rank = gauge("rank", "The rank that a local rank has in this generation.", local)?;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::clock::now;
+use super::output::say;
 use super::survey::spans::{Kind, RankSpans, Span};
 use crate::error::Doing;
 use crate::text::quoted_path;
@@ -125,6 +126,8 @@ impl Trace {
     pub fn write(&self) -> Result<()> {
         if !self.is_chosen {
             return Ok(());
+        } else if self.tracks.is_empty() {
+            say("the trace is empty: no rank has marked a section or reported a step");
         }
         let draft = draft(&self.path)?;
         let written = File::create_new(&draft).and_then(|file| self.write_to(BufWriter::new(file)));

@@ -22,6 +22,7 @@ static int run_rank(pcoord_task_t *task) {
   const pcoord_job_info_t *me = pcoord_job_info(job);
   pcoord_store_t *store = pcoord_job_store(job);
   if (me->restarts == 0) CHECK_OK(pcoord_store_barrier(store, "start", PATIENCE_MS));
+  if (strcmp(plot, "all hang") == 0) pause();
   if (me->rank == 1 && me->attempt + me->restarts == 0) {
     fputs("last words\n", stderr);
     if (strcmp(plot, "crash") == 0) abort();
@@ -123,6 +124,14 @@ TEST(a_stalled_rank_is_named) {
   options.progress_timeout_ms = 1500;
   CHECK_ERROR(run(&options), PCOORD_ERR_CRASHED, "made no progress");
   CHECK_EQ(report->cause->rank, 1);
+  pcoord_group_destroy(group);
+}
+
+TEST(a_tie_is_said_to_be_one_but_has_a_cause) {
+  pcoord_group_options_t options = three_workers("all hang");
+  options.progress_timeout_ms = 1500;
+  CHECK_ERROR(run(&options), PCOORD_ERR_CRASHED, "it is a tie");
+  CHECK(report->cause && strstr(pcoord_last_error(), "ranks 0-2, asleep:"));
   pcoord_group_destroy(group);
 }
 

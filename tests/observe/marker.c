@@ -1,13 +1,16 @@
 // Marks sections in the way that its first argument names.
 //   names NAME...  steps through them, and then waits in the last for the end of its input
 //   quietly        is killed if a mark makes a system call
+//   scribble       overwrites the memory of its marks at random, until the end of its input
 //   together       marks from several threads and from a fork at once
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pcoord.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stddef.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -72,8 +75,24 @@ static int together(void) {
   return pthread_join(other, NULL) || waitpid(child, &status, 0) != child || status;
 }
 
+static int scribble(void) {
+  char line[512];
+  uint64_t *start = NULL, *end = NULL;
+  for (FILE *maps = fopen("/proc/self/maps", "r"); !start && fgets(line, sizeof line, maps);)
+    if (strstr(line, "pcoord-report")) sscanf(line, "%p-%p", (void **)&start, (void **)&end);
+  if (!start) return pcoord_fail("no mapping");
+  const uint64_t words[] = {0, 1, 9, 254, 255, 1 << 15, 1000000000, INT64_MAX, UINT64_MAX - 1};
+  puts("scribbling");
+  fflush(stdout);
+  for (struct pollfd input = {0, POLLIN, 0}; poll(&input, 1, 20) == 0;)
+    for (uint64_t *word = start + (256 << 10) / 8 + 1; word < end; word++)
+      *word = rand() % 10 ? words[rand() % 9] : (uint64_t)rand() * rand();
+  return 0;
+}
+
 int main(int count, char **words) {
   if (pcoord_job_join(NULL, 60000, &job)) return pcoord_fail(pcoord_last_error());
   if (!strcmp(words[1], "names")) return names(count - 2, words + 2);
+  if (!strcmp(words[1], "scribble")) return scribble();
   return strcmp(words[1], "quietly") ? together() : quietly();
 }

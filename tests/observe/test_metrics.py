@@ -6,7 +6,7 @@ import socket
 import unittest
 from urllib.parse import urlsplit
 
-from launching import PATIENCE
+from launching import PATIENCE, actor
 from observing import ObservingTest, metrics_url, samples, until
 
 METRICS = ["--metrics", "127.0.0.1:0"]
@@ -59,6 +59,11 @@ class Metrics(ObservingTest):
                 self.assertEqual(values, sorted(values), name)
             self.assertGreaterEqual(history[-1]["generation"], 1)
             launcher.kill()
+
+    def test_the_restart_of_one_rank_is_counted_on_every_node(self):
+        nodes = self.nodes(*METRICS, "--restart", "failed", "--max-restarts", 1, *actor("pid hang"))
+        os.kill(nodes[0].pids(1)[0], signal.SIGKILL)
+        until(lambda: samples(nodes[1])["restarts_total"] == 1)
 
     def test_their_number_does_not_grow_with_other_nodes(self):
         names = []

@@ -60,6 +60,19 @@ class Sections(ObservingTest):
         self.assertNotIn("in the fork", names)
         self.assertTrue({"main 9", "other 9"} & names)
 
+    def test_a_rank_that_overwrites_its_marks_does_not_harm_its_launcher(self):
+        flags = ["--metrics", "127.0.0.1:0", "--trace", self.folder / "trace.json"]
+        launcher = self.launch(*flags, "--", MARKER, "scribble", stdin=subprocess.PIPE)
+        launcher.expect("scribbling")
+        rates = set()
+        while len(rates - {None}) < 2:
+            rates.add(self.view("status", launcher)["steps_per_second"])
+            self.assertNotIn("a bug in pcoord", self.show("stacks", launcher))
+            self.assertIn("pcoord_steps_total", scrape(launcher))
+        launcher.process.stdin.close()
+        self.assertNotIn("panic", launcher.ends_with(0).text)
+        json.loads((self.folder / "trace.json").read_text())
+
     def test_marks_do_nothing_without_a_launcher(self):
         subprocess.run([MARKER, "together"], env={}, check=True, timeout=60)
 

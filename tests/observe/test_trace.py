@@ -53,6 +53,12 @@ class Trace(ObservingTest):
         self.assertEqual([len(self.events("step", rank)) for rank in range(6)], [3] * 6)
         self.assertEqual(list(self.folder.glob(".*")), [])
 
+    def test_an_empty_trace_is_explained(self):
+        self.assertIn(
+            "the trace is empty", self.launch("--trace", self.path, "true").ends_with(0).text
+        )
+        self.assertEqual(self.events("step", 0), [])
+
     def test_a_bad_path_costs_no_run(self):
         for path in (self.folder / "absent/trace.json", self.folder, "/dev/null"):
             result = self.pcoord("run", "--trace", path, "echo", "ran")

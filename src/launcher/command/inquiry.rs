@@ -29,6 +29,10 @@ pub trait View: Serialize + DeserializeOwned {
     const PATIENCE: Duration;
     fn unanswered(launcher_pid: i32, why: &str) -> Self;
     fn text(&self) -> String;
+    /// Whether the command has failed at its task.
+    fn is_failure(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,6 +62,10 @@ impl View for JobStacks {
 
     fn unanswered(launcher_pid: i32, why: &str) -> Self {
         Self { launcher_pid, command: String::new(), stacks: Stacks::of_problem(why) }
+    }
+
+    fn is_failure(&self) -> bool {
+        self.stacks.groups.is_empty() && !self.stacks.problems.is_empty()
     }
 
     fn text(&self) -> String {

@@ -47,7 +47,7 @@ pub fn settings(config: &Config, left_out: Option<LeftOut>) -> Result<Settings> 
         join_timeout: left_out.as_ref().map_or(join_timeout, |it| it.time_to_return),
         last_call: cluster.map_or(Duration::ZERO, |cluster| cluster.last_call),
         left_out,
-        measures_speed: config.owns_process,
+        is_command: config.owns_process,
         node_timeout: cluster.map(|cluster| cluster.node_timeout),
         run_id: config.run_id.clone().map_or_else(net::random_hex, Ok)?,
         seed: net::random_hex()?,

@@ -20,8 +20,8 @@ pub struct Settings {
     /// How long a job with enough nodes waits for more, before it first starts.
     pub last_call: Duration,
     pub left_out: Option<LeftOut>,
-    /// Only `pcoord run` has anyone to tell.
-    pub measures_speed: bool,
+    /// It is `pcoord run`, and not a group in a host, which has no status and prints nothing.
+    pub is_command: bool,
     /// `None` for a job of one node.
     pub node_timeout: Option<Duration>,
     /// These two become the job's, if this node founds it.

@@ -31,7 +31,7 @@ use super::{Config, Shared};
 use crate::process::{Stack, misformatted_script, signal_name};
 use crate::store::AFTERSHOCK;
 use crate::sys::clock::Instant;
-use crate::sys::procfs::Table;
+use crate::sys::procfs::{Process, Table};
 use crate::text::numbered;
 use crate::{Kind, Result, sys};
 use leftovers::{Leftovers, Schedule};
@@ -43,6 +43,8 @@ use starter::{Outcome, Start};
 const SPARED_FOR: Duration = Duration::from_secs(2);
 /// How long a stuck rank gets to write its stack.
 const STACK_GRACE: Duration = Duration::from_secs(5);
+/// A rank that is traced for less than this may only be having its stack taken.
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 /// How long commands wait for ranks that are being started, so as to find them running.
 const START_PATIENCE: Duration = Duration::from_secs(1);
 /// A start that takes longer than this is explained.
@@ -145,7 +147,12 @@ impl<'a> Ranks<'a> {
     }
 
     fn report_frozen(&self) {
-        let stopped: Vec<_> = Table::default().all().filter(|it| "Tt".contains(it.state)).collect();
+        let is_stopped = |it: &Process| "Tt".contains(it.state);
+        let mut stopped: Vec<_> = Table::default().all().filter(is_stopped).collect();
+        if stopped.iter().any(|it| it.state == 't') {
+            std::thread::sleep(LONGEST_PAUSE);
+            stopped.retain(|it| it.again().as_ref().is_some_and(is_stopped));
+        }
         for (&slot, rank) in &self.running {
             if stopped.iter().any(|process| process.group == rank.child.pid()) {
                 self.report(RankEvent::Frozen { slot });

@@ -10,7 +10,7 @@ use crate::launcher::machines::message::Note;
 use crate::launcher::output::Output;
 use crate::launcher::survey::spans::RankSpans;
 use crate::launcher::survey::stacks::Stacks;
-use crate::launcher::survey::{Findings, Survey, Wanted};
+use crate::launcher::survey::{Findings, ProgressFrom, Survey, Wanted};
 use crate::sys;
 use crate::sys::clock::Instant;
 
@@ -20,28 +20,36 @@ const MOST_SPANS: u32 = 20_000;
 const LEAST_SPANS_OF_A_RANK: u32 = 2;
 
 impl Ranks<'_> {
-    pub(super) fn answer(&self, Survey { id, wanted }: Survey) {
+    pub(super) fn answer(&self, Survey { id, wanted, restarts }: Survey) {
+        self.shared.metrics.iter().for_each(|metrics| metrics.lock().note_restarts(restarts));
         let mailbox = self.shared.mailbox.clone();
         self.survey(wanted, move |findings| {
             mailbox.tell_agent(Event::Observed(Note::Surveyed { id, findings: Box::new(findings) }))
         });
     }
 
-    /// Calls `deliver` on another thread, if there can be one.
+    /// Stacks are taken and delivered on another thread, if there can be one.
     pub fn survey(&self, wanted: Wanted, deliver: impl FnOnce(Findings) + Send + 'static) {
         let output_at = self.output.map(Output::last_read_at).unwrap_or_default();
         let subject =
             |it: &Rank| Some(Subject { rank: it.source.rank?, watch: it.child.watch(), output_at });
         let subjects: Vec<_> = self.running.values().filter_map(subject).collect();
         let (probe, owns_process) = (self.probe.clone(), self.config.owns_process);
-        let _ = sys::thread::spawn("pcoord-survey", move || {
+        let work = move || {
             let findings = sys::thread::catch_panic(|| probe.survey(wanted, &subjects));
             deliver(findings.unwrap_or_else(|bug| Findings {
                 stacks: Stacks::of_problem(&bug.message),
                 ..Findings::default()
             }));
+        };
+        if matches!(wanted, Wanted::Readings { progress_from, .. } if progress_from != ProgressFrom::Stacks)
+        {
+            return work();
+        }
+        let _ = sys::thread::spawn("pcoord-survey", move || {
+            work();
             // Symbols take megabytes, which one later allocation would pin in the heap.
-            (owns_process && !matches!(wanted, Wanted::Readings { .. })).then(sys::allocate::trim);
+            owns_process.then(sys::allocate::trim);
         });
     }
 

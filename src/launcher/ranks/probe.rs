@@ -1,4 +1,4 @@
-//! Answers a survey from this node's live ranks. That reads /proc, so it is done on a thread.
+//! Answers a survey from this node's live ranks.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -22,6 +22,8 @@ const PATIENCE: Duration = Duration::from_secs(4);
 /// One sample of a hung rank may catch it anywhere in a loop.
 const SAMPLES_OF_A_HANG: usize = 5;
 const BETWEEN_SAMPLES: Duration = Duration::from_millis(7);
+/// Of all ranks in one survey, so that a node with hundreds is not kept busy.
+const MOST_ENTRIES: usize = 1 << 20;
 
 pub struct Subject {
     pub rank: u32,
@@ -107,8 +109,9 @@ impl Probe {
             || subjects.iter().filter_map(|it| Family::of(it, &table)).collect::<Vec<_>>();
         let mut findings = Findings::default();
         if let Wanted::Readings { with_timing, progress_from } = wanted {
+            let entries = with_timing.then(|| MOST_ENTRIES / subjects.len().max(1));
             findings.readings =
-                subjects.iter().map(|it| read(it, with_timing, progress_from)).collect();
+                subjects.iter().map(|it| read(it, entries, progress_from)).collect();
             if progress_from == ProgressFrom::Stacks {
                 self.note_stillness(&mut findings.readings, &families(), deadline);
             }
@@ -191,20 +194,21 @@ impl Probe {
     }
 }
 
-fn read(subject: &Subject, with_timing: bool, progress_from: ProgressFrom) -> Reading {
+/// With a timing, if that may be made from some `entries`.
+fn read(subject: &Subject, entries: Option<usize>, progress_from: ProgressFrom) -> Reading {
     let mut reading = Reading { rank: subject.rank, ..Reading::default() };
     if progress_from == ProgressFrom::Output {
         [reading.still_ms, reading.asleep_ms] = [subject.output_at.elapsed().as_millis() as u64; 2];
     }
     if let Some(activity) = subject.watch.activity() {
         (reading.places, reading.waits_for) = (activity.places(), activity.waits_for());
-        reading.timing = with_timing.then(|| timing(activity)).flatten();
+        reading.timing = entries.and_then(|most| timing(activity, most));
     }
     reading
 }
 
-fn timing(activity: &Activity) -> Option<Timing> {
-    let entries = activity.entries(activity.end(), u64::MAX);
+fn timing(activity: &Activity, most: usize) -> Option<Timing> {
+    let entries = activity.entries(activity.end(), most as u64);
     let mut timing = Timing::of(&entries, &activity.names(), Instant::now().as_nanos())?;
     timing.shift(|at| at.saturating_add(Instant::ORIGIN.as_monotonic_ns()));
     Some(timing)

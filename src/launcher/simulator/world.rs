@@ -308,6 +308,8 @@ impl World {
             join_timeout: left_out.as_ref().map_or(join_timeout, |it| it.time_to_return),
             left_out,
             last_call: SECOND,
+            // So that some coordinators send surveys throughout.
+            is_command: node.is_multiple_of(2),
             node_timeout: Some(self.scenario.node_timeout),
             ..Settings::default()
         };

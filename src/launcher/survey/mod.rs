@@ -20,6 +20,8 @@ pub struct Survey {
     /// Its findings repeat this.
     pub id: u64,
     pub wanted: Wanted,
+    /// The job's, for the metrics. A node hears of no other's restart within a generation.
+    pub restarts: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

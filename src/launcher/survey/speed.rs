@@ -13,8 +13,9 @@ use crate::text::{numbered, one_line, quoted};
 
 /// A slow rank takes this much longer in a section than is usual ...
 const LEAST_RATIO: f64 = 1.1;
-/// ... which is at least this share of a step, and has done so for enough steps.
-const LEAST_SHARE: f64 = 0.025;
+/// ... which costs at least this, kept between these shares of a step, and has done so for a while.
+const LEAST_NANOSECONDS: f64 = 1e6;
+const LEAST_SHARES: (f64, f64) = (0.01, 0.025);
 const LEAST_STEPS: usize = 8;
 const MOST_SLOW: usize = 256;
 const MOST_SECTIONS: usize = 64;
@@ -174,7 +175,7 @@ fn slow_in(name: &str, ranks: &[Timed<'_>], lateness: &[Option<i128>]) -> Vec<Sl
     }
     let usual = median(&mut visitors.iter().map(|it| it.1.median).collect::<Vec<_>>());
     let step = median(&mut visitors.iter().map(|it| it.0.timing.median_step).collect::<Vec<_>>());
-    let least = step as f64 * LEAST_SHARE;
+    let least = LEAST_NANOSECONDS.clamp(step as f64 * LEAST_SHARES.0, step as f64 * LEAST_SHARES.1);
     let limit = (usual as f64 * LEAST_RATIO).max(usual as f64 + least);
     let (long, normal): (Vec<_>, Vec<_>) =
         visitors.iter().partition(|it| it.1.median as f64 > limit);

@@ -79,6 +79,10 @@ impl Group {
         // What a call of pcoord's is doing inside tells its caller nothing.
         let call =
             thread.frames[..plumbing].iter().rposition(|it| it.function.starts_with("pcoord_"));
+        // Nor does the way from the start of the thread to the program's own code.
+        let outermost =
+            thread.frames.iter().rposition(|it| !is_plumbing(it) && it.function != "_start");
+        let end = outermost.map_or(thread.frames.len(), |outermost| outermost + 1);
         Self {
             ranks: vec![rank],
             role: if is_ours && role != Role::Main { Role::Pcoord } else { role },
@@ -88,7 +92,7 @@ impl Group {
             thread: thread.name.clone(),
             tid: thread.tid,
             state: thread.state,
-            frames: thread.frames[call.unwrap_or(0)..].to_vec(),
+            frames: thread.frames[call.unwrap_or(0)..end].to_vec(),
         }
     }
 

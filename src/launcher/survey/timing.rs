@@ -43,8 +43,14 @@ struct Step {
     number: u64,
     began: u64,
     ended: u64,
-    /// By name, the time in it and when it was last left.
-    sections: BTreeMap<usize, (u64, u64)>,
+    /// By name.
+    sections: BTreeMap<usize, Visits>,
+}
+
+struct Visits {
+    time: u64,
+    first_entered: u64,
+    last_left: u64,
 }
 
 /// Sorts them. Of two in the middle it is the lesser.
@@ -68,8 +74,10 @@ fn steps(entries: &[Entry], names: &[String]) -> Vec<Step> {
         if let Some(step) = &mut open {
             // Two threads may each have entered the same name.
             let name = names.iter().position(|it| *it == names[section]).unwrap_or(section);
-            let (time, left_at) = step.sections.entry(name).or_default();
-            (*time, *left_at) = (time.saturating_add(at.saturating_sub(since)), at);
+            let first = Visits { time: 0, first_entered: since, last_left: at };
+            let visits = step.sections.entry(name).or_insert(first);
+            (visits.time, visits.last_left) =
+                (visits.time.saturating_add(at.saturating_sub(since)), at);
         }
         (section, since) = (section_of(entry).unwrap_or(section), at);
         if let Event::Step(number) = event {
@@ -96,9 +104,14 @@ impl Timing {
         let stride = (BETWEEN_STAMPS / median_step.max(1)).next_power_of_two();
         let stride = stride.min((MOST_STEPS / STAMPS) as u64);
         let stamped = steps.iter().rev().filter(|step| step.number % stride == 0);
-        let mut sections: Vec<_> =
-            (0..names.len()).filter_map(|it| SectionTiming::of(steps, it, &names[it])).collect();
-        sections.sort_by_key(|section| std::cmp::Reverse(section.before_end));
+        let (mut order, last): (Vec<_>, _) = ((0..names.len()).collect(), &steps[steps.len() - 1]);
+        // What a step begins in is left over from the one before.
+        let entered = |section: &usize| {
+            last.sections.get(section).map(|it| it.first_entered).filter(|at| *at > last.began)
+        };
+        order.sort_by_key(|section| entered(section).unwrap_or(u64::MAX));
+        let sections =
+            order.into_iter().filter_map(|it| SectionTiming::of(steps, it, &names[it])).collect();
         Some(Self {
             steps: steps.len(),
             median_step,
@@ -121,8 +134,8 @@ impl Timing {
 impl SectionTiming {
     fn of(steps: &[Step], section: usize, name: &str) -> Option<Self> {
         let visit = |step: &Step| {
-            let (time, left_at) = step.sections.get(&section)?;
-            Some((*time, step.ended.saturating_sub(*left_at)))
+            let visits = step.sections.get(&section)?;
+            Some((visits.time, step.ended.saturating_sub(visits.last_left)))
         };
         let (mut times, mut before_ends): (Vec<_>, Vec<_>) = steps.iter().filter_map(visit).unzip();
         times.first()?;

@@ -64,7 +64,7 @@ class Readers(ObservingTest):
             launcher.expect(ready)
             text = scrape(launcher)
             self.assertIn("pcoord_section_seconds_total{", text)
-            check = [TOOLS / "promtool/bin/promtool", "check", "metrics"]
+            check = [TOOLS / "promtool/usr/bin/promtool", "check", "metrics"]
             subprocess.run(check, input=text.encode(), check=True, timeout=PATIENCE)
 
     def test_perfetto_reads_two_nodes_on_one_clock_through_a_rejoin(self):

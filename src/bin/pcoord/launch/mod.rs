@@ -42,39 +42,43 @@ pub enum Command {
     },
 }
 
-fn view<V: View>(pid: Option<i32>, json: bool) -> pcoord::Result<String> {
-    let jobs = inquiry::fetch::<V>(pid)?;
-    Ok(match json {
+fn text<V: View>(jobs: Vec<V>, json: bool) -> String {
+    match json {
         true => inquiry::json(jobs) + "\n",
         false => jobs.iter().map(V::text).collect::<Vec<_>>().join("\n"),
-    })
+    }
 }
 
-fn watch_status(pid: Option<i32>, json: bool) -> pcoord::Result<()> {
-    let redraws = !json && std::io::stdout().is_terminal();
-    let (before, after) =
-        if redraws { (CLEAR_SCREEN, "") } else { ("", if json { "" } else { "\n" }) };
-    let mut text = view::<Snapshot>(pid, json)?;
-    while crate::print_if_read([before, &text, after].concat().as_bytes())? {
+fn show<V: View>(pid: Option<i32>, json: bool) -> pcoord::Result<ExitCode> {
+    let jobs = inquiry::fetch::<V>(pid)?;
+    let code = ExitCode::from(u8::from(jobs.iter().any(V::is_failure)));
+    crate::print(text(jobs, json).as_bytes()).map(|()| code)
+}
+
+fn watch_status(pid: Option<i32>, json: bool) -> pcoord::Result<ExitCode> {
+    let (before, after) = match json {
+        true => ("", ""),
+        false if std::io::stdout().is_terminal() => (CLEAR_SCREEN, ""),
+        false => ("", "\n"),
+    };
+    let mut jobs = inquiry::fetch::<Snapshot>(pid)?;
+    while crate::print_if_read([before, &text(jobs, json), after].concat().as_bytes())? {
         std::thread::sleep(BETWEEN_VIEWS);
-        text = match view::<Snapshot>(pid, json) {
+        jobs = match inquiry::fetch(pid) {
             Err(error) if error.kind == Kind::NotFound => break,
-            text => text?,
+            jobs => jobs?,
         };
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }
 
 impl Command {
     pub fn execute(self) -> pcoord::Result<ExitCode> {
         match self {
-            Self::Run(args) => return args.execute(),
-            Self::Status { pid, json, watch: true } => watch_status(pid, json)?,
-            Self::Status { pid, json, .. } => {
-                crate::print(view::<Snapshot>(pid, json)?.as_bytes())?
-            }
-            Self::Stacks { pid, json } => crate::print(view::<JobStacks>(pid, json)?.as_bytes())?,
+            Self::Run(args) => args.execute(),
+            Self::Status { pid, json, watch: true } => watch_status(pid, json),
+            Self::Status { pid, json, .. } => show::<Snapshot>(pid, json),
+            Self::Stacks { pid, json } => show::<JobStacks>(pid, json),
         }
-        Ok(ExitCode::SUCCESS)
     }
 }

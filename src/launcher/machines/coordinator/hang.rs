@@ -36,7 +36,13 @@ impl Stall {
     }
 
     /// A tie is laid at one rank's door too, since a job that replaces ranks must replace one.
-    pub fn accuse(self, findings: Findings, at: Moment) -> (u32, Accusation) {
+    /// Unless it `may_blame_nobody`, that rank is the cause: C callers rely on a hang's having one.
+    pub fn accuse(
+        self,
+        findings: Findings,
+        may_blame_nobody: bool,
+        at: Moment,
+    ) -> (u32, Accusation) {
         let (mut stacks, mut comparison) =
             (findings.stacks.merged(), Comparison::of(&findings.samples));
         let culprit = self.culprit(&comparison);
@@ -64,6 +70,13 @@ impl Stall {
                 let other = self.summary_for_others.filter(|_| !self.suspects.contains(&rank));
                 other.unwrap_or(self.summary) + &since
             }
+            None if !may_blame_nobody => {
+                details.push(
+                    "no rank's stack stands out, so it is a tie, and any other may be the cause"
+                        .into(),
+                );
+                self.summary + &since
+            }
             None => {
                 details =
                     vec!["no rank's stack stands out, so it is a tie and nobody is blamed".into()];
@@ -72,7 +85,7 @@ impl Stall {
         };
         stacks.put_first(&comparison);
         let hang = Hang {
-            is_tie: culprit.is_none(),
+            is_tie: culprit.is_none() && may_blame_nobody,
             stacks: stacks.report_text(),
             recent: stacks.reported_recent(),
         };

@@ -12,7 +12,7 @@ use crate::launcher::machines::policy::{Accusation, Policy};
 use crate::launcher::machines::settings::Settings;
 use crate::launcher::status::Snapshot;
 use crate::launcher::survey::speed::{Slow, Speed, Timed};
-use crate::launcher::survey::{Findings, ProgressFrom, Reading, Wanted};
+use crate::launcher::survey::{Findings, ProgressFrom, Reading, Survey, Wanted};
 use crate::text::{numbered, quoted};
 use crate::units::show_duration;
 
@@ -39,6 +39,7 @@ pub enum Outcome {
 }
 
 pub struct Observer {
+    is_command: bool,
     surveys: Surveys<Purpose>,
     /// `None` while one is open, or if none is needed.
     next_reading: Option<Moment>,
@@ -57,9 +58,10 @@ pub struct Observer {
 impl Observer {
     pub fn new(settings: &Settings, now: Moment) -> Self {
         Self {
+            is_command: settings.is_command,
             surveys: Surveys::new(now),
             next_reading: None,
-            next_timing: settings.measures_speed.then_some(now),
+            next_timing: settings.is_command.then_some(now),
             excused_at: now,
             speed: Speed::default(),
             readings: BTreeMap::new(),
@@ -97,7 +99,11 @@ impl Observer {
     fn ask(&mut self, purpose: Purpose, wanted: Wanted, policy: &Policy, now: Moment) {
         let nodes: Vec<_> =
             policy.nodes_with_ranks().into_iter().filter(|it| policy.has_node(*it)).collect();
-        let survey = self.surveys.begin(purpose, wanted, &nodes, now);
+        let survey = Survey {
+            id: self.surveys.begin(purpose, &nodes, now),
+            wanted,
+            restarts: policy.restarts(),
+        };
         self.outcomes.push_back(Outcome::Send(nodes, Order::Survey(survey)));
     }
 
@@ -157,7 +163,7 @@ impl Observer {
                 self.outcomes.push_back(Outcome::Send(nodes, Order::Stacks(stacks)));
             }
             Purpose::Hang(stall, found_at) if is_fair => {
-                let (rank, accusation) = stall.accuse(findings, found_at);
+                let (rank, accusation) = stall.accuse(findings, self.is_command, found_at);
                 self.outcomes.push_back(Outcome::Accuse(rank, accusation));
             }
             Purpose::Hang(..) => {}

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::launcher::machines::Moment;
-use crate::launcher::survey::{Findings, Survey, Wanted};
+use crate::launcher::survey::Findings;
 
 /// A node gives up on a process before this.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -28,11 +28,12 @@ impl<P> Surveys<P> {
         Self { open: BTreeMap::new(), last_id: now.as_nanos() as u64 }
     }
 
-    pub fn begin(&mut self, purpose: P, wanted: Wanted, nodes: &[u32], now: Moment) -> Survey {
+    /// Returns its id.
+    pub fn begin(&mut self, purpose: P, nodes: &[u32], now: Moment) -> u64 {
         self.last_id += 1;
         let (silent, findings) = (nodes.iter().copied().collect(), Findings::default());
         self.open.insert(self.last_id, Open { purpose, silent, findings, until: now + PATIENCE });
-        Survey { id: self.last_id, wanted }
+        self.last_id
     }
 
     pub fn purposes(&mut self) -> impl Iterator<Item = &mut P> {

@@ -25,6 +25,10 @@ impl Policy {
         &self.generation
     }
 
+    pub fn restarts(&self) -> u32 {
+        self.budget.spent
+    }
+
     pub fn has_node(&self, node: u32) -> bool {
         self.nodes.has(node)
     }
