@@ -1,6 +1,8 @@
 //! What differs between processors.
 
-pub(super) use native::*;
+pub(super) use native::{
+    ADDRESS_BITS, OLD_WAITS, SAVED_BY_SIGNAL, call_before, from_unwinder, to_unwinder,
+};
 
 /// The instruction before a return address.
 #[derive(Clone, Copy, PartialEq)]
