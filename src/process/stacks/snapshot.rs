@@ -104,6 +104,7 @@ pub(super) fn complete(task: Task, memory: &Memory) -> Attempt {
 }
 
 fn pause(task: Task, status: Status, memory: &Memory, disturbance: u64) -> Attempt {
-    let snapshot = while_paused(task.tid, |registers| Snapshot::copy(status, registers, memory))?;
+    let copy = |registers| Snapshot::copy(status, registers, memory);
+    let snapshot = while_paused(task.tid, || task.status().is_some(), copy)?;
     Ok(Some(Snapshot { disturbance, ..snapshot }))
 }

@@ -210,7 +210,7 @@ fn a_pause_within_a_fragile_call_repeats_the_call() {
     for _ in 0..200 {
         let task = Task { pid, tid: pid };
         until(|| task.blocked().unwrap());
-        let pause = move || crate::sys::process::trace::while_paused(pid, drop);
+        let pause = move || crate::sys::process::trace::while_paused(pid, || true, drop);
         std::thread::spawn(pause).join().unwrap().unwrap();
     }
     assert_eq!(target.failures(), "0\n");

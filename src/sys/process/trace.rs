@@ -7,8 +7,6 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 
-use crate::sys::procfs::Process;
-
 /// A thread pauses only once it runs. Leaving sooner could leave it with an interrupted call.
 const PATIENCE: Duration = Duration::from_secs(10);
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
@@ -26,11 +24,15 @@ pub struct Registers {
 
 /// Calls `look` while the thread is paused. The calling thread must end right afterwards: nothing
 /// else lets go of a thread that has died or never paused.
-pub fn while_paused<T>(tid: i32, look: impl FnOnce(Registers) -> T) -> nix::Result<T> {
+pub fn while_paused<T>(
+    tid: i32,
+    lives: impl Fn() -> bool,
+    look: impl FnOnce(Registers) -> T,
+) -> nix::Result<T> {
     hurry();
     request(libc::PTRACE_SEIZE as _, tid, 0)?;
     request(libc::PTRACE_INTERRUPT as _, tid, 0)?;
-    let mut all = until_paused(tid)?;
+    let mut all = until_paused(tid, lives)?;
     let cause = cause(tid)?;
     let is_event = cause.si_code >> 8 == libc::PTRACE_EVENT_STOP;
     let is_stopped_anyway = is_event && cause.si_signo != libc::SIGTRAP;
@@ -59,7 +61,7 @@ fn hurry() {
 }
 
 /// Polls, since any other thread's `waitid` may take the news of the pause.
-fn until_paused(tid: i32) -> nix::Result<libc::user_regs_struct> {
+fn until_paused(tid: i32, lives: impl Fn() -> bool) -> nix::Result<libc::user_regs_struct> {
     let start = Instant::now();
     // SAFETY: it holds only integers.
     let mut all = unsafe { mem::zeroed() };
@@ -69,7 +71,6 @@ fn until_paused(tid: i32) -> nix::Result<libc::user_regs_struct> {
             other => return other.map(|()| all),
         }
         let waited = start.elapsed();
-        let lives = || Process::read(tid).is_some_and(|thread| !"ZX".contains(thread.state));
         if waited > PATIENCE || (waited > LONGEST_NAP && !lives()) {
             return Err(Errno::ESRCH);
         }
