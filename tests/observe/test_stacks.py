@@ -26,7 +26,9 @@ wait_for_the_others()
 class Stacks(ObservingTest):
     def first_is(self, launcher, rank, function):
         """Returns the text, once the ranks have come to rest."""
-        pattern = rf"launcher \d+: .*\n\nrank {rank} \(pid \d+\), .*:\n(  .*\n)*?  {function}\b"
+        pattern = (
+            rf"launcher \d+: .*\n\nrank {rank} \(host \S+, pid \d+\), .*:\n(  .*\n)*?  {function}\b"
+        )
         return until(lambda: self.show("stacks", launcher), lambda text: re.match(pattern, text))
 
     def stuck(self, *arguments):
@@ -42,7 +44,7 @@ class Stacks(ObservingTest):
 
     def test_a_spinning_rank_is_first(self):
         text = self.first_is(self.stuck("spin=1"), 1, "spin_on_a_flag")
-        self.assertRegex(text, r"rank 1 \(pid \d+\), running:\n  spin_on_a_flag")
+        self.assertRegex(text, r"rank 1 \(host \S+, pid \d+\), running:\n  spin_on_a_flag")
 
     def test_a_stopped_rank_is_first_and_stays_stopped(self):
         launcher = self.launch("-n", 4, *self.stepper(self.unseen(), "steps=60"))
@@ -50,7 +52,7 @@ class Stacks(ObservingTest):
         pid = launcher.pids(4)[3]
         os.kill(pid, signal.SIGSTOP)
         until(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text())
-        self.assertIn(f"rank 3 (pid {pid}), stopped:", self.first_is(launcher, 3, "main"))
+        self.assertIn(f", pid {pid}), stopped:", self.first_is(launcher, 3, "main"))
         until(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text())
         os.kill(pid, signal.SIGCONT)
         launcher.ends_with(0)
@@ -122,7 +124,9 @@ class Stacks(ObservingTest):
             text = self.show("stacks", nodes[1 - frozen])
             os.kill(supervisor, signal.SIGCONT)
             self.assertIn(why, text)
-            self.assertRegex(text, rf"rank {1 - frozen} \(pid \d+\), asleep:\n.*\n  hang_for_ever")
+            self.assertRegex(
+                text, rf"rank {1 - frozen} \(host \S+, pid \d+\), asleep:\n.*\n  hang_for_ever"
+            )
 
     def test_a_launcher_that_waits_for_nodes_says_that_no_rank_runs(self):
         node = self.node(0, "true")

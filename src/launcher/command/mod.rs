@@ -43,7 +43,6 @@ use signals::{Forwarder, Received, Route};
 
 /// Runs the job and returns the exit code, in both processes. No thread may have been started.
 pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
-    crate::process::stacks::read_python_frames();
     config.owns_process = true;
     config.writes_report = report_path.is_some();
     config.launcher_group = Some(getpgrp());

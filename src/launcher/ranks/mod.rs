@@ -103,7 +103,10 @@ impl<'a> Ranks<'a> {
             stopped_at: None,
             stacks: HashMap::new(),
             grace: config.rules.grace,
-            probe: Arc::new(Probe::new(config.owns_process)),
+            probe: Arc::new(Probe::new(
+                starter.plan.layout.host(starter.plan.node),
+                config.owns_process,
+            )),
             spans_sent_at: Instant::now(),
         }
     }

@@ -48,6 +48,7 @@ struct Stillness {
 }
 
 pub struct Probe {
+    host: String,
     sampler: Arc<Sampler>,
     /// By the pid of a rank's own process.
     stillness: Mutex<HashMap<i32, Stillness>>,
@@ -99,8 +100,12 @@ impl Family {
 
 impl Probe {
     /// Only a process that does nothing else may trace its children.
-    pub fn new(owns_process: bool) -> Self {
-        Self { sampler: Arc::new(Sampler::new(owns_process)), stillness: Mutex::default() }
+    pub fn new(host: &str, owns_process: bool) -> Self {
+        Self {
+            host: host.to_owned(),
+            sampler: Arc::new(Sampler::new(owns_process)),
+            stillness: Mutex::default(),
+        }
     }
 
     pub fn survey(&self, wanted: Wanted, subjects: &[Subject]) -> Findings {
@@ -153,6 +158,7 @@ impl Probe {
             let processes = family.members.iter().filter_map(|member| taken.get(&member.pid));
             processes.for_each(|process| family.add_to(&mut stacks, process));
         }
+        stacks.groups.iter_mut().for_each(|group| group.host.clone_from(&self.host));
         stacks.merged()
     }
 

@@ -25,7 +25,8 @@ pub struct Group {
     pub ranks: Vec<u32>,
     pub role: Role,
     pub threads: usize,
-    /// These five are of one thread in the first rank.
+    /// These six are of one thread in the first rank.
+    pub host: String,
     pub process: String,
     pub pid: i32,
     pub thread: String,
@@ -87,6 +88,7 @@ impl Group {
             ranks: vec![rank],
             role: if is_ours && role != Role::Main { Role::Pcoord } else { role },
             threads: 1,
+            host: String::new(),
             process: process.name.clone(),
             pid: process.pid,
             thread: thread.name.clone(),

@@ -3,10 +3,13 @@
 use std::fmt::Write;
 
 use super::stacks::{Group, OfRanks, Role, Stacks};
+use crate::launcher::report::cut;
 use crate::process::activity::Recent;
 use crate::process::stacks::{Frame, State};
 use crate::text::{counted, numbered, one_line};
 
+/// A template's name can fill a screen. The JSON has more of it.
+const LONGEST_FUNCTION: usize = 120;
 /// A hang's report shows so many lists, of so many lines.
 const REPORTED_GROUPS: usize = 6;
 const REPORTED_FRAMES: usize = 16;
@@ -119,7 +122,7 @@ impl Group {
             Role::Thread | Role::Pcoord => write!(text, ", thread {thread}"),
         };
         let _ = match self.threads {
-            1 => write!(text, " (pid {})", self.pid),
+            1 => write!(text, " (host {}, pid {})", one_line(&self.host), self.pid),
             threads if threads > self.ranks.len() => write!(text, " ({threads} in all)"),
             _ => Ok(()),
         };
@@ -130,9 +133,10 @@ impl Group {
             State::Stopped => ", stopped:\n",
         };
         for Frame { function, source, module, .. } in self.frames.iter().take(most_frames) {
+            let function = cut(function, LONGEST_FUNCTION);
             let line = match source {
                 Some(source) => format!("{function} at {source}"),
-                None if module.is_empty() || function.starts_with(module) => function.clone(),
+                None if module.is_empty() || function.starts_with(module) => function,
                 None => format!("{function} in {module}"),
             };
             let _ = writeln!(text, "  {}", one_line(line));

@@ -28,14 +28,16 @@ type Open = fn(i32) -> Result<Reader, String>;
 
 static OPEN: OnceLock<Open> = OnceLock::new();
 
-/// Called once by the `pcoord` command. It sets a function pointer, so that libpcoord.so does not
-/// link py-spy. Does nothing without the feature `python`.
+/// Called once by the `pcoord` command. It and `open` are inlined there, so that no user of the
+/// library links py-spy. Does nothing without the feature `python`.
+#[inline]
 pub fn read_python_frames() {
     #[cfg(feature = "python")]
     let _ = OPEN.set(open);
 }
 
 #[cfg(feature = "python")]
+#[inline]
 fn open(pid: i32) -> Result<Reader, String> {
     use super::types::MOST_FRAMES;
     use crate::process::symbols::shortened;

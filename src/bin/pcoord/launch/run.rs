@@ -241,6 +241,7 @@ impl Args {
             return Ok(ExitCode::from(crate::MISUSE));
         }
         let config = self.torchrun.apply(choices.apply(config)?)?;
+        pcoord::process::stacks::read_python_frames();
         command::run(config, self.report).map(|code| ExitCode::from(code as u8))
     }
 }

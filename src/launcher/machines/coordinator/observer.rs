@@ -28,7 +28,7 @@ enum Purpose {
     },
     /// For these nodes.
     Stacks(Vec<u32>),
-    Hang(Stall, Moment),
+    Hang(Box<Stall>, Moment),
 }
 
 pub enum Outcome {
@@ -121,7 +121,7 @@ impl Observer {
     /// An accusation follows, unless something else happens to the job first.
     pub fn examine(&mut self, stall: Stall, policy: &Policy, now: Moment) {
         if !self.surveys.purposes().any(|purpose| matches!(purpose, Purpose::Hang(..))) {
-            self.ask(Purpose::Hang(stall, now), Wanted::Hang, policy, now);
+            self.ask(Purpose::Hang(stall.into(), now), Wanted::Hang, policy, now);
         }
     }
 
