@@ -10,6 +10,7 @@ use crate::checkpoint;
 use crate::process::ExitWatch;
 use crate::process::activity::{Activity, BuiltIn, MOST_SECTIONS, Totals};
 use crate::sys::clock::Instant;
+use crate::text::printable;
 
 pub type Checkpoints = Box<dyn Fn() -> Vec<checkpoint::Status> + Send>;
 
@@ -57,8 +58,9 @@ impl Local {
         let is_running = watch.is_some_and(|watch| watch.exit().is_none());
         let read = |activity: &Activity| activity.totals(is_running);
         if let Some(mut totals) = watch.and_then(|watch| watch.activity()).map(read) {
-            for (name, time) in &mut totals.sections {
-                *time = self.latest.sections.get(name).map_or(*time, |before| *before.max(time));
+            for (name, before) in self.latest.sections.iter().take(MOST_SECTIONS) {
+                let time = totals.sections.entry(name.clone()).or_default();
+                *time = *before.max(time);
             }
             self.latest = totals;
         }
@@ -131,7 +133,9 @@ impl Metrics {
             commits.with_label_values(&[label]).inc_by(totals.commits as f64);
             training.with_label_values(&[label]).inc_by(totals.training.as_secs_f64());
             for (section, time) in &totals.sections {
-                sections.with_label_values(&[label, section]).inc_by(time.as_secs_f64());
+                sections
+                    .with_label_values(&[label, &printable(section)])
+                    .inc_by(time.as_secs_f64());
             }
             trained = trained.saturating_add(totals.training);
         }

@@ -246,7 +246,7 @@ impl Cause {
     }
 
     fn text(&self) -> String {
-        let mut text = self.with_hang(self.with_stack(self.headline()));
+        let mut text = self.with_stack(self.with_hang(self.headline()));
         section(&mut text, "last lines of stderr", last_lines(&self.stderr_tail).into_iter());
         text
     }

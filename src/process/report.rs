@@ -28,8 +28,10 @@ fn inode(fd: impl AsFd) -> Result<u64> {
 
 /// Returns the page for a child to inherit, and the ticket that leads the child to it.
 pub(crate) fn create_page(role: Option<Role>, is_rank: bool) -> Result<(OwnedFd, Ticket)> {
-    let size = if is_rank { activity::END } else { size_of::<Page>() };
-    let memfd = memory::create("pcoord-report", size)?;
+    let create = |size| memory::create("pcoord-report", size);
+    // Under a low `ulimit -f`, a rank runs without its sections.
+    let large = is_rank.then(|| create(activity::END).ok()).flatten();
+    let memfd = large.map_or_else(|| create(size_of::<Page>()), Ok)?;
     let ticket = Ticket {
         parent: std::process::id(),
         role: role.map_or(0, |role| role as u32),

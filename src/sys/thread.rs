@@ -138,6 +138,14 @@ fn bug(panic: Box<dyn Any + Send>) -> Error {
     Kind::Internal.error(format!("a bug in pcoord: {text}"))
 }
 
+/// As `gettid`, but with no system call: Linux makes the number of a thread's clock from its id.
+pub fn own_id() -> i32 {
+    let mut clock = 0;
+    // SAFETY: the thread is this one, and the call writes one number.
+    unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) };
+    !(clock >> 3)
+}
+
 /// For the first call into the library.
 #[cold]
 pub fn prepare() {

@@ -1,15 +1,17 @@
-// A trainer that sleeps in place of computing, and goes wrong as its arguments say. Each is
-// KEY=VALUE:
-//   meet=store|vote|gloo|FILE  where the ranks meet; in a FILE of 8 zero bytes, pcoord cannot see
-//   it slow=RANKS                 their forward section takes 20% longer; the ranks are single
-//   digits mutex, spin, skip, sample, nap = RANKS   what happens at step 5, in a process's first
-//   life loader=RANKS               all use a loader, and these ranks' samples are slow steps=N,
-//   save=N            the last step, and the steps between checkpoints
+// A trainer that sleeps in place of computing, and goes wrong as its arguments say:
+//   meet=store|vote|gloo|FILE  where ranks meet; in a FILE of 8 zero bytes, pcoord cannot see it
+//   slow=RANKS                 their forward section takes 20% longer; each digit is a rank
+//   mutex=RANKS                what happens at the bad step, in a process's first life; so do
+//                              spin=, skip=, sample= and nap=
+//   loader=RANKS               all use a loader, and these ranks' samples are slow
+//   thread=1                   it trains on a second thread
+//   bad=N, steps=N, save=N     the bad step, the last, and the steps between checkpoints
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <future>
 #include <map>
 #include <mutex>
 #include <pcoord.hpp>
@@ -23,7 +25,7 @@
 
 #define NAMED extern "C" __attribute__((noinline))
 
-constexpr uint64_t bad_step = 5;
+static uint64_t bad_step = 5;
 static std::map<std::string, std::string> arguments;
 static volatile bool is_stuck = true;
 
@@ -81,8 +83,7 @@ static void compute(pcoord::Job &job, bool is_bad) {
   if (is_bad && has("nap", job.rank())) job.section("evaluate"), sleep(3);
 }
 
-static int train() {
-  pcoord::Job job;
+static int train(pcoord::Job &job) {
   printf("pid %d\n", getpid());
   std::string meet = arguments.emplace("meet", "store").first->second;
   auto number = [](const char *key) { return strtoull(arguments[key].c_str(), nullptr, 10); };
@@ -131,11 +132,15 @@ int main(int count, char **words) {
     std::string word = words[index];
     arguments[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
   }
+  if (arguments.count("bad")) bad_step = std::stoul(arguments["bad"]);
   worker.size = sizeof worker, worker.name = "decode", worker.run = decode_sample;
   pcoord_register(&worker);
   pcoord_dispatch();
   try {
-    return train();
+    pcoord::Job job;
+    if (arguments.count("thread"))
+      return std::async(std::launch::async, train, std::ref(job)).get();
+    return train(job);
   } catch (const std::exception &error) {
     return pcoord_fail(error.what());
   }

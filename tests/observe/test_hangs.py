@@ -2,11 +2,12 @@
 
 import os
 import signal
+import subprocess
 import sys
 import unittest
 
-from launching import shell
-from observing import ObservingTest
+from launching import PATIENCE, PCOORD, shell
+from observing import MARKER, STEPPER, ObservingTest
 
 WATCHED = ["--progress-timeout", "2s", "--grace", "2s"]
 
@@ -37,7 +38,7 @@ class Hangs(ObservingTest):
             ("spin", 3, "spin_on_a_flag"),
         ]:
             launcher = self.hang(self.unseen(), f"{fault}={rank}")
-            headline = rf"^pcoord: rank {rank} .* after step 4: its stack differs from the rest$"
+            headline = rf"^pcoord: rank {rank} .* after step 4: it has not reached the section that the rest are in$"
             self.assertEqual(len(launcher.find(headline)), 1, launcher.text)
             self.assertEqual((launcher.cause["kind"], launcher.cause["rank"]), ("stalled", rank))
             stacks = rf"^rank {rank} .*\n(  .*\n)*?  {function} (.*\n)*  sum_gradients "
@@ -53,12 +54,23 @@ class Hangs(ObservingTest):
             self.assertEqual(node.ends_with(124).cause["rank"], 3)
             self.assertIn("ranks 0-2: after step 4;", node.text)
 
+    def test_of_two_ranks_the_one_that_is_earlier_in_its_step_is_the_cause(self):
+        for rank, flags in enumerate([WATCHED, ["--section-timeout", "allreduce=2s"]]):
+            launcher = self.hang(self.unseen(), f"mutex={rank}", flags=flags, ranks=2)
+            self.assertEqual(launcher.cause["rank"], rank)
+
+    def test_a_rank_that_hangs_in_its_first_step_on_a_second_thread_is_found(self):
+        cause = self.hang(self.unseen(), "mutex=2", "bad=1", "thread=1").cause
+        self.assertEqual((cause["rank"], cause["message"]), (2, "its stack differs from the rest"))
+        self.assertRegex(cause["stacks"], r"^rank 2 .*\n(  .*\n)*  lock_the_cache")
+
     def test_a_stopped_rank_is_the_cause(self):
         launcher = self.launch("-n", 2, *WATCHED, *self.stepper(self.unseen()))
         launcher.expect("step 10", 2)
         os.kill(launcher.pids(2)[1], signal.SIGSTOP)
         self.assertEqual(launcher.ends_with(124).cause["rank"], 1)
         self.assertIn(", stopped:", launcher.cause["stacks"])
+        self.assertIn("it is stopped", launcher.cause["message"])
 
     def test_if_no_stack_differs_it_is_a_tie_and_nobody_is_blamed(self):
         launcher = self.hang("mutex=0123")
@@ -136,10 +148,32 @@ class Hangs(ObservingTest):
     def test_an_unmodified_script_is_watched_by_its_stacks(self):
         self.assertIn("stood still for 2 s", self.watch_python("stacks"))
 
+    def test_a_long_computation_in_one_function_is_no_hang_while_it_writes(self):
+        code = "from time import time\nfor step in range(15):\n end = time() + 0.2\n while time() < end: sum(range(9999))\n print(step)"
+        self.launch(*WATCHED, "--progress-from", "stacks", sys.executable, "-c", code).ends_with(0)
+
     def test_one_rank_that_writes_is_progress_for_all_nodes(self):
         script = 'for n in $(seq 30); do sleep 0.1; [ "$RANK" = 0 ] || echo $n; done'
         for node in self.nodes(*WATCHED, "--progress-from", "output", *shell(script)):
             node.ends_with(0)
+
+    def test_the_exit_of_the_only_rank_that_writes_starts_the_clock_again(self):
+        script = 'for n in $(seq 30); do sleep 0.1; [ "$RANK" = 1 ] || echo $n; done; sleep "0.$((RANK * 9))"'
+        for node in self.nodes(*WATCHED, "--progress-from", "output", *shell(script)):
+            node.ends_with(0)
+
+    def test_silence_in_a_section_with_a_timeout_does_not_count_afterwards(self):
+        flags = [*WATCHED, "--progress-from", "output", "--section-timeout", "evaluate=1m"]
+        self.launch(*flags, *shell(f"{STEPPER} nap=0 steps=5; sleep 0.9")).ends_with(0)
+
+    def test_output_that_waits_for_a_slow_reader_is_progress(self):
+        run = f"{PCOORD} run --progress-timeout 1s --progress-from output seq 200000"
+        lines = subprocess.check_output(f"{run} | (sleep 3; wc -l)", shell=True, timeout=PATIENCE)
+        self.assertEqual(int(lines), 200000)
+
+    def test_a_section_ends_with_its_program_though_the_wrapper_goes_on(self):
+        script = f"{MARKER} names forward </dev/null; sleep 3"
+        self.launch("--section-timeout", "forward=2s", *shell(script)).ends_with(0)
 
     def test_a_section_timeout_without_a_job_is_said_to_watch_nothing(self):
         launcher = self.launch("--section-timeout", "forward=1m", "true").ends_with(0)
@@ -151,6 +185,7 @@ class Hangs(ObservingTest):
             (["--section-timeout", "=10s"], "as in forward=30s"),
             (["--section-timeout", "forward=0s"], "at least 1ms"),
             (["--section-timeout", "x" * 64 + "=1s"], "only its first 63"),
+            (["--section-timeout", "a=1s,b=2s"], "once for each section"),
             (["--progress-from", "output"], "--progress-timeout"),
             (["--progress-timeout", "1s", "--progress-from", "logs"], "steps, output, stacks"),
         ]:

@@ -60,6 +60,14 @@ class Metrics(ObservingTest):
             self.assertGreaterEqual(history[-1]["generation"], 1)
             launcher.kill()
 
+    def test_the_time_of_a_rank_that_dies_in_its_first_visit_to_a_section_stays(self):
+        launcher = self.launch(*METRICS, "--max-restarts", 1, *self.stepper("nap=0"))
+        name = 'section_seconds_total{local_rank="0",section="evaluate"}'
+        before = until(lambda: samples(launcher).get(name))
+        os.kill(launcher.pids(1)[0], signal.SIGKILL)
+        launcher.expect("step 10")
+        self.assertGreaterEqual(samples(launcher)[name], before)
+
     def test_the_restart_of_one_rank_is_counted_on_every_node(self):
         nodes = self.nodes(*METRICS, "--restart", "failed", "--max-restarts", 1, *actor("pid hang"))
         os.kill(nodes[0].pids(1)[0], signal.SIGKILL)

@@ -37,7 +37,7 @@ class Sections(ObservingTest):
             text = self.show(command, launcher)
             self.assertIn("{é}", text)
             self.assertNotRegex(text, "\x1b|\nrank 9")
-        self.assertIn('section="a\\"b\\\\c\\nrank 9\x1b[2J{é}"} ', scrape(launcher))
+        self.assertIn('section="a\\"b\\\\c\\nrank 9\\\\u{1b}[2J{é}"} ', scrape(launcher))
         self.assertEqual(self.traced(launcher), {NASTY, "\ufffd"})
 
     def test_a_name_keeps_63_bytes(self):
@@ -72,6 +72,10 @@ class Sections(ObservingTest):
         launcher.process.stdin.close()
         self.assertNotIn("panic", launcher.ends_with(0).text)
         json.loads((self.folder / "trace.json").read_text())
+
+    def test_a_rank_runs_under_a_file_size_limit_that_leaves_no_room_for_marks(self):
+        limited = ["sh", "-c", 'ulimit -f 500; exec "$@"', "sh"]
+        self.launch("--", MARKER, "together", prefix=limited).ends_with(0)
 
     def test_marks_do_nothing_without_a_launcher(self):
         subprocess.run([MARKER, "together"], env={}, check=True, timeout=60)

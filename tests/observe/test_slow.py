@@ -83,6 +83,13 @@ class Slow(SlowTest):
         row = "its loader, with 1 running, the oldest being sample 5 in worker 0"
         until(lambda: self.show("status", launcher), lambda text: row in text)
 
+    def test_a_stuck_job_has_no_rate_and_shows_each_ranks_section(self):
+        launcher = self.launch("-n", 2, *self.stepper(self.unseen(), "mutex=1"))
+        launcher.pids(2)
+        text = until(lambda: self.show("status", launcher), lambda text: "no steps lately" in text)
+        self.assertRegex(text, r"SECTION +WAITING ON\n0 .* allreduce +-\n1 .* forward +-\n")
+        self.assertEqual(self.view("status", launcher)["steps_per_second"], 0)
+
     def test_watch_shows_the_job_until_it_ends(self):
         launcher = self.launch("-n", 2, *self.stepper())
         launcher.pids(2)

@@ -133,6 +133,15 @@ class Stacks(ObservingTest):
         node.expect("waiting for node 1")
         self.assertIn("no rank is running", self.show("stacks", node))
 
+    def test_a_job_that_is_stopped_says_so(self):
+        launcher = self.launch(*actor("pid hang"))
+        supervisor = launcher.supervisor(launcher.pids(1)[0])
+        os.kill(supervisor, signal.SIGSTOP)
+        until(lambda: ") T " in Path(f"/proc/{supervisor}/stat").read_text())
+        result = self.pcoord("stacks", launcher.pid)
+        os.kill(supervisor, signal.SIGCONT)
+        self.assertEqual((result.returncode, "as by Ctrl-Z" in result.stdout), (1, True))
+
     def test_what_is_no_launcher_is_refused(self):
         result = self.pcoord("stacks", os.getpid())
         self.assertEqual(result.returncode, 1)

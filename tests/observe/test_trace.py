@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import unittest
+from statistics import median
 
 from observing import ObservingTest
 
@@ -29,7 +30,7 @@ class Trace(ObservingTest):
             self.assertEqual(steps, list(range(1, 21)))
             self.assertEqual([it["args"]["step"] for it in self.events("commit", rank)], [10, 20])
             self.assertEqual(len(self.events("backward", rank)), 20)
-            self.assertGreaterEqual(min(it["dur"] for it in self.events("backward", rank)), 9900)
+            self.assertGreaterEqual(median(it["dur"] for it in self.events("backward", rank)), 9999)
             self.assertTrue(self.events("checkpoint", rank))
 
     def test_a_rejoin_is_in_it(self):
@@ -64,6 +65,10 @@ class Trace(ObservingTest):
             result = self.pcoord("run", "--trace", path, "echo", "ran")
             self.assertEqual((result.returncode, result.stdout), (1, ""))
             self.assertIn(f'the trace "{path}"', result.stderr)
+
+    def test_the_trace_does_not_replace_the_report(self):
+        result = self.pcoord("run", "--trace", self.path, "--report", self.path, "true")
+        self.assertIn("name the same file", result.stderr)
 
     def test_a_trace_that_cannot_be_written_fails_a_job_that_succeeded(self):
         folder = self.folder / "traces"

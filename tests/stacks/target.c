@@ -59,6 +59,13 @@ FRAME void *listener(void *unused) {
   return unused;
 }
 
+/* The rule for finding its caller is a jump to itself. */
+FRAME void endless_rule(void) {
+  __asm__ volatile(".cfi_escape 0x0f, 3, 0x2f, 0xfd, 0xff");
+  ready();
+  for (;;) pause();
+}
+
 FRAME void spin(void) {
   ready();
   while (!done) {
@@ -142,6 +149,8 @@ int main(int argc, char **argv) {
     lock_both(0);
   } else if (!strcmp(mode, "spin")) {
     spin();
+  } else if (!strcmp(mode, "endless")) {
+    endless_rule();
   } else if (!strcmp(mode, "recurse")) {
     recurse(5000);
   } else if (!strcmp(mode, "handler")) {

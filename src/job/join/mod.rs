@@ -29,6 +29,7 @@ use super::interface::host_ip;
 use super::rejoin::{Host, Progress, through_agent};
 use super::{Generation, Job, TIME_TO_FINISH};
 use crate::net::Token;
+use crate::process::activity;
 use crate::store::Server;
 use crate::sys::fork::ProcessLocal;
 use crate::sys::sync::Mutex;
@@ -53,7 +54,7 @@ impl Job {
         };
         let Generation { info, host_ip, .. } = **job.generation();
         log::info!("rank {} has joined; its address for peers is {host_ip}", info.rank);
-        crate::process::activity::begin();
+        activity::begin();
         Ok(job)
     }
 
@@ -131,6 +132,7 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
+        activity::mark(b"");
         pmi_exchange::end_if_mpi_has_started();
     }
 }

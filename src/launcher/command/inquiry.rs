@@ -17,6 +17,7 @@ use crate::launcher::mailbox::{Input, Task};
 use crate::launcher::status::Snapshot;
 use crate::launcher::survey::stacks::Stacks;
 use crate::net::local;
+use crate::sys::procfs::Process;
 use crate::text::printable;
 use crate::{Kind, Result, bail, sys};
 
@@ -124,9 +125,11 @@ impl Inquiries {
             let stacks = of_all.recv_timeout(patience).ok().flatten().unwrap_or_else(|| {
                 let _ = shared.tasks.send(Task::Stacks(for_own));
                 let mut own = of_own.recv_timeout(patience).unwrap_or_default();
-                own.add(Stacks::of_problem(
-                    "no answer from the coordinator, so other nodes are missing",
-                ));
+                if shared.config.cluster.is_some() {
+                    own.add(Stacks::of_problem(
+                        "no answer from the coordinator, so other nodes are missing",
+                    ));
+                }
                 own.ordered()
             });
             JobStacks { launcher_pid, command, stacks }
@@ -193,6 +196,10 @@ fn listed_launcher<V: View>(line: &str) -> Option<(i32, u32, &str)> {
 }
 
 fn read_jobs<V: View>(stream: UnixStream) -> Result<Vec<V>> {
+    let launcher = local::peer(&stream).ok().and_then(|peer| Process::read(peer.pid));
+    if launcher.is_some_and(|it| it.state == 'T') {
+        bail!(Timeout, "no answer, since it is stopped, as by Ctrl-Z; fg or bg resumes it");
+    }
     be_patient(&stream, V::PATIENCE)?;
     let mut answer = Vec::new();
     if stream.take(LARGEST_ANSWER).read_to_end(&mut answer).is_err() || answer.is_empty() {

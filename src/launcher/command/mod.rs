@@ -35,7 +35,7 @@ use crate::sys::fd::FileId;
 use crate::sys::job_clock::{self, JobClock};
 use crate::sys::process::wait;
 use crate::text::{one_line, quoted_path};
-use crate::{Deadline, Result, sys};
+use crate::{Deadline, Result, bail, sys};
 use inquiry::Inquiries;
 use parent::Parent;
 pub use signals::StopSignals;
@@ -50,6 +50,13 @@ pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
     check_room_for(config.ranks, 0)?.inspect(|warning| say(warning));
     config.warnings.iter().for_each(|warning| say(warning));
     let report_file = report_path.as_deref().map(create_report).transpose()?;
+    if report_file
+        .as_ref()
+        .and_then(FileId::of)
+        .is_some_and(|it| config.trace.as_deref().and_then(FileId::at) == Some(it))
+    {
+        bail!(Invalid, "--report and --trace name the same file");
+    }
     sys::this_process::keep_exit_statuses();
     let signals = signals::listen(&config.stop_signals)?;
     let clock = JobClock::start()?;

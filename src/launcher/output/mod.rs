@@ -75,6 +75,8 @@ struct State {
     unwritten: Vec<(Destination, Vec<u8>)>,
     timestamps: bool,
     last_read_at: Instant,
+    /// Meanwhile the ranks' output is not read.
+    is_writing: bool,
     closing: bool,
 }
 
@@ -250,9 +252,10 @@ impl Output {
         self.shared.state.lock().tails.get(&streams.stderr)?.traceback_at
     }
 
-    /// When any rank last wrote something.
+    /// When any rank last wrote something, leaving out the time that a slow reader has taken.
     pub fn last_read_at(&self) -> Instant {
-        self.shared.state.lock().last_read_at
+        let state = self.shared.state.lock();
+        if state.is_writing { Instant::now() } else { state.last_read_at }
     }
 
     /// Says something to the user, on stderr, after all that the ranks have said so far.
@@ -304,9 +307,16 @@ impl Shared {
             }
             next_due = state.show_overdue(Instant::now());
             let (unwritten, closing) = (std::mem::take(&mut state.unwritten), state.closing);
+            let (is_writing, began) = (!unwritten.is_empty(), Instant::now());
+            state.is_writing = is_writing;
             drop(state);
             for (destination, bytes) in unwritten {
                 writer.write(&destination, &bytes);
+            }
+            if is_writing {
+                let mut state = self.state.lock();
+                (state.is_writing, state.last_read_at) =
+                    (false, state.last_read_at + began.elapsed());
             }
             if closing {
                 self.untold_loss.store(writer.has_untold_loss(), Relaxed);

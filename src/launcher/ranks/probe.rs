@@ -12,9 +12,9 @@ use crate::launcher::survey::timing::Timing;
 use crate::launcher::survey::{Findings, ProgressFrom, Reading, Wanted};
 use crate::process::ExitWatch;
 use crate::process::activity::Activity;
-use crate::process::stacks::{ProcessStacks, Sampler, Threads};
+use crate::process::stacks::{ProcessStacks, Sampler, State, Threads};
 use crate::sys::clock::Instant;
-use crate::sys::procfs::{Process, Table};
+use crate::sys::procfs::{Process, Table, is_exiting};
 use crate::sys::sync::Mutex;
 
 /// For all of one survey. The coordinator waits a little longer.
@@ -113,12 +113,14 @@ impl Probe {
         let families =
             || subjects.iter().filter_map(|it| Family::of(it, &table)).collect::<Vec<_>>();
         let mut findings = Findings::default();
+        let entries = Some(MOST_ENTRIES / subjects.len().max(1));
         if let Wanted::Readings { with_timing, progress_from } = wanted {
-            let entries = with_timing.then(|| MOST_ENTRIES / subjects.len().max(1));
+            let entries = entries.filter(|_| with_timing);
             findings.readings =
                 subjects.iter().map(|it| read(it, entries, progress_from)).collect();
             if progress_from == ProgressFrom::Stacks {
-                self.note_stillness(&mut findings.readings, &families(), deadline);
+                let output_at = subjects.first().map(|it| it.output_at).unwrap_or_default();
+                self.note_stillness(&mut findings.readings, &families(), output_at, deadline);
             }
             return findings;
         }
@@ -132,6 +134,8 @@ impl Probe {
                 samples.extend(self.main_threads(&families, deadline).into_iter().map(|it| it.1));
             }
             findings.samples = merge_groups(samples);
+            findings.readings =
+                subjects.iter().map(|it| read(it, entries, ProgressFrom::Steps)).collect();
         }
         findings
     }
@@ -179,7 +183,13 @@ impl Probe {
         families.iter().filter_map(main).collect()
     }
 
-    fn note_stillness(&self, readings: &mut [Reading], families: &[Family], deadline: Deadline) {
+    fn note_stillness(
+        &self,
+        readings: &mut [Reading],
+        families: &[Family],
+        output_at: Instant,
+        deadline: Deadline,
+    ) {
         let (threads, now) = (self.main_threads(families, deadline), Instant::now());
         let mut known = self.stillness.lock();
         let before = std::mem::take(&mut *known);
@@ -191,9 +201,12 @@ impl Probe {
             };
             let stack = since(hasher.finish(), before.get(&pid).map(|it| it.stack));
             let switches = since(switches, before.get(&pid).map(|it| it.switches));
+            // A long computation in one function looks like a spin, unless something is written.
+            let computes = group.state == State::Running && !group.waits();
+            let changed_at = if computes { stack.1.max(output_at) } else { stack.1 };
             for reading in readings.iter_mut().filter(|it| it.rank == family.rank) {
-                reading.still_ms = (now - stack.1).as_millis() as u64;
-                reading.asleep_ms = (now - stack.1.max(switches.1)).as_millis() as u64;
+                reading.still_ms = (now - changed_at).as_millis() as u64;
+                reading.asleep_ms = (now - changed_at.max(switches.1)).as_millis() as u64;
             }
             known.insert(pid, Stillness { stack, switches });
         }
@@ -206,8 +219,12 @@ fn read(subject: &Subject, entries: Option<usize>, progress_from: ProgressFrom) 
     if progress_from == ProgressFrom::Output {
         [reading.still_ms, reading.asleep_ms] = [subject.output_at.elapsed().as_millis() as u64; 2];
     }
-    if let Some(activity) = subject.watch.activity() {
+    // A wrapper may go on after its program.
+    let is_there =
+        |it: &&Activity| it.trainer().0 == subject.watch.pid() || !is_exiting(it.trainer().0);
+    if let Some(activity) = subject.watch.activity().filter(is_there) {
         (reading.places, reading.waits_for) = (activity.places(), activity.waits_for());
+        reading.step = activity.last_step();
         reading.timing = entries.and_then(|most| timing(activity, most));
     }
     reading

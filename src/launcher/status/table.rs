@@ -5,13 +5,16 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use super::{RankStatus, Snapshot, Wait};
-use crate::text::{counted, numbered, printable};
+use crate::text::{counted, numbered, one_line, printable};
 use crate::units::show_duration;
 
 const MOST_ROWS: usize = 32;
 /// With more different steps than this, ranks are grouped by how far they are behind.
 const MOST_STEPS: usize = 8;
 const LONGEST_RANK_LIST: usize = 40;
+const SECTION_COLUMN: usize = 6;
+/// Ranks that advance are in any section, so only after this does it tell them apart.
+const STUCK_AFTER_MS: u64 = 3000;
 
 type Group<'a> = Vec<&'a RankStatus>;
 
@@ -33,15 +36,19 @@ impl Snapshot {
         // The largest group stays, since it shows what is usual.
         let left_out: Vec<_> =
             groups.drain((MOST_ROWS - 1).min(groups.len() - 1)..groups.len() - 1).collect();
-        let heading =
-            ["RANK", "HOST", "PID", "STATE", "STEP", "IDLE", "WAITING ON"].map(str::to_owned);
+        let heading = ["RANK", "HOST", "PID", "STATE", "STEP", "IDLE", "SECTION", "WAITING ON"]
+            .map(str::to_owned);
         let rows: Vec<_> = [heading].into_iter().chain(groups.iter().map(row)).collect();
-        let widths: [usize; 7] = std::array::from_fn(|column| {
+        let has_sections = self.ranks.iter().any(|rank| rank.section.is_some());
+        let widths: [usize; 8] = std::array::from_fn(|column| {
             rows.iter().map(|row| row[column].len()).max().unwrap_or(0)
         });
         for row in &rows {
-            let cells: Vec<_> =
+            let mut cells: Vec<_> =
                 row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+            if !has_sections {
+                cells.remove(SECTION_COLUMN);
+            }
             let _ = writeln!(text, "{}", cells.join("  ").trim_end());
         }
         if !left_out.is_empty() {
@@ -83,7 +90,8 @@ fn alike(ranks: &[RankStatus]) -> Vec<Group<'_>> {
     let mut groups = BTreeMap::<_, Group<'_>>::new();
     for rank in ranks {
         let waits: Vec<_> = rank.waiting_on.iter().map(|wait| &wait.what).collect();
-        let likeness = (&rank.state, rank.restarts > 0, rank.step.map(distance), waits);
+        let stuck_in = rank.section.as_ref().filter(|_| rank.idle_ms > Some(STUCK_AFTER_MS));
+        let likeness = (&rank.state, rank.restarts > 0, rank.step.map(distance), waits, stuck_in);
         groups.entry(likeness).or_default().push(rank);
     }
     let mut groups: Vec<_> = groups.into_values().collect();
@@ -91,7 +99,7 @@ fn alike(ranks: &[RankStatus]) -> Vec<Group<'_>> {
     groups
 }
 
-fn row(group: &Group<'_>) -> [String; 7] {
+fn row(group: &Group<'_>) -> [String; 8] {
     let (first, dash) = (group[0], || "-".to_owned());
     let listed = numbered("rank", group.iter().map(|it| it.rank));
     let listed = listed.split_once(' ').map_or("", |(_, numbers)| numbers);
@@ -113,6 +121,11 @@ fn row(group: &Group<'_>) -> [String; 7] {
             steps => steps.map_or_else(dash, |(step, _)| step.to_string()),
         },
         longest_idle.map_or_else(dash, |idle| show_duration(Duration::from_millis(idle))),
+        first
+            .section
+            .as_ref()
+            .filter(|_| group.iter().all(|it| it.section == first.section))
+            .map_or_else(dash, one_line),
         if waits.is_empty() { dash() } else { waits.join("; ") },
     ]
 }

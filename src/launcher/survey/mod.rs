@@ -32,7 +32,7 @@ pub enum Wanted {
         progress_from: ProgressFrom,
     },
     Stacks,
-    /// The stacks, and several samples of those that train.
+    /// The stacks, several samples of the threads that train, and readings with timings.
     Hang,
 }
 
@@ -57,6 +57,7 @@ pub struct Findings {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Reading {
     pub rank: u32,
+    pub step: Option<u64>,
     /// Its marked section, and then pcoord's own if it waits in one.
     pub places: Vec<Place>,
     /// Such as the loader's worker and sample.

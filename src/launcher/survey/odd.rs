@@ -1,7 +1,8 @@
-//! Finds the ranks whose stacks differ from the rest.
+//! Finds the ranks that differ from the rest: by their stacks, and then by their sections.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::Reading;
 use super::stacks::{Call, Group, Role, Stacks};
 use crate::process::stacks::{Frame, State};
 
@@ -32,6 +33,8 @@ pub struct Comparison {
     pub odd: Ranks,
     /// Those that were seen in a call that waits for other ranks.
     pub waiting: Ranks,
+    /// The odd ones have not yet reached the sections that the others are in.
+    pub are_behind: bool,
 }
 
 fn is_a_wait(frame: &Frame) -> bool {
@@ -41,7 +44,7 @@ fn is_a_wait(frame: &Frame) -> bool {
 }
 
 impl Group {
-    fn waits(&self) -> bool {
+    pub fn waits(&self) -> bool {
         self.frames.iter().any(is_a_wait)
     }
 
@@ -83,15 +86,55 @@ impl Comparison {
             // A stack that could not be read does not differ.
             minority(samples(), &ranks_of(samples().filter(|it| !it.frames.is_empty())))
         };
-        Self { odd, waiting }
+        Self { odd, waiting, are_behind: false }
+    }
+
+    /// Sections choose among the odd ranks, or else find some.
+    pub fn with_sections(self, readings: &[Reading]) -> Self {
+        let behind = &behind(readings) - &self.waiting;
+        let odd = if self.odd.is_empty() { behind } else { &self.odd & &behind };
+        if odd.is_empty() { self } else { Self { odd, are_behind: true, ..self } }
     }
 }
 
+/// The ranks that are earliest in a step, unless all are level or their steps differ in kind.
+fn behind(readings: &[Reading]) -> Ranks {
+    let marks: BTreeSet<_> =
+        readings.iter().filter_map(|it| Some(&it.places.first()?.section)).collect();
+    let place = |reading: &Reading| {
+        let sections = reading.timing.as_ref()?.sections.iter().map(|it| &it.name);
+        let order: Vec<_> = sections.filter(|name| marks.contains(name)).collect();
+        let own = &reading.places.first()?.section;
+        let position = order.iter().position(|name| *name == own)?;
+        (order.len() == marks.len()).then_some((reading.step, position))
+    };
+    let places: Vec<_> = readings.iter().map(place).collect::<Option<_>>().unwrap_or_default();
+    let earliest = places.iter().min().filter(|min| Some(*min) != places.iter().max());
+    readings
+        .iter()
+        .zip(&places)
+        .filter(|(_, it)| Some(*it) == earliest)
+        .map(|(it, _)| it.rank)
+        .collect()
+}
+
+/// Ranks in one function may be on lines of their own, as the root of a collective is.
+fn minority<'a>(samples: impl Iterator<Item = &'a Group> + Clone, among: &Ranks) -> Ranks {
+    let by_function = first_to_part(samples.clone(), among, false);
+    if by_function.is_empty() { first_to_part(samples, among, true) } else { by_function }
+}
+
 /// Follows the stacks inwards until the ranks part, and returns those that leave the majority.
-fn minority<'a>(samples: impl Iterator<Item = &'a Group>, among: &Ranks) -> Ranks {
+fn first_to_part<'a>(
+    samples: impl Iterator<Item = &'a Group>,
+    among: &Ranks,
+    by_line: bool,
+) -> Ranks {
     let path = |group: &'a Group| {
         let ranks: Ranks = group.ranks.iter().filter(|it| among.contains(it)).copied().collect();
-        (!ranks.is_empty() && !group.frames.is_empty()).then(|| (group.calls_to_wait(), ranks))
+        let mut calls = group.calls_to_wait();
+        calls.iter_mut().for_each(|(_, source)| *source = source.filter(|_| by_line));
+        (!ranks.is_empty() && !calls.is_empty()).then_some((calls, ranks))
     };
     let mut paths: Vec<_> = samples.filter_map(path).collect();
     for depth in 0.. {
@@ -120,7 +163,7 @@ fn minority<'a>(samples: impl Iterator<Item = &'a Group>, among: &Ranks) -> Rank
 
 impl Stacks {
     /// Each rank's main thread comes before the others, and in both parts the odd ranks lead.
-    pub fn put_first(&mut self, Comparison { odd, waiting }: &Comparison) {
+    pub fn put_first(&mut self, Comparison { odd, waiting, .. }: &Comparison) {
         self.groups.sort_by_key(|Group { ranks, role, .. }| {
             let (is_main, is_odd) = (*role == Role::Main, ranks.iter().all(|it| odd.contains(it)));
             let waits = is_main && ranks.iter().any(|rank| waiting.contains(rank));

@@ -1,7 +1,8 @@
 //! How fast a job steps, where its time goes, and who holds it up.
 //!
 //! A rank that waits for a slow one also has a long section: the collective. But all leave that
-//! together, so a section counts against a rank only if the rank also leaves it late.
+//! together, so a section counts against a rank only if the rank also leaves it late, and not just
+//! as the last rank enters it, as the root of a gather does.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,9 +17,12 @@ const LEAST_RATIO: f64 = 1.1;
 /// ... which costs at least this, kept between these shares of a step, and has done so for a while.
 const LEAST_NANOSECONDS: f64 = 1e6;
 const LEAST_SHARES: (f64, f64) = (0.01, 0.025);
+/// Or it loses this share of a step in several sections together.
+const LEAST_SHARE_IN_ALL: f64 = 0.05;
 const LEAST_STEPS: usize = 8;
 const MOST_SLOW: usize = 256;
 const MOST_SECTIONS: usize = 64;
+const MOST_SHARES: usize = 8;
 const MOST_SENTENCES: usize = 4;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -83,9 +87,17 @@ impl Speed {
         means.sort_by_key(|(_, (order, _))| *order);
         let lateness = lateness(ranks);
         let blamed = means.iter().filter(|(name, _)| !BuiltIn::waits_for_others(name));
+        let step =
+            median(&mut ranks.iter().map(|it| it.timing.median_step).collect::<Vec<_>>()) as f64;
+        let least = LEAST_NANOSECONDS.clamp(step * LEAST_SHARES.0, step * LEAST_SHARES.1);
         let mut slow: Vec<_> =
-            blamed.flat_map(|(name, _)| slow_in(name, ranks, &lateness)).collect();
-        let cost = |slow: &Slow| slow.ms_per_step - slow.usual_ms_per_step;
+            blamed.flat_map(|(name, _)| slow_in(name, ranks, &lateness, least)).collect();
+        let cost = |slow: &Slow| (slow.ms_per_step - slow.usual_ms_per_step) * 1e6;
+        let mut small_costs = BTreeMap::<u32, f64>::new();
+        slow.iter()
+            .filter(|it| cost(it) <= least)
+            .for_each(|it| *small_costs.entry(it.rank).or_default() += cost(it));
+        slow.retain(|it| cost(it) > least || small_costs[&it.rank] > step * LEAST_SHARE_IN_ALL);
         slow.sort_by(|a, b| cost(b).total_cmp(&cost(a)));
         slow.truncate(MOST_SLOW);
         let mut rates: Vec<_> = ranks.iter().map(|rank| rank.timing.steps_per_second).collect();
@@ -99,16 +111,24 @@ impl Speed {
         Self { steps_per_second, sections, slow }
     }
 
-    /// Such as "12.5 steps/s, 80.0 ms each: forward 25%, backward 75%".
+    /// Such as "12.5 steps/s; a step takes 80.0 ms: forward 25%, backward 75%".
     pub fn summary(&self) -> Option<String> {
-        let whole: f64 = self.sections.iter().map(|section| section.ms_per_step).sum();
-        let share = |SectionTime { section, ms_per_step }: &SectionTime| {
-            let percent = 100.0 * ms_per_step / whole;
-            (percent >= 0.5).then(|| format!("{} {percent:.0}%", one_line(section)))
+        let mut times: Vec<_> = self.sections.iter().map(|section| section.ms_per_step).collect();
+        times.sort_by(|a, b| b.total_cmp(a));
+        let whole: f64 = times.iter().sum();
+        let least = times.get(MOST_SHARES - 1).map_or(0.0, |time| *time).max(whole / 200.0);
+        let shown = self.sections.iter().filter(|it| it.ms_per_step >= least).take(MOST_SHARES);
+        let share = |it: &SectionTime| {
+            format!("{} {:.0}%", one_line(&it.section), 100.0 * it.ms_per_step / whole)
         };
-        let shares: Vec<_> = self.sections.iter().filter_map(share).collect();
-        let rate = short(self.steps_per_second?);
-        Some(format!("{rate} steps/s; a step takes {} ms: {}", short(whole), shares.join(", ")))
+        let mut shares: Vec<_> = shown.map(share).collect();
+        shares
+            .extend((times.len() > MOST_SHARES).then(|| "and more, which --json shows".to_owned()));
+        let pace = match self.steps_per_second? {
+            0.0 => "no steps lately; a step took".to_owned(),
+            rate => format!("{} steps/s; a step takes", short(rate)),
+        };
+        Some(format!("{pace} {} ms: {}", short(whole), shares.join(", ")))
     }
 
     /// One for each rank or node that is slow, for the worst few.
@@ -163,7 +183,8 @@ fn lateness(ranks: &[Timed<'_>]) -> Vec<Option<i128>> {
     ranks.iter().map(of_rank).collect()
 }
 
-fn slow_in(name: &str, ranks: &[Timed<'_>], lateness: &[Option<i128>]) -> Vec<Slow> {
+/// However little it costs. `least` is the time that is worth a mention.
+fn slow_in(name: &str, ranks: &[Timed<'_>], lateness: &[Option<i128>], least: f64) -> Vec<Slow> {
     // A rank whose data is always ready never enters these, and in them nobody waits for a peer.
     let is_for_data = [BuiltIn::Loader.name(), BuiltIn::Pool.name()].contains(&name);
     let never = SectionTiming::default();
@@ -174,9 +195,12 @@ fn slow_in(name: &str, ranks: &[Timed<'_>], lateness: &[Option<i128>]) -> Vec<Sl
         visitors.extend(section.map(|section| (rank, section, leaves(section))));
     }
     let usual = median(&mut visitors.iter().map(|it| it.1.median).collect::<Vec<_>>());
-    let step = median(&mut visitors.iter().map(|it| it.0.timing.median_step).collect::<Vec<_>>());
-    let least = LEAST_NANOSECONDS.clamp(step as f64 * LEAST_SHARES.0, step as f64 * LEAST_SHARES.1);
-    let limit = (usual as f64 * LEAST_RATIO).max(usual as f64 + least);
+    let limit = usual as f64 * LEAST_RATIO;
+    let last_entry = visitors
+        .iter()
+        .filter_map(|it| Some(it.2? - i128::from(it.1.median)))
+        .max()
+        .unwrap_or_default();
     let (long, normal): (Vec<_>, Vec<_>) =
         visitors.iter().partition(|it| it.1.median as f64 > limit);
     let usual_high = median(
@@ -186,7 +210,10 @@ fn slow_in(name: &str, ranks: &[Timed<'_>], lateness: &[Option<i128>]) -> Vec<Sl
     let holds_up = |(_, section, leaves): &&(_, &SectionTiming, Option<i128>)| {
         let excess = section.median - usual;
         // One with no step in common has fallen far behind, so it waits for nobody.
-        let is_late = leaves.is_none_or(|it| it - usual_leaving > i128::from(excess / 2));
+        let is_late = leaves.is_none_or(|it| {
+            it - usual_leaving > i128::from(excess / 2)
+                && it - last_entry - i128::from(usual) > i128::from(excess / 4)
+        });
         section.low > usual_high.saturating_add(excess / 8) && (is_for_data || is_late)
     };
     let slow: Vec<_> = long.into_iter().filter(holds_up).collect();
@@ -196,8 +223,12 @@ fn slow_in(name: &str, ranks: &[Timed<'_>], lateness: &[Option<i128>]) -> Vec<Sl
     let describe = |&(&Timed { rank, node, host, .. }, section, _): &(_, &SectionTiming, _)| Slow {
         rank,
         section: name.to_owned(),
-        // Against next to nothing, any time would be infinitely slow.
-        ratio: (section.median as f64 / (usual as f64).max(least / 2.0).max(1.0) * 1e3).round()
+        // Against nothing, any time would be infinitely slow.
+        ratio: (section.median as f64
+            / if usual == 0 { least.max(1.0) } else { usual as f64 }
+                .min(section.median as f64 / LEAST_RATIO)
+            * 1e3)
+            .round()
             / 1e3,
         ms_per_step: milliseconds(section.median as f64),
         usual_ms_per_step: milliseconds(usual as f64),
@@ -279,6 +310,50 @@ mod tests {
         let speed = speed(100, 0.0, 0, |rank| [if rank == 2 { 3.0 } else { 0.0 }, 10.0]);
         assert_eq!(named(&speed), [(2, "loader")].into());
         assert!(speed.slow[0].ratio.is_finite());
+    }
+
+    /// From each rank's sections, which follow each other with no gap. Steps begin together.
+    fn speed_of_plan(plan: impl Fn(u32) -> Vec<f64>) -> Speed {
+        let names: Vec<_> = (0..64).map(|section| format!("s{section}")).collect();
+        let timing = |rank| {
+            let (mut entries, mut at) = (Vec::new(), 0);
+            for step in 0..20 {
+                for (section, time) in (8..).zip(plan(rank)) {
+                    entries.push(Entry { at, event: Event::Section(section) });
+                    at += (time * MS) as u64;
+                }
+                entries.push(Entry { at, event: Event::Step(step) });
+            }
+            Timing::of(&entries, &names, at).unwrap()
+        };
+        let timings: Vec<_> = (0..4).map(timing).collect();
+        let timed = |(rank, timing)| Timed { rank, node: 0, host: "h", timing };
+        Speed::of(&(0..).zip(&timings).map(timed).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn the_root_of_a_gather_is_not_named_for_its_wait() {
+        // Forward, gather and broadcast.
+        let speed = speed_of_plan(|rank| match rank {
+            0 => vec![10.0, 11.0, 1.0],
+            2 => vec![20.0, 1.0, 1.0],
+            _ => vec![10.0, 1.0, 11.0],
+        });
+        assert_eq!(named(&speed), [(2, "s8")].into());
+    }
+
+    #[test]
+    fn small_losses_count_only_if_they_add_up() {
+        let layers = |slow: usize| {
+            speed_of_plan(|rank| {
+                let time = |layer| if rank == 1 && layer < slow { 1.5 } else { 1.0 };
+                let wait = if rank == 1 { 1.0 } else { 1.0 + slow as f64 / 2.0 };
+                (0..50).map(time).chain([wait]).collect()
+            })
+        };
+        assert_eq!(layers(2).slow, []);
+        assert_eq!(layers(50).slow.iter().map(|slow| slow.rank).collect::<Vec<_>>(), [1; 50]);
+        assert!(layers(50).summary().unwrap().len() < 160);
     }
 
     #[test]

@@ -39,7 +39,7 @@ pub struct Group {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// The thread that reports a rank's steps, or else its program's first.
+    /// The thread that reports a rank's steps or marks its sections, or else its program's first.
     #[default]
     Main,
     /// In a process that the program has started.
@@ -154,6 +154,11 @@ impl Stacks {
 
     pub fn add_problem(&mut self, ranks: Vec<u32>, message: String) {
         self.problems.push(OfRanks { ranks, what: Problem { message } });
+    }
+
+    pub fn is_stopped(&self, rank: u32) -> bool {
+        let is_stopped = |it: &&Group| it.role == Role::Main && it.state == State::Stopped;
+        self.groups.iter().filter(is_stopped).any(|group| group.ranks.contains(&rank))
     }
 
     /// Call `merged` once all are there.

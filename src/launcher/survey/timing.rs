@@ -10,6 +10,7 @@ use crate::process::activity::{BuiltIn, Entry, Event};
 const LEAST_STEPS: usize = 50;
 const LEAST_TIME: u64 = 10_000_000_000;
 const MOST_STEPS: usize = 512;
+const LONGEST_GAP: u64 = 2_000_000_000;
 /// Nodes are asked at slightly different times, so the stamps must cover more than that.
 const STAMPS: usize = 16;
 const BETWEEN_STAMPS: u64 = 20_000_000;
@@ -99,7 +100,9 @@ impl Timing {
         let steps = &all[all.len().saturating_sub(recent.max(LEAST_STEPS))..];
         let length = |step: &Step| step.ended.saturating_sub(step.began);
         let median_step = median(&mut steps.iter().map(length).collect::<Vec<_>>());
-        // The rate falls once the next step is overdue.
+        // The rate falls once the next step is overdue, and is soon none.
+        let has_stopped =
+            now.saturating_sub(ended) > median_step.saturating_mul(5).max(LONGEST_GAP);
         let span = ended.max(now.saturating_sub(median_step)).saturating_sub(steps[0].began);
         let stride = (BETWEEN_STAMPS / median_step.max(1)).next_power_of_two();
         let stride = stride.min((MOST_STEPS / STAMPS) as u64);
@@ -115,7 +118,11 @@ impl Timing {
         Some(Self {
             steps: steps.len(),
             median_step,
-            steps_per_second: steps.len() as f64 * 1e9 / span.max(1) as f64,
+            steps_per_second: if has_stopped {
+                0.0
+            } else {
+                steps.len() as f64 * 1e9 / span.max(1) as f64
+            },
             stamps: stamped.take(STAMPS).map(|step| (step.number, step.ended)).collect(),
             sections,
         })

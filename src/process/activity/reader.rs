@@ -122,7 +122,7 @@ impl Activity {
         self.0.detail.string()
     }
 
-    fn last_step(&self) -> Option<u64> {
+    pub fn last_step(&self) -> Option<u64> {
         (self.0.steps.load(Acquire) > 0).then(|| self.0.last_step.load(Relaxed))
     }
 

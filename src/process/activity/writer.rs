@@ -62,7 +62,10 @@ pub fn begin() {
 pub fn mark(name: &[u8]) {
     let Some(writer) = own() else { return };
     let (section, now) = (writer.section(name) as u32, Instant::now().as_nanos());
-    writer.trainer.store(this_thread(), Relaxed);
+    match writer.page.steps.load(Relaxed) {
+        0 => writer.note_stepper(),
+        _ => writer.trainer.store(this_thread(), Relaxed),
+    }
     writer.page.marked_at.store(now, Relaxed);
     writer.page.marked.store(section, Release);
     writer.switch(section, now);
@@ -177,12 +180,13 @@ impl Writer {
         writer
     }
 
+    #[inline]
     fn note_stepper(&self) {
         let thread = this_thread();
         self.trainer.store(thread, Relaxed);
         if self.stepper.load(Relaxed) != thread {
             self.stepper.store(thread, Relaxed);
-            self.page.tid.store(nix::unistd::gettid().as_raw(), Relaxed);
+            self.page.tid.store(crate::sys::thread::own_id(), Relaxed);
         }
     }
 

@@ -5,6 +5,8 @@ use std::fs;
 use std::ops::Range;
 use std::sync::Arc;
 
+use addr2line::gimli::CallFrameInstruction::{DefCfaExpression, Expression, ValExpression};
+use addr2line::gimli::Operation::{Bra, Skip};
 use addr2line::gimli::{self, BaseAddresses, EhFrame, EhFrameHdr, NativeEndian, UnwindSection};
 use framehop::{ExplicitModuleSectionInfo, Module};
 use object::elf::{FileHeader64, NT_GNU_BUILD_ID, PT_GNU_EH_FRAME, PT_LOAD, ProgramHeader64};
@@ -57,6 +59,8 @@ pub(super) struct Loaded {
 pub(super) struct Function {
     pub start: u64,
     pub returns_from_signal: bool,
+    /// Its rules hold a jump, as no compiler's do. The unwinder would follow a loop for ever.
+    pub may_loop: bool,
 }
 
 #[derive(Default)]
@@ -164,6 +168,22 @@ impl Loaded {
             .fde_for_address(&frames, &bases, self.in_file(address), EhFrame::cie_from_offset)
             .ok()?;
         let start = self.in_memory(entry.initial_address());
-        Some(Function { start, returns_from_signal: entry.is_signal_trampoline() })
+        let jumps = |instruction| {
+            let (DefCfaExpression { expression }
+            | Expression { expression, .. }
+            | ValExpression { expression, .. }) = instruction
+            else {
+                return false;
+            };
+            let Ok(expression) = expression.get(&frames) else { return false };
+            let mut operations = expression.operations(entry.cie().encoding());
+            std::iter::from_fn(|| operations.next().ok()?)
+                .any(|it| matches!(it, Skip { .. } | Bra { .. }))
+        };
+        let may_loop =
+            [entry.cie().instructions(&frames, &bases), entry.instructions(&frames, &bases)]
+                .into_iter()
+                .any(|mut all| std::iter::from_fn(|| all.next().ok()?).any(jumps));
+        Some(Function { start, returns_from_signal: entry.is_signal_trampoline(), may_loop })
     }
 }

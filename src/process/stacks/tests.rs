@@ -137,6 +137,12 @@ fn a_deadlock_with_all_signals_blocked_shows_every_thread_and_no_progress() {
 }
 
 #[test]
+fn a_loop_in_the_unwinding_tables_only_shortens_the_stack() {
+    let target = Program::build(&["-O2"]).start("endless").once(State::Sleeping);
+    assert_eq!(ours(&target.sample(&sampler(true)).threads[0])[0], "endless_rule");
+}
+
+#[test]
 fn a_spinning_process_goes_on_and_a_stopped_one_stays_stopped() {
     for level in LEVELS {
         let (target, sampler) = (Program::build(&[level]).start("spin"), sampler(true));

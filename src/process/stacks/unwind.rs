@@ -96,7 +96,9 @@ impl<'a> Unwinder<'a> {
             if addresses.last() != Some(&at.address()) {
                 addresses.push(at.address());
                 let function = self.function(at.address());
-                if function.is_some_and(|function| function.returns_from_signal) {
+                if function.as_ref().is_some_and(|function| function.may_loop) {
+                    return End::Lost(at);
+                } else if function.is_some_and(|function| function.returns_from_signal) {
                     match interrupted(at, snapshot) {
                         Some(next) => at = next,
                         None => return End::Lost(at),

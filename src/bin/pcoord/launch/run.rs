@@ -169,6 +169,9 @@ fn section_timeout(text: &str) -> Result<(String, Duration)> {
         None | Some(("", _)) => {
             bail!(Invalid, "write a section's name and a duration, as in forward=30s")
         }
+        Some((name, _)) if name.contains('=') && name.contains(',') => {
+            bail!(Invalid, "give the flag once for each section")
+        }
         Some((name, _)) if name.len() > LONGEST_NAME => {
             bail!(
                 Limit,

@@ -25,10 +25,11 @@ pub struct Stall {
 
 impl Stall {
     /// `None` for a tie.
-    fn culprit(&self, Comparison { odd, waiting }: &Comparison) -> Option<u32> {
+    fn culprit(&self, Comparison { odd, waiting, are_behind }: &Comparison) -> Option<u32> {
         let suspects = || self.suspects.iter().copied();
-        let are_victims =
-            2 * self.suspects.len() > self.ranks || suspects().all(|rank| waiting.contains(&rank));
+        let are_victims = 2 * self.suspects.len() > self.ranks
+            || suspects().all(|rank| waiting.contains(&rank))
+            || *are_behind && self.summary_for_others.is_some();
         let is_tie = self.suspects.len() == self.ranks && self.ranks > 1;
         (suspects().find(|rank| odd.contains(rank)))
             .or(odd.first().copied().filter(|_| are_victims))
@@ -43,13 +44,21 @@ impl Stall {
         may_blame_nobody: bool,
         at: Moment,
     ) -> (u32, Accusation) {
-        let (mut stacks, mut comparison) =
-            (findings.stacks.merged(), Comparison::of(&findings.samples));
+        let (mut stacks, mut comparison) = (
+            findings.stacks.merged(),
+            Comparison::of(&findings.samples).with_sections(&findings.readings),
+        );
         let culprit = self.culprit(&comparison);
         let rank = culprit.unwrap_or(self.suspects[0]);
-        let (since, mut details) =
-            self.status.as_ref().map(|it| what_the_store_knows(rank, it)).unwrap_or_default();
         let recent = stacks.recent.iter().find(|it| it.ranks.contains(&rank)).map(|it| &it.what);
+        let store = self
+            .status
+            .as_ref()
+            .map(|it| what_the_store_knows(rank, recent.and_then(|it| it.step), it));
+        let (since, mut details) = store.unwrap_or_default();
+        details.extend(
+            stacks.is_stopped(rank).then(|| "it is stopped, by a signal or a debugger".to_owned()),
+        );
         if let Some((recent, section)) = recent.and_then(|it| Some((it, it.sections.last()?)))
             && !recent.waits_for.is_empty()
         {
@@ -59,12 +68,18 @@ impl Stall {
             Some(_) => {
                 if !comparison.odd.remove(&rank) {
                     comparison.odd.clear();
-                } else if !comparison.odd.is_empty() {
-                    let others = numbered("rank", comparison.odd.iter().copied());
-                    details
-                        .push(format!("its stack differs from the rest, as do those of {others}"));
-                } else if details.is_empty() {
-                    details.push("its stack differs from the rest".to_owned());
+                } else {
+                    let how = match comparison.are_behind {
+                        true => "it has not reached the section that the rest are in",
+                        false => "its stack differs from the rest",
+                    };
+                    match comparison.odd.is_empty() {
+                        true => details.extend(details.is_empty().then(|| how.to_owned())),
+                        false => details.push(format!(
+                            "{how}, and the same goes for {}",
+                            numbered("rank", comparison.odd.iter().copied())
+                        )),
+                    }
                 }
                 comparison.odd = BTreeSet::from([rank]);
                 let other = self.summary_for_others.filter(|_| !self.suspects.contains(&rank));
@@ -94,12 +109,13 @@ impl Stall {
     }
 }
 
-/// Its last step, and who waits for whom.
-fn what_the_store_knows(rank: u32, status: &JobStatus) -> (String, Vec<String>) {
+/// Its last step, of which its own `step` may be later news, and who waits for whom.
+fn what_the_store_knows(rank: u32, step: Option<u64>, status: &JobStatus) -> (String, Vec<String>) {
     let Some(culprit) = status.members.iter().find(|it| it.rank == rank) else {
         return Default::default();
     };
-    let since = culprit.step.map_or(" after joining".to_owned(), |it| format!(" after step {it}"));
+    let since =
+        step.or(culprit.step).map_or(" after joining".to_owned(), |it| format!(" after step {it}"));
     let mut details = Vec::new();
     for round in status.rounds.iter().filter(|round| round.absent.contains(&rank)) {
         let waiting = status.members.iter().filter(|member| member.waits.contains(&round.what));
@@ -116,8 +132,11 @@ mod tests {
 
     fn culprit(suspects: &[u32], ranks: usize, odd: &[u32], waiting: &[u32]) -> Option<u32> {
         let (odd, waiting) = (odd.iter().copied().collect(), waiting.iter().copied().collect());
-        Stall { suspects: suspects.into(), ranks, ..Stall::default() }
-            .culprit(&Comparison { odd, waiting })
+        Stall { suspects: suspects.into(), ranks, ..Stall::default() }.culprit(&Comparison {
+            odd,
+            waiting,
+            are_behind: false,
+        })
     }
 
     #[test]

@@ -46,6 +46,8 @@ pub struct Observer {
     next_timing: Option<Moment>,
     /// No timeout counts the time before this.
     excused_at: Moment,
+    /// For a progress timeout without steps: the last change, exit or section with a timeout.
+    progress_at: Moment,
     speed: Speed,
     /// The latest, by rank and without their timings.
     readings: BTreeMap<u32, Reading>,
@@ -63,6 +65,7 @@ impl Observer {
             next_reading: None,
             next_timing: settings.is_command.then_some(now),
             excused_at: now,
+            progress_at: now,
             speed: Speed::default(),
             readings: BTreeMap::new(),
             warned_of: BTreeSet::new(),
@@ -172,6 +175,9 @@ impl Observer {
                     self.judge_speed(&findings.readings, policy);
                 }
                 let is_member = |it: &Reading| (it.rank as usize) < policy.generation().slots.len();
+                if findings.readings.len() != self.readings.len() && !self.readings.is_empty() {
+                    self.progress_at = now;
+                }
                 let readings = findings.readings.into_iter().filter(is_member);
                 self.readings =
                     readings.map(|it| (it.rank, Reading { timing: None, ..it })).collect();
@@ -238,8 +244,11 @@ impl Observer {
                 found = Some(Stall { summary_for_others, ..stall(long, summary) });
             }
         }
-        if let Some(timeout) = rules.progress_timeout.filter(|_| !is_excused)
-            && self.readings.values().all(|it| time(it.still_ms) > timeout)
+        let still =
+            self.readings.values().map(|it| time(it.still_ms)).min().filter(|_| !is_excused);
+        self.progress_at = self.progress_at.max(now - still.unwrap_or_default());
+        if let Some(timeout) = rules.progress_timeout
+            && now - self.progress_at > timeout
             && self.readings.values().any(|it| time(it.asleep_ms) > timeout)
         {
             let what = if rules.progress_from == ProgressFrom::Output {
