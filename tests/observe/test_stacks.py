@@ -89,7 +89,8 @@ class Stacks(ObservingTest):
         self.assertEqual(wrappers, {"sh", "timeout", "cat"})
 
     def test_a_program_without_pcoord_is_found_behind_its_wrappers(self):
-        launcher = self.launch("-n", 2, *shell("timeout 100 sleep 100; echo done"))
+        launcher = self.launch("-n", 2, *shell("echo started; timeout 100 sleep 100; echo done"))
+        launcher.expect("started", 2)
         main = until(
             lambda: self.view("stacks", launcher)["groups"][:1],
             lambda groups: groups
