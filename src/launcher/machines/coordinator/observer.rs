@@ -18,6 +18,10 @@ use crate::units::show_duration;
 
 /// For each thousand ranks.
 const BETWEEN_TIMINGS: Duration = Duration::from_secs(1);
+/// A young job is timed more often, so that `pcoord status` soon has something to show.
+const FIRST_TIMING: Duration = Duration::from_millis(200);
+/// Only a rank that has been slow for this long is worth a line in the log.
+const BEFORE_WARNING: Duration = Duration::from_secs(1);
 const LEAST_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
 const MOST_WARNINGS: usize = 16;
@@ -44,11 +48,13 @@ pub struct Observer {
     /// `None` while one is open, or if none is needed.
     next_reading: Option<Moment>,
     next_timing: Option<Moment>,
+    began_at: Moment,
     /// No timeout counts the time before this.
     excused_at: Moment,
     /// For a progress timeout without steps: the last change, exit or section with a timeout.
     progress_at: Moment,
     speed: Speed,
+    slow_since: BTreeMap<u32, Moment>,
     /// The latest, by rank and without their timings.
     readings: BTreeMap<u32, Reading>,
     /// Slots, which unlike ranks last through a rejoin.
@@ -63,10 +69,12 @@ impl Observer {
             is_command: settings.is_command,
             surveys: Surveys::new(now),
             next_reading: None,
-            next_timing: settings.is_command.then_some(now),
+            next_timing: None,
+            began_at: now,
             excused_at: now,
             progress_at: now,
             speed: Speed::default(),
+            slow_since: BTreeMap::new(),
             readings: BTreeMap::new(),
             warned_of: BTreeSet::new(),
             warnings: 0,
@@ -77,9 +85,19 @@ impl Observer {
     /// For a new generation, or a rank that is started again.
     pub fn begin(&mut self, policy: &Policy, now: Moment) {
         self.surveys.retain(|purpose| matches!(purpose, Purpose::Stacks(_)));
-        (self.speed, self.readings, self.excused_at) = (Speed::default(), BTreeMap::new(), now);
-        self.next_timing = self.next_timing.map(|_| now + between_timings(policy));
+        (self.speed, self.slow_since, self.readings) = Default::default();
+        (self.began_at, self.excused_at) = (now, now);
+        self.plan_timing(policy, now);
         self.plan_reading(policy, now);
+    }
+
+    fn plan_timing(&mut self, policy: &Policy, now: Moment) {
+        let usual = between_timings(policy);
+        let interval = match usual == BETWEEN_TIMINGS {
+            true => ((now - self.began_at) / 8).clamp(FIRST_TIMING, usual),
+            false => usual,
+        };
+        self.next_timing = self.is_command.then_some(now + interval);
     }
 
     fn plan_reading(&mut self, policy: &Policy, now: Moment) {
@@ -143,7 +161,7 @@ impl Observer {
             }
             let with_timing = self.next_timing.is_some_and(|due| due <= now);
             if with_timing {
-                self.next_timing = Some(now + between_timings(policy));
+                self.plan_timing(policy, now);
             }
             let wanted =
                 Wanted::Readings { with_timing, progress_from: policy.rules().progress_from };
@@ -172,7 +190,7 @@ impl Observer {
             Purpose::Hang(..) => {}
             Purpose::Readings { with_timing } => {
                 if with_timing {
-                    self.judge_speed(&findings.readings, policy);
+                    self.judge_speed(&findings.readings, policy, now);
                 }
                 let is_member = |it: &Reading| (it.rank as usize) < policy.generation().slots.len();
                 if findings.readings.len() != self.readings.len() && !self.readings.is_empty() {
@@ -190,7 +208,7 @@ impl Observer {
         }
     }
 
-    fn judge_speed(&mut self, readings: &[Reading], policy: &Policy) {
+    fn judge_speed(&mut self, readings: &[Reading], policy: &Policy, now: Moment) {
         let (slots, layout) = (&policy.generation().slots, policy.layout());
         let mut ranks = Vec::new();
         for Reading { rank, timing, .. } in readings {
@@ -200,9 +218,10 @@ impl Observer {
             }
         }
         ranks.sort_by_key(|it| it.rank);
-        let before = std::mem::replace(&mut self.speed, Speed::of(&ranks));
-        // Only what has lasted is worth a line in the log.
-        let has_lasted = |slow: &Slow| before.slow.iter().any(|it| it.rank == slow.rank);
+        self.speed = Speed::of(&ranks);
+        let since = |slow: &Slow| (slow.rank, *self.slow_since.get(&slow.rank).unwrap_or(&now));
+        self.slow_since = self.speed.slow.iter().map(since).collect();
+        let has_lasted = |slow: &Slow| now - self.slow_since[&slow.rank] >= BEFORE_WARNING;
         let slot = |slow: &Slow| slots[slow.rank as usize];
         let lines =
             self.speed.sentences(|it| has_lasted(it) && !self.warned_of.contains(&slot(it)));
