@@ -30,6 +30,11 @@ Usage usage_of(pid_t pid) {
   }
   std::string line;
   for (std::ifstream maps(folder + "maps"); std::getline(maps, line);) {
+    // A child's report page is held as a descriptor until it is first read, and then as a mapping.
+    if (contains(line, "pcoord-report")) {
+      usage.descriptors++;
+      continue;
+    }
     usage.mappings++;
     usage.shared_mappings += line[line.find(' ') + 4] == 's';
   }
