@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <utility>
 
 #include "common.hpp"
 
@@ -37,6 +38,14 @@ Usage usage_of(pid_t pid) {
     }
     usage.mappings++;
     usage.shared_mappings += line[line.find(' ') + 4] == 's';
+  }
+  // A rank's marks fill a ring of a fixed size in that page's file, which would pass for growth.
+  bool is_report = false;
+  for (std::ifstream details(folder + "smaps"); std::getline(details, line);) {
+    is_report |= contains(line, "pcoord-report");
+    if (starts_with(line, "Rss:") && std::exchange(is_report, false)) {
+      usage.memory_kib -= std::stol(line.substr(4));
+    }
   }
   for (std::ifstream status(folder + "status"); std::getline(status, line);) {
     auto number = [&] { return std::stol(line.substr(line.find(':') + 1)); };
