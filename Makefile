@@ -40,9 +40,9 @@ demo: configure
 	test -e "$(STATE)" || build/release/bin/pcoord run -n 4 $(TRAIN) --stop-after-epoch 2
 	build/release/bin/pcoord run -n 3 $(TRAIN)
 
+# Each of the two builds ends on one core, so they run together.
 test: configure
-	cargo test --locked --features header
-	$(BUILD)
+	nice -n 19 $(BUILD) & cargo test --locked --features header; tested=$$?; wait $$! && exit $$tested
 	.tools/bin/ctest --test-dir "$(PCOORD_BUILD)" --parallel $(JOBS) --output-on-failure
 
 header:
@@ -63,9 +63,15 @@ lint-scripts:
 	scripts/lint.sh
 
 # `make interop ONLY=torch` runs one folder of tests/interop; so does `make bench` for benches.
+# A suite that only compiles uses the time in which the others wait.
+interop: BESIDE = $(if $(ONLY),,tests/interop/subproject/run)
 interop: configure
+	@test -e $(firstword $(wildcard tests/interop/$(or $(ONLY),*)/run) none) || { echo "no suite $(ONLY)"; exit 1; }
 	@$(BUILD) --target example_train actor
-	@set -e; for suite in tests/interop/$(or $(ONLY),*)/run; do echo "== $$suite"; $$suite; done
+	@nice -n 19 $(or $(BESIDE),true) >build/beside.log 2>&1 & \
+	  (set -e; for suite in $(filter-out $(BESIDE),$(sort $(wildcard tests/interop/$(or $(ONLY),*)/run))); \
+	    do echo "== $$suite"; $$suite; done); tested=$$?; \
+	  wait $$!; beside=$$?; cat build/beside.log; exit $$((tested | beside))
 
 # SEED=N replays one run, and prints its every step.
 simulate:
