@@ -21,9 +21,9 @@ impl Cursor {
         let mut entries = activity.entries(end, new);
         let mut dropped = new - entries.len() as u64;
         self.open = self.open.filter(|_| dropped == 0);
-        if let Some((section, _)) = closes.then(|| latest_section(&entries).or(self.open)).flatten()
-        {
-            entries.push(Entry { at: Instant::now().as_nanos(), event: Event::Section(section) });
+        if closes {
+            let event = Event::Section(BuiltIn::Unmarked as usize);
+            entries.push(Entry { at: Instant::now().as_nanos(), event });
         }
         let mut spans = Vec::new();
         for Entry { at, event } in entries {
@@ -48,11 +48,4 @@ impl Cursor {
         names.truncate(names.iter().take_while(|name| !name.is_empty()).count());
         RankSpans { names, spans, dropped, ..RankSpans::default() }
     }
-}
-
-fn latest_section(entries: &[Entry]) -> Option<(usize, u64)> {
-    entries.iter().rev().find_map(|entry| match entry.event {
-        Event::Section(section) => Some((section, entry.at)),
-        _ => None,
-    })
 }

@@ -65,22 +65,19 @@ fn steps(entries: &[Entry], names: &[String]) -> Vec<Step> {
     let is_step = |(_, entry): &(usize, &Entry)| matches!(entry.event, Event::Step(_));
     let first = entries.iter().enumerate().rev().filter(is_step).nth(MOST_STEPS);
     let (before, entries) = entries.split_at(first.map_or(0, |(index, _)| index));
-    let section_of = |entry: &Entry| match entry.event {
-        Event::Section(section) => Some(section),
-        _ => None,
-    };
-    let mut section = before.iter().rev().find_map(section_of).unwrap_or_default();
+    // Two threads may each have entered the same name.
+    let first_of_name: Vec<_> =
+        names.iter().filter_map(|name| names.iter().position(|it| it == name)).collect();
+    let mut section = before.iter().rev().find_map(Entry::section).unwrap_or_default();
     let (mut steps, mut open, mut since) = (Vec::new(), None::<Step>, 0);
     for entry @ &Entry { at, event } in entries {
         if let Some(step) = &mut open {
-            // Two threads may each have entered the same name.
-            let name = names.iter().position(|it| *it == names[section]).unwrap_or(section);
             let first = Visits { time: 0, first_entered: since, last_left: at };
-            let visits = step.sections.entry(name).or_insert(first);
+            let visits = step.sections.entry(first_of_name[section]).or_insert(first);
             (visits.time, visits.last_left) =
                 (visits.time.saturating_add(at.saturating_sub(since)), at);
         }
-        (section, since) = (section_of(entry).unwrap_or(section), at);
+        (section, since) = (entry.section().unwrap_or(section), at);
         if let Event::Step(number) = event {
             let whole = open.replace(Step { began: at, ..Step::default() });
             steps.extend(whole.map(|step| Step { number, ended: at, ..step }));

@@ -60,6 +60,14 @@ pub struct Totals {
     pub sections: BTreeMap<String, Duration>,
 }
 
+impl Entry {
+    /// The one that begins here.
+    pub fn section(&self) -> Option<usize> {
+        let Event::Section(section) = self.event else { return None };
+        Some(section)
+    }
+}
+
 impl Activity {
     /// `None` until the rank has joined its job.
     pub(in crate::process) fn behind(report: &SharedPage) -> Option<Self> {
@@ -128,12 +136,8 @@ impl Activity {
 
     pub fn recent(&self) -> Recent {
         let page = &**self.0;
-        let section = |entry: Entry| match entry.event {
-            Event::Section(section) => Some(section),
-            _ => None,
-        };
         let mut sections: Vec<_> =
-            self.entries(self.end(), 64).into_iter().filter_map(section).collect();
+            self.entries(self.end(), 64).iter().filter_map(Entry::section).collect();
         let last = sections.pop();
         sections.retain(|section| *section != BuiltIn::Unmarked as usize);
         sections.extend(last);
