@@ -103,7 +103,7 @@ class MeetingPoints(RangeTest):
         finish(theirs, stranger)
 
     def test_a_port_that_a_node_happens_to_hold_leads_no_other_job_to_it(self):
-        meeting_point = f"127.0.0.2:{self.reserve_port('127.0.0.2')}"
+        meeting_point = f"127.0.0.2:{self.reserve_port()}"
         nodes = [self.at([meeting_point], "--min-ranks", 2) for _ in range(2)]
         ranks = join(self.all_started(nodes))
         # The second launcher calls from this address, and listens there.

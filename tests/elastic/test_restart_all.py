@@ -31,9 +31,7 @@ class RestartAll(ElasticTest):
 
     def test_the_master_moves_with_the_coordinator(self):
         for flags in (), ("--no-torch-store",):
-            points = [
-                f"127.0.0.{host}:{self.reserve_port(f'127.0.0.{host}')}" for host in (1, 2, 3)
-            ]
+            points = [f"127.0.0.{host}:{self.reserve_port()}" for host in (1, 2, 3)]
             flags += "--nnodes", "2:3", "--max-restarts", 1, "--rdzv-endpoint", ",".join(points)
             nodes = [self.start(*flags) for _ in points]
             lost, *before = sorted(self.running(nodes), key=lambda it: it.env["RANK"])

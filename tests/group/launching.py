@@ -171,12 +171,16 @@ class LaunchTest(unittest.TestCase):
         fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         return lease
 
-    def reserve_port(self, host="127.0.0.1"):
-        """A port that only a listener who asks for it by number can get."""
+    def reserve_port(self):
+        """A port that only a listener who asks for it by number can get, on any address.
+
+        A launcher also listens at the address that it calls from, so one address is not enough to
+        keep tests apart. The holder itself never listens.
+        """
         holder = socket.socket()
         self.addCleanup(holder.close)
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((host, 0))
+        holder.bind(("", 0))
         return holder.getsockname()[1]
 
 
