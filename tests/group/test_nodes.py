@@ -118,6 +118,16 @@ class Nodes(NodesTest):
         steps = [step for node in nodes for step in node.ends_with(0).find(r"stopped at (\d+)")]
         self.assertEqual(steps, steps[:1] * 4)
 
+    def test_a_signal_blames_no_rank_of_a_node_that_it_reaches_late(self):
+        for signalled in [0, 1] * 10:
+            self.port = self.reserve_port()
+            nodes = self.nodes("-n", 4, *actor("join steps:1 pid steps:1000000"))
+            for node in nodes:
+                node.pids(4)
+            nodes[signalled].signal(signal.SIGTERM)
+            for node in nodes:
+                node.ends_with(128 + signal.SIGTERM)
+
     def test_a_killed_node_is_named_by_all_the_others(self):
         for victim in (0, 2):
             nodes = self.nodes("--max-restarts", 1, *actor("join pid steps:1000000"), of=3)

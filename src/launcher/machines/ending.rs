@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Moment;
 
+/// A signal for the whole job may reach some of its processes this long before the others.
+pub const SIGNAL_SPREAD: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ending {
     pub slot: u32,
@@ -59,8 +62,8 @@ impl Ending {
 
     /// A scheduler's signal may reach a rank just before it reaches the launcher.
     pub fn credit_to_interruption(&mut self, signal: i32, at: Moment) {
-        const SPREAD: Duration = Duration::from_secs(1);
-        if self.died_of(signal) && signal != libc::SIGKILL && at.saturating_sub(self.at) < SPREAD {
+        let is_recent = at.saturating_sub(self.at) < SIGNAL_SPREAD;
+        if self.died_of(signal) && signal != libc::SIGKILL && is_recent {
             self.stopped_with = Some(signal);
         }
     }

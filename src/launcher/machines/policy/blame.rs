@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Accusation, Hang, Loss};
 use crate::launcher::layout::Layout;
 use crate::launcher::machines::Moment;
-use crate::launcher::machines::ending::Ending;
+use crate::launcher::machines::ending::{Ending, SIGNAL_SPREAD};
 use crate::launcher::report::{Cause, CauseKind, JobResult, Outcome, RankReport, Report, cut};
 use crate::text::printable;
 
@@ -68,6 +68,7 @@ pub struct Evidence {
     pub members: BTreeMap<u32, Process>,
     pub lost_nodes: Vec<LostNode>,
     pub interrupted: Option<i32>,
+    pub interrupted_at: Moment,
 }
 
 /// The least of these is the first cause.
@@ -108,8 +109,12 @@ impl Evidence {
     }
 
     /// Whether the rank was merely cut short by a peer's obeying the signal that stopped the job.
+    /// News of the peer can reach it before its own launcher has passed that signal on.
     fn is_fallout_of_interruption(&self, suspicion: &Suspicion) -> bool {
-        self.interrupted.is_some() && suspicion.after_our_signal && suspicion.lost_peer
+        let is_recent = self.interrupted_at.saturating_sub(suspicion.at) < SIGNAL_SPREAD;
+        self.interrupted.is_some()
+            && suspicion.lost_peer
+            && (suspicion.after_our_signal || is_recent)
     }
 
     pub fn cause(&self) -> Option<Cause> {

@@ -18,7 +18,9 @@ impl Policy {
     pub(super) fn interrupt(&mut self, signal: i32, now: Moment) {
         if !self.signals.contains(&signal) {
             self.signals.push(signal);
-            self.evidence.interrupted.get_or_insert(signal);
+            if self.evidence.interrupted.is_none() {
+                (self.evidence.interrupted, self.evidence.interrupted_at) = (Some(signal), now);
+            }
             self.nodes.signalled.clear();
             let endings = self.evidence.members.values_mut().filter_map(|it| it.ending.as_mut());
             endings.for_each(|ending| ending.credit_to_interruption(signal, now));

@@ -52,6 +52,7 @@ impl Policy {
         self.due.iter_mut().for_each(|due| move_one(&mut due.at));
         let outsiders = [&mut self.outsiders.gathered_at, &mut self.outsiders.overdue_at];
         outsiders.into_iter().chain([&mut self.disturbed_since]).flatten().for_each(move_one);
+        move_one(&mut self.evidence.interrupted_at);
         move_one(&mut self.budget.streak.1);
         self.nodes.timers = self.nodes.timers.iter().map(|&(at, node)| (shift(at), node)).collect();
         if let Phase::BackingOff(until) = &mut self.phase {

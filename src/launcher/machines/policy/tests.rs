@@ -249,6 +249,23 @@ fn an_interruption_blames_nobody_for_its_fallout_but_shows_a_crash() {
 }
 
 #[test]
+fn a_rank_that_loses_an_interrupted_peer_before_it_gets_the_signal_is_not_blamed() {
+    // When it fails, when the coordinator hears of the signal, and the job's exit code.
+    for (failed, signalled, code) in [(12, 10, 143), (9, 10, 143), (9, 1008, 143), (9, 1009, 1)] {
+        for is_heard_first in [false, true] {
+            let mut policy = job(Rules::default());
+            let ending = Ending { lost_peer: true, ..exited(3, 1, failed) };
+            let mut notes =
+                [Note::Interrupted { signal: SIGTERM }, Note::Rank(RankEvent::Ended(ending))];
+            notes.rotate_left(is_heard_first.into());
+            notes.into_iter().for_each(|note| policy.handle(Event::Note(note), ms(signalled)));
+            obey(&mut policy, &[0, 1, 2], 2000);
+            assert_eq!(report(&mut policy).exit_code, code, "{failed} {signalled}");
+        }
+    }
+}
+
+#[test]
 fn nothing_restarts_beside_a_process_that_could_not_be_killed() {
     let mut policy = restarting(Restart::All, 5);
     end(&mut policy, exited(1, 3, 10));
