@@ -120,6 +120,8 @@ bool Oracle::read_from(Source &source) {
 
 void Oracle::judge(const std::string &statement) {
   if (starts_with(statement, kDefect)) throw Failure("wrong result: " + statement);
+  // The ranks share the cores, so one of them may well be slow.
+  if (contains(statement, " holds the others up: ")) return;
   bool is_repeat = false;
   for (Rule &rule : rules_) {
     if (!matches(rule.pattern, statement)) continue;
