@@ -44,6 +44,10 @@ impl Instant {
         }
     }
 
+    pub fn from_nanos(nanos: u64) -> Self {
+        Self(nanos)
+    }
+
     #[inline]
     pub fn as_nanos(self) -> u64 {
         self.0

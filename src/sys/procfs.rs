@@ -92,6 +92,12 @@ pub fn is_exiting(pid: i32) -> bool {
     }
 }
 
+/// The kernel's function in which a thread sleeps.
+pub fn wait_channel(pid: i32, tid: i32) -> Option<String> {
+    let name = fs::read_to_string(format!("/proc/{pid}/task/{tid}/wchan")).ok();
+    name.filter(|name| !["", "0"].contains(&name.as_str()))
+}
+
 pub fn pids() -> impl Iterator<Item = i32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())

@@ -233,6 +233,6 @@ fn read(subject: &Subject, entries: Option<usize>, progress_from: ProgressFrom) 
 fn timing(activity: &Activity, most: usize) -> Option<Timing> {
     let entries = activity.entries(activity.end(), most as u64);
     let mut timing = Timing::of(&entries, &activity.names(), Instant::now().as_nanos())?;
-    timing.shift(|at| at.saturating_add(Instant::ORIGIN.as_monotonic_ns()));
+    timing.shift(|at| Instant::from_nanos(at).as_monotonic_ns());
     Some(timing)
 }

@@ -27,8 +27,7 @@ impl Cursor {
         }
         let mut spans = Vec::new();
         for Entry { at, event } in entries {
-            let span =
-                |at: u64, kind| Span(at.saturating_add(Instant::ORIGIN.as_monotonic_ns()), kind);
+            let span = |at: u64, kind| Span(Instant::from_nanos(at).as_monotonic_ns(), kind);
             spans.extend(match event {
                 Event::Step(step) => Some(span(at, Kind::Step(step))),
                 Event::Commit(step) => Some(span(at, Kind::Commit(step))),

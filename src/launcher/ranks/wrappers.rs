@@ -7,7 +7,7 @@ use libc::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGURG, SIGVTALRM, SIGXCPU
 
 use crate::Deadline;
 use crate::launcher::machines::agent::is_warning;
-use crate::sys::procfs::{Process, Table, is_exiting};
+use crate::sys::procfs::{Process, Table, is_exiting, wait_channel};
 
 const SHELLS: [&str; 8] = ["sh", "bash", "dash", "zsh", "ksh", "ksh93", "mksh", "busybox"];
 
@@ -46,9 +46,9 @@ pub fn orphaned_programs(group: i32, signal: i32, table: &Table) -> Vec<Process>
 /// The program that a rank is for, if it has not said so itself: the first that is no shell and
 /// does more than wait for a child.
 pub fn program(process: Process, table: &Table) -> Process {
-    let waits_in = std::fs::read(format!("/proc/{}/wchan", process.pid)).unwrap_or_default();
+    let waits_in = wait_channel(process.pid, process.pid).unwrap_or_default();
     let only_waits =
-        process.threads == 1 && (waits_in == b"do_wait" || waits_in.ends_with(b"sigsuspend"));
+        process.threads == 1 && (waits_in == "do_wait" || waits_in.ends_with("sigsuspend"));
     let is_wrapper = is_shell(&process) || only_waits;
     // Of a script's commands, one in the background ignores SIGQUIT.
     let children = table.children(process.pid).filter(|_| is_wrapper);

@@ -10,6 +10,7 @@ use super::python::{self, Interpreters, Trace, Traces};
 use super::task::Task;
 use super::types::{Frame, MOST_FRAMES, ProcessStacks, State, ThreadStack, Threads};
 use crate::Deadline;
+use crate::sys::procfs::wait_channel;
 
 /// Holds the caches that make later samples cheaper.
 pub struct Sampler {
@@ -90,12 +91,12 @@ impl Sampler {
     }
 
     fn describe_thread(&self, thread: &Thread, traces: &[Trace]) -> ThreadStack {
-        let Thread { task: task @ Task { pid, tid }, status, walk, .. } = thread;
+        let Thread { task: Task { pid, tid }, status, walk, .. } = thread;
         let mut frames: Vec<_> = walk.places.iter().flat_map(|at| self.names.frames(at)).collect();
         let trace = python::trace_of(thread, traces);
         trace.inspect(|trace| python::splice(&mut frames, trace));
         if (walk.places.is_empty() || status.state == State::InKernel)
-            && let Some(function) = task.wait_channel()
+            && let Some(function) = wait_channel(*pid, *tid)
         {
             frames.insert(0, Frame { function, module: "kernel".into(), ..Frame::default() });
         }

@@ -113,9 +113,4 @@ impl Task {
     pub fn run_ns(self) -> Option<u64> {
         self.read("schedstat").ok()?.split(' ').next()?.parse().ok()
     }
-
-    /// The kernel's function in which it sleeps.
-    pub fn wait_channel(self) -> Option<String> {
-        self.read("wchan").ok().filter(|name| !["", "0"].contains(&name.as_str()))
-    }
 }
