@@ -40,10 +40,10 @@ demo: configure
 	test -e "$(STATE)" || build/release/bin/pcoord run -n 4 $(TRAIN) --stop-after-epoch 2
 	build/release/bin/pcoord run -n 3 $(TRAIN)
 
-# Each of the two builds ends on one core, so they run together.
+# Each of the two builds ends on one core, so they run together. Many cases only wait for a timeout.
 test: configure
 	nice -n 19 $(BUILD) & cargo test --locked --features header; tested=$$?; wait $$! && exit $$tested
-	.tools/bin/ctest --test-dir "$(PCOORD_BUILD)" --parallel $(JOBS) --output-on-failure
+	.tools/bin/ctest --test-dir "$(PCOORD_BUILD)" --parallel $$(($(JOBS) + 2)) --output-on-failure
 
 header:
 	PCOORD_UPDATE_HEADER=1 cargo test --locked --features header --test header
