@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Moment;
 
-/// A signal for the whole job may reach some of its processes this long before the others.
-pub const SIGNAL_SPREAD: Duration = Duration::from_secs(1);
+/// Ranks that ended up to this long before the job was interrupted may have ended of that signal.
+pub const INTERRUPTION_FALLOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ending {
@@ -62,7 +62,7 @@ impl Ending {
 
     /// A scheduler's signal may reach a rank just before it reaches the launcher.
     pub fn credit_to_interruption(&mut self, signal: i32, at: Moment) {
-        let is_recent = at.saturating_sub(self.at) < SIGNAL_SPREAD;
+        let is_recent = at.saturating_sub(self.at) < INTERRUPTION_FALLOUT;
         if self.died_of(signal) && signal != libc::SIGKILL && is_recent {
             self.stopped_with = Some(signal);
         }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Accusation, Hang, Loss};
 use crate::launcher::layout::Layout;
 use crate::launcher::machines::Moment;
-use crate::launcher::machines::ending::{Ending, SIGNAL_SPREAD};
+use crate::launcher::machines::ending::{Ending, INTERRUPTION_FALLOUT};
 use crate::launcher::report::{Cause, CauseKind, JobResult, Outcome, RankReport, Report, cut};
 use crate::text::printable;
 
@@ -111,7 +111,7 @@ impl Evidence {
     /// Whether the rank was merely cut short by a peer's obeying the signal that stopped the job.
     /// News of the peer can reach it before its own launcher has passed that signal on.
     fn is_fallout_of_interruption(&self, suspicion: &Suspicion) -> bool {
-        let is_recent = self.interrupted_at.saturating_sub(suspicion.at) < SIGNAL_SPREAD;
+        let is_recent = self.interrupted_at.saturating_sub(suspicion.at) < INTERRUPTION_FALLOUT;
         self.interrupted.is_some()
             && suspicion.lost_peer
             && (suspicion.after_our_signal || is_recent)
