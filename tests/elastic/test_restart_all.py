@@ -27,6 +27,8 @@ class RestartAll(ElasticTest):
             place = int(rank.env["GROUP_RANK"]) * each + int(rank.env["LOCAL_RANK"])
             self.assertEqual(int(rank.env["RANK"]), place)
         self.assertEqual(sorted(int(it.env["RANK"]) for it in ranks), list(range(len(ranks))))
+        # A node that is lost before the coordinator has heard of its ranks costs no restart.
+        eventually(lambda: all(rank["pid"] for rank in self.status(nodes[0])["ranks"]))
         return ranks
 
     def test_the_master_moves_with_the_coordinator(self):

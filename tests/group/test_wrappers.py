@@ -56,7 +56,7 @@ class Warnings(WrapperTest):
             call + " {}",
         ):
             with self.subTest(wrapper):
-                job = self.bash(wrapper.format(self.saver) + "; echo done $?", "--grace", "0")
+                job = self.bash(wrapper.format(self.saver) + "; echo done $?")
                 job.expect("listening", 1 + wrapper.count("listening"))
                 job.signal(SIGUSR1)
                 self.let_it_save(job, SIGUSR1)
