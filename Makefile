@@ -65,11 +65,12 @@ lint-scripts:
 # `make interop ONLY=torch` runs one folder of tests/interop; so does `make bench` for benches.
 # A suite that only compiles uses the time in which the others wait.
 interop: BESIDE = $(if $(ONLY),,tests/interop/subproject/run)
+interop: SUITES = $(sort $(wildcard tests/interop/$(or $(ONLY),*)/run))
 interop: configure
-	@test -e $(firstword $(wildcard tests/interop/$(or $(ONLY),*)/run) none) || { echo "no suite $(ONLY)"; exit 1; }
+	@test -n "$(SUITES)" || { echo "no suite $(ONLY)"; exit 1; }
 	@$(BUILD) --target example_train actor
 	@nice -n 19 $(or $(BESIDE),true) >build/beside.log 2>&1 & \
-	  (set -e; for suite in $(filter-out $(BESIDE),$(sort $(wildcard tests/interop/$(or $(ONLY),*)/run))); \
+	  (set -e; for suite in $(filter-out $(BESIDE),$(SUITES)); \
 	    do echo "== $$suite"; $$suite; done); tested=$$?; \
 	  wait $$!; beside=$$?; cat build/beside.log; exit $$((tested | beside))
 
