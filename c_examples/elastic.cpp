@@ -63,12 +63,7 @@ class Regression : public pcoord::ElasticTrainer {
     }
   }
 
-  // All ranks have the same weights, so each saves a slice.
-  void save(uint64_t step) override {
-    size_t start = features * job_.rank() / job_.world_size();
-    size_t end = features * (job_.rank() + 1) / job_.world_size();
-    checkpoint_.save(step, pcoord::Span<double>(weights_.data() + start, end - start));
-  }
+  void save(uint64_t step) override { checkpoint_.save_slice(job_, step, weights_); }
 
   void print() const {
     std::printf("weights");

@@ -604,6 +604,9 @@ typedef struct pcoord_job_info_t {
   uint32_t previous_rank;
   // 0 if all ranks were started together.
   uint32_t previous_world_size;
+  // This host's numeric IP address, as the other ranks reach it: where to listen for them.
+  // PCOORD_INTERFACE chooses it. A link-local one has no zone.
+  const char *address;
 } pcoord_job_info_t;
 
 // Joins the job that the launcher started this process in; with no launcher, as rank 0 of 1.
@@ -1174,7 +1177,7 @@ typedef struct pcoord_tokens_t {
   const char *path;
   // Its share of the samples; 0 in all of them: by size.
   double weight;
-  // 2 or 4; needed only for a file with no header.
+  // 1, 2 or 4; needed only for a file with no header.
   uint32_t token_size;
   // Must be 0.
   uint32_t reserved;

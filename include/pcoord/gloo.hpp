@@ -54,22 +54,28 @@ void connect_full_mesh(Context &context, std::shared_ptr<gloo::rendezvous::Store
   }
 }
 
+// The address is not copied, since Gloo leaves some of it uninitialised and compilers warn of that.
+inline std::shared_ptr<gloo::transport::Device> tcp_device(
+    const Job &job, const gloo::transport::tcp::attr &address) {
+  bool is_given = !address.hostname.empty() || !address.iface.empty() ||
+                  (address.ai_family != AF_UNSPEC && job.info().node_count > 1);
+  if (is_given) return gloo::transport::tcp::CreateDevice(address);
+  return gloo::transport::tcp::CreateDevice(address_for_gloo(job).c_str());
+}
+
 }  // namespace detail
 
 // Connects the members of a subgroup, as StoreRef::split gives it, over TCP. All of them call this.
 // When any rank of the job is lost or revokes the generation, this call and the context's
 // collectives throw PCOORD_ERR_PEER_LOST at once. The timeout is also that of each collective.
-// With no address it uses the loopback on one node, and otherwise this host's name.
+// With no address it uses the loopback on one node, and otherwise the job's address for this host.
 inline std::shared_ptr<gloo::Context> connect_gloo(const Job &job, const StoreRef &group,
-                                                   gloo::transport::tcp::attr address = {},
+                                                   const gloo::transport::tcp::attr &address = {},
                                                    Timeout timeout = default_timeout) {
-  if (address.hostname.empty() && address.iface.empty() && job.info().node_count == 1) {
-    address.hostname = "127.0.0.1";
-  }
   detail::survive_broken_connections();
   auto interruption = detail::Interruption::on_loss_in(job);
-  auto device = std::make_shared<detail::InterruptibleDevice>(
-      gloo::transport::tcp::CreateDevice(address), interruption);
+  auto device =
+      std::make_shared<detail::InterruptibleDevice>(detail::tcp_device(job, address), interruption);
   auto store = std::make_shared<GlooStore>(group, detail::meet_to_connect(group, timeout), timeout);
   auto context = std::make_shared<gloo::rendezvous::Context>(group.rank(), group.world_size());
   // Gloo has no value for "for ever", and its clock overflows on a large one.

@@ -166,15 +166,18 @@ using TorchGlooOptions = c10::intrusive_ptr<c10d::ProcessGroupGloo::Options>;
 // Connects the members of a subgroup, as StoreRef::split gives it. All of them call this.
 // When any rank of the job is lost or revokes the generation, this call and the `wait` of the
 // group's work throw at once. Devices in the options must be new for each call, and not lazy.
-// With none it uses the loopback on one node, and otherwise libtorch's default.
+// With none it uses the loopback on one node, and otherwise GLOO_SOCKET_IFNAME or the job's
+// address.
 inline c10::intrusive_ptr<c10d::ProcessGroupGloo> connect_torch_gloo(
     const Job &job, const StoreRef &group, const TorchGlooOptions &options = {}) {
   using Gloo = c10d::ProcessGroupGloo;
   auto own = options ? c10::make_intrusive<Gloo::Options>(*options) : Gloo::Options::create();
   if (own->devices.empty()) {
-    own->devices = job.info().node_count == 1
-                       ? std::vector{Gloo::createDeviceForHostname("127.0.0.1")}
-                       : Gloo::Options::create_default()->devices;
+    std::string address = detail::address_for_gloo(job);
+    bool is_chosen = job.info().node_count > 1 && std::getenv("GLOO_SOCKET_IFNAME");
+    own->devices = is_chosen || address.empty()
+                       ? Gloo::Options::create_default()->devices
+                       : std::vector{Gloo::createDeviceForHostname(address)};
   }
   detail::survive_broken_connections();
   auto interruption = detail::Interruption::on_loss_in(job);

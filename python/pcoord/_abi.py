@@ -102,6 +102,7 @@ class job_info_t(Structure):
         ("stale_ranks", c_uint32),
         ("previous_rank", c_uint32),
         ("previous_world_size", c_uint32),
+        ("address", c_char_p),
     ]
 
 

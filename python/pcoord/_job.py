@@ -43,6 +43,7 @@ class JobInfo:
     stale_ranks: int
     previous_rank: int | None
     previous_world_size: int
+    address: str
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ class Job(Handle):
         if isinstance(info, JobInfo):
             return info
         fields = {name: getattr(info, name) for name, _ in info._fields_}
-        fields["launcher"] = fields["launcher"].decode()
+        for name in "launcher", "address":
+            fields[name] = fields[name].decode()
         for name in "donor", "previous_rank":
             fields[name] = _rank(fields[name])
         return JobInfo(**fields)

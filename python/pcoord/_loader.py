@@ -31,7 +31,7 @@ class Tokens:
     weight: float = 0.0
     """Its share of the samples; 0 in all of them: by size."""
     token_size: int | None = None
-    """2 or 4; needed only for a file with no header."""
+    """1, 2 or 4; needed only for a file with no header."""
     delimiter: int | None = None
     """The end-of-text token, which marks documents in place of an index."""
     delimiter_place: Literal["after", "before"] | None = None

@@ -80,7 +80,7 @@ impl Tokens {
         Self(Spec { weight, ..self.0 })
     }
 
-    /// The bytes of a token, 2 or 4. Only a file with no header needs it.
+    /// The bytes of a token, 1, 2 or 4. Only a file with no header needs it.
     pub fn token_size(self, bytes: usize) -> Self {
         Self(Spec { token_size: Some(bytes), ..self.0 })
     }

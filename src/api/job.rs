@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::fmt::Display;
 use std::marker::PhantomData;
+use std::net::IpAddr;
 use std::process::ExitCode;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -71,6 +72,8 @@ pub struct JobInfo {
     pub previous_rank: Option<u32>,
     /// 0 if all ranks were started together.
     pub previous_world_size: u32,
+    /// This host's address, as the other ranks reach it: where to listen for them.
+    pub address: IpAddr,
 }
 
 /// The outcome of [`Job::agree`].
@@ -130,7 +133,7 @@ impl Job {
 
     /// This rank's place in the present generation.
     pub fn info(&self) -> JobInfo {
-        let Generation { info, lineage, .. } = &**self.rank.job.generation();
+        let Generation { info, lineage, host_ip, .. } = &**self.rank.job.generation();
         JobInfo {
             rank: info.rank,
             world_size: info.world_size,
@@ -147,6 +150,7 @@ impl Job {
             stale_ranks: lineage.stale_ranks,
             previous_rank: lineage.previous_rank(info.rank),
             previous_world_size: lineage.previous_world_size,
+            address: *host_ip,
         }
     }
 

@@ -21,7 +21,7 @@ pub enum Command {
         path: PathBuf,
         #[arg(hide = true)]
         more: Vec<PathBuf>,
-        /// The bytes of a token, 2 or 4, in files with no header
+        /// The bytes of a token, 1, 2 or 4, in files with no header
         #[arg(long, value_name = "BYTES")]
         token_size: Option<usize>,
         /// The end-of-text token. Counting documents by it reads all the data

@@ -41,9 +41,10 @@ pub struct pcoord_job_t {
 struct Lent {
     store: pcoord_store_t,
     info: pcoord_job_info_t,
+    _address: CString,
 }
 
-// SAFETY: the one pointer leads to the job's text, which never changes.
+// SAFETY: the pointers lead to its own text and the job's, which never change.
 unsafe impl Send for Lent {}
 // SAFETY: as above.
 unsafe impl Sync for Lent {}
@@ -91,10 +92,14 @@ pub struct pcoord_job_info_t {
     pub previous_rank: u32,
     /// 0 if all ranks were started together.
     pub previous_world_size: u32,
+    /// This host's numeric IP address, as the other ranks reach it: where to listen for them.
+    /// PCOORD_INTERFACE chooses it. A link-local one has no zone.
+    pub address: *const c_char,
 }
 
 impl Lent {
-    fn new(Generation { info, lineage, store, .. }: &Generation, launcher: &CString) -> Self {
+    fn new(Generation { info, lineage, store, host_ip }: &Generation, launcher: &CString) -> Self {
+        let address = text::c_string(&host_ip.to_string());
         Self {
             store: pcoord_store_t::of_job(store.clone()),
             info: pcoord_job_info_t {
@@ -113,7 +118,9 @@ impl Lent {
                 stale_ranks: lineage.stale_ranks,
                 previous_rank: lineage.previous_rank(info.rank).unwrap_or(PCOORD_NO_RANK),
                 previous_world_size: lineage.previous_world_size,
+                address: address.as_ptr(),
             },
+            _address: address,
         }
     }
 }

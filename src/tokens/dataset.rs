@@ -35,8 +35,8 @@ impl Spec {
         descriptors: &mut Descriptors,
         deadline: Deadline,
     ) -> Result<Vec<Shard>> {
-        if let Some(size) = self.token_size.filter(|size| ![2, 4].contains(size)) {
-            bail!(Invalid, "the token size of {} is {size}, not 2 or 4", self.name());
+        if let Some(size) = self.token_size.filter(|size| ![1, 2, 4].contains(size)) {
+            bail!(Invalid, "the token size of {} is {size}, not 1, 2 or 4", self.name());
         }
         let paths = self.find()?;
         let mut shards = Vec::<Shard>::new();

@@ -167,6 +167,35 @@ TEST(a_loader_takes_fields_data_sets_and_a_sampler) {
   CHECK_THROWS(loader.next(), PCOORD_ERR_FAILED, "out of buckets");
 }
 
+TEST(a_loader_gives_any_step_of_any_epoch_to_any_rank) {
+  pcoord::LoaderOptions options;
+  options.samples = 10;
+  options.sample_size = sizeof(uint64_t);
+  options.global_batch_size = 4;
+  options.batch_size = 1;
+  auto make = [](pcoord::Task &task) { task.output<uint64_t>() = task.epoch() * 10 + task.tag(); };
+  pcoord::Loader loader(make, options);
+  using Samples = std::vector<uint64_t>;
+  auto step = [&](uint64_t number, uint32_t rank, uint32_t world_size) {
+    Samples seen;
+    for (pcoord::Batch &batch : loader.step(number, rank, world_size)) {
+      for (uint64_t sample : batch.span<uint64_t>()) seen.push_back(sample);
+    }
+    return seen;
+  };
+  CHECK(step(1, 0, 1) == (Samples{4, 5, 6, 7}) && step(2, 0, 1) == (Samples{8, 9}));
+  CHECK(step(3, 0, 1) == (Samples{10, 11, 12, 13}) && step(3, 0, 1) == (Samples{10, 11, 12, 13}));
+  CHECK(step(4, 1, 2) == (Samples{16, 17}) && step(5, 2, 3).empty());
+  // A step that is left half way, and a batch that is taken between two steps.
+  CHECK_EQ((*loader.step(0, 0, 1).begin()).span<uint64_t>()[0], 0);
+  CHECK(step(0, 0, 1) == (Samples{0, 1, 2, 3}) && loader.next());
+  CHECK(step(1, 0, 1) == (Samples{4, 5, 6, 7}));
+
+  options.global_batch_size = 11;
+  options.flags = PCOORD_LOADER_DROP_LAST;
+  CHECK_THROWS(pcoord::Loader(make, options).step(0, 0, 1), PCOORD_ERR_INVALID, "too few samples");
+}
+
 static void echo(pcoord::Task &task) {
   if (task.input().empty()) throw std::runtime_error("nothing to echo");
   task.reply(task.input());

@@ -61,7 +61,7 @@ class BadFiles(TokenCase):
     def test_shards_that_are_not_alike_are_refused(self):
         self.write("0.bin", llmc(TOKENS))
         self.refuses("0.bin", '"0.bin" has tokens of 2 bytes', token_size=4)
-        self.refuses("0.bin", '"0.bin" is 3, not 2 or 4', token_size=3)
+        self.refuses("0.bin", '"0.bin" is 3, not 1, 2 or 4', token_size=3)
         self.write("1.bin", llmc(TOKENS, 4))
         self.refuses(
             "*.bin", '"0.bin" is llm.c with tokens of 2', '"1.bin" is llm.c with tokens of 4'

@@ -28,6 +28,11 @@ class Samples(TokenCase):
                     samples = self.samples(path="tokens", length=length, **options)
                     self.assertEqual(samples, windows(tokens, length))
 
+    def test_a_text_file_gives_its_bytes(self):
+        text = "d\u00e9j\u00e0 vu\r\n".encode() * 9
+        self.write("text", text)
+        self.assertEqual(self.samples(path="text", length=7, token_size=1), windows([*text], 7))
+
     def test_shards_are_in_the_order_of_their_bytes_and_a_short_one_gives_nothing(self):
         names = ["10.bin", "9.bin", "B.bin", "a [1].bin", "b.bin", "\u00e9.bin"]
         shards = [[*range(100 * at, 100 * at + n)] for at, n in enumerate([9, 8, 4, 0, 30, 5])]

@@ -28,6 +28,12 @@ class Checkpoint : public detail::Owner<pcoord_checkpoint_t, pcoord_checkpoint_d
     if (!part.empty()) std::memcpy(data.data(), part.data(), part.size());
     commit();
   }
+  // For a state that every rank holds whole: each saves its own slice, and any can read it all.
+  void save_slice(const Job &job, uint64_t step, Bytes state, Timeout timeout = default_timeout) {
+    size_t start = state.size() * job.rank() / job.world_size();
+    size_t end = state.size() * (job.rank() + 1) / job.world_size();
+    save(step, {state.data() + start, end - start}, timeout);
+  }
   void flush(Timeout timeout = default_timeout) {
     check(pcoord_checkpoint_flush(handle(), timeout.ms()));
   }

@@ -1,6 +1,8 @@
 // Epochs of batches.
 #pragma once
 
+#include <tuple>
+
 #include "pool.hpp"
 
 namespace pcoord {
@@ -135,16 +137,19 @@ class Loader : public detail::Owner<pcoord_loader_t, pcoord_loader_destroy> {
   }
 
   void start(uint64_t epoch, uint64_t first_batch = 0) {
+    next_step_.reset();
     check(pcoord_loader_start(handle(), epoch, first_batch));
     forget_exceptions();
   }
   void seek(uint64_t epoch, uint64_t step, uint32_t rank, uint32_t world_size) {
+    next_step_.reset();
     check(pcoord_loader_seek(handle(), epoch, step, rank, world_size));
     forget_exceptions();
   }
 
   // Nothing at the end of the epoch.
   std::optional<Batch> next(Timeout timeout = default_timeout) {
+    next_step_.reset();
     const pcoord_batch_t *batch = nullptr;
     if (!check(pcoord_loader_next(handle(), timeout.ms(), &batch))) return std::nullopt;
     return Batch(batch);
@@ -159,6 +164,22 @@ class Loader : public detail::Owner<pcoord_loader_t, pcoord_loader_destroy> {
   auto epoch(uint64_t number, uint64_t first_batch = 0, Timeout each = default_timeout) {
     start(number, first_batch);
     return rest(each);
+  }
+
+  // A rank's share of one step, for `for (pcoord::Batch &batch : loader.step(n, rank, size))`.
+  // The number counts from 0, through all epochs. It seeks unless that is what comes next anyway.
+  auto step(uint64_t number, uint32_t rank, uint32_t world_size, Timeout each = default_timeout) {
+    uint64_t in_epoch = steps();
+    if (in_epoch == 0) throw Error(PCOORD_ERR_INVALID, "there are too few samples for one step");
+    Position position{number / in_epoch, number % in_epoch, rank, world_size};
+    if (next_step_ != position) seek(number / in_epoch, number % in_epoch, rank, world_size);
+    std::get<1>(position)++;
+    return detail::Stream([this, each, position]() -> std::optional<Batch> {
+      if (next_step_ == position) return std::nullopt;
+      std::optional<Batch> batch = next(each);
+      if (batch && batch->last_in_step()) next_step_ = position;
+      return batch;
+    });
   }
 
   uint64_t batches() const { return detail::call<uint64_t>(pcoord_loader_batches, handle()); }
@@ -176,6 +197,10 @@ class Loader : public detail::Owner<pcoord_loader_t, pcoord_loader_destroy> {
   }
 
  private:
+  // The arguments of a seek.
+  using Position = std::tuple<uint64_t, uint64_t, uint32_t, uint32_t>;
+  std::optional<Position> next_step_;
+
   struct Callbacks {
     std::unique_ptr<detail::Closure> closure;
     std::shared_ptr<Source> source;

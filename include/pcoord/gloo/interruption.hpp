@@ -1,4 +1,4 @@
-// Ends waits in Gloo when a peer is lost: the part that gloo.hpp and torch_gloo.hpp share.
+// Ends waits in Gloo when a peer is lost, and the rest that gloo.hpp and torch_gloo.hpp share.
 #pragma once
 
 #include <gloo/common/error.h>
@@ -88,6 +88,13 @@ inline void survive_broken_connections() {
   action.sa_handler = [](int) {};
   action.sa_flags = SA_RESTART;
   sigaction(SIGPIPE, &action, nullptr);
+}
+
+// Not the host's name, which often stands for a loopback address. Empty for a link-local address,
+// since Gloo cannot tell its peers the zone.
+inline std::string address_for_gloo(const Job &job) {
+  std::string address = job.info().node_count == 1 ? "127.0.0.1" : job.info().address;
+  return address.rfind("fe80:", 0) == 0 ? "" : address;
 }
 
 // Waits for every member, so that Gloo's own timeouts start together. Returns a new key prefix.

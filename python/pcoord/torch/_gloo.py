@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from .. import _helpers
 from .._errors import PeerLostError
+from .._job import JobInfo
 
 _POLL = timedelta(milliseconds=_helpers.POLL_MS)
 # Time for Gloo's threads to fail by themselves, after which they touch no tensor.
@@ -130,7 +131,7 @@ class GlooGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
         size: int,
         timeout: timedelta,
         *,
-        is_one_node: bool,
+        job: JobInfo,
         outcomes: Outcomes,
     ) -> None:
         super().__init__(rank, size)
@@ -138,7 +139,7 @@ class GlooGroup(dist.ProcessGroup):  # type: ignore[misc, unused-ignore]
         self._running: list[Any] = []
         options: Any = dist.ProcessGroupGloo._Options()
         options._timeout = min(timeout, _CONNECT_TIMEOUT)
-        options._devices = _devices(is_one_node)
+        options._devices = _devices(job)
         options._threads = 2 * len(options._devices)
         self._gloo = _connect(outcomes, store, rank, size, options)
         self._gloo._set_default_timeout(timeout)
@@ -204,12 +205,16 @@ def _await_connecting_threads() -> None:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-def _devices(is_one_node: bool) -> list[Any]:
+def _devices(job: JobInfo) -> list[Any]:
     gloo = dist.ProcessGroupGloo
     if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
         return [gloo.create_device(interface=name) for name in interfaces.split(",")]
+    host = "127.0.0.1" if job.node_count == 1 else job.address
+    # Gloo cannot tell its peers the zone of a link-local address.
     return [
-        gloo.create_device(hostname="127.0.0.1") if is_one_node else gloo.create_default_device()
+        gloo.create_default_device()
+        if host.startswith("fe80:")
+        else gloo.create_device(hostname=host)
     ]
 
 

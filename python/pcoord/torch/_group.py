@@ -64,10 +64,9 @@ class DefaultGroup:
         store.barrier("pcoord/torch/connected", timeout=self._timeout)
 
     def _make_gloo(self, store: Any, rank: int, size: int, timeout: timedelta) -> GlooGroup:
-        is_one_node = self._job.info.node_count == 1
         try:
             group = GlooGroup(
-                store, rank, size, timeout, is_one_node=is_one_node, outcomes=self._outcomes
+                store, rank, size, timeout, job=self._job.info, outcomes=self._outcomes
             )
         except RuntimeError:
             self._outcomes.has_failed = True

@@ -22,7 +22,7 @@ pub struct pcoord_tokens_t {
     pub path: *const c_char,
     /// Its share of the samples; 0 in all of them: by size.
     pub weight: f64,
-    /// 2 or 4; needed only for a file with no header.
+    /// 1, 2 or 4; needed only for a file with no header.
     pub token_size: u32,
     /// Must be 0.
     pub reserved: u32,
