@@ -85,6 +85,7 @@ soak: configure
 	  $(if $(ONLY),--only $(ONLY))
 
 chaos: library
+	@tests/interop/gpt/chaos $(if $(SEED),--seed $(SEED))
 	@tests/interop/elastic/chaos $(if $(FAULTS),--faults $(FAULTS)) $(if $(SEED),--seed $(SEED))
 	@tests/interop/elastic/chaos --in-turn --faults $(or $(FAULTS),200) $(if $(SEED),--seed $(SEED))
 

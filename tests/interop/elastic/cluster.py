@@ -26,8 +26,8 @@ FLAGS = f"""--nnodes 1:{NODES} -n {RANKS_ON_A_NODE} --restart rejoin
 class Node:
     """A host and its launcher. Pids are those of the host's own namespace."""
 
-    def __init__(self, number, folder):
-        self.number, self.folder = number, folder
+    def __init__(self, number, folder, arguments=(*FLAGS, "./trainer", "record")):
+        self.number, self.folder, self.arguments = number, folder, arguments
         self.name, self.address = f"host{number}", f"10.78.0.{number + 1}"
         self.boot()
         self.launch()
@@ -38,8 +38,8 @@ class Node:
 
     def launch(self):
         # nsenter stops when its child does, so a shell that is never frozen stands between.
-        command = [*self.host.enter, "sh", "-c", '"$@"; exit $?', "-", PCOORD, "run", *FLAGS]
-        command += ["--report", f"{self.name}.json", "./trainer", "record"]
+        command = [*self.host.enter, "sh", "-c", '"$@"; exit $?', "-", PCOORD, "run"]
+        command += ["--report", f"{self.name}.json", *self.arguments]
         with (self.folder / f"{self.name}.log").open("a") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self.launcher = subprocess.Popen(command, env=ENVIRONMENT, **streams)
