@@ -3,19 +3,16 @@
 import itertools
 
 import rejoins
-from first_release import RELEASED_BUILD, released
+from first_release import RELEASED_LIBRARY, released
 from jobs import PCOORD, RANK, UNSHARE, JobCase, column
 from peers import free_port
-
-# Finds the first release under the name that the program was linked with.
-RELEASED = {"LD_PRELOAD": RELEASED_BUILD / "lib/libpcoord.so"}
 
 
 class MixedJobs(JobCase):
     def rank(self, rank, size, port, steps, is_released, host="a"):
         named = *UNSHARE, "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', host
         master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-        library = RELEASED if is_released else {}
+        library = {"LD_PRELOAD": RELEASED_LIBRARY} if is_released else {}
         return self.start(*named, RANK, *steps, RANK=rank, WORLD_SIZE=size, **master | library)
 
     def test_ranks_of_both_releases_find_their_places_whichever_serves(self):
@@ -45,7 +42,7 @@ class MixedJobs(JobCase):
 
     def test_released_ranks_are_restarted_when_a_job_with_a_range_grows(self):
         flags = "--nnodes", "1:2", "--last-call", 0, "--rdzv-endpoint", f"127.0.0.1:{free_port()}"
-        preload = "--env", f"LD_PRELOAD={RELEASED['LD_PRELOAD']}"
+        preload = "--env", f"LD_PRELOAD={RELEASED_LIBRARY}"
         script = f"{RANK} join report bus && if [ $WORLD_SIZE = 1 ]; then echo alone; sleep 100; fi"
         node = PCOORD, "run", *flags, *preload, "sh", "-c", script
         first = self.start(*node)

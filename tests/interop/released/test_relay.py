@@ -4,10 +4,10 @@ import os
 import signal
 from pathlib import Path
 
-from first_release import RELEASED_BUILD
+from first_release import RELEASED_LIBRARY
 from launching import NodesTest, actor
 
-RELEASED = ["-n", 2, "--env", f"LD_PRELOAD={RELEASED_BUILD}/lib/libpcoord.so"]
+RELEASED = ["-n", 2, "--env", f"LD_PRELOAD={RELEASED_LIBRARY}"]
 
 
 class ReleasedRanks(NodesTest):

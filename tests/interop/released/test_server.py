@@ -1,11 +1,47 @@
-"""Today's clients on the first release's server."""
+"""Today's clients on the first release's server, and the reverse."""
 
 import math
 import unittest
 
+import libpcoord
 from first_release import released
 from libpcoord import Store, fails
 from peers import on_each
+
+
+class EitherServer(unittest.TestCase):
+    def check(self, server, client):
+        address = self.enterContext(server.Server(token="secret")).address
+        with self.assertRaisesRegex(client.Error, "REFUSED"):
+            client.Store(address, token="wrong")
+        first, second = stores = [
+            self.enterContext(client.Store(address, token="secret", rank=rank, world_size=2))
+            for rank in range(2)
+        ]
+        large = bytes(range(256)) * 8192
+        first.set("k", large)
+        first.append("k", b"end")
+        self.assertEqual((second.get("k"), second.try_get("absent")), (large + b"end", None))
+        self.assertEqual([store.add("n", 21) for store in stores], [21, 42])
+        self.assertEqual(first.compare_set("n", b"42", b"mine"), (True, b"mine"))
+        self.assertEqual(second.compare_set("n", b"42", b"late"), (False, b"mine"))
+        self.assertEqual(second.list(""), [b"k", b"n"])
+        first.queue_push("q", b"item")
+        self.assertEqual(second.queue_pop("q"), b"item")
+        self.assertEqual(on_each(stores, lambda s: s.broadcast("b", 1, b"%d" % s.rank)), [b"1"] * 2)
+        self.assertEqual(on_each(stores, lambda s: s.allgather("g", b"%d" % s.rank)), [b"01"] * 2)
+        with self.assertRaisesRegex(client.Error, "TIMEOUT.*rank 1"):
+            first.barrier("all", timeout_ms=0)
+        on_each(stores, lambda store: store.barrier("all"))
+        second.shutdown()
+        with self.assertRaisesRegex(client.Error, "PEER_LOST.*rank 1 .* has left"):
+            first.barrier("all")
+
+    def test_the_released_client_on_todays_server(self):
+        self.check(server=libpcoord, client=released)
+
+    def test_todays_client_on_the_released_server(self):
+        self.check(server=released, client=libpcoord)
 
 
 class ReleasedServer(unittest.TestCase):
