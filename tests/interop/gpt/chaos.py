@@ -16,6 +16,7 @@ from random import Random
 import picture
 from hits import cut_off, drained, frozen, hit_ranks, killed, rank_frozen, rank_killed, ranks_of
 from hosts import run
+
 from job import EVERYONE, RANKS_ON_A_NODE, Job
 
 # The example saves every 10 steps, and a checkpoint may still be on its way when it is needed.

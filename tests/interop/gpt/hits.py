@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 from cluster import PATIENCE
+
 from job import RANKS_ON_A_NODE
 
 
