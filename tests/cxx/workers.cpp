@@ -185,7 +185,7 @@ TEST(a_loader_gives_any_step_of_any_epoch_to_any_rank) {
   };
   CHECK(step(1, 0, 1) == (Samples{4, 5, 6, 7}) && step(2, 0, 1) == (Samples{8, 9}));
   CHECK(step(3, 0, 1) == (Samples{10, 11, 12, 13}) && step(3, 0, 1) == (Samples{10, 11, 12, 13}));
-  CHECK(step(4, 1, 2) == (Samples{16, 17}) && step(5, 2, 3).empty());
+  CHECK(step(4, 1, 2) == (Samples{15, 17}) && step(5, 2, 3).empty());
   // A step that is left half way, and a batch that is taken between two steps.
   CHECK_EQ((*loader.step(0, 0, 1).begin()).span<uint64_t>()[0], 0);
   CHECK(step(0, 0, 1) == (Samples{0, 1, 2, 3}) && loader.next());

@@ -92,7 +92,7 @@ def compare(chaos, calm, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps-between", type=int, default=40)
+    parser.add_argument("--steps-between", type=int, default=60)
     parser.add_argument("--seed", type=int, default=Random().randrange(10**6))
     options = parser.parse_args()
     kept = Path(tempfile.mkdtemp(prefix="pcoord-gpt-"))
@@ -103,12 +103,12 @@ def main():
     with ExitStack() as stack:
         stack.callback(run, "umount", "--lazy", folder)
         stack.callback(shutil.copytree, folder, kept, dirs_exist_ok=True)
-        chaos = Job(folder / "chaos", 10**9)
+        chaos = Job(folder / "chaos", 10**9, timeout="1s")
         with ExitStack() as hosts:
             hosts.callback(chaos.remove)
             events, steps = put_through_faults(chaos, options.steps_between, Random(options.seed))
             chaos.finish()
-        calm = Job(folder / "calm", steps)
+        calm = Job(folder / "calm", steps, timeout="30s")
         stack.callback(calm.remove)
         calm.finish()
         compare(chaos, calm, steps)

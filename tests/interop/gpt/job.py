@@ -13,26 +13,27 @@ NODES, RANKS_ON_A_NODE = 4, 2
 EVERYONE = NODES * RANKS_ON_A_NODE
 BUILT = Path("build/gpt").resolve()
 FLAGS = f"""--nnodes 2:{NODES} -n {RANKS_ON_A_NODE} --restart rejoin --max-restarts 100
-    --rdzv-endpoint 10.78.0.1,10.78.0.2,10.78.0.3 --min-ranks 1 --backoff 0
-    --node-timeout 1s --heartbeat-timeout 1s --timestamps""".split()
+    --rdzv-endpoint 10.78.0.1,10.78.0.2,10.78.0.3 --min-ranks 1 --backoff 0 --timestamps""".split()
 
 Line = namedtuple("Line", "step rank world_size loss checksum began ended")
 
 
 class Job:
-    def __init__(self, folder, steps):
+    def __init__(self, folder, steps, timeout):
         folder.mkdir()
         (folder / "hosts").write_text("127.0.0.1 localhost\n")
         (folder / "run").mkdir()
-        self.folder, self.lines = folder, []
+        self.folder, self.timeout, self.lines, self.unended = folder, timeout, [], ""
         self.log = (folder / "run/steps.log").open("a+")
         self.nodes = [Node(number, folder, self.arguments(steps)) for number in range(NODES)]
 
     def arguments(self, steps):
-        return [*FLAGS, BUILT / "gpt", BUILT / "text", str(steps), "run"]
+        timeouts = ["--node-timeout", self.timeout, "--heartbeat-timeout", self.timeout]
+        return [*FLAGS, *timeouts, BUILT / "gpt", BUILT / "text", str(steps), "run"]
 
     def read_on(self):
-        self.lines += [Line(*map(json.loads, line.split())) for line in self.log.readlines()]
+        *lines, self.unended = (self.unended + self.log.read()).split("\n")
+        self.lines += [Line(*map(json.loads, line.split())) for line in lines]
         return self.lines
 
     def wait(self, what, question):
@@ -44,14 +45,16 @@ class Job:
 
     def train(self, steps, world_size=EVERYONE):
         """Waits until so many steps have begun and ended on so many ranks."""
-        for _ in range(steps):
-            since, first = time.time(), len(self.read_on())
+        since, first = time.time(), len(self.read_on())
 
-            def has_stepped(since=since, first=first):
-                lines = self.read_on()[first:]
-                return any(it.began > since and it.world_size == world_size for it in lines)
+        def count():
+            lines = self.read_on()[first:]
+            return len(
+                {it.step for it in lines if it.began > since and it.world_size == world_size}
+            )
 
-            self.wait(f"{world_size} ranks made a step", has_stepped)
+        for made in range(steps):
+            self.wait(f"{world_size} ranks made a step", lambda made=made: count() > made)
 
     def roles(self):
         """The coordinator, the other two voters, and the node that is no voter."""
