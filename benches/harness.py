@@ -27,6 +27,11 @@ def need(*names: str) -> None:
     subprocess.run([ROOT / "scripts/need.sh", *names], check=True)
 
 
+def children(pid: int) -> list[int]:
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for file in files for child in file.read_text().split()]
+
+
 def build(source: Path, flags: Sequence[str] = ()) -> Path:
     """Compiles one C or C++ file, unless the program is newer than the sources beside it."""
     program = OUTPUT / f"{source.parent.name}_{source.stem}"

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import harness
-from harness import OURS, Figures
+from harness import OURS, Figures, children
 
 HERE = Path(__file__).parent
 OPEN_MPI = harness.TOOLS / "openmpi5"
@@ -118,11 +118,6 @@ def lose_node(command: Callable[[int], Sequence[object]], victim: int) -> Figure
                 node.kill()
                 node.wait()
     return {"ms": (committed - killed) * 1e3}
-
-
-def children(pid: int) -> list[int]:
-    files = Path(f"/proc/{pid}/task").glob("*/children")
-    return [int(child) for file in files for child in file.read_text().split()]
 
 
 def coordinator_row() -> None:
