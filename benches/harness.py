@@ -16,11 +16,15 @@ BUILD = Path(os.environ.get("PCOORD_BUILD", ROOT / "build/release"))
 OUTPUT = ROOT / "build/bench"
 PCOORD = BUILD / "bin/pcoord"
 REPEATS = int(os.environ.get("REPEATS", "5"))
+# For a run that takes seconds, in a row that is far from its target.
+FEW_REPEATS = min(REPEATS, 5)
 OURS, FLOOR = "pcoord", "floor"
 
 LINK_PCOORD = [f"-I{ROOT}/include", f"-L{BUILD}/lib", f"-Wl,-rpath,{BUILD}/lib", "-lpcoord"]
 
 Figures = Mapping[str, float]
+# By contender, one for each turn.
+Samples = Mapping[str, Sequence[float]]
 
 
 def need(*names: str) -> None:
@@ -54,19 +58,27 @@ def figures(*command: object, env: Mapping[str, str] | None = None) -> dict[str,
     return {name: float(value) for name, value in map(str.split, output.splitlines())}
 
 
-def interleave(
+def take_turns(
     contenders: Mapping[str, Callable[[], Figures]], repeats: int = REPEATS
-) -> dict[str, dict[str, float]]:
-    """Runs the contenders in turns, and returns the medians by figure, then by contender."""
+) -> dict[str, dict[str, list[float]]]:
+    """Runs the contenders in turns, and returns every sample by figure, then by contender."""
     samples: dict[str, dict[str, list[float]]] = {}
     for _ in range(repeats):
         for contender, run in contenders.items():
             for figure, value in run().items():
                 samples.setdefault(figure, {}).setdefault(contender, []).append(value)
-    return {
-        figure: {contender: statistics.median(values) for contender, values in runs.items()}
-        for figure, runs in samples.items()
-    }
+    return samples
+
+
+def medians_of(samples: Samples) -> dict[str, float]:
+    return {contender: statistics.median(values) for contender, values in samples.items()}
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], Figures]], repeats: int = REPEATS
+) -> dict[str, dict[str, float]]:
+    """As take_turns, but returns the medians."""
+    return {figure: medians_of(runs) for figure, runs in take_turns(contenders, repeats).items()}
 
 
 def show(value: float) -> str:
@@ -82,14 +94,31 @@ def report(
     is a cost, so that a ratio above 1 always means that pcoord is ahead. `targets` gives the least
     ratio wanted against some of the others. A headline with targets goes into the chart.
     """
-    ours = medians[OURS]
-    print(f"{work}\n  {OURS:<24}{show(ours):>12} {unit}")
+    report_turns(work, unit, {name: [it] for name, it in medians.items()}, targets, headline)
+
+
+def report_turns(
+    work: str, unit: str, samples: Samples, targets: Figures | None = None, headline: bool = True
+) -> None:
+    """As report, from every sample.
+
+    A ratio is the median of the ratios within each turn, which cancels the machine's changes of
+    speed, and their middle half is shown. A peer that had fewer turns is compared by its median.
+    """
+    medians, ours = medians_of(samples), samples[OURS]
+    print(f"{work}\n  {OURS:<24}{show(medians[OURS]):>12} {unit}")
     ratios = {}
-    for name, theirs in medians.items():
+    for name, theirs in samples.items():
         if name == OURS:
             continue
-        ratios[name] = ours / theirs if unit.endswith("/s") else theirs / ours
-        line = f"  {name:<24}{show(theirs):>12} {unit:<10}{ratios[name]:8.2f}x"
+        is_paired = len(ours) == len(theirs)
+        pairs = zip(ours, theirs, strict=True) if is_paired else [(medians[OURS], medians[name])]
+        each = [our / their if unit.endswith("/s") else their / our for our, their in pairs]
+        ratios[name] = statistics.median(each)
+        line = f"  {name:<24}{show(medians[name]):>12} {unit:<10}{ratios[name]:8.2f}x"
+        if len(each) > 1:
+            low, _, high = statistics.quantiles(each, method="inclusive")
+            line += f" ({low:.2f} to {high:.2f})"
         if targets and name in targets:
             verdict = "met" if ratios[name] >= targets[name] else "MISSED"
             line += f"   target {targets[name]:.3g}x {verdict}"

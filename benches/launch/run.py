@@ -1,7 +1,6 @@
 """Launch, crash and restart times of `pcoord run`, torchrun, Open MPI and Hydra, on four ranks."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,8 +21,8 @@ LAUNCHERS = {
     "Open MPI": ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", str(RANKS)],
     "torchrun": [*TORCHRUN, "--no-python", f"--nproc-per-node={RANKS}"],
 }
-# A launch takes milliseconds for some, so each sample is the median of as many as fit in this.
-SAMPLE_SECONDS = 0.4
+# These take seconds, so they get only a few turns.
+SLOW = ["Open MPI", "torchrun"]
 
 
 @dataclass
@@ -73,20 +72,24 @@ def crash_to_restart(rank: Path, name: str) -> float:
     return max(run.events["start", 1]) - run.events["crash", 0][0]
 
 
-def sample(measure: Callable[[str], float], name: str) -> harness.Figures:
-    until = time.monotonic() + SAMPLE_SECONDS
-    seconds = [measure(name)]
-    while time.monotonic() < until:
-        seconds.append(measure(name))
-    return {"ms": statistics.median(seconds) * 1e3}
-
-
 def row(
-    work: str, measure: Callable[[str], float], peers: list[str], targets: Mapping[str, float]
+    work: str,
+    measure: Callable[[str], float],
+    peers: list[str],
+    targets: Mapping[str, float],
+    turns: int,
 ) -> None:
+    def sample(name: str) -> harness.Figures:
+        return {"ms": measure(name) * 1e3}
+
+    def race(names: list[str], repeats: int) -> dict[str, list[float]]:
+        contenders = {name: partial(sample, name) for name in names}
+        return harness.take_turns(contenders, repeats).get("ms", {})
+
     if os.environ.get("ROW", "") in work:
-        contenders = {name: partial(sample, measure, name) for name in [harness.OURS, *peers]}
-        harness.report(work, "ms", harness.interleave(contenders)["ms"], targets)
+        quick = race([harness.OURS, *(name for name in peers if name not in SLOW)], turns)
+        slow = race([name for name in peers if name in SLOW], harness.FEW_REPEATS)
+        harness.report_turns(work, "ms", quick | slow, targets)
 
 
 def main() -> None:
@@ -98,12 +101,16 @@ def main() -> None:
     rank = harness.build(Path(__file__).with_name("rank.c"), ["-g", *harness.LINK_PCOORD])
     harness.build(Path(__file__).with_name("floor.c"))
     everyone = ["Hydra", "Open MPI", "torchrun", harness.FLOOR]
-    row("Launch to exit, 4 ranks", partial(launch_to_exit, rank), everyone, {"Hydra": 1})
+    # A turn is one launch, and a crash is a tenth of a second in coming.
+    launches, crashes = 20 * harness.REPEATS, 2 * harness.REPEATS
+    plain = partial(launch_to_exit, rank)
+    row("Launch to exit, 4 ranks", plain, everyone, {"Hydra": 1.5}, launches)
     joining = partial(launch_to_exit, rank, mode="join")
-    row("Launch, join, barrier and exit, 4 ranks", joining, ["Hydra"], {})
-    row("Segfault to launcher exit", partial(crash_to_exit, rank), everyone, {"torchrun": 10})
-    restart = partial(crash_to_restart, rank)
-    row("Crash to all ranks running again", restart, ["torchrun", harness.FLOOR], {"torchrun": 10})
+    row("Launch, join, barrier and exit, 4 ranks", joining, ["Hydra"], {}, launches)
+    crash, restart = partial(crash_to_exit, rank), partial(crash_to_restart, rank)
+    row("Segfault to launcher exit", crash, everyone, {"torchrun": 10}, crashes)
+    restarters = ["torchrun", harness.FLOOR]
+    row("Crash to all ranks running again", restart, restarters, {"torchrun": 10}, crashes)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,12 @@ from functools import partial
 from pathlib import Path
 
 from harness import (
+    FEW_REPEATS,
     FLOOR,
     LINK_PCOORD,
     OURS,
     OUTPUT,
+    REPEATS,
     ROOT,
     TOOLS,
     Figures,
@@ -24,6 +26,8 @@ from harness import (
     interleave,
     need,
     report,
+    report_turns,
+    take_turns,
 )
 
 HERE = Path(__file__).resolve().parent
@@ -37,8 +41,11 @@ def ours(*arguments: object) -> Callable[[], Figures]:
     return partial(figures, build(HERE / "pcoord.cpp", LINK_PCOORD), *arguments)
 
 
-def tiny(conditions: str = "", count: int = 1_000_000) -> None:
-    """With few cores oneTBB can be faster with one worker than with two, so both are run."""
+def tiny(conditions: str = "", count: int = 50_000, turns: int = 3 * REPEATS) -> None:
+    """With few cores oneTBB can be faster with one worker than with two, so both are run.
+
+    Every rate follows what the machine gives it from one second to the next, so turns are short.
+    """
     need("apt:libtbb-dev")
     tbb = build(HERE / "tbb.cpp", ["-ltbb"])
     for in_flight, tasks in [(256, count), (4, count // 5)]:
@@ -49,18 +56,19 @@ def tiny(conditions: str = "", count: int = 1_000_000) -> None:
         if not conditions:
             peers[FLOOR] = partial(figures, build(HERE / "rings.cpp"), in_flight, tasks)
         pools = {mode: ours("tiny", mode, in_flight, tasks) for mode in MODES}
-        rates = interleave(pools | peers)["rate"]
+        rates = take_turns(pools | peers, turns)["rate"]
         for mode in MODES:
-            medians = {OURS: rates[mode]} | {peer: rates[peer] for peer in peers}
+            samples = {OURS: rates[mode]} | {peer: rates[peer] for peer in peers}
             work = f"Tiny tasks, 2 {mode}, {in_flight} in flight{conditions}"
-            report(work, "tasks/s", medians, {"oneTBB": 1}, headline=not conditions)
+            target = 1.5 if (mode, in_flight, conditions) == ("threads", 256, "") else 1
+            report_turns(work, "tasks/s", samples, {"oneTBB": target}, headline=not conditions)
 
 
 def crowded() -> None:
     command = ["sh", "-c", "while :; do :; done"]
     hogs = [subprocess.Popen(command) for _ in os.sched_getaffinity(0)]
     try:
-        tiny(", a busy process on every core", 200_000)
+        tiny(", a busy process on every core", 20_000, REPEATS)
     finally:
         for hog in hogs:
             hog.kill()
@@ -75,7 +83,7 @@ def images() -> None:
             FLOOR: partial(figures, floor, buffers, 12_000),
         }
         work = f"602,112-byte results from 2 processes, {buffers} buffers"
-        report(work, "results/s", interleave(contenders)["rate"], {FLOOR: 0.8})
+        report_turns(work, "results/s", take_turns(contenders)["rate"], {FLOOR: 0.8})
 
 
 def loader() -> None:
@@ -85,7 +93,7 @@ def loader() -> None:
         "PyTorch": partial(figures, *PYTORCH, "images", 2048),
     }
     work = "Loader, 602,112-byte samples in batches of 32, 2 processes"
-    report(work, "samples/s", interleave(contenders)["rate"], {"PyTorch": 8})
+    report(work, "samples/s", interleave(contenders, FEW_REPEATS)["rate"], {"PyTorch": 8})
 
 
 def jpeg() -> None:
@@ -106,7 +114,7 @@ def jpeg() -> None:
         "PyTorch": partial(figures, *PYTORCH, "jpeg", folder),
     }
     work = "JPEG decode, crop and convert, 500 x 375, 2 processes"
-    report(work, "images/s", interleave(contenders)["rate"])
+    report(work, "images/s", interleave(contenders, FEW_REPEATS)["rate"])
 
 
 if __name__ == "__main__":

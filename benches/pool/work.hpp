@@ -31,14 +31,22 @@ inline void check_image(const void *image, uint64_t tag) {
   require(sum == tag % 251 * (IMAGE_BYTES / LINE), "an image has other contents");
 }
 
-// Prints the rate of `run(count)`, after a shorter run to warm up.
+// The rate of `run(count)`, which is repeated until it has lasted `seconds`.
+template <class Run>
+double rate_of(uint64_t count, double seconds, Run run) {
+  auto began = std::chrono::steady_clock::now();
+  for (uint64_t done = count;; done += count) {
+    run(count);
+    std::chrono::duration<double> spent = std::chrono::steady_clock::now() - began;
+    if (spent.count() >= seconds) return double(done) / spent.count();
+  }
+}
+
+// Prints that rate. The warm-up also lets the scheduler spread the threads over the cores.
 template <class Run>
 void measure(uint64_t count, Run run) {
-  run(count / 8);
-  auto began = std::chrono::steady_clock::now();
-  run(count);
-  std::chrono::duration<double> spent = std::chrono::steady_clock::now() - began;
-  std::printf("rate %f\n", double(count) / spent.count());
+  rate_of(count / 8, 0.03, run);
+  std::printf("rate %f\n", rate_of(count, 0.05, run));
 }
 
 // Keeps `in_flight` tasks going until `count` have come back. `take` returns the tag that it got.

@@ -147,7 +147,7 @@ void latency(int port, int clients) {
 
 template <class Client>
 void barrier(int port, int ranks) {
-  constexpr int kLast = 11;
+  constexpr int kLast = 21;
   Rounds rounds(ranks, kLast + 1);
   std::latch done(ranks);
   double start = run_ranks(ranks, [&](int rank) {

@@ -16,7 +16,7 @@ from os import cpu_count, environ
 from pathlib import Path
 
 import harness
-from harness import FLOOR, OURS, Figures
+from harness import FLOOR, OURS, Figures, report_turns
 
 HERE = Path(__file__).resolve().parent
 TCP, TORCH, REDIS = "pcoord over TCP", "TCPStore", "Redis"
@@ -88,36 +88,36 @@ def build() -> dict[str, Contender]:
 
 def race(
     contenders: Mapping[str, Contender], work: str, ranks: int, floor: bool = False
-) -> dict[str, dict[str, float]]:
+) -> dict[str, dict[str, list[float]]]:
     chosen = {name: each for name, each in contenders.items() if floor or name != FLOOR}
-    return harness.interleave(
+    return harness.take_turns(
         {name: partial(each.run, work, ranks) for name, each in chosen.items()}
     )
 
 
 def latency(contenders: Mapping[str, Contender]) -> None:
-    medians = race(contenders, "latency", 1, floor=True)
-    harness.report("Store get, 128 B, p50", "us", medians["get"], {TORCH: 1.7, REDIS: 1.1})
-    harness.report("Store acknowledged set, p50", "us", medians["set"], {TORCH: 1, REDIS: 1})
-    harness.report("Store add, p50", "us", medians["add"], {TORCH: 1, REDIS: 1})
+    turns = race(contenders, "latency", 1, floor=True)
+    report_turns("Store get, 128 B, p50", "us", turns["get"], {TORCH: 1.7, REDIS: 1.1})
+    report_turns("Store acknowledged set, p50", "us", turns["set"], {TORCH: 1, REDIS: 1})
+    report_turns("Store add, p50", "us", turns["add"], {TORCH: 1, REDIS: 1})
 
 
 def crowded(contenders: Mapping[str, Contender]) -> None:
     """Spinning must not lose to the peers when there is no CPU to spare."""
     even = {TORCH: 1, REDIS: 1}
-    medians = race(contenders, "latency", 4 * CORES)
-    harness.report("Store get, 4 clients a core, p50", "us", medians["get"], even, headline=False)
+    turns = race(contenders, "latency", 4 * CORES)
+    report_turns("Store get, 4 clients a core, p50", "us", turns["get"], even, headline=False)
     with ExitStack() as hogs:
         for _ in range(2 * CORES):
             hogs.enter_context(running("sh", "-c", "while :; do :; done"))
-        medians = race(contenders, "latency", 1)
-    harness.report(
-        "Store get beside 2 busy processes a core, p50", "us", medians["get"], even, headline=False
+        turns = race(contenders, "latency", 1)
+    report_turns(
+        "Store get beside 2 busy processes a core, p50", "us", turns["get"], even, headline=False
     )
-    harness.report(
+    report_turns(
         "Store get beside 2 busy processes a core, mean",
         "us",
-        medians["mean"],
+        turns["mean"],
         even,
         headline=False,
     )
@@ -126,15 +126,18 @@ def crowded(contenders: Mapping[str, Contender]) -> None:
 def barrier(contenders: Mapping[str, Contender]) -> None:
     by_keys = "TCPStore by keys"
     contenders = {**contenders, by_keys: replace(contenders[TORCH], env={"BY_KEYS": "1"})}
-    medians = race(contenders, "barrier", 1024, floor=True)
+    turns = race(contenders, "barrier", 1024, floor=True)
     ahead = {TORCH: 1.3, by_keys: 1.3}
-    harness.report("Store barrier, 1,024 connected ranks", "ms", medians["barrier"], ahead)
-    harness.report("Store connect and barrier, 1,024 ranks", "ms", medians["connect"], {TORCH: 1})
+    report_turns("Store barrier, 1,024 connected ranks", "ms", turns["barrier"], ahead)
+    over_tcp = {name: turns["barrier"][name] for name in (TORCH, FLOOR)}
+    over_tcp[OURS] = turns["barrier"][TCP]
+    report_turns("Store barrier, 1,024 connected ranks over TCP", "ms", over_tcp, {TORCH: 1})
+    report_turns("Store connect and barrier, 1,024 ranks", "ms", turns["connect"], {TORCH: 1})
 
 
 def gather(contenders: Mapping[str, Contender]) -> None:
-    medians = race(contenders, "gather", 256)
-    harness.report("Store all-gather, 256 x 128 B", "ms", medians["gather"], {TORCH: 1.5})
+    turns = race(contenders, "gather", 256)
+    report_turns("Store all-gather, 256 x 128 B", "ms", turns["gather"], {TORCH: 1.5})
 
 
 def growth(contenders: Mapping[str, Contender]) -> None:
@@ -142,7 +145,8 @@ def growth(contenders: Mapping[str, Contender]) -> None:
     if 0 <= hard_limit < 16_100:
         sys.exit(f"16,000 ranks need 16,100 descriptors, and ulimit -Hn is {hard_limit}")
     run, small = partial(contenders[OURS].run, "growth"), "1,600 ranks"
-    medians = harness.interleave({OURS: partial(run, 16_000), small: partial(run, 1_600)})
+    sizes = {OURS: partial(run, 16_000), small: partial(run, 1_600)}
+    medians = harness.interleave(sizes, harness.FEW_REPEATS)
     linear = {small: 1 / 1.5}
     harness.report("Store time for each of 16,000 ranks", "us", medians["time"], linear)
     harness.report(

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use crate::Result;
 use crate::error::Doing;
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// The exit code for a command line that cannot be used.
 const MISUSE: u8 = 2;
@@ -111,19 +111,15 @@ fn complain(message: &str) {
     let _ = writeln!(io::stderr(), "pcoord: {}", crate::text::printable(message));
 }
 
-fn parse() -> std::result::Result<Cli, clap::Error> {
-    let words: Vec<_> = std::env::args_os().collect();
-    match words.get(1).is_some_and(|word| word == "run") {
-        true => Cli::from_arg_matches(&launch::spelling::parse(Cli::command(), words)?),
-        false => Cli::try_parse_from(words),
-    }
-}
-
 /// For `src/main.rs` only.
 pub fn main() -> ExitCode {
     crate::sys::thread::prepare();
     crate::ffi::registry::dispatch();
-    let outcome = match parse() {
+    let words: Vec<_> = std::env::args_os().collect();
+    if words.get(1).is_some_and(|word| word == "run") {
+        return conclude(launch::run(words));
+    }
+    let outcome = match Cli::try_parse_from(words) {
         Err(error) => return report_misuse(&error),
         Ok(Cli { command: Command::Launch(command) }) => command.execute(),
         Ok(Cli { command: Command::Env(command) }) => command.execute(),

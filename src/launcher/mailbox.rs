@@ -73,6 +73,9 @@ pub struct Place {
     pub store: SocketAddr,
     /// The address by which the nodes reach the coordinator.
     pub coordinator: SocketAddr,
+    /// Where the ranks call their launcher, if the job has generations, and its holder.
+    pub agent: Option<String>,
+    pub holder: String,
 }
 
 pub type Mailbox = sys::mailbox::Mailbox<Input>;

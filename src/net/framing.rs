@@ -1,6 +1,6 @@
 //! Cutting a stream into frames whose header gives the length of their body.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 
 use bytes::Bytes;
@@ -125,8 +125,17 @@ impl Input {
     /// The same, with `None` for the end of the stream.
     #[inline]
     pub fn receive_or_end(&mut self, socket: impl AsFd) -> Result<Option<usize>> {
+        self.receive_by(|space| stream::recv(socket, space))
+    }
+
+    /// The same, with another `recv`.
+    #[inline]
+    pub fn receive_by(
+        &mut self,
+        recv: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+    ) -> Result<Option<usize>> {
         let mut is_open = true;
-        let len = self.fill(|space| match stream::recv(socket, space) {
+        let len = self.fill(|space| match recv(space) {
             Ok(len) => {
                 is_open = len > 0;
                 Ok(len)

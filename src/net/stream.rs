@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags};
@@ -11,17 +12,32 @@ use socket2::SockRef;
 use crate::error::describe;
 use crate::{Deadline, Error, Kind, Result, sys};
 
+const NEVER_WAIT: MsgFlags = MsgFlags::MSG_DONTWAIT;
+const SENDING: MsgFlags = NEVER_WAIT.union(MsgFlags::MSG_NOSIGNAL);
+
 /// One `send`. Never use `write` or `writev` on a socket: they raise SIGPIPE.
 pub fn send(socket: impl AsFd, bytes: &[u8]) -> io::Result<usize> {
-    Ok(socket::send(socket.as_fd().as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL)?)
+    Ok(socket::send(socket.as_fd().as_raw_fd(), bytes, SENDING)?)
 }
 
 pub fn send_vectored(socket: impl AsFd, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-    SockRef::from(&socket).send_vectored_with_flags(parts, libc::MSG_NOSIGNAL)
+    SockRef::from(&socket).send_vectored_with_flags(parts, SENDING.bits())
 }
 
 /// One `recv`; 0 is the end of the stream.
 pub fn recv(socket: impl AsFd, into: &mut [u8]) -> io::Result<usize> {
+    Ok(socket::recv(socket.as_fd().as_raw_fd(), into, NEVER_WAIT)?)
+}
+
+/// Lets `recv_waiting` wait on this socket for about `longest`. The other functions here still never do.
+pub fn allow_waiting(socket: impl AsFd, longest: Duration) -> io::Result<()> {
+    let socket = SockRef::from(&socket);
+    socket.set_read_timeout(Some(longest))?;
+    socket.set_nonblocking(false)
+}
+
+/// As `wait_ready` and then `recv`, in one system call and with a cheaper timer.
+pub fn recv_waiting(socket: impl AsFd, into: &mut [u8]) -> io::Result<usize> {
     Ok(socket::recv(socket.as_fd().as_raw_fd(), into, MsgFlags::empty())?)
 }
 

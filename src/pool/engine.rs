@@ -18,6 +18,7 @@ use crate::process::activity::{self, BuiltIn};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event;
 use crate::sys::fork::ProcessLocal;
+use crate::sys::hot_mutex::HotMutex;
 use crate::sys::spin::Spinner;
 use crate::sys::sync::{Mutex, MutexGuard};
 use crate::sys::view::Writable;
@@ -88,7 +89,7 @@ pub enum Waiter {
 
 pub struct Engine<Q> {
     pub workers: Workers,
-    locked: Mutex<Locked<Q>>,
+    locked: HotMutex<Locked<Q>>,
     /// Locked, so that only one consumer spins.
     spinner: Mutex<Spinner>,
     started: Instant,
@@ -116,7 +117,7 @@ impl<Q> Handle<Q> {
             .inspect_err(|_| workers.close())?;
         let (tally, closed, wake_waiters, readiness) = Default::default();
         let locked = Locked { queue, in_flight, tally, closed, wake_waiters, readiness };
-        let (locked, spinner) = (Mutex::new(locked), Mutex::default());
+        let (locked, spinner) = (HotMutex::new(locked), Mutex::default());
         let engine = Arc::new(Engine { workers, locked, spinner, started: Instant::now() });
         Ok(Self { engine: ProcessLocal::new(engine), on_close, close_called: false.into() })
     }

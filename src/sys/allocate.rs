@@ -30,6 +30,12 @@ pub fn trim() {
     unsafe { libc::malloc_trim(0) };
 }
 
+/// Spares each new thread a heap of its own. It holds for the whole process, so it is not for a host's.
+pub fn share_one_heap() {
+    // SAFETY: it only sets a limit.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
 /// As `vec![0; len]`, whose untouched pages cost nothing.
 pub fn zeroed(len: usize) -> Result<Vec<u8>> {
     let layout = Layout::array::<u8>(len.max(1)).map_err(|_| no_memory(len))?;

@@ -1,6 +1,7 @@
 """Signals reach the ranks once, and nothing outlives the launcher."""
 
 import os
+import resource
 import signal
 import unittest
 from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2
@@ -43,6 +44,26 @@ class Signals(LaunchTest):
             self.assertIn(f"the job was stopped by {number.name}", job.text)
             self.assertEqual([rank["signal"] for rank in job.report["ranks"]], [number] * 2)
             self.assertEqual((job.report["result"], job.cause), ("interrupted", None))
+
+    def test_before_the_job_begins_a_signal_simply_ends_the_launcher(self):
+        def few_descriptors():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+
+        # The warning of few descriptors comes just before the report is opened, which never returns.
+        os.mkfifo(unread := self.folder / "unread")
+        for number in (SIGINT, SIGTERM, SIGUSR1, SIGKILL):
+            job = self.launch("--report", unread, "true", report=False, preexec_fn=few_descriptors)
+            job.expect("may need")
+            job.signal(number)
+            job.ends_with(-number)
+
+    def test_a_signal_that_the_job_does_not_take_does_what_it_does_to_any_process(self):
+        job = self.launch(*actor("pid hang"))
+        rank = job.pids(1)[0]
+        job.signal(signal.SIGURG)
+        job.signal(signal.SIGALRM)
+        job.ends_with(-signal.SIGALRM)
+        self.assertTrue(has_ended(rank))
 
     def test_under_nohup_a_hang_up_is_harmless(self):
         job = self.launch(*actor(f"signals:{SIGUSR1:d}"), prefix=["nohup"])

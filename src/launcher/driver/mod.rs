@@ -30,11 +30,12 @@ use super::machines::settings::LeftOut;
 use super::machines::{Action, Event, Node, agent, coordinator};
 use super::mailbox::{Input, Mailbox, Place, Task};
 use super::output::{Output, say};
-use super::ranks::{Sockets, Starter};
+use super::ranks::Starter;
 use super::report::Report;
 use super::status::Snapshot;
 use super::survey::stacks::Stacks;
 use super::{Hosting, Restart, Shared};
+use crate::net::Token;
 use crate::sys::sync::Mutex;
 use crate::sys::thread::Thread;
 use crate::units::show_duration;
@@ -162,6 +163,8 @@ struct Driver<'a> {
     calls: Option<Calls>,
     network: Network,
     store: StoreTraffic,
+    /// From the plan's arrival until `serve_ranks`.
+    to_serve: Option<(Plan, Token)>,
     /// Once there is a plan, if the job has generations.
     askers: Option<Askers>,
     /// Once there is a plan.
@@ -203,6 +206,7 @@ impl<'a> Driver<'a> {
             node: Node::new(settings, now()),
             network,
             store: StoreTraffic::default(),
+            to_serve: None,
             askers: None,
             checkpoints: None,
             grace: Some(config.rules.grace),
@@ -406,6 +410,17 @@ impl<'a> Driver<'a> {
                 }
             }
         }
+        self.serve_ranks()
+    }
+
+    /// Opens the sockets that the ranks call. It comes late, so that the stores start meanwhile.
+    fn serve_ranks(&mut self) -> Result<()> {
+        let Some((plan, token)) = self.to_serve.take() else { return Ok(()) };
+        if plan.restart != Restart::Failed {
+            let askers = self.askers.insert(Askers::listen(token.clone())?);
+            self.network.watch_askers(askers)?;
+        }
+        self.checkpoints = Some(Checkpoints::start(self.shared, plan.node, token)?);
         Ok(())
     }
 
@@ -413,14 +428,7 @@ impl<'a> Driver<'a> {
         let shared = self.shared.clone();
         let token = meeting::ranks_token(&shared.config, &plan)?;
         self.is_elastic = plan.restart == Restart::Rejoin || shared.config.rules.has_range();
-        if plan.restart != Restart::Failed {
-            let askers = self.askers.insert(Askers::listen(token.clone())?);
-            self.network.watch_askers(askers)?;
-        }
-        let checkpoints =
-            self.checkpoints.insert(Checkpoints::start(&shared, plan.node, token.clone())?);
-        let agent = self.askers.as_ref().map(|askers| askers.socket.clone());
-        let sockets = Sockets { agent, holder: checkpoints.holder.socket.clone() };
+        self.to_serve = Some((plan.clone(), token.clone()));
         let (meeting_point, tasks) = (self.network.bound, self.task_queue.clone());
         self.network.torch_clients =
             (shared.config.rules.torch_store || self.is_elastic).then(|| shared.tasks.clone());
@@ -433,7 +441,7 @@ impl<'a> Driver<'a> {
                     (Some(name), address)
                 }
             };
-            match Starter::new(shared, plan, sockets, master_addr, token).map(Arc::new) {
+            match Starter::new(shared, plan, master_addr, token).map(Arc::new) {
                 Ok(it) => executor::run(
                     &it,
                     Stores::new(it.clone(), meeting_point, master),
@@ -447,6 +455,7 @@ impl<'a> Driver<'a> {
     }
 
     fn begin(&mut self, part: Part) -> Result<()> {
+        self.serve_ranks()?;
         let (mut store, coordinator) = self.network.ends();
         store.set_port(match part.ports {
             None => 0,
@@ -455,7 +464,9 @@ impl<'a> Driver<'a> {
             }
             Some(ports) => ports.store,
         });
-        let place = Place { part, store, coordinator };
+        let agent = self.askers.as_ref().map(|askers| askers.socket.clone());
+        let holder = self.checkpoints.iter().map(|it| &*it.holder.socket).collect();
+        let place = Place { part, store, coordinator, agent, holder };
         self.checkpoints.iter().for_each(|it| it.enter(self.shared, &place));
         self.give(Task::Begin(Box::new(place)));
         Ok(())

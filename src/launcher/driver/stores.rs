@@ -237,6 +237,14 @@ impl Stores {
     }
 }
 
+/// Both stop at once, and each server's drop then waits for its own.
+impl Drop for Stores {
+    fn drop(&mut self) {
+        let servers = self.server.iter().chain(&self.torch_server);
+        servers.flat_map(Server::inlet).for_each(|inlet| inlet.stop());
+    }
+}
+
 /// Passes on aborts, warnings, and ranks that fell silent. A rank that merely closed its connection
 /// may be a script whose next command is running, so its exit is left to speak for it.
 fn observer(tasks: Sender<Task>) -> impl Fn(&Notice) + Send + Sync {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-pub use starter::{Sockets, Starter};
+pub use starter::Starter;
 
 use super::clock::now;
 use super::machines::agent::{Event, RankCommand, is_warning};

@@ -43,18 +43,10 @@ struct Batch {
     sender: Sender<Outcome>,
 }
 
-/// Where the ranks call their launcher.
-pub struct Sockets {
-    /// If the job has generations.
-    pub agent: Option<String>,
-    pub holder: String,
-}
-
 /// It holds for all generations.
 pub struct Starter {
     pub shared: Arc<Shared>,
     pub plan: Plan,
-    sockets: Sockets,
     /// What `MASTER_ADDR` says in a job of one node.
     master_addr: Option<String>,
     pub token: Token,
@@ -68,7 +60,6 @@ impl Starter {
     pub fn new(
         shared: Arc<Shared>,
         plan: Plan,
-        sockets: Sockets,
         master_addr: Option<String>,
         token: Token,
     ) -> Result<Self> {
@@ -82,7 +73,7 @@ impl Starter {
         if let (LogFolder::Torchrun(path), None) = (&logs, &config.log_dir) {
             shared.announce(&format!("the logs are in {}", quoted_path(path)));
         }
-        Ok(Self { shared, plan, sockets, master_addr, token, defaults, bindings, logs })
+        Ok(Self { shared, plan, master_addr, token, defaults, bindings, logs })
     }
 
     /// Starts these ranks, until one fails. Once the receiver is dropped, those
@@ -228,8 +219,8 @@ impl Starter {
             (&["MASTER_PORT"], ports.master.into()),
         ];
         command.env(names::GENERATION, part.lineage.generation.to_string());
-        command.env(names::HOLDER, &self.sockets.holder);
-        match &self.sockets.agent {
+        command.env(names::HOLDER, &place.holder);
+        match &place.agent {
             Some(socket) => command.env(names::AGENT, socket),
             None => command.env_remove(names::AGENT),
         };

@@ -11,11 +11,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use nix::poll::PollFlags;
 use once_cell::sync::OnceCell;
+use socket2::SockRef;
 
 use crate::net::Output;
 use crate::net::codec::Writer;
 use crate::net::framing::Input;
-use crate::net::stream::{cancelled, hang_up, wait_ready};
+use crate::net::stream::{allow_waiting, cancelled, hang_up, recv_waiting, wait_ready};
 use crate::store::client::backend::{Call, GRACE, unanswered};
 use crate::store::client::unconfirmed::{self, Pending};
 use crate::store::request::{Reply, Request};
@@ -39,6 +40,9 @@ const HEADWAY: u64 = 64 << 10;
 const SEND_SLICE: Duration = Duration::from_millis(20);
 /// How often a shutdown looks whether the thread that is reading has settled the pops.
 const SETTLE_SLICE: Duration = Duration::from_micros(200);
+/// How long a reader may wait inside `recv`, whose timer is coarse, before it turns to `poll`.
+const WAIT_IN_RECV: Duration = Duration::from_millis(200);
+const CLOSED: &str = "it closed the connection";
 
 struct Slot {
     id: u32,
@@ -86,6 +90,8 @@ struct Shared {
 
 pub(super) struct Connection {
     socket: OwnedFd,
+    /// Only over TCP. On a Unix socket, the server's reading of the request would wake the reader.
+    can_wait_in_recv: bool,
     /// "the store at ...", for messages.
     title: String,
     /// How long the server may be silent while a call waits.
@@ -102,7 +108,10 @@ impl Connection {
     pub fn new(socket: OwnedFd, title: String, patience: Duration) -> Self {
         let shared = Shared { input: Some(replies::input()), ..Shared::default() };
         let (interrupt, spinner) = (OnceCell::new(), Spinner::new());
-        Self { socket, title, patience, shared: Mutex::new(shared), interrupt, spinner }
+        let is_tcp = SockRef::from(&socket).local_addr().is_ok_and(|it| !it.is_unix());
+        let can_wait_in_recv = is_tcp && allow_waiting(&socket, WAIT_IN_RECV).is_ok();
+        let shared = Mutex::new(shared);
+        Self { socket, can_wait_in_recv, title, patience, shared, interrupt, spinner }
     }
 
     pub fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
@@ -290,6 +299,13 @@ impl Connection {
         let events =
             if sending { PollFlags::POLLIN | PollFlags::POLLOUT } else { PollFlags::POLLIN };
         let interrupt = self.interrupt.get();
+        let has_time = || until.remaining().is_none_or(|left| left > 2 * WAIT_IN_RECV);
+        if self.can_wait_in_recv && !sending && interrupt.is_none() && has_time() {
+            match input.receive_by(|space| recv_waiting(&self.socket, space))? {
+                Some(0) => {}
+                received => return received.ok_or_else(|| Kind::PeerLost.error(CLOSED)),
+            }
+        }
         let ready = wait_ready(&self.socket, events, until, interrupt.map(Event::as_fd));
         if ready.is_err()
             && let Some(interrupt) = interrupt
@@ -300,7 +316,7 @@ impl Connection {
     }
 
     fn receive(&self, input: &mut Input) -> Result<usize> {
-        input.receive(&self.socket, "it closed the connection")
+        input.receive(&self.socket, CLOSED)
     }
 
     fn check_silence(&self, shared: &mut Shared, heard: bool) {

@@ -145,13 +145,15 @@ impl Reactor {
         let spinner = Spinner::default();
         while !self.should_stop() {
             let wake_at = self.next_wake();
+            // Only a client on a socket sends its next request soon enough to be worth a spin.
+            let may_spin = events.iter().any(|event| event.token().0 != WAKER);
             let mut look = |timeout| match self.poll.poll(&mut events, timeout) {
                 Ok(()) => !events.is_empty(),
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => false,
                 Err(cause) => panic!("epoll failed: {cause}"),
             };
             let glance = || look(Some(Duration::ZERO)).then_some(());
-            if wake_at.expired() || spinner.spin(wire::SPIN, glance).is_none() {
+            if !may_spin || wake_at.expired() || spinner.spin(wire::SPIN, glance).is_none() {
                 look(wake_at.remaining());
             }
             self.turn(&events);
