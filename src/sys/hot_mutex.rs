@@ -12,20 +12,19 @@ use crate::Deadline;
 
 pub type HotMutex<T> = lock_api::Mutex<RawHotMutex, T>;
 
-const FREE: u32 = 0;
-const HELD: u32 = 1;
 const SPINS: u32 = 100;
 const LONGEST_SLEEP: Duration = Duration::from_millis(5);
 
 pub struct RawHotMutex {
-    word: AtomicU32,
-    may_have_sleeper: AtomicBool,
+    is_held: AtomicBool,
+    /// 1 if a thread may be asleep. They sleep on this word, so none does once an unlock has cleared it.
+    is_awaited: AtomicU32,
 }
 
 impl RawHotMutex {
     #[cold]
     fn contend(&self) {
-        let take = || self.word.load(Relaxed) == FREE && lock_api::RawMutex::try_lock(self);
+        let take = || !self.is_held.load(Relaxed) && lock_api::RawMutex::try_lock(self);
         for _ in 0..SPINS {
             if take() {
                 return;
@@ -34,25 +33,24 @@ impl RawHotMutex {
         }
         loop {
             // Also by a thread that was woken and now takes the lock, since others may sleep on.
-            self.may_have_sleeper.store(true, SeqCst);
+            self.is_awaited.store(1, SeqCst);
             if take() {
                 return;
             }
-            self.word.wait(HELD, Deadline::after(LONGEST_SLEEP));
+            self.is_awaited.wait(1, Deadline::after(LONGEST_SLEEP));
         }
     }
 
     #[cold]
     fn wake_one(&self) {
-        self.may_have_sleeper.store(false, SeqCst);
-        atomics::wake(&self.word, 1);
+        self.is_awaited.store(0, SeqCst);
+        atomics::wake(&self.is_awaited, 1);
     }
 }
 
-// SAFETY: only the thread that takes the word from FREE holds the lock, until it stores FREE.
+// SAFETY: only the thread that sets `is_held` holds the lock, until it clears that.
 unsafe impl lock_api::RawMutex for RawHotMutex {
-    const INIT: Self =
-        Self { word: AtomicU32::new(FREE), may_have_sleeper: AtomicBool::new(false) };
+    const INIT: Self = Self { is_held: AtomicBool::new(false), is_awaited: AtomicU32::new(0) };
     type GuardMarker = lock_api::GuardNoSend;
 
     #[inline(always)]
@@ -64,13 +62,13 @@ unsafe impl lock_api::RawMutex for RawHotMutex {
 
     #[inline(always)]
     fn try_lock(&self) -> bool {
-        self.word.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
+        self.is_held.compare_exchange(false, true, Acquire, Relaxed).is_ok()
     }
 
     #[inline(always)]
     unsafe fn unlock(&self) {
-        self.word.store(FREE, Release);
-        if self.may_have_sleeper.load(Relaxed) {
+        self.is_held.store(false, Release);
+        if self.is_awaited.load(Relaxed) != 0 {
             self.wake_one();
         }
     }
