@@ -78,6 +78,7 @@ def row(
     peers: list[str],
     targets: Mapping[str, float],
     turns: int,
+    slow_turns: int = harness.FEW_REPEATS,
 ) -> None:
     def sample(name: str) -> harness.Figures:
         return {"ms": measure(name) * 1e3}
@@ -88,7 +89,7 @@ def row(
 
     if os.environ.get("ROW", "") in work:
         quick = race([harness.OURS, *(name for name in peers if name not in SLOW)], turns)
-        slow = race([name for name in peers if name in SLOW], harness.FEW_REPEATS)
+        slow = race([name for name in peers if name in SLOW], slow_turns)
         harness.report_turns(work, "ms", quick | slow, targets)
 
 
@@ -109,8 +110,9 @@ def main() -> None:
     row("Launch, join, barrier and exit, 4 ranks", joining, ["Hydra"], {}, launches)
     crash, restart = partial(crash_to_exit, rank), partial(crash_to_restart, rank)
     row("Segfault to launcher exit", crash, everyone, {"torchrun": 10}, crashes)
-    restarters = ["torchrun", harness.FLOOR]
-    row("Crash to all ranks running again", restart, restarters, {"torchrun": 10}, crashes)
+    # When torchrun next polls decides much of its time, and this row is near its target.
+    work, restarters = "Crash to all ranks running again", ["torchrun", harness.FLOOR]
+    row(work, restart, restarters, {"torchrun": 10}, crashes, harness.REPEATS)
 
 
 if __name__ == "__main__":
