@@ -7,6 +7,7 @@ import json
 import os
 import statistics
 import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -29,6 +30,15 @@ Samples = Mapping[str, Sequence[float]]
 
 def need(*names: str) -> None:
     subprocess.run([ROOT / "scripts/need.sh", *names], check=True)
+
+
+def isolate() -> None:
+    """Starts this script again with a network of its own, as peers listen on every interface."""
+    if not os.environ.get("BENCH_IS_ISOLATED"):
+        need("apt:iproute2")
+        isolated = str(ROOT / "tests/interop/support/isolated")
+        environment = {**os.environ, "BENCH_IS_ISOLATED": "1"}
+        os.execve(isolated, [isolated, sys.executable, *sys.argv], environment)
 
 
 def children(pid: int) -> list[int]:

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -70,12 +69,9 @@ def train(launcher: Sequence[object], kills: bool) -> Figures:
 
 
 def main() -> None:
-    if sys.argv[1:] != ["--isolated"]:
-        harness.need("torch", "apt:iproute2")
-        subprocess.run([harness.ROOT / "tests/interop/gpt/build"], check=True)
-        # torchrun listens on every interface.
-        isolated = str(harness.ROOT / "tests/interop/support/isolated")
-        os.execv(isolated, [isolated, sys.executable, __file__, "--isolated"])
+    harness.need("torch", "apt:bible-kjv", "apt:libgloo-dev")
+    harness.isolate()
+    subprocess.run([harness.ROOT / "tests/interop/gpt/build"], check=True)
     contenders = {
         OURS: partial(train, [*RUN, "--restart=rejoin"], kills=True),
         CALM: partial(train, [*RUN, "--restart=rejoin"], kills=False),

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -94,11 +93,8 @@ def row(
 
 
 def main() -> None:
-    if sys.argv[1:] != ["--isolated"]:
-        harness.need("torch", "apt:mpich", "apt:openmpi-bin", "apt:iproute2")
-        # The peers listen on every interface.
-        isolated = str(harness.ROOT / "tests/interop/support/isolated")
-        os.execv(isolated, [isolated, sys.executable, __file__, "--isolated"])
+    harness.need("torch", "apt:mpich", "apt:openmpi-bin")
+    harness.isolate()
     rank = harness.build(Path(__file__).with_name("rank.c"), ["-g", *harness.LINK_PCOORD])
     harness.build(Path(__file__).with_name("floor.c"))
     everyone = ["Hydra", "Open MPI", "torchrun", harness.FLOOR]

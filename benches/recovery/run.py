@@ -5,7 +5,6 @@ import os
 import signal
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -155,11 +154,8 @@ def vote_row(work: str, nodes: int, ranks: int) -> None:
 
 
 def main() -> None:
-    if sys.argv[1:] != ["--isolated"]:
-        harness.need("openmpi5", "torch", "apt:iproute2")
-        # Open MPI listens on every interface.
-        isolated = str(harness.ROOT / "tests/interop/support/isolated")
-        os.execv(isolated, [isolated, sys.executable, __file__, "--isolated"])
+    harness.need("openmpi5", "torch")
+    harness.isolate()
     recovery_rows()
     coordinator_row()
     vote_row("A vote, 4 ranks on one node", 1, 4)

@@ -108,14 +108,11 @@ def join() -> None:
 
 
 def main(chosen: Sequence[str]) -> None:
-    if "--isolated" not in chosen:
-        harness.need("apt:iproute2")
-        store.build()
-        isolated = str(harness.ROOT / "tests/interop/support/isolated")
-        os.execv(isolated, [isolated, sys.executable, __file__, "--isolated", *chosen])
+    store.build()
+    harness.isolate()
     harness.build(Path(__file__).with_name("rank.c"), harness.LINK_PCOORD)
     rows = {row.__name__: row for row in (barrier, launch, join)}
-    for name in chosen[1:] or rows:
+    for name in chosen or rows:
         rows[name]()
 
 

@@ -29,11 +29,8 @@ def play(trainer: Sequence[str | Path], agents: int, mode: str) -> harness.Figur
 
 
 def main() -> None:
-    if "--isolated" not in sys.argv:
-        # mlagents_envs listens on every interface.
-        harness.need("mlagents", "apt:iproute2")
-        isolated = str(harness.ROOT / "tests/interop/support/isolated")
-        os.execv(isolated, [isolated, sys.executable, __file__, "--isolated"])
+    harness.need("mlagents")
+    harness.isolate()
     trainers: dict[str, list[str | Path]] = {
         harness.OURS: [harness.build(HERE / "trainer.c", harness.LINK_PCOORD)],
         PEER: [sys.executable, HERE / "trainer.py"],

@@ -140,7 +140,7 @@ impl Trace {
     }
 
     fn write_to(&self, mut out: impl Write) -> std::io::Result<()> {
-        let about = json!({"pcoord_version": VERSION, "dropped": self.dropped});
+        let about = json!({"format_version": VERSION, "dropped": self.dropped});
         write!(out, r#"{{"otherData":{about},"traceEvents":["#)?;
         let names = self.tracks.iter().flat_map(|(&(rank, slot), (host, _))| {
             let name = |what, name: &str| {

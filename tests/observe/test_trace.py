@@ -16,7 +16,7 @@ class Trace(ObservingTest):
 
     def events(self, name, rank):
         trace = json.loads(self.path.read_text())
-        self.assertEqual(trace["otherData"], {"pcoord_version": 1, "dropped": 0})
+        self.assertEqual(trace["otherData"], {"format_version": 1, "dropped": 0})
         return [it for it in trace["traceEvents"] if (it["name"], it["pid"]) == (name, rank + 1)]
 
     def test_any_one_node_gets_every_step_of_all_ranks(self):
