@@ -22,6 +22,11 @@ struct Stream {
     fault: Option<Error>,
 }
 
+#[cold]
+fn tell_of_room(other_end: &Option<OtherEnd>) {
+    other_end.iter().for_each(|other_end| other_end.tell(Awaited::Room));
+}
+
 enum Item {
     Notice(Event),
     Stream(Box<Stream>),
@@ -34,14 +39,11 @@ struct Source {
 }
 
 impl Source {
-    #[inline(always)]
     fn take(&mut self, noun: &str) -> Option<Event> {
         if let Item::Stream(stream) = self.items.front_mut()? {
             let Stream { reader, other_end, fault } = &mut **stream;
             if fault.is_none() {
-                match reader
-                    .take(|| other_end.iter().for_each(|other_end| other_end.tell(Awaited::Room)))
-                {
+                match reader.take(|| tell_of_room(other_end)) {
                     Ok(Some(event)) => return Some(event),
                     Ok(None) => {}
                     Err(why) => {
@@ -152,7 +154,21 @@ impl EventInbox {
         items.filter(|item| matches!(item, Item::Stream(_))).count()
     }
 
+    /// As `take`, for the usual event: see `Reader::take_known`.
     #[inline(always)]
+    pub fn take_known(&mut self) -> Option<Event> {
+        if self.taken_in_turn >= TURN && self.sources.len() > 1 {
+            (self.current, self.taken_in_turn) = ((self.current + 1) % self.sources.len(), 0);
+        }
+        let Item::Stream(stream) = self.sources.get_mut(self.current)?.items.front_mut()? else {
+            return None;
+        };
+        let Stream { reader, other_end, fault: None } = &mut **stream else { return None };
+        let event = reader.take_known(|| tell_of_room(other_end))?;
+        self.taken_in_turn = TURN.min(self.taken_in_turn + 1);
+        Some(event)
+    }
+
     pub fn take(&mut self) -> Option<Event> {
         for _ in 0..self.sources.len() {
             if self.current >= self.sources.len() {

@@ -40,7 +40,7 @@ use std::time::Duration;
 use self::address::{BusAddress, Listeners};
 use self::dial::ROUND_TRIP;
 use self::event::RESERVED_PREFIX;
-pub use self::event::{Event, EventKind, SPARE_BYTES};
+pub use self::event::{Event, EventKind, Spare};
 use self::format::frame::Frame;
 use self::format::greeting::{Call, Greeting};
 pub use self::handlers::Callback;
@@ -156,7 +156,7 @@ impl Bus {
     }
 
     /// To every subscriber, or to the one node `to` whether it subscribes or not.
-    #[inline]
+    #[inline(always)]
     pub fn emit(
         &self,
         to: Option<u32>,
@@ -165,7 +165,7 @@ impl Bus {
         timeout: Option<Duration>,
     ) -> Result<()> {
         pattern::check_length("name", name)?;
-        if name.is_empty() || name.starts_with(RESERVED_PREFIX) {
+        if name.is_empty() || name.first_chunk() == Some(RESERVED_PREFIX) {
             bail!(Invalid, "name {} is empty, or begins with \"pcoord.\"", quoted(name));
         }
         let (len, limit) = (data.len(), self.node.me.max_event);
@@ -177,7 +177,7 @@ impl Bus {
         outcome.map_err(|why| why.context(format_args!("event {}", quoted(name))))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_not_dispatching(&self) -> Result<()> {
         if self.is_dispatching.load(Relaxed) {
             self.node.check_open()?;

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use loom::cell::Cell;
 use loom::sync::Notify;
 
+use super::event::Body;
 use super::format::frame::Frame;
 use super::format::region;
 use super::ring::{Reader, Region, Ring, Writer};
@@ -37,8 +38,8 @@ impl<const FENCES: bool> Region for &Memory<FENCES> {
     fn read(&self, offset: usize, into: &mut [u8]) {
         self.bytes[offset % CAPACITY..].iter().zip(into).for_each(|(cell, to)| *to = cell.get());
     }
-    fn append_to(&self, bytes: &mut Vec<u8>, (offset, len): Span) {
-        bytes.extend(self.bytes[offset % CAPACITY..][..len].iter().map(Cell::get));
+    fn append_to(&self, body: &mut Body, (offset, len): Span) {
+        self.bytes[offset % CAPACITY..][..len].iter().for_each(|cell| body.append(&[cell.get()]));
     }
     fn address(&self, _: usize) -> *const u8 {
         std::ptr::null()

@@ -27,7 +27,7 @@ use crate::net::{Token, stream};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event as Flag;
 use crate::sys::spin::{Pause, Policy, Spinner, Traffic};
-use crate::sys::sync::{Condvar, Mutex, MutexGuard};
+use crate::sys::sync::{Condvar, Mutex, MutexGuard, QuickMutex};
 use crate::text::{numbered, quoted};
 use crate::{Deadline, Error, Kind, Result, bail, sys};
 
@@ -54,8 +54,8 @@ pub struct Node {
     pub on_outage: OnceLock<Box<dyn Fn() + Send + Sync>>,
     pub wakers: Wakers,
     pub wakers_memfd: OwnedFd,
-    pub outbox: CachePadded<Mutex<Outbox>>,
-    pub inbox: CachePadded<Mutex<EventInbox>>,
+    pub outbox: CachePadded<QuickMutex<Outbox>>,
+    pub inbox: CachePadded<QuickMutex<EventInbox>>,
     pub members: Mutex<Members>,
     /// Notified when `members` changes, a link ends, or the node is shut down.
     pub changed: Condvar,
@@ -102,8 +102,8 @@ impl Node {
             on_outage: OnceLock::new(),
             wakers,
             wakers_memfd,
-            outbox: Mutex::new(outbox).into(),
-            inbox: Mutex::new(inbox).into(),
+            outbox: QuickMutex::new(outbox).into(),
+            inbox: QuickMutex::new(inbox).into(),
             members: Mutex::new(members),
             changed: Condvar::default(),
             reactor,
@@ -215,20 +215,36 @@ impl Node {
         self.check_open().map(|()| members)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn emit(
         &self,
         to: Option<u32>,
         frame: &Frame<'_>,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        if self.try_emit(&mut self.outbox.lock(), to, frame)? {
+        let mut outbox = self.outbox.lock();
+        if self.why_closed.get().is_none() && outbox.choose(to, frame) {
+            let unsent = outbox.deliver(to, frame);
+            self.send_or_hold(&outbox, unsent);
             return Ok(());
         }
-        self.emit_when_there_is_room(to, frame, Deadline::within(timeout))
+        drop(outbox);
+        self.emit_with_all_checks(to, *frame, timeout)
     }
 
-    #[inline]
+    #[inline(never)]
+    fn emit_with_all_checks(
+        &self,
+        to: Option<u32>,
+        frame: Frame<'_>,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        if self.try_emit(&mut self.outbox.lock(), to, &frame)? {
+            return Ok(());
+        }
+        self.emit_when_there_is_room(to, &frame, Deadline::within(timeout))
+    }
+
     fn try_emit(&self, outbox: &mut Outbox, to: Option<u32>, frame: &Frame<'_>) -> Result<bool> {
         self.check_open()?;
         let Some(Emitted { unsent, unfinished }) = outbox.emit(to, frame)? else {
@@ -237,10 +253,15 @@ impl Node {
         if unfinished {
             self.pass_pieces(outbox);
         }
+        self.send_or_hold(outbox, unsent);
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn send_or_hold(&self, outbox: &Outbox, unsent: usize) {
         if unsent > 0 && !self.batcher.hold(unsent) {
             self.send_held(outbox);
         }
-        Ok(true)
     }
 
     #[cold]
@@ -325,14 +346,7 @@ impl Node {
         self.batcher.note_pause();
     }
 
-    #[inline(never)]
     pub fn try_recv(&self) -> Result<Option<Event>> {
-        self.take()
-    }
-
-    /// Inlined all the way, since copying an event from call to call costs as much as reading it.
-    #[inline(always)]
-    fn take(&self) -> Result<Option<Event>> {
         let mut inbox = self.inbox.lock();
         self.check_open()?;
         let event = inbox.take();
@@ -340,12 +354,25 @@ impl Node {
         Ok(event)
     }
 
+    /// The usual event is taken with no call, since each costs about as much as reading it.
     #[inline(always)]
     pub fn recv(&self, timeout: Option<Duration>) -> Result<Event> {
-        match self.take()? {
-            Some(event) => Ok(event),
-            None => self.recv_by(Deadline::within(timeout)),
+        let mut inbox = self.inbox.lock();
+        if self.why_closed.get().is_none()
+            && let Some(event) = inbox.take_known()
+        {
+            if self.descriptor.get().is_some() {
+                self.update_descriptor(&mut inbox);
+            }
+            return Ok(event);
         }
+        drop(inbox);
+        self.recv_from_any(timeout)
+    }
+
+    #[inline(never)]
+    fn recv_from_any(&self, timeout: Option<Duration>) -> Result<Event> {
+        self.try_recv()?.map_or_else(|| self.recv_by(Deadline::within(timeout)), Ok)
     }
 
     fn recv_by(&self, deadline: Deadline) -> Result<Event> {
@@ -381,7 +408,6 @@ impl Node {
         Ok(flag)
     }
 
-    #[inline]
     pub fn update_descriptor(&self, inbox: &mut EventInbox) {
         let Some(flag) = self.descriptor.get() else { return };
         let is_ready = inbox.is_ready() || {

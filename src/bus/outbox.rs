@@ -161,18 +161,52 @@ impl Outbox {
         self.to(id).is_some_and(|outlet| outlet.large.is_some())
     }
 
-    /// Gives the frame to all who should have it, or to none if one of them has no room.
-    #[inline]
-    pub fn emit(&mut self, to: Option<u32>, frame: &Frame<'_>) -> Result<Option<Emitted>> {
-        let (noun, size) = (self.noun, frame.size());
-        let wants =
-            |id, filter: &Filter| to.map_or_else(|| filter.passes(frame.name), |to| to == id);
-        let (mut is_blocked, mut needs_copy, mut is_wanted) = (false, false, false);
+    /// Marks those who should have the frame. True if `deliver` can follow at once: there is one, and
+    /// each is known to have room.
+    #[inline(always)]
+    pub fn choose(&mut self, to: Option<u32>, frame: &Frame<'_>) -> bool {
+        let (mut is_wanted, mut all_fit) = (false, true);
         for outlet in &mut self.outlets {
-            outlet.is_chosen = outlet.is_open && wants(outlet.id, &outlet.filter);
+            outlet.is_chosen = outlet.is_open && wants(outlet.id, &outlet.filter, to, frame);
+            if outlet.is_chosen {
+                is_wanted = true;
+                all_fit &= outlet.large.is_none()
+                    && frame.data.len() <= outlet.max_event
+                    && frame.size() <= outlet.writer.known_room();
+            }
+        }
+        is_wanted && all_fit
+    }
+
+    /// Writes the frame to the chosen rings. Returns the number of TCP links in whose rings it waits.
+    #[inline(always)]
+    pub fn deliver(&mut self, to: Option<u32>, frame: &Frame<'_>) -> usize {
+        let mut unsent = 0;
+        for outlet in &mut self.outlets {
             if !outlet.is_chosen {
                 continue;
             }
+            outlet.emitted += 1;
+            outlet.writer.write_frame(frame);
+            match &outlet.other_end {
+                OtherEnd::Tcp(wire) if wire.unsent() < BATCH_BYTES => unsent += 1,
+                other_end => other_end.tell(Awaited::Events),
+            }
+        }
+        for absent in &mut self.absent {
+            let missed = u64::from(wants(absent.id, &absent.filter, to, frame));
+            absent.missed += missed;
+            self.missed += missed;
+        }
+        unsent
+    }
+
+    /// Gives the frame to all who should have it, or to none if one of them has no room.
+    pub fn emit(&mut self, to: Option<u32>, frame: &Frame<'_>) -> Result<Option<Emitted>> {
+        let (noun, size) = (self.noun, frame.size());
+        let (mut is_blocked, mut needs_copy, mut is_wanted) = (false, false, false);
+        self.choose(to, frame);
+        for outlet in self.outlets.iter_mut().filter(|outlet| outlet.is_chosen) {
             if frame.data.len() > outlet.max_event {
                 let (len, id, limit) = (frame.data.len(), outlet.id, outlet.max_event);
                 bail!(Limit, "it has {len} bytes; the limit of {noun} {id} is {limit} (max_event)");
@@ -188,25 +222,14 @@ impl Outbox {
             bail!(NotFound, "{noun} {to} is not a neighbour, and has never been one");
         }
         let copy = needs_copy.then(|| copy_of(frame)).transpose()?;
-        let mut unsent = 0;
         for outlet in self.outlets.iter_mut().filter(|outlet| outlet.is_chosen) {
-            outlet.emitted += 1;
             if outlet.room(size) < size {
                 outlet.large = copy.clone().filter(|_| outlet.is_open).map(|copy| (copy, 0));
-                continue;
-            }
-            outlet.writer.write_frame(frame);
-            match &outlet.other_end {
-                OtherEnd::Tcp(wire) if wire.unsent() < BATCH_BYTES => unsent += 1,
-                other_end => other_end.tell(Awaited::Events),
+                outlet.emitted += 1;
+                outlet.is_chosen = false;
             }
         }
-        for absent in &mut self.absent {
-            let missed = u64::from(wants(absent.id, &absent.filter));
-            absent.missed += missed;
-            self.missed += missed;
-        }
-        Ok(Some(Emitted { unsent, unfinished: needs_copy }))
+        Ok(Some(Emitted { unsent: self.deliver(to, frame), unfinished: needs_copy }))
     }
 
     /// After an `emit` that found no room: who had none. Those over TCP are asked for their latest credit.
@@ -241,6 +264,14 @@ impl Outbox {
                 wire.flush();
             }
         }
+    }
+}
+
+#[inline(always)]
+fn wants(id: u32, filter: &Filter, to: Option<u32>, frame: &Frame<'_>) -> bool {
+    match to {
+        Some(to) => to == id,
+        None => filter.passes(frame.name),
     }
 }
 

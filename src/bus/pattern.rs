@@ -38,6 +38,7 @@ pub fn matches(pattern: &[u8], name: &[u8]) -> bool {
 #[derive(Debug, Default)]
 pub struct Filter {
     everything: bool,
+    /// By length first, so that most comparisons read no bytes.
     sorted_names: Vec<Vec<u8>>,
     wildcards: Vec<Vec<u8>>,
 }
@@ -47,15 +48,30 @@ impl Filter {
         let everything = patterns.iter().any(|pattern| pattern == b"*");
         let (wildcards, mut sorted_names): (Vec<_>, Vec<_>) =
             patterns.into_iter().partition(|pattern| pattern.contains(&b'*'));
-        sorted_names.sort();
+        sorted_names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
         Self { everything, sorted_names, wildcards }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn passes(&self, name: &[u8]) -> bool {
-        self.everything
-            || self.sorted_names.binary_search_by(|known| known.as_slice().cmp(name)).is_ok()
-            || self.wildcards.iter().any(|pattern| matches(pattern, name))
+        self.everything || self.has_name(name) || self.has_wildcard_for(name)
+    }
+
+    /// Written out, since the library's search is three calls deep when built for size.
+    #[inline(always)]
+    fn has_name(&self, name: &[u8]) -> bool {
+        let mut names = &self.sorted_names[..];
+        while let (before, [known, after @ ..]) = names.split_at(names.len() / 2) {
+            if known == name {
+                return true;
+            }
+            names = if (known.len(), &known[..]) < (name.len(), name) { after } else { before };
+        }
+        false
+    }
+
+    fn has_wildcard_for(&self, name: &[u8]) -> bool {
+        self.wildcards.iter().any(|pattern| matches(pattern, name))
     }
 }
 
@@ -76,8 +92,8 @@ mod tests {
     proptest! {
         #[test]
         fn a_filter_agrees_with_the_definition(
-            patterns in prop::collection::vec("[ab*]{1,6}", 0..3),
-            name in "[ab]{1,6}",
+            patterns in prop::collection::vec("[ab*]{1,6}|[ab]{1,3}", 0..8),
+            name in "[ab]{1,6}|[ab]{1,3}",
         ) {
             let expected = patterns.iter().any(|p| by_definition(p.as_bytes(), name.as_bytes()));
             let filter = Filter::new(patterns.into_iter().map(String::into_bytes).collect());

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::event::{Event, SPARE_BYTES};
+use super::event::{Body, Event};
 use super::format::frame::{Frame, HEADER_LEN, Header};
 use super::format::region::{self, Layout};
 use crate::sys::allocate;
 use crate::sys::atomics::Atomic;
-use crate::sys::bus::{self as sys, Span};
+use crate::sys::bus::Span;
 use crate::sys::cpu::{prefetch, prefetch_to_write};
 use crate::sys::memory::{self, Mapping};
 use crate::{Result, bail};
@@ -27,7 +27,7 @@ pub trait Region {
     fn counter(&self, offset: usize) -> &Self::Counter;
     fn write(&self, offset: usize, bytes: &[u8]);
     fn read(&self, offset: usize, into: &mut [u8]);
-    fn append_to(&self, bytes: &mut Vec<u8>, span: Span);
+    fn append_to(&self, body: &mut Body, span: Span);
     /// Only to prefetch.
     fn address(&self, offset: usize) -> *const u8;
 }
@@ -47,8 +47,8 @@ impl Region for Arc<Mapping> {
         Mapping::read(self, offset, into);
     }
     #[inline(always)]
-    fn append_to(&self, bytes: &mut Vec<u8>, span: Span) {
-        sys::append(bytes, self, span);
+    fn append_to(&self, body: &mut Body, (offset, len): Span) {
+        body.append_mapped(self, offset, len);
     }
     #[inline(always)]
     fn address(&self, offset: usize) -> *const u8 {
@@ -108,17 +108,17 @@ impl<R: Region> Ring<R> {
         self.capacity / 2
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn head(&self) -> &R::Counter {
         self.region.counter(self.layout.head)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn tail(&self) -> &R::Counter {
         self.region.counter(self.layout.tail)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn taken(&self) -> &R::Counter {
         self.region.counter(self.layout.taken)
     }
@@ -147,7 +147,7 @@ impl<R: Region> Ring<R> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&self, position: u64, into: &mut [u8]) {
         match self.spans(position, into.len()) {
             [(offset, _), (_, 0)] => self.region.read(offset, into),
@@ -197,7 +197,7 @@ impl<R: Region> Writer<R> {
     }
 
     /// As `write` of its parts. Unless it wraps, those of a fixed length are plain stores.
-    #[inline]
+    #[inline(always)]
     pub fn write_frame(&mut self, frame: &Frame<'_>) {
         let ([(start, len), (_, 0)], region) =
             (self.ring.spans(self.head, frame.size()), &self.ring.region)
@@ -214,7 +214,7 @@ impl<R: Region> Writer<R> {
         self.publish(len);
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, len: usize) {
         self.room -= len;
         self.ring.head().store(self.head, Release);
@@ -243,7 +243,7 @@ pub struct Reader<R = Arc<Mapping>> {
     /// The tail when the writer was last told of room.
     announced: u64,
     /// A large event, as far as it has come.
-    partial: Option<(Header, Vec<u8>)>,
+    partial: Option<(Header, Body)>,
 }
 
 impl<R: Region> Reader<R> {
@@ -261,7 +261,6 @@ impl<R: Region> Reader<R> {
     }
 
     /// The next frame's header, once the frame can be begun.
-    #[inline(always)]
     fn next_header(&mut self) -> Result<Option<Header>> {
         if !self.has(HEADER_LEN)? {
             return Ok(None);
@@ -292,73 +291,89 @@ impl<R: Region> Reader<R> {
         self.unread -= len;
     }
 
-    /// Calls `made_room` whenever another eighth of the ring is free: telling the writer of every
-    /// event would wake it for every event.
+    /// As `take`, for the usual event: one that is known to be there, does not wrap, and is sound.
+    /// Anything else is `None`, and is left for `take` to find or to report.
     #[inline(always)]
-    pub fn take(&mut self, made_room: impl Fn()) -> Result<Option<Event>> {
-        if self.partial.is_some() {
-            return self.take_pieces(&made_room);
+    pub fn take_known(&mut self, made_room: impl Fn()) -> Option<Event> {
+        let [(start, in_a_row), _] = self.ring.spans(self.tail, self.unread);
+        if in_a_row < HEADER_LEN || self.partial.is_some() {
+            return None;
         }
-        let Some(header) = self.next_header()? else { return Ok(None) };
-        let Ok(mut body) = allocate::with_capacity(header.body_len() + SPARE_BYTES) else {
-            bail!(Limit, "there is no memory for an event of {} bytes", header.data_len);
-        };
-        self.skip(HEADER_LEN);
-        if self.unread < header.body_len() {
-            self.partial = Some((header, body));
-            return self.take_pieces(&made_room);
+        let mut bytes = [0; HEADER_LEN];
+        self.ring.region.read(start, &mut bytes);
+        let header = Header::decode(bytes)?;
+        let (data_len, len) = (header.data_len as usize, header.body_len());
+        if data_len > self.max_event || HEADER_LEN + len > in_a_row {
+            return None;
         }
-        if self.unread > 2 * FETCH_AHEAD {
-            let ahead = self.ring.address(self.tail + FETCH_AHEAD as u64);
+        if in_a_row > 2 * FETCH_AHEAD {
+            let ahead = self.ring.region.address(start).wrapping_add(FETCH_AHEAD);
             prefetch(ahead);
             prefetch(ahead.wrapping_add(64));
         }
-        self.append(&mut body, header.body_len());
-        self.finish(header, body, &made_room).map(Some)
+        let mut body = Event::empty_body(self.sender, data_len, len)?;
+        self.ring.region.append_to(&mut body, (start + HEADER_LEN, len));
+        if !header.fits(body.bytes()) {
+            return None;
+        }
+        self.skip(HEADER_LEN + len);
+        Some(self.finish(body, made_room))
     }
 
-    /// Goes on with a large event.
-    #[inline(never)]
-    fn take_pieces(&mut self, made_room: &dyn Fn()) -> Result<Option<Event>> {
-        let Some((header, mut body)) = self.partial.take() else { return Ok(None) };
+    /// Calls `made_room` whenever another eighth of the ring is free: telling the writer of every
+    /// event would wake it for every event.
+    pub fn take(&mut self, made_room: impl Fn()) -> Result<Option<Event>> {
+        if let Some(event) = self.take_known(&made_room) {
+            return Ok(Some(event));
+        }
+        let (header, mut body) = match self.partial.take() {
+            Some(partial) => partial,
+            None => {
+                let Some(header) = self.next_header()? else { return Ok(None) };
+                let data_len = header.data_len as usize;
+                let Some(body) = Event::empty_body(self.sender, data_len, header.body_len()) else {
+                    bail!(Limit, "there is no memory for an event of {data_len} bytes");
+                };
+                self.skip(HEADER_LEN);
+                (header, body)
+            }
+        };
         loop {
-            let missing = header.body_len() - body.len();
+            let missing = header.body_len() - body.bytes().len();
             let is_last = self.has(missing)?;
             let len = missing.min(self.unread);
-            self.append(&mut body, len);
-            if is_last {
-                return self.finish(header, body, made_room).map(Some);
+            let [first, wrapped] = self.ring.spans(self.tail, len);
+            self.ring.region.append_to(&mut body, first);
+            if wrapped.1 > 0 {
+                self.ring.region.append_to(&mut body, wrapped);
             }
-            self.free(made_room);
+            self.skip(len);
+            if is_last {
+                break;
+            }
+            self.free(&made_room);
             if len == 0 {
                 self.partial = Some((header, body));
                 return Ok(None);
             }
         }
-    }
-
-    #[inline(always)]
-    fn append(&mut self, body: &mut Vec<u8>, len: usize) {
-        let [first, wrapped] = self.ring.spans(self.tail, len);
-        self.ring.region.append_to(body, first);
-        if wrapped.1 > 0 {
-            self.ring.region.append_to(body, wrapped);
+        if !header.fits(body.bytes()) {
+            bail!(Protocol, "an event's name is garbled");
         }
-        self.skip(len);
+        Ok(Some(self.finish(body, made_room)))
     }
 
     #[inline(always)]
-    fn finish(&mut self, header: Header, body: Vec<u8>, made_room: &dyn Fn()) -> Result<Event> {
-        header.check_body(&body)?;
+    fn finish(&mut self, body: Body, made_room: impl Fn()) -> Event {
         self.taken += 1;
         self.ring.taken().store(self.taken, Relaxed);
         self.free(made_room);
-        Ok(Event::message(self.sender, header.data_len as usize, body))
+        Event(body)
     }
 
     /// Gives the writer the room of what has been read.
     #[inline(always)]
-    fn free(&mut self, made_room: &dyn Fn()) {
+    fn free(&mut self, made_room: impl Fn()) {
         self.ring.tail().store(self.tail, Release);
         if self.tail - self.announced >= self.ring.capacity as u64 / 8 {
             self.announced = self.tail;

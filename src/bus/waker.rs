@@ -87,12 +87,16 @@ impl<F: Futex> Waker<'_, F> {
     }
 
     /// Call after changing a ring. Costs one fence if nobody waits.
-    #[inline]
+    #[inline(always)]
     pub fn wake(&self, nudge: impl FnOnce()) {
         F::fence();
-        if self.0.load(Relaxed).is_multiple_of(STEP) {
-            return;
+        if !self.0.load(Relaxed).is_multiple_of(STEP) {
+            self.answer_request(nudge);
         }
+    }
+
+    #[cold]
+    fn answer_request(&self, nudge: impl FnOnce()) {
         let word = self.0.fetch_add(STEP, SeqCst).wrapping_add(STEP);
         if word & SLEEPER != 0 {
             self.0.wake_all();

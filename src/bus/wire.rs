@@ -273,7 +273,7 @@ pub enum OtherEnd {
 }
 
 impl OtherEnd {
-    #[inline]
+    #[inline(always)]
     pub fn tell(&self, awaited: Awaited) {
         match self {
             Self::Local(wire, wakers) => wakers.of(awaited).wake(|| wire.send(Control::Nudge)),

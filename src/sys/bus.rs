@@ -1,5 +1,5 @@
-//! Moves bytes between a shared mapping and a socket or a vector, with no copy in between, and
-//! asks TCP whether they are being answered.
+//! Moves bytes between a shared mapping and a socket, with no copy in between, and asks TCP
+//! whether they are being answered.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -24,19 +24,6 @@ fn message(parts: &mut [libc::iovec]) -> libc::msghdr {
 
 fn count(returned: isize) -> io::Result<usize> {
     usize::try_from(returned).map_err(|_| io::Error::last_os_error())
-}
-
-/// Adds the span's bytes to `bytes`, without zeroing the space first.
-#[inline]
-pub fn append(bytes: &mut Vec<u8>, mapping: &Mapping, (offset, len): Span) {
-    bytes.reserve(len);
-    // SAFETY: `pointer` checks the source, `reserve` made room, and the copy fills the new length.
-    // A peer that writes meanwhile only garbles the copy.
-    unsafe {
-        let end = bytes.as_mut_ptr().add(bytes.len());
-        end.copy_from_nonoverlapping(mapping.pointer(offset, len), len);
-        bytes.set_len(bytes.len() + len);
-    }
 }
 
 /// One `sendmsg` of `prefix` and then the spans, with no SIGPIPE.

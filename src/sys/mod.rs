@@ -2,6 +2,7 @@
 
 pub mod allocate;
 pub mod atomics;
+pub mod block;
 pub mod bus;
 pub mod clock;
 pub mod cpu;

@@ -20,6 +20,7 @@ const HELD: u32 = 1;
 /// Held, and a thread may be asleep.
 const CONTENDED: u32 = 2;
 const SPINS: u32 = 100;
+const LONGEST_MISSED_WAKE_UP: Duration = Duration::from_millis(1);
 
 pub struct RawMutex(AtomicU32);
 
@@ -79,6 +80,49 @@ unsafe impl lock_api::RawMutexTimed for RawMutex {
 
     fn try_lock_until(&self, deadline: Deadline) -> bool {
         self.contend(deadline)
+    }
+}
+
+/// A mutex with half the atomic updates of the other, for a path where they are much of the cost.
+///
+/// Its unlock is a load and a plain store. A thread that goes to sleep between the two is not woken,
+/// which takes the holder being preempted just there, so sleepers also look again by themselves.
+pub type QuickMutex<T> = lock_api::Mutex<RawQuickMutex, T>;
+
+pub struct RawQuickMutex(RawMutex);
+
+impl RawQuickMutex {
+    #[cold]
+    fn contend(&self) {
+        while !self.0.contend(Deadline::after(LONGEST_MISSED_WAKE_UP)) {}
+    }
+}
+
+// SAFETY: it is taken as `RawMutex` is, and only its holder stores FREE.
+unsafe impl lock_api::RawMutex for RawQuickMutex {
+    const INIT: Self = Self(RawMutex::INIT);
+    type GuardMarker = lock_api::GuardNoSend;
+
+    #[inline(always)]
+    fn lock(&self) {
+        if !self.try_lock() {
+            self.contend();
+        }
+    }
+
+    #[inline(always)]
+    fn try_lock(&self) -> bool {
+        self.0.try_lock()
+    }
+
+    #[inline(always)]
+    unsafe fn unlock(&self) {
+        let RawMutex(word) = &self.0;
+        let was = word.load(Relaxed);
+        word.store(FREE, Release);
+        if was == CONTENDED {
+            atomics::wake(word, 1);
+        }
     }
 }
 
@@ -146,6 +190,30 @@ mod tests {
         };
         std::thread::scope(|scope| (0..4).for_each(|me| _ = scope.spawn(move || take_turns(me))));
         assert_eq!(*count.lock(), 8000);
+    }
+
+    #[test]
+    fn threads_lose_no_update_under_a_quick_mutex() {
+        let count = QuickMutex::new(0);
+        let add = || (0..100_000).for_each(|_| *count.lock() += 1);
+        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(add)));
+        assert_eq!(*count.lock(), 400_000);
+    }
+
+    #[test]
+    fn a_sleeper_that_a_quick_unlock_missed_still_gets_the_lock() {
+        static MUTEX: RawQuickMutex = RawQuickMutex(RawMutex(AtomicU32::new(HELD)));
+        let (locked, has_locked) = std::sync::mpsc::channel();
+        std::thread::spawn(move || {
+            lock_api::RawMutex::lock(&MUTEX);
+            locked.send(())
+        });
+        let RawQuickMutex(RawMutex(word)) = &MUTEX;
+        while word.load(Relaxed) != CONTENDED {
+            std::thread::yield_now();
+        }
+        word.store(FREE, Release);
+        has_locked.recv_timeout(Duration::from_secs(60)).unwrap();
     }
 
     #[test]

@@ -13,7 +13,7 @@ pub struct Header {
 }
 
 impl Header {
-    #[inline]
+    #[inline(always)]
     pub fn encode(self) -> [u8; HEADER_LEN] {
         let lengths = u64::from(self.data_len) | u64::from(self.name_len) << 32;
         // The check catches a stream that has lost its place, and a stray write by the host.
@@ -21,34 +21,39 @@ impl Header {
         (lengths | check << 40).to_le_bytes()
     }
 
-    #[inline]
-    pub fn parse(bytes: [u8; HEADER_LEN], max_event: usize) -> Result<Self> {
+    /// `None` if it is garbled.
+    #[inline(always)]
+    pub fn decode(bytes: [u8; HEADER_LEN]) -> Option<Self> {
         let word = u64::from_le_bytes(bytes);
         let header = Self { data_len: word as u32, name_len: (word >> 32) as u8 };
-        if header.encode() != bytes || header.name_len == 0 {
+        (header.encode() == bytes && header.name_len != 0).then_some(header)
+    }
+
+    pub fn parse(bytes: [u8; HEADER_LEN], max_event: usize) -> Result<Self> {
+        let Some(header) = Self::decode(bytes) else {
             bail!(Protocol, "an event's header is garbled");
-        }
+        };
         if header.data_len as usize > max_event {
             bail!(Protocol, "an event has {} bytes; the limit is {max_event}", header.data_len);
         }
         Ok(header)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn body_len(self) -> usize {
         self.data_len as usize + usize::from(self.name_len) + 2
     }
 
-    #[inline]
-    pub fn check_body(self, body: &[u8]) -> Result<()> {
-        match body.get(self.data_len as usize..) {
-            Some([0, name @ .., 0])
-                if name.len() == usize::from(self.name_len) && !name.contains(&0) =>
-            {
-                Ok(())
+    #[inline(always)]
+    pub fn fits(self, body: &[u8]) -> bool {
+        let Some([0, name @ .., 0]) = body.get(self.data_len as usize..) else { return false };
+        // For so few bytes, a loop is faster than the call that `contains` makes.
+        for byte in name {
+            if *byte == 0 {
+                return false;
             }
-            _ => bail!(Protocol, "an event's name is garbled"),
         }
+        name.len() == usize::from(self.name_len)
     }
 }
 
@@ -62,18 +67,18 @@ pub struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     /// The caller has checked both lengths against their limits.
-    #[inline]
+    #[inline(always)]
     pub fn new(name: &'a [u8], data: &'a [u8]) -> Self {
         let header = Header { data_len: data.len() as u32, name_len: name.len() as u8 };
         Self { header: header.encode(), name, data }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn size(&self) -> usize {
         HEADER_LEN + self.data.len() + self.name.len() + 2
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn parts(&self) -> [&[u8]; 5] {
         [&self.header, self.data, &[0], self.name, &[0]]
     }
@@ -89,8 +94,7 @@ mod tests {
         let (first, body) = bytes.split_first_chunk().unwrap();
         let header = Header::parse(*first, 4).unwrap();
         assert_eq!((header.body_len(), body), (10, &b"0.25\0loss\0"[..]));
-        header.check_body(body).unwrap();
-        assert!(header.check_body(b"0.25\0lo\0s\0").is_err());
+        assert!(header.fits(body) && !header.fits(b"0.25\0lo\0s\0"));
         assert!(Header::parse(*first, 3).unwrap_err().message.contains("the limit is 3"));
         for bit in 0..64 {
             let flipped = (u64::from_le_bytes(*first) ^ 1 << bit).to_le_bytes();

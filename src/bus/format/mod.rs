@@ -52,7 +52,7 @@ mod tests {
             let _ = roster::parse(&bytes);
             let _ = region::check(&bytes, 1 << 20, 4096);
             if let Some(Ok(header)) = bytes.first_chunk().map(|b| frame::Header::parse(*b, 1 << 30)) {
-                let _ = header.check_body(&bytes[frame::HEADER_LEN..]);
+                let _ = header.fits(&bytes[frame::HEADER_LEN..]);
             }
         }
     }

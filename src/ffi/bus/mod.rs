@@ -108,7 +108,7 @@ pub struct pcoord_event_t {
 }
 
 impl pcoord_event_t {
-    #[inline]
+    #[inline(always)]
     fn view(event: &Event) -> Self {
         Self {
             kind: event.kind as u32,
@@ -129,14 +129,13 @@ struct OwnedEvent {
 
 impl OwnedEvent {
     /// Keeps the struct in the event's own allocation.
-    #[inline]
+    #[inline(always)]
     fn hand_out(mut event: Event) -> *const pcoord_event_t {
-        const ROOM: usize = size_of::<OwnedEvent>() + align_of::<OwnedEvent>();
-        const { assert!(ROOM <= bus::SPARE_BYTES) };
-        let spare = event.spare()[..ROOM].as_mut_ptr();
-        let place = spare.wrapping_add(spare.align_offset(align_of::<Self>())).cast::<Self>();
-        // SAFETY: the place is aligned and within the spare bytes, which nothing else uses.
-        unsafe { place.write(Self { view: pcoord_event_t::view(&event), event }) };
+        const { assert!(size_of::<Self>() <= size_of::<bus::Spare>()) };
+        let view = pcoord_event_t::view(&event);
+        let place = event.spare().as_mut_ptr().cast::<Self>();
+        // SAFETY: the spare room is large enough, aligned as a pointer is, and used by nothing else.
+        unsafe { place.write(Self { view, event }) };
         place.cast()
     }
 }
