@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::net::framing::ALIGNMENT;
+use crate::sys::spin::Pause;
 use crate::{Deadline, Error, Kind, Result, sys};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,9 +83,15 @@ pub trait ChannelLink: Send {
     /// While we are asleep, the peer wakes us for whatever a later `next` has not seen.
     fn set_asleep(&mut self, _asleep: bool) {}
 
-    /// False if the peer needs this CPU to answer.
-    fn is_worth_spinning(&self) -> bool {
-        true
+    /// What to do between the looks of a spin. `None` if spinning is of no use.
+    fn pause(&self) -> Option<Pause> {
+        Some(Pause::Hints(1))
+    }
+
+    /// Spins for a microsecond or two, if the link can do so more tightly than by calls of `next`.
+    /// True if a message seems to have come.
+    fn spin_briefly(&self) -> bool {
+        false
     }
 
     fn say_goodbye(&mut self, deadline: Deadline);

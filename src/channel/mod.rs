@@ -32,7 +32,7 @@ use crate::net::Token;
 use crate::process::ExitWatch;
 use crate::sys::clock::Instant;
 use crate::sys::fork::ProcessLocal;
-use crate::sys::sync::Mutex;
+use crate::sys::sync::{Mutex, QuickMutex};
 use crate::{Deadline, Error, Kind, Result, bail};
 
 /// Where Unity's editor looks for a trainer.
@@ -75,7 +75,7 @@ pub struct Channel {
 }
 
 struct End {
-    state: Mutex<State>,
+    state: QuickMutex<State>,
     admission: Arc<Admission>,
     /// Dropping it closes the listening socket.
     listener: Mutex<Option<Box<dyn Send>>>,
@@ -140,19 +140,18 @@ impl Channel {
     }
 
     pub fn send(&self, data: &[u8], timeout: Option<Duration>) -> Result<Option<()>> {
-        self.call(|call| call.send(data, Wait::new(timeout)))
+        self.call(|call| call.send(data, timeout))
     }
 
     pub fn recv(&self, timeout: Option<Duration>) -> Result<Option<Message>> {
-        self.call(|call| call.recv(Wait::new(timeout)))
+        self.call(|call| call.recv(timeout))
     }
 
     pub fn exchange(&self, data: &[u8], timeout: Option<Duration>) -> Result<Option<Message>> {
         self.call(|call| {
-            let wait = Wait::new(timeout);
             // Waiting for the answer also sends whatever did not fit in the socket.
-            let sent = call.end.state.lock().send(data, wait.start)?;
-            sent.map_or(Ok(None), |()| call.recv(wait))
+            let sent = call.end.state.lock().send(data)?;
+            sent.map_or(Ok(None), |()| call.recv(timeout))
         })
     }
 
@@ -217,18 +216,28 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    fn send(&self, data: &[u8], wait: Wait) -> Result<Option<()>> {
+    #[inline(always)]
+    fn send(&self, data: &[u8], timeout: Option<Duration>) -> Result<Option<()>> {
         let mut state = self.end.state.lock();
-        let sent = state.send(data, wait.start)?;
+        let sent = state.send(data)?;
         if sent.is_none() || state.unsent() == 0 {
             return Ok(sent);
         }
         drop(state);
+        let wait = Wait::new(timeout);
         wait::until(std::slice::from_ref(self), Goal::Flushed, 1, wait)?;
         self.end.state.lock().finish_send(wait.start)
     }
 
-    fn recv(&self, wait: Wait) -> Result<Option<Message>> {
+    #[inline(always)]
+    fn recv(&self, timeout: Option<Duration>) -> Result<Option<Message>> {
+        if let Some(message) = wait::for_prompt_message(&mut self.end.state.lock(), timeout) {
+            return Ok(Some(message));
+        }
+        self.wait_and_recv(Wait::new(timeout))
+    }
+
+    fn wait_and_recv(&self, wait: Wait) -> Result<Option<Message>> {
         self.end.state.lock().check_receiving(wait.start)?;
         wait::until(std::slice::from_ref(self), Goal::Receivable, 1, wait)?;
         self.end.state.lock().receive(wait.start)
@@ -242,7 +251,7 @@ impl Drop for Call<'_> {
     }
 }
 
-/// When a call began, and when it gives up.
+/// When a wait began, and when it gives up.
 #[derive(Clone, Copy)]
 struct Wait {
     start: Instant,

@@ -225,16 +225,31 @@ impl State {
         bail!(Invalid, "it is this side's turn: {} is waiting for a message", self.peer())
     }
 
+    /// A short way to `receive`, for a message that comes within the link's brief spin.
+    #[inline(always)]
+    pub fn receive_prompt_message(&mut self) -> Option<Message> {
+        if self.my_turn || self.is_receivable() || !self.link()?.spin_briefly() {
+            return None;
+        }
+        self.look(Instant::lately(), false);
+        let Some(Ok(Incoming::Message(len))) = self.news else { return None };
+        self.news = None;
+        self.hand_over(len)
+    }
+
+    #[inline(always)]
+    fn hand_over(&mut self, len: usize) -> Option<Message> {
+        (self.my_turn, self.lent, self.ended, self.received_len) = (true, true, None, len);
+        Some(self.link()?.message(len))
+    }
+
     /// Hands over the news, or says why there is none.
     #[inline]
     pub fn receive(&mut self, waiting_since: Instant) -> Result<Option<Message>> {
         self.check_open()?;
         match (self.news.take(), &self.session) {
             (Some(ending @ (Ok(Incoming::Goodbye) | Err(_))), _) => self.report(ending),
-            (Some(Ok(Incoming::Message(len))), Some(session)) => {
-                (self.my_turn, self.lent, self.ended, self.received_len) = (true, true, None, len);
-                Ok(Some(session.link.message(len)))
-            }
+            (Some(Ok(Incoming::Message(len))), Some(_)) => Ok(self.hand_over(len)),
             (Some(Ok(Incoming::Oversize(len))), Some(Session { limit, .. })) => bail!(
                 Limit,
                 "{} could not send a message of {len} bytes; the limit is {limit} (max_message)",
@@ -307,12 +322,12 @@ impl State {
 
     /// The link, if a message of `len` bytes may be sent on it now.
     #[inline]
-    fn link_for(&mut self, len: usize, now: Instant) -> Result<Option<&mut Box<dyn ChannelLink>>> {
+    fn link_for(&mut self, len: usize) -> Result<Option<&mut Box<dyn ChannelLink>>> {
         self.check_open()?;
         if let Some(ending) = &self.ended {
             return ending.clone().map(|_| None);
         }
-        self.refresh(now);
+        self.refresh(Instant::lately());
         if let Some(ending) = self.news.take_if(is_ending) {
             return self.report(ending);
         }
@@ -335,15 +350,15 @@ impl State {
     }
 
     pub fn reserve(&mut self, len: usize) -> Result<Option<*mut u8>> {
-        let Some(link) = self.link_for(len, Instant::now())? else { return Ok(None) };
+        let Some(link) = self.link_for(len)? else { return Ok(None) };
         let place = link.reserve(len)?;
         self.lent = true;
         Ok(Some(place))
     }
 
     #[inline]
-    pub fn send(&mut self, data: &[u8], now: Instant) -> Result<Option<()>> {
-        let Some(link) = self.link_for(data.len(), now)? else { return Ok(None) };
+    pub fn send(&mut self, data: &[u8]) -> Result<Option<()>> {
+        let Some(link) = self.link_for(data.len())? else { return Ok(None) };
         link.send(data)?;
         self.sent_len = data.len();
         (self.my_turn, self.lent, self.announced_oversize) = (false, false, false);

@@ -1,5 +1,6 @@
 //! Waiting for one channel or many: a short spin, then sleep in `poll`. No lock is held asleep.
 
+use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags};
 
 use super::state::State;
-use super::{Call, Channel, Wait};
+use super::{Call, Channel, Message, Wait};
 use crate::error::Doing;
 use crate::sys::clock::Instant;
 use crate::sys::spin::{Pause, Policy, Spinner, Traffic};
@@ -17,7 +18,7 @@ use crate::units::show_duration;
 use crate::{Deadline, Result, bail, sys};
 
 const DEFAULT_POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// Longer than waking a sleeping peer takes, so that two sides that slept can start spinning again.
+/// Longer than waking a sleeping peer usually takes.
 const SHORTEST_SPIN: Duration = Duration::from_micros(60);
 const LONGEST_SPIN: Duration = Duration::from_micros(400);
 /// About as fast as a peer can copy, which it must do before even a prompt answer is here.
@@ -26,6 +27,9 @@ const BYTES_IN_A_NANOSECOND: usize = 8;
 thread_local! {
     /// With no destructor, so that it serves a thread that is exiting too.
     static SPINNER: ManuallyDrop<Spinner> = const { ManuallyDrop::new(Spinner::new()) };
+    static LAST_SPIN_FAILED: Cell<bool> = const { Cell::new(false) };
+    /// For a peer on the same CPU. Its rests must not stop the spins for a peer on another.
+    static YIELDER: ManuallyDrop<Spinner> = const { ManuallyDrop::new(Spinner::new()) };
 }
 
 /// The caller's way to end a long wait.
@@ -121,6 +125,17 @@ pub fn wait_ready(
     Ok(())
 }
 
+/// Takes a message that comes within a microsecond or two, where each reading of the clock would show.
+#[inline(always)]
+pub(super) fn for_prompt_message(state: &mut State, timeout: Option<Duration>) -> Option<Message> {
+    if timeout == Some(Duration::ZERO) || !SPINNER.with(|it| it.is_paying()) {
+        return None;
+    }
+    let message = state.receive_prompt_message()?;
+    SPINNER.with(|it| it.note(Traffic::Exchange, true));
+    Some(message)
+}
+
 /// Returns once `min_count` channels have met the goal, one is shut down, or the time is up.
 #[inline]
 pub(super) fn until(calls: &[Call<'_>], goal: Goal, min_count: usize, wait: Wait) -> Result<()> {
@@ -166,9 +181,11 @@ impl Waiter<'_> {
         if wait.deadline <= Deadline::At(wait.start) || !spinner.is_due() {
             return false;
         }
-        let (mut worthwhile, mut bytes) = (true, 0);
+        let (mut worthwhile, mut shares_cpu, mut bytes) = (true, false, 0);
         let over = self.survey(|_, state| {
-            worthwhile &= state.link().is_some_and(|link| link.is_worth_spinning());
+            let pause = state.link().and_then(|link| link.pause());
+            worthwhile &= pause.is_some();
+            shares_cpu |= pause == Some(Pause::Yield);
             bytes = bytes.max(state.round_trip_bytes());
         });
         if over || !worthwhile {
@@ -176,9 +193,17 @@ impl Waiter<'_> {
         }
         let copying = Duration::from_nanos((bytes / BYTES_IN_A_NANOSECOND) as u64);
         let window = LONGEST_SPIN.min(SHORTEST_SPIN + copying);
-        let policy = Policy { traffic: Traffic::Exchange, pause: Pause::Hints(1), window };
+        let policy = |pause, window| Policy { traffic: Traffic::Exchange, pause, window };
         let look = |now| self.survey(|_, state| state.refresh(now)).then_some(());
-        spinner.spin_now(policy, look).is_some()
+        if shares_cpu {
+            let policy = policy(Pause::Yield, window);
+            return YIELDER.with(|it| it.is_due() && it.spin_now(policy, look).is_some());
+        }
+        // Both sides may have slept since, and a loaded host can be slow to wake a virtual CPU.
+        let window = if LAST_SPIN_FAILED.get() { LONGEST_SPIN } else { window };
+        let over = spinner.spin_now(policy(Pause::Hints(1), window), look).is_some();
+        LAST_SPIN_FAILED.set(!over);
+        over
     }
 
     fn sleep(&self, wait: Wait) -> Result<()> {

@@ -18,9 +18,14 @@ fn suspended_ns() -> &'static AtomicU64 {
 /// `CLOCK_MONOTONIC`, which goes on during a suspension, and is the same for every process.
 #[inline]
 pub fn monotonic_ns() -> u64 {
+    read(libc::CLOCK_MONOTONIC)
+}
+
+#[inline(always)]
+fn read(clock: libc::clockid_t) -> u64 {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the call writes one `timespec`.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
+    unsafe { libc::clock_gettime(clock, &mut now) };
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
@@ -42,6 +47,13 @@ impl Instant {
                 return Self(now.saturating_sub(before));
             }
         }
+    }
+
+    /// As `now` at the kernel's last tick, a few milliseconds ago at most, for a fraction of the cost.
+    #[inline]
+    pub fn lately() -> Self {
+        let now = read(libc::CLOCK_MONOTONIC_COARSE);
+        Self(now.saturating_sub(suspended_ns().load(Acquire)))
     }
 
     pub fn from_nanos(nanos: u64) -> Self {

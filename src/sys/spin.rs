@@ -71,6 +71,12 @@ impl Spinner {
         odds.skips_left == 0
     }
 
+    /// Whether the next spin would be made. It does not count as a wait.
+    #[inline]
+    pub fn is_paying(&self) -> bool {
+        self.odds.load().skips_left == 0
+    }
+
     /// The second half. `look` is given the time, except for a stream's first look.
     #[inline(always)]
     pub fn spin_now<T>(
@@ -109,8 +115,9 @@ impl Spinner {
         }
     }
 
+    /// Public for a caller with a spin of its own.
     #[inline]
-    fn note(&self, traffic: Traffic, succeeded: bool) {
+    pub fn note(&self, traffic: Traffic, succeeded: bool) {
         let Odds { doubt, skips_left } = self.odds.load();
         let fail = |more_doubt, most_doubt| Odds {
             doubt: u32::min(doubt + more_doubt, most_doubt),

@@ -97,6 +97,13 @@ impl Mailbox {
         }
     }
 
+    /// Only a hint that `read` has a message.
+    #[inline(always)]
+    pub fn is_posted(&self, words: &impl Words) -> bool {
+        let post = words.long_word(self.theirs.words + POST).load(Ordering::Relaxed);
+        region::count_of(post) != self.received
+    }
+
     /// Set it, `read`, and only then sleep: the peer wakes us for whatever that missed.
     pub fn set_asleep(&self, words: &impl Words, asleep: bool) {
         words.word(self.ours.words + ASLEEP).store(asleep.into(), ORDER);

@@ -15,10 +15,13 @@ use self::region::{CPU, MAGIC, VERSION};
 use super::link::{ChannelLink, Incoming, Message, Presence, Role, Session};
 use crate::net::stream;
 use crate::sys::allocate::commit;
-use crate::sys::cpu::current_cpu;
+use crate::sys::cpu::{current_cpu, prefetch};
 use crate::sys::hang_ups;
 use crate::sys::memory::{self, Mapping};
+use crate::sys::spin::Pause;
 use crate::{Deadline, Result, bail};
+
+const LOOKS_IN_A_BRIEF_SPIN: u32 = 64;
 
 /// Each session has a new region, so that no simulator sees what an earlier one was sent.
 pub(crate) fn create_region(limit: usize) -> Result<OwnedFd> {
@@ -70,6 +73,13 @@ struct ShmLink {
 }
 
 impl ShmLink {
+    /// Whether the peer last sent from this CPU, and so probably needs it to answer.
+    #[inline]
+    fn shares_cpu(&self) -> bool {
+        let cpu = self.memory.u32_at(self.mailbox.theirs.words + CPU);
+        cpu.load(Relaxed) == current_cpu().wrapping_add(1)
+    }
+
     /// A full socket will wake the peer anyway, and a broken one shows in `pump`.
     fn wake_peer(&self) {
         let _ = stream::send(&self.socket, &[0]);
@@ -128,9 +138,23 @@ impl ChannelLink for ShmLink {
         self.mailbox.set_asleep(&self.memory, asleep);
     }
 
-    fn is_worth_spinning(&self) -> bool {
-        let cpu = self.memory.u32_at(self.mailbox.theirs.words + CPU);
-        cpu.load(Relaxed) != current_cpu().wrapping_add(1)
+    fn pause(&self) -> Option<Pause> {
+        Some(if self.shares_cpu() { Pause::Yield } else { Pause::Hints(1) })
+    }
+
+    fn spin_briefly(&self) -> bool {
+        if self.shares_cpu() {
+            return false;
+        }
+        for _ in 0..LOOKS_IN_A_BRIEF_SPIN {
+            if self.mailbox.is_posted(&self.memory) {
+                // The message's first bytes cross from the other core while the call returns.
+                prefetch(self.memory.pointer(self.mailbox.theirs.message, 0));
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        false
     }
 
     fn say_goodbye(&mut self, _: Deadline) {

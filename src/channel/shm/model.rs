@@ -78,6 +78,9 @@ impl<'a, const FENCES: bool> End<'a, FENCES> {
 
     fn next(&mut self) -> Incoming {
         let socket = &self.model.sockets[self.side];
+        if self.mailbox.is_posted(self.model) {
+            return self.mailbox.read(self.model).unwrap().expect("what was posted is read");
+        }
         loop {
             if let Some(news) = self.mailbox.read(self.model).unwrap() {
                 return news;

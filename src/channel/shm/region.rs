@@ -59,10 +59,15 @@ pub fn post(count: u32, len: usize) -> u64 {
     u64::from(count) << LENGTH_BITS | len as u64
 }
 
+#[inline]
+pub fn count_of(post: u64) -> u32 {
+    (post >> LENGTH_BITS) as u32
+}
+
 /// The length of the new message that a post announces to one who has received `received`.
 #[inline]
 pub fn read_post(post: u64, received: u32, limit: usize) -> Result<Option<usize>> {
-    let (count, len) = ((post >> LENGTH_BITS) as u32, post & ((1 << LENGTH_BITS) - 1));
+    let (count, len) = (count_of(post), post & ((1 << LENGTH_BITS) - 1));
     if count == received {
         return Ok(None);
     }

@@ -12,6 +12,7 @@ use tokio::sync::Notify;
 use super::super::admission::Admission;
 use super::super::link::{ChannelLink, Draft, Incoming, Message, Presence, Session, hung_up};
 use super::{grpc, proto};
+use crate::sys::spin::Pause;
 use crate::sys::sync::{Condvar, Mutex};
 use crate::{Deadline, Error, Kind, Result};
 
@@ -184,8 +185,8 @@ impl ChannelLink for UnityLink {
     }
 
     /// The server thread needs a CPU to carry each message.
-    fn is_worth_spinning(&self) -> bool {
-        false
+    fn pause(&self) -> Option<Pause> {
+        None
     }
 
     /// With no call open, the goodbye is kept for the next one.
