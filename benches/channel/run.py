@@ -1,12 +1,12 @@
-"""Lock step beside ZeroMQ: one simulator, 16 of them, and one on a machine that is busy."""
+"""Lock step beside ZeroMQ and iceoryx2: one simulator, 16 of them, and one on a machine that is busy."""
 
-import contextlib
 import functools
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
+import busy
 import harness
 
 HERE = Path(__file__).parent
@@ -15,35 +15,40 @@ SHM_TARGETS = {"64 B": 20, "21 KB": 10, "1 MB": 3}
 TRANSPORTS = {"shm": ("shared memory", "ZeroMQ ipc"), "tcp": ("TCP", "ZeroMQ tcp")}
 
 
-@contextlib.contextmanager
-def busy_processes(count: int) -> Iterator[None]:
-    processes = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(count)]
-    try:
-        yield
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+@functools.cache
+def build_iceoryx2() -> Path:
+    manifest, target = HERE / "iceoryx2/Cargo.toml", harness.OUTPUT / "iceoryx2"
+    cargo = ["cargo", "build", "--quiet", "--release", "--locked"]
+    subprocess.run([*cargo, "--manifest-path", manifest, "--target-dir", target], check=True)
+    # The harness does not notice a newer library.
+    (harness.OUTPUT / "channel_iceoryx2").unlink(missing_ok=True)
+    library = target / "release/libchannel_iceoryx2.a"
+    return harness.build(HERE / "iceoryx2.c", [str(library), "-lm", "-ldl"])
 
 
 def compare(work: str, target: float, transport: str, simulators: int, *sizes: int) -> None:
+    def run(program: Path, **env: str) -> Callable[[], harness.Figures]:
+        return functools.partial(harness.figures, program, transport, simulators, *sizes, env=env)
+
     medium, peer = TRANSPORTS[transport]
-    programs = {
-        harness.OURS: harness.build(HERE / "pcoord.c", harness.LINK_PCOORD),
-        peer: harness.build(HERE / "zeromq.c", ["-lzmq"]),
+    contenders = {
+        harness.OURS: run(harness.build(HERE / "pcoord.c", harness.LINK_PCOORD)),
+        peer: run(harness.build(HERE / "zeromq.c", ["-lzmq"])),
     }
-    has_free_cores = target > 1
+    targets, has_free_cores = {peer: target}, target > 1
+    if transport == "shm" and simulators == 1:
+        contenders["iceoryx2 polling"] = run(build_iceoryx2())
+        if not has_free_cores:
+            contenders["iceoryx2 events"] = run(build_iceoryx2(), WAIT_ON_EVENTS="1")
+        # A large message is one copy for every contender, so only the small one has a target.
+        if sizes[0] == SIZES["64 B"]:
+            targets |= {name: 1 for name in contenders if name.startswith("iceoryx2")}
     if has_free_cores:
-        programs[harness.FLOOR] = harness.build(HERE / "floor.c")
-    medians = harness.interleave(
-        {
-            name: functools.partial(harness.figures, program, transport, simulators, *sizes)
-            for name, program in programs.items()
-        }
-    )
-    harness.report(
-        f"Channel {work}, {medium}", "us", medians["step"], {peer: target}, has_free_cores
-    )
+        contenders[harness.FLOOR] = run(harness.build(HERE / "floor.c"))
+    # On a busy machine, polling is fast or a thousand times slower, as the scheduler places it.
+    repeats = harness.REPEATS * (3 if "iceoryx2 events" in contenders else 1)
+    medians = harness.interleave(contenders, repeats)
+    harness.report(f"Channel {work}, {medium}", "us", medians["step"], targets, has_free_cores)
 
 
 def main() -> None:
@@ -61,7 +66,7 @@ def main() -> None:
             SIZES["21 KB"],
             64,
         )
-        with busy_processes(2):
+        with busy.processes(2):
             compare("round trip beside 2 busy processes on 2 cores, 64 B", 1, transport, 1, 64, 64)
 
 
