@@ -62,6 +62,7 @@ lint: lint-scripts
 	cargo fmt --check
 	cargo clippy --locked --all-targets --features header -- -D warnings
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	cargo fmt --check --manifest-path benches/channel/iceoryx2/Cargo.toml
 	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
 
 lint-scripts:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import busy
 from harness import (
     FEW_REPEATS,
     FLOOR,
@@ -65,14 +66,8 @@ def tiny(conditions: str = "", count: int = 50_000, turns: int = 3 * REPEATS) ->
 
 
 def crowded() -> None:
-    command = ["sh", "-c", "while :; do :; done"]
-    hogs = [subprocess.Popen(command) for _ in os.sched_getaffinity(0)]
-    try:
+    with busy.processes(len(os.sched_getaffinity(0))):
         tiny(", a busy process on every core", 20_000, REPEATS)
-    finally:
-        for hog in hogs:
-            hog.kill()
-            hog.wait()
 
 
 def images() -> None:

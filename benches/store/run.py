@@ -9,12 +9,13 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os import cpu_count, environ
 from pathlib import Path
 
+import busy
 import harness
 from harness import FLOOR, OURS, Figures, report_turns
 
@@ -107,9 +108,7 @@ def crowded(contenders: Mapping[str, Contender]) -> None:
     even = {TORCH: 1, REDIS: 1}
     turns = race(contenders, "latency", 4 * CORES)
     report_turns("Store get, 4 clients a core, p50", "us", turns["get"], even, headline=False)
-    with ExitStack() as hogs:
-        for _ in range(2 * CORES):
-            hogs.enter_context(running("sh", "-c", "while :; do :; done"))
+    with busy.processes(2 * CORES):
         turns = race(contenders, "latency", 1)
     report_turns(
         "Store get beside 2 busy processes a core, p50", "us", turns["get"], even, headline=False

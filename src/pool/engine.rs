@@ -18,9 +18,8 @@ use crate::process::activity::{self, BuiltIn};
 use crate::sys::clock::Instant;
 use crate::sys::event::Event;
 use crate::sys::fork::ProcessLocal;
-use crate::sys::hot_mutex::HotMutex;
 use crate::sys::spin::Spinner;
-use crate::sys::sync::{Mutex, MutexGuard};
+use crate::sys::sync::{Mutex, MutexGuard, QuickMutex};
 use crate::sys::view::Writable;
 use crate::units::show_duration;
 use crate::{Deadline, Error, Kind, Result};
@@ -89,7 +88,7 @@ pub enum Waiter {
 
 pub struct Engine<Q> {
     pub workers: Workers,
-    locked: HotMutex<Locked<Q>>,
+    locked: QuickMutex<Locked<Q>>,
     /// Locked, so that only one consumer spins.
     spinner: Mutex<Spinner>,
     started: Instant,
@@ -117,7 +116,7 @@ impl<Q> Handle<Q> {
             .inspect_err(|_| workers.close())?;
         let (tally, closed, wake_waiters, readiness) = Default::default();
         let locked = Locked { queue, in_flight, tally, closed, wake_waiters, readiness };
-        let (locked, spinner) = (HotMutex::new(locked), Mutex::default());
+        let (locked, spinner) = (QuickMutex::new(locked), Mutex::default());
         let engine = Arc::new(Engine { workers, locked, spinner, started: Instant::now() });
         Ok(Self { engine: ProcessLocal::new(engine), on_close, close_called: false.into() })
     }

@@ -13,7 +13,6 @@ pub mod fork;
 pub mod glob;
 pub mod global;
 pub mod hang_ups;
-pub mod hot_mutex;
 pub mod job_clock;
 pub mod library;
 mod load;
