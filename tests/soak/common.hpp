@@ -1,10 +1,12 @@
 // Seeded numbers and formatted text.
 #pragma once
 
+#include <algorithm>
 #include <cstdarg>
 #include <cstdint>
 #include <cstdio>
 #include <string>
+#include <vector>
 
 // SplitMix64, which gives the same numbers with every standard library.
 class Random {
@@ -36,6 +38,11 @@ __attribute__((format(printf, 1, 2))) inline std::string text(const char *format
 
 inline bool contains(const std::string &whole, const std::string &part) {
   return whole.find(part) != std::string::npos;
+}
+
+template <class T>
+bool holds(const std::vector<T> &all, const T &one) {
+  return std::find(all.begin(), all.end(), one) != all.end();
 }
 
 inline bool starts_with(const std::string &whole, const std::string &start) {

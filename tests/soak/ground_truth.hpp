@@ -34,7 +34,7 @@ constexpr const char *kPartNames[kParts] = {"rounds", "local-bus",   "tcp-bus", 
 // How long a part rests between steps.
 class Tempo {
  public:
-  static constexpr uint32_t kFlatOut = 0, kBrisk = 1000, kIdle = 25000;
+  static constexpr uint32_t kFlatOut = 0, kBrisk = 1000, kIdle = 25000, kAsleep = 900000;
 
   void set(uint32_t rest_us) {
     if (rest_us_.exchange(rest_us) > rest_us) syscall(SYS_futex, &rest_us_, FUTEX_WAKE, INT_MAX);

@@ -2,11 +2,12 @@
 // parts that it hit work again.
 #pragma once
 
+#include "cluster.hpp"
 #include "common.hpp"
 #include "stage.hpp"
 
 struct Soak {
-  // Starts the two jobs that live through the whole run.
+  // Starts the jobs that live through the whole run.
   Soak();
 
   Oracle oracle;
@@ -14,6 +15,10 @@ struct Soak {
   Stage steady;
   // Restarts all ranks together. Its launcher never dies.
   Stage together;
+  // Changes size. Its coordinator, one other launcher and a rank of each never die.
+  Cluster lasting;
+  // Changes size, and loses any of its processes, or all.
+  Cluster changing;
   // Seeded afresh for each fault.
   Random random{0};
   // Of the jobs that have ended.
@@ -27,12 +32,27 @@ struct Soak {
   void freeze(pid_t pid);
   // Freezes the process for a moment. Nobody may be blamed for that.
   void pause(Stage &stage, const Parts &parts, pid_t pid);
-  // Runs `fault` on a job of its own, which is made with a short timeout in milliseconds. An
-  // overloaded machine can make an innocent process miss that; then a longer one is tried.
+  // Runs `attempt` with a short timeout in milliseconds for the job of that name. An overloaded
+  // machine can make an innocent process miss that; then a longer one is tried.
+  void repeat_if_overloaded(const std::string &name, const std::function<void(int64_t)> &attempt);
+  // Runs `fault` on a job of its own, which is made with such a timeout.
   void trial(const std::function<Settings(int64_t)> &settings,
              const std::function<void(Stage &)> &fault);
   void require_no_strays();
 };
+
+// Stops processes, and wakes them in the reverse order when it goes.
+class Frozen {
+ public:
+  Frozen(Soak &soak, const std::vector<pid_t> &pids);
+  ~Frozen();
+
+ private:
+  std::vector<pid_t> pids_;
+};
+
+// What a node holds of checkpoints depends on its neighbours, and on how far the disk is behind.
+constexpr long kElasticSlack = 0;
 
 struct FaultKind {
   const char *name;
@@ -41,9 +61,11 @@ struct FaultKind {
   void (*inject)(Soak &);
 };
 
-// Faults of workers, simulators, servers and relayed connections; and of ranks and launchers.
+// Faults of workers, simulators, servers and relayed connections; of ranks and launchers; and of
+// jobs that change size.
 std::vector<FaultKind> part_faults();
 std::vector<FaultKind> job_faults();
+std::vector<FaultKind> elastic_faults();
 
 int crash_signal(Soak &soak);
 std::string killed_by(int signal);

@@ -20,11 +20,6 @@ static constexpr bool kIsInstrumented = true;
 static constexpr bool kIsInstrumented = false;
 #endif
 
-template <class T>
-static bool holds(const std::vector<T> &all, const T &one) {
-  return std::find(all.begin(), all.end(), one) != all.end();
-}
-
 static std::string shown(const Identity &process) {
   return text("\n  the end of the leftover process %s (pid %d, parent %d, state %c)",
               process.name.c_str(), process.pid, process.parent, process.state);
@@ -80,6 +75,17 @@ void require_only_processes(Oracle &oracle, const std::vector<pid_t> &wanted) {
   });
 }
 
+pid_t await_child(Oracle &oracle, pid_t parent) {
+  pid_t child = 0;
+  oracle.await(text("a child of pid %d", parent), [&] {
+    for (const Identity &process : descendants()) {
+      if (process.parent == parent) child = process.pid;
+    }
+    return child != 0;
+  });
+  return child;
+}
+
 void kill_descendants() {
   for (const Identity &process : descendants()) kill(process.pid, SIGKILL);
 }
@@ -95,9 +101,9 @@ Scratch::Scratch() : in_shm_before_(names_in("/dev/shm")) {
 
 Scratch::~Scratch() { rmdir(folder_.c_str()); }
 
-void Scratch::require_no_files() const {
+void Scratch::require_no_files(const std::vector<std::string> &but) const {
   for (const std::string &name : names_in(folder_)) {
-    throw Failure("leftover file: " + folder_ + "/" + name);
+    if (!holds(but, name)) throw Failure("leftover file: " + folder_ + "/" + name);
   }
   // Other programs share that folder.
   for (const std::string &name : names_in("/dev/shm")) {
@@ -120,9 +126,9 @@ std::string Veteran::growth() const {
     compare("KiB of memory", &Usage::memory_kib, kMemorySlackKib);
     compare("mappings", &Usage::mappings, kMappingSlack);
   }
-  compare("descriptors", &Usage::descriptors, 0);
-  compare("shared mappings", &Usage::shared_mappings, 0);
-  compare("threads", &Usage::threads, 0);
+  compare("descriptors", &Usage::descriptors, slack_);
+  compare("shared mappings", &Usage::shared_mappings, slack_);
+  compare("threads", &Usage::threads, slack_);
   return grown;
 }
 

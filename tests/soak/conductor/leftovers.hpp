@@ -16,6 +16,7 @@ class Doomed {
 
 // Waits until these are the only descendants of this process, which must be a subreaper.
 void require_only_processes(Oracle &oracle, const std::vector<pid_t> &wanted);
+pid_t await_child(Oracle &oracle, pid_t parent);
 void kill_descendants();
 
 // An empty folder that becomes the working, home and temporary one of every process.
@@ -24,7 +25,7 @@ class Scratch {
   Scratch();
   ~Scratch();
   // Also looks in /dev/shm.
-  void require_no_files() const;
+  void require_no_files(const std::vector<std::string> &but = {}) const;
 
  private:
   std::string folder_;
@@ -34,7 +35,9 @@ class Scratch {
 // A process that lives through the whole soak.
 class Veteran {
  public:
-  Veteran(const std::string &name, pid_t pid) : name_(name), pid_(pid) {}
+  // It may gain `slack` descriptors, threads and shared mappings.
+  Veteran(const std::string &name, pid_t pid, long slack = 0)
+      : name_(name), pid_(pid), slack_(slack) {}
   void measure_early();
   // A thread or a connection may be on its way out, so this gives it time.
   void require_flat(Oracle &oracle);
@@ -47,5 +50,6 @@ class Veteran {
 
   std::string name_;
   pid_t pid_;
+  long slack_;
   Usage early_, late_;
 };

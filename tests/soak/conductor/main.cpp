@@ -47,7 +47,7 @@ double seconds_since(Oracle::Clock::time_point start) {
 class Run {
  public:
   explicit Run(const Options &options) : options_(options), schedule_(options.seed) {
-    for (const auto &family : {part_faults(), job_faults()}) {
+    for (const auto &family : {part_faults(), job_faults(), elastic_faults()}) {
       for (const FaultKind &kind : family) {
         if (contains(kind.name, options.only)) tallies_.push_back({kind});
       }
@@ -106,8 +106,12 @@ class Run {
   void inspect() {
     doing_ = text("the inspection after fault %ju", uintmax_t{done_});
     for (Stage *stage : {&soak_.steady, &soak_.together}) stage->roll_call(kAllParts);
+    for (Cluster *cluster : {&soak_.lasting, &soak_.changing}) {
+      cluster->roll_call();
+      cluster->require_few_files();
+    }
     soak_.require_no_strays();
-    scratch_.require_no_files();
+    scratch_.require_no_files({soak_.lasting.name(), soak_.changing.name()});
     for (Veteran &veteran : veterans_) veteran.require_flat(soak_.oracle);
   }
 
@@ -122,6 +126,11 @@ class Run {
                  {"server", steady.server},
                  {"launcher, --restart failed", steady.supervisor},
                  {"launcher, --restart all", soak_.together.truth().supervisor}};
+    for (uint32_t host : {0u, Cluster::kRelayedHost}) {
+      const std::string role = host == 0 ? "coordinator" : "follower";
+      veterans_.emplace_back("elastic " + role, soak_.lasting.supervisor(host), kElasticSlack);
+      veterans_.emplace_back(role + "'s rank", soak_.lasting.truth().slots[host][0].pid, kElasticSlack);
+    }
     for (Veteran &veteran : veterans_) veteran.measure_early();
     inject_until(options_.faults);
     inspect();
@@ -131,8 +140,9 @@ class Run {
       stage->finish();
       for (Part part : kAllParts) soak_.checked[part] += stage->truth().checked[part];
     }
+    for (Cluster *cluster : {&soak_.lasting, &soak_.changing}) cluster->finish();
     require_only_processes(soak_.oracle, {});
-    scratch_.require_no_files();
+    scratch_.require_no_files({soak_.lasting.name(), soak_.changing.name()});
   }
 
   void print_failure(const Failure &failure) const {
@@ -155,6 +165,11 @@ class Run {
     printf("\n%-32s%12s\n", "results checked", "count");
     for (Part part : kAllParts) {
       printf("%-32s%12ju\n", kPartNames[part], uintmax_t{soak_.checked[part]});
+    }
+    for (const Cluster *cluster : {&soak_.lasting, &soak_.changing}) {
+      const ClusterTruth &truth = cluster->truth();
+      printf("%-32s%12ju, in %ju generations\n", ("ranks' steps, " + cluster->name()).c_str(),
+             uintmax_t{truth.steps_checked}, uintmax_t{truth.generations});
     }
     printf("%-32s%12ju\n", "reports of who failed", uintmax_t{soak_.oracle.statements_matched()});
     Veteran::print_heading();

@@ -15,6 +15,12 @@ using namespace std::chrono_literals;
 static constexpr auto kPatience = 60s;
 static constexpr size_t kLinesOnRecord = 40;
 
+// What launchers may say at any time: of a slow machine, and of those that come in.
+static constexpr const char *kHarmless[] = {
+    " holds the others up: ", ": pcoord: waiting for ", ": out of reach, and lost if ",
+    ": in reach again",        " waits as a spare", ", and starts once --last-call ",      "s: 1 rank came in",
+    "s: 2 ranks came in"};
+
 static bool matches(const Pattern &pattern, const std::string &statement) {
   return starts_with(statement, pattern[0]) &&
          std::all_of(pattern.begin() + 1, pattern.end(),
@@ -73,8 +79,16 @@ void Oracle::await_statements() {
   });
 }
 
+void Oracle::await_heard(const std::string &start) {
+  await("a statement with \"" + start + '"', [&] {
+    return std::any_of(heard_.begin(), heard_.end(),
+                       [&](const std::string &heard) { return starts_with(heard, start); });
+  });
+}
+
 void Oracle::end_fault() {
   await_statements();
+  heard_.clear();
   rules_.clear();
 }
 
@@ -120,8 +134,10 @@ bool Oracle::read_from(Source &source) {
 
 void Oracle::judge(const std::string &statement) {
   if (starts_with(statement, kDefect)) throw Failure("wrong result: " + statement);
-  // The ranks share the cores, so one of them may well be slow.
-  if (contains(statement, " holds the others up: ")) return;
+  heard_.push_back(statement);
+  for (const char *part : kHarmless) {
+    if (contains(statement, part)) return;
+  }
   bool is_repeat = false;
   for (Rule &rule : rules_) {
     if (!matches(rule.pattern, statement)) continue;

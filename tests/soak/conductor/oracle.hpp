@@ -43,6 +43,8 @@ class Oracle {
   void await(const std::function<std::string()> &missing);
   void await(const std::string &what, const std::function<bool()> &has_happened);
   void await_statements();
+  // Until a statement that begins so has been made during this fault.
+  void await_heard(const std::string &start);
   // Awaits the statements, and forgets what was expected and allowed.
   void end_fault();
   // Forgets what was expected, and allows whatever this speaker says.
@@ -72,6 +74,7 @@ class Oracle {
   int entrance_;
   std::vector<Source> sources_;
   std::vector<Rule> rules_;
+  std::vector<std::string> heard_;
   std::deque<std::string> record_;
   uint64_t matched_ = 0;
   Clock::duration lag_{};

@@ -18,16 +18,47 @@ static sockaddr_in loopback_address(uint16_t port) {
   return address;
 }
 
-Relay::Relay(const std::atomic<uint16_t> &target)
-    : target_(target), listener_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+static uint16_t bind_to_free_port(int fd) {
   sockaddr_in address = loopback_address(0);
   socklen_t len = sizeof address;
   sockaddr *generic = reinterpret_cast<sockaddr *>(&address);
-  if (bind(listener_, generic, len) != 0 || listen(listener_, 8) != 0 ||
-      getsockname(listener_, generic, &len) != 0) {
-    throw Failure("the relay cannot listen");
+  if (bind(fd, generic, len) != 0 || getsockname(fd, generic, &len) != 0) {
+    throw Failure("no port is free");
   }
-  port_ = ntohs(address.sin_port);
+  return ntohs(address.sin_port);
+}
+
+static bool connect_to(int fd, uint16_t port) {
+  const sockaddr_in address = loopback_address(port);
+  return connect(fd, reinterpret_cast<const sockaddr *>(&address), sizeof address) == 0;
+}
+
+static int tcp_socket() { return socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0); }
+
+// Linux gives a bound port to nobody as a free one, but lets it be named while nothing listens.
+ReservedPort::ReservedPort() : socket_(tcp_socket()), number_(bind_to_free_port(socket_)) {
+  const int yes = 1;
+  setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+}
+
+ReservedPort::~ReservedPort() { close(socket_); }
+
+std::string ReservedPort::ask(const std::string &request) const {
+  const int fd = tcp_socket();
+  const timeval patience{10, 0};
+  setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+  std::string answer;
+  if (connect_to(fd, number_) && send(fd, request.data(), request.size(), MSG_NOSIGNAL) > 0) {
+    char bytes[4096];
+    for (ssize_t len; (len = read(fd, bytes, sizeof bytes)) > 0;) answer.append(bytes, len);
+  }
+  close(fd);
+  return answer;
+}
+
+Relay::Relay(const std::atomic<uint16_t> &target)
+    : target_(target), listener_(tcp_socket()), port_(bind_to_free_port(listener_)) {
+  if (listen(listener_, 8) != 0) throw Failure("the relay cannot listen");
   thread_ = std::thread(&Relay::run, this);
 }
 
@@ -50,6 +81,10 @@ void Relay::run() {
     ready.push_back({listener_, POLLIN, 0});
     poll(ready.data(), ready.size(), -1);
     if (ready.back().revents & POLLHUP) return hang_up_all(false);
+    if (is_silent_) {
+      usleep(1000);
+      continue;
+    }
     for (size_t end = 0; end < ends_.size(); end++) {
       if (ready[end].revents && ends_[end] >= 0) forward(end);
     }
@@ -60,14 +95,12 @@ void Relay::run() {
 void Relay::admit() {
   const int caller = accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC);
   if (caller < 0) return;
-  const int callee = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), yes = 1;
+  const int callee = tcp_socket(), yes = 1;
   for (int fd : {caller, callee}) {
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
     ends_.push_back(fd);
   }
-  const sockaddr_in address = loopback_address(target_);
-  if (connect(callee, reinterpret_cast<const sockaddr *>(&address), sizeof address) != 0)
-    hang_up(ends_.size() - 1, false);
+  if (!connect_to(callee, target_)) hang_up(ends_.size() - 1, false);
 }
 
 void Relay::forward(size_t from) {

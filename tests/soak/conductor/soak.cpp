@@ -6,7 +6,8 @@
 
 static constexpr int64_t kShortestTimeoutMs = 500, kLongestTimeoutMs = 8000;
 
-Soak::Soak() : steady(oracle, {"steady", false}), together(oracle, {"together", true}) {}
+Soak::Soak() : steady(oracle, {"steady", false}), together(oracle, {"together", true}),
+ lasting(oracle, {"lasting", 1, {}, false}), changing(oracle, {"changing", 3}) {}
 
 void Soak::catch_in_flight(Stage &stage, const Parts &parts) {
   stage.set_tempo(parts, Tempo::kFlatOut);
@@ -31,33 +32,42 @@ void Soak::pause(Stage &stage, const Parts &parts, pid_t pid) {
   stage.roll_call(parts);
 }
 
-void Soak::trial(const std::function<Settings(int64_t)> &settings,
-                 const std::function<void(Stage &)> &fault) {
+void Soak::repeat_if_overloaded(const std::string &name,
+                                const std::function<void(int64_t)> &attempt) {
   for (int64_t timeout_ms = kShortestTimeoutMs;; timeout_ms *= 4) {
-    const Settings chosen = settings(timeout_ms);
-    const bool is_timed =
-        !chosen.flags.empty() || chosen.task_timeout_ms || chosen.server_timeout_ms;
     oracle.take_lag();
     try {
-      Stage stage(oracle, chosen);
-      stage.roll_call(kAllParts);
-      fault(stage);
-      for (Part part : kAllParts) checked[part] += stage.truth().checked[part];
+      attempt(timeout_ms);
       break;
     } catch (const WrongBlame &blame) {
       const bool is_overloaded = oracle.take_lag() > std::chrono::milliseconds(timeout_ms / 10);
-      if (!is_timed || !is_overloaded || timeout_ms >= kLongestTimeoutMs ||
-          !starts_with(blame.statement, chosen.name)) {
+      if (!is_overloaded || timeout_ms >= kLongestTimeoutMs || !starts_with(blame.statement, name)) {
         throw;
       }
       printf("soak: the machine is overloaded, so a fault is repeated after: %s\n",
              blame.statement.c_str());
       trials_repeated++;
-      oracle.ignore(chosen.name);
+      oracle.ignore(name);
       require_no_strays();
       oracle.end_fault();
     }
   }
+  require_no_strays();
+}
+
+void Soak::trial(const std::function<Settings(int64_t)> &settings,
+                 const std::function<void(Stage &)> &fault) {
+  auto attempt = [&](int64_t timeout_ms) {
+    Stage stage(oracle, settings(timeout_ms));
+    stage.roll_call(kAllParts);
+    fault(stage);
+    for (Part part : kAllParts) checked[part] += stage.truth().checked[part];
+  };
+  const Settings first = settings(kShortestTimeoutMs);
+  if (!first.flags.empty() || first.task_timeout_ms || first.server_timeout_ms) {
+    return repeat_if_overloaded(first.name, attempt);
+  }
+  attempt(kShortestTimeoutMs);
   require_no_strays();
 }
 
@@ -67,7 +77,20 @@ void Soak::require_no_strays() {
     for (pid_t pid : stage->job_processes()) wanted.push_back(pid);
     wanted.insert(wanted.end(), {stage->parent(), stage->truth().server});
   }
+  for (const Cluster *cluster : {&lasting, &changing}) {
+    for (uint32_t host : cluster->hosts()) {
+      for (pid_t pid : cluster->processes_of(host)) wanted.push_back(pid);
+    }
+  }
   require_only_processes(oracle, wanted);
+}
+
+Frozen::Frozen(Soak &soak, const std::vector<pid_t> &pids) : pids_(pids.rbegin(), pids.rend()) {
+  for (pid_t pid : pids) soak.send(pid, SIGSTOP);
+}
+
+Frozen::~Frozen() {
+  for (pid_t pid : pids_) kill(pid, SIGCONT);
 }
 
 int crash_signal(Soak &soak) { return soak.random.coin() ? SIGSEGV : SIGABRT; }

@@ -1,8 +1,5 @@
 #include "stage.hpp"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-
 #include <csignal>
 
 #include "common.hpp"
@@ -10,16 +7,6 @@
 const Parts kAllParts = {kRounds, kLocalBus,   kTcpBus,     kRelayedBus,
                          kPool,   kShmChannel, kTcpChannel, kServer};
 const Parts kJobParts = {kRounds, kLocalBus, kTcpBus};
-
-// Freed memory that glibc keeps would pass for growth: in each arena, in each thread's cache, and
-// in large blocks, such as the symbols read for a crash's stack.
-static const char kThriftyMalloc[] =
-    "GLIBC_TUNABLES=glibc.malloc.arena_max=1:glibc.malloc.tcache_count=0:"
-    "glibc.malloc.mmap_threshold=131072";
-
-static void must(pcoord_status_t status) {
-  if (status != PCOORD_OK) throw Failure(pcoord_last_error());
-}
 
 static bool has_a_say(Part part, uint32_t me, uint32_t other) {
   switch (part) {
@@ -34,19 +21,6 @@ static bool has_a_say(Part part, uint32_t me, uint32_t other) {
     default:
       return me == 0 && other == 0;
   }
-}
-
-Stage::Page::Page() : fd(memfd_create("soak-truth", MFD_CLOEXEC)) {
-  void *mapped = ftruncate(fd, sizeof(GroundTruth)) == 0
-                     ? mmap(nullptr, sizeof(GroundTruth), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
-                     : MAP_FAILED;
-  if (mapped == MAP_FAILED) throw Failure("cannot make shared memory");
-  truth = static_cast<GroundTruth *>(mapped);
-}
-
-Stage::Page::~Page() {
-  munmap(truth, sizeof(GroundTruth));
-  close(fd);
 }
 
 Stage::Stage(Oracle &oracle, const Settings &settings) : oracle_(oracle), name_(settings.name) {
@@ -67,46 +41,18 @@ Stage::Stage(Oracle &oracle, const Settings &settings) : oracle_(oracle), name_(
       settings.restart_all ? "--restart=all" : "--restart=failed"};
   arguments.insert(arguments.end(), settings.flags.begin(), settings.flags.end());
   arguments.insert(arguments.end(),
-                   {"--", SOAK_RANK, text("/proc/%d/fd/%d", getpid(), page_.fd), oracle.path()});
-  launcher_ = start(arguments, name_ + " launcher: ");
-}
-
-Stage::Process Stage::start(const std::vector<std::string> &arguments, const std::string &speaker) {
-  std::vector<const char *> argv = {PCOORD_COMMAND};
-  for (const std::string &argument : arguments) argv.push_back(argument.c_str());
-  argv.push_back(nullptr);
-  // The token would be the server's.
-  const char *const env[] = {"PCOORD_TOKEN", "PCOORD_LOG", kThriftyMalloc, nullptr};
-  pcoord_spawn_options_t options = PCOORD_OPTIONS(pcoord_spawn_options_t);
-  options.argv = argv.data();
-  options.env = env;
-  options.stdout_mode = options.stderr_mode = PCOORD_STDIO_PIPE;
-  pcoord_process_t *started;
-  must(pcoord_process_spawn(&options, &started));
-  Process process(started, pcoord_process_destroy);
-  int errors;
-  must(pcoord_process_take_pipe(started, STDERR_FILENO, &errors));
-  oracle_.listen(errors, speaker);
-  return process;
+                   {"--", SOAK_RANK, page_.path(), oracle.path()});
+  launcher_.emplace(oracle_, name_ + " launcher", arguments);
 }
 
 void Stage::replace_server() {
   if (server_) {
-    must(pcoord_process_signal(server_.get(), SIGKILL));
-    await_end(server_, "server", -SIGKILL);
+    server_->signal(SIGKILL);
+    server_->await_end(-SIGKILL);
   }
-  server_ = start({"serve", "127.0.0.1:0"}, name_ + " server: ");
-  int output;
-  must(pcoord_process_take_pipe(server_.get(), STDOUT_FILENO, &output));
-  fcntl(output, F_SETFL, O_NONBLOCK);
-  std::string address;
-  oracle_.await("the server's address", [&] {
-    for (char letter; read(output, &letter, 1) == 1;) address += letter;
-    return contains(address, "\n");
-  });
-  close(output);
-  truth().ports[kServer] = port_of(address);
-  truth().server = pcoord_process_pid(server_.get());
+  server_.emplace(oracle_, name_ + " server", std::vector<std::string>{"serve", "127.0.0.1:0"});
+  truth().ports[kServer] = port_of(server_->await_output("\n"));
+  truth().server = server_->pid();
 }
 
 std::string Stage::rank_says(uint32_t rank, const std::string &topic) const {
@@ -157,23 +103,10 @@ std::vector<pid_t> Stage::job_processes() const {
   return all;
 }
 
-void Stage::await_end(const Process &process, const std::string &what, int ending) {
-  const pcoord_exit_t *how = nullptr;
-  oracle_.await("the end of the " + what + " of " + name_, [&] {
-    return pcoord_process_join(process.get(), 0, &how) != PCOORD_ERR_TIMEOUT &&
-           !oracle_.is_listening_to(name_ + " " + what + ": ");
-  });
-  if (!how) throw Failure(pcoord_last_error());
-  const int got = how->signal != 0 ? -how->signal : how->code;
-  if (got != ending) throw Failure(text("the %s ended with %d, not %d", what.c_str(), got, ending));
-}
-
-void Stage::await_launcher(int ending) { await_end(launcher_, "launcher", ending); }
-
 void Stage::finish() {
   truth().finish = true;
   set_tempo(kAllParts, Tempo::kBrisk);
   await_launcher(0);
-  must(pcoord_process_signal(server_.get(), SIGTERM));
-  await_end(server_, "server", 0);
+  server_->signal(SIGTERM);
+  server_->await_end(0);
 }

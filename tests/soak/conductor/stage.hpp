@@ -1,10 +1,9 @@
 // One job under `pcoord run`, with the `pcoord serve` and the relays that its rank 0 uses.
 #pragma once
 
-#include <pcoord.h>
+#include <optional>
 
-#include <memory>
-
+#include "command.hpp"
 #include "ground_truth.hpp"
 #include "oracle.hpp"
 #include "relay.hpp"
@@ -27,9 +26,9 @@ class Stage {
   // Starts the processes. A roll call shows when they are at work.
   Stage(Oracle &oracle, const Settings &settings);
 
-  GroundTruth &truth() const { return *page_.truth; }
+  GroundTruth &truth() const { return *page_; }
   Relay &relay(Part part) { return *relays_[part]; }
-  pid_t parent() const { return pcoord_process_pid(launcher_.get()); }
+  pid_t parent() const { return launcher_->pid(); }
 
   // How statements begin.
   std::string rank_says(uint32_t rank, const std::string &topic = "") const;
@@ -45,26 +44,16 @@ class Stage {
 
   void replace_server();
   // Requires this exit code, or minus this signal.
-  void await_launcher(int ending);
+  void await_launcher(int ending) { launcher_->await_end(ending); }
   // Ends the job in good order.
   void finish();
 
  private:
-  struct Page {
-    Page();
-    ~Page();
-    int fd;
-    GroundTruth *truth;
-  };
-  using Process = std::unique_ptr<pcoord_process_t, decltype(&pcoord_process_destroy)>;
-
-  Process start(const std::vector<std::string> &arguments, const std::string &speaker);
-  void await_end(const Process &process, const std::string &what, int ending);
   std::string missing_answers(const Parts &parts, uint32_t roll) const;
 
   Oracle &oracle_;
   const std::string name_;
-  Page page_;
+  SharedPage<GroundTruth> page_;
   std::unique_ptr<Relay> relays_[kParts];
-  Process server_{nullptr, pcoord_process_destroy}, launcher_{nullptr, pcoord_process_destroy};
+  std::optional<Command> server_, launcher_;
 };

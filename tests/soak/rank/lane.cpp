@@ -1,35 +1,15 @@
 #include "lane.hpp"
 
-#include <fcntl.h>
 #include <malloc.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
+#include "witness.hpp"
+
 GroundTruth *truth;
 uint32_t my_rank;
-
-static int oracle = -1;
-
-void meet_conductor(const char *truth_path, const char *oracle_path) {
-  int page = open(truth_path, O_RDWR | O_CLOEXEC);
-  void *mapped = mmap(nullptr, sizeof(GroundTruth), PROT_READ | PROT_WRITE, MAP_SHARED, page, 0);
-  oracle = open(oracle_path, O_WRONLY | O_CLOEXEC);
-  if (mapped == MAP_FAILED || oracle < 0) {
-    perror("meeting the conductor");
-    exit(1);
-  }
-  close(page);
-  truth = static_cast<GroundTruth *>(mapped);
-}
-
-static void say(std::string line) {
-  std::replace(line.begin(), line.end(), '\n', '|');
-  line += text(" [from %d]\n", getpid());
-  if (write(oracle, line.data(), line.size()) < 0) _exit(1);
-}
 
 void testify(const std::string &topic, const std::string &statement) {
   // A crash's source lines leave free pages inside the heap, which would pass for growth.

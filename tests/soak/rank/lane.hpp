@@ -13,9 +13,6 @@
 extern GroundTruth *truth;
 extern uint32_t my_rank;
 
-// The paths are of the conductor's descriptors.
-void meet_conductor(const char *truth_path, const char *oracle_path);
-
 void testify(const std::string &topic, const std::string &statement);
 [[noreturn]] void defect(Part part, const std::string &what);
 // Fails as a trainer does that cannot go on.

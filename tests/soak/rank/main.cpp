@@ -6,6 +6,7 @@
 
 #include "lane.hpp"
 #include "usage.hpp"
+#include "witness.hpp"
 
 static void on_peer_lost(uint32_t rank, const char *why, void *) {
   testify("callback", text("%d: %s", static_cast<int>(rank), why));
@@ -33,7 +34,7 @@ int main(int argc, char **argv) {
     fputs("soak_rank is started by soak\n", stderr);
     return 2;
   }
-  meet_conductor(argv[1], argv[2]);
+  truth = meet_conductor<GroundTruth>(argv[1], argv[2]);
   pcoord_register(&pool_worker);
   pcoord_register(&simulator);
   pcoord_dispatch();
