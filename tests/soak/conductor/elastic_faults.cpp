@@ -211,6 +211,7 @@ void expect_node_loss(Soak &soak, const Cluster &cluster, uint32_t host) {
   expect_cause(soak, cluster, {": " + loss[0], loss[1]}, host);
   allow_from_launchers(soak, cluster, loss);
   soak.oracle.allow({cluster.trainer_says("loss"), loss[0], loss[1]});
+  allow_from_launchers(soak, cluster, {"checkpoint ", "to the node at "});
   // Its own launcher and ranks see it from the other side.
   soak.oracle.allow({cluster.launcher_says(host)});
   for (const Victim &victim : ranks_of(cluster, {host})) {
@@ -228,19 +229,28 @@ void expect_takeover(Soak &soak, const Cluster &cluster, uint32_t host) {
 }
 
 // Neither of its processes can clean up after the other.
-void kill_launcher(Soak &soak, Cluster &cluster, uint32_t host) {
+void kill_both_processes(Soak &soak, Cluster &cluster, uint32_t host) {
   soak.freeze(cluster.launcher(host).pid());
   soak.send(cluster.supervisor(host), SIGKILL);
   cluster.launcher(host).signal(SIGKILL);
   cluster.await_end(host, -SIGKILL);
 }
 
-void kill_node(Soak &soak, Cluster &cluster, uint32_t host) {
+// Its supervisor kills the ranks and ends the link.
+void kill_first_process(Soak &, Cluster &cluster, uint32_t host) {
+  cluster.launcher(host).signal(SIGKILL);
+  cluster.await_end(host, -SIGKILL);
+}
+
+using NodeFault = void(Soak &, Cluster &, uint32_t host);
+
+template <NodeFault kill>
+void lose_node(Soak &soak, Cluster &cluster, uint32_t host) {
   expect_node_loss(soak, cluster, host);
   expect_takeover(soak, cluster, host);
   strike(soak, cluster, cluster.processes_of(host), [&] {
     cluster.replace(host);
-    kill_launcher(soak, cluster, host);
+    kill(soak, cluster, host);
   });
 }
 
@@ -262,8 +272,6 @@ void drain_node(Soak &soak, Cluster &cluster, uint32_t host) {
   });
 }
 
-using NodeFault = void(Soak &, Cluster &, uint32_t host);
-
 // The spare takes the node's place, and a new launcher becomes the spare.
 template <NodeFault fault>
 void replace_follower(Soak &soak) {
@@ -284,9 +292,10 @@ void shrink_and_grow(Soak &soak) {
   Cluster &cluster = soak.random.coin() ? soak.lasting : soak.changing;
   const uint32_t spare = *cluster.spare(), host = any_follower(soak, cluster);
   allow_from_launchers(soak, cluster, {cluster.node_title(spare), ") was lost: "});
-  strike(soak, cluster, cluster.processes_of(spare), [&] { kill_launcher(soak, cluster, spare); });
+  soak.oracle.allow({cluster.launcher_says(spare, "the job was stopped by SIGKILL")}, 1);
+  strike(soak, cluster, cluster.processes_of(spare), [&] { kill_first_process(soak, cluster, spare); });
   cluster.await_status();
-  kill_node(soak, cluster, host);
+  lose_node<kill_first_process>(soak, cluster, host);
   cluster.add(spare);
   cluster.add(host);
 }
@@ -337,7 +346,7 @@ void kill_job(Soak &soak) {
   soak.oracle.allow({cluster.trainer_says()});
   catch_in_flight(soak, cluster);
   for (uint32_t host : cluster.hosts()) soak.freeze(cluster.supervisor(host));
-  for (uint32_t host : cluster.hosts()) kill_launcher(soak, cluster, host);
+  for (uint32_t host : cluster.hosts()) kill_both_processes(soak, cluster, host);
   doomed.await_end(soak.oracle);
   soak.oracle.end_fault();
 
@@ -371,6 +380,13 @@ void hang_in_section(Soak &soak) {
     const Victim victim = any_victim(soak, cluster);
     expect_death(soak, cluster, victim, "passed the timeout");
     strike(soak, cluster, victim, [&] { order(soak, victim, Order::kHang); });
+  });
+}
+
+// If that resets its connection, the job waits for the node as through an outage.
+void kill_node(Soak &soak) {
+  trial(soak, "--node-timeout", [&](Cluster &cluster) {
+    lose_node<kill_both_processes>(soak, cluster, any_follower(soak, cluster));
   });
 }
 
@@ -431,12 +447,13 @@ std::vector<FaultKind> elastic_faults() {
       {"elastic-status-and-metrics", 15, look_at_job},
       {"elastic-stacks", 3, take_stacks},
       {"elastic-node-link-cut", 30, cut_node_link},
-      {"elastic-node-killed", 25, replace_follower<kill_node>},
+      {"elastic-launcher-killed", 25, replace_follower<lose_node<kill_first_process>>},
+{"elastic-node-killed", 1, kill_node},
       {"elastic-node-drained", 3, replace_follower<drain_node>},
       {"elastic-node-frozen", 1, [](Soak &soak) { freeze_node(soak, false); }},
       {"elastic-node-cut-off", 1, cut_node_off},
       {"elastic-shrink-and-grow", 8, shrink_and_grow},
-      {"elastic-coordinator-killed", 25, replace_coordinator<kill_node>},
+      {"elastic-coordinator-killed", 25, replace_coordinator<lose_node<kill_both_processes>>},
       {"elastic-coordinator-drained", 3, replace_coordinator<drain_node>},
       {"elastic-coordinator-frozen", 1, [](Soak &soak) { freeze_node(soak, true); }},
       {"elastic-all-ranks-killed", 15, kill_all_ranks},
