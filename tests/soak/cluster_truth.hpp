@@ -34,7 +34,7 @@ struct ClusterTruth {
 
   // No restore from memory, or from anywhere, may give less than these.
   std::atomic<uint64_t> complete_step, flushed_step;
-  std::atomic<uint64_t> steps_checked, generations;
+  std::atomic<uint64_t> latest_step, steps_checked, generations;
 
   // The latest steps, each above 32 bits of the state that the first rank to apply it had then.
   std::atomic<uint64_t> history[1 << 14];

@@ -146,6 +146,13 @@ void Cluster::roll_call() {
   truth().tempo.set(Tempo::kAsleep);
 }
 
+void Cluster::await_checkpoint() {
+  const uint64_t begun = truth().latest_step;
+  truth().tempo.set(Tempo::kFlatOut);
+  oracle_.await("a checkpoint of " + name(), [&] { return truth().complete_step > begun; });
+  truth().tempo.set(Tempo::kAsleep);
+}
+
 std::string Cluster::output_of(const std::vector<std::string> &arguments) {
   Command command(oracle_, name() + " " + arguments[0], arguments);
   const std::string output = command.await_output();
@@ -183,7 +190,8 @@ std::string Cluster::missing_from(const std::string &status) {
   if (spares.size() != hosts().size() - members_.size()) return "the spare";
   if (spare()) hosts_[*spare()].node = spares[0];
   const auto voters = numbers_after(status, "\"voters\":[");
-  const bool are_all = std::is_permutation(voters.begin(), voters.end(), nodes.begin(), nodes.end());
+  const bool are_all =
+      std::is_permutation(voters.begin(), voters.end(), nodes.begin(), nodes.end());
   return are_all || (nodes.size() < 3 && voters == coordinator) ? "" : "the voters";
 }
 

@@ -55,6 +55,8 @@ class Cluster {
 
   // Waits until the members' ranks, and no others, have committed a step that began after now.
   void roll_call();
+  // Waits until a save that began after now is complete.
+  void await_checkpoint();
   // Waits until `pcoord status` agrees with the truth, and the job could lose any node.
   void await_status();
   void check_stacks(uint32_t host);

@@ -18,7 +18,8 @@ Command::Command(Oracle &oracle, const std::string &name, const std::vector<std:
   for (const std::string &argument : arguments) argv.push_back(argument.c_str());
   argv.push_back(nullptr);
   // The token would be the server's.
-  const char *const env[] = {"PCOORD_TOKEN", "PCOORD_LOG", "PCOORD_INTERFACE=lo", kThriftyMalloc, nullptr};
+  const char *const env[] = {"PCOORD_TOKEN", "PCOORD_LOG", "PCOORD_INTERFACE=lo", kThriftyMalloc,
+                             nullptr};
   pcoord_spawn_options_t options = PCOORD_OPTIONS(pcoord_spawn_options_t);
   options.argv = argv.data();
   options.env = env;

@@ -69,7 +69,8 @@ void allow_loss_of(Soak &soak, const Cluster &cluster, const Victim &victim) {
   soak.oracle.allow({cluster.trainer_says("loss"), pid_in_text(victim.pid) + " was lost"});
 }
 
-void allow_death(Soak &soak, const Cluster &cluster, const Victim &victim, const std::string &fate) {
+void allow_death(Soak &soak, const Cluster &cluster, const Victim &victim,
+                 const std::string &fate) {
   allow_loss_of(soak, cluster, victim);
   allow_from_launchers(soak, cluster, {"", pid_in_text(victim.pid) + " " + fate});
   allow_from_launchers(soak, cluster, {"where rank ", pid_in_text(victim.pid)});
@@ -139,8 +140,8 @@ void kill_in_rejoin(Soak &soak) {
   cluster.truth().delay_us = soak.random.below(3000);
   expect_death(soak, cluster, first, killed_by(SIGKILL));
   allow_death(soak, cluster, second, killed_by(SIGKILL));
-  soak.oracle.expect({cluster.launcher_says(second.host, "rank "), pid_in_text(second.pid),
-                      "; starting another"});
+  soak.oracle.expect(
+      {cluster.launcher_says(second.host, "rank "), pid_in_text(second.pid), "; starting another"});
   soak.oracle.allow({cluster.trainer_says("loss"), "(which never joined) was lost"});
   strike(soak, cluster, {first.pid, first.slot.worker, second.pid, second.slot.worker}, [&] {
     order(soak, second, Order::kDieInRejoin);
@@ -224,7 +225,8 @@ void expect_takeover(Soak &soak, const Cluster &cluster, uint32_t host) {
   if (host != cluster.coordinator()) return;
   for (uint32_t other : cluster.hosts()) {
     if (other == host) continue;
-    soak.oracle.expect({cluster.launcher_says(other, "node "), "has taken over as the coordinator"});
+    soak.oracle.expect(
+        {cluster.launcher_says(other, "node "), "has taken over as the coordinator"});
   }
 }
 
@@ -293,7 +295,8 @@ void shrink_and_grow(Soak &soak) {
   const uint32_t spare = *cluster.spare(), host = any_follower(soak, cluster);
   allow_from_launchers(soak, cluster, {cluster.node_title(spare), ") was lost: "});
   soak.oracle.allow({cluster.launcher_says(spare, "the job was stopped by SIGKILL")}, 1);
-  strike(soak, cluster, cluster.processes_of(spare), [&] { kill_first_process(soak, cluster, spare); });
+  strike(soak, cluster, cluster.processes_of(spare),
+         [&] { kill_first_process(soak, cluster, spare); });
   cluster.await_status();
   lose_node<kill_first_process>(soak, cluster, host);
   cluster.add(spare);
@@ -306,15 +309,9 @@ void expect_restore(Soak &soak, const Cluster &cluster, const std::string &sourc
   }
 }
 
-void await_next(Soak &soak, Cluster &cluster, const std::atomic<uint64_t> &saved_step) {
-  const uint64_t before = saved_step;
-  cluster.truth().tempo.set(Tempo::kFlatOut);
-  soak.oracle.await("a checkpoint", [&] { return saved_step > before; });
-}
-
 void kill_all_ranks(Soak &soak) {
   Cluster &cluster = soak.changing;
-  await_next(soak, cluster, cluster.truth().complete_step);
+  cluster.await_checkpoint();
   const std::vector<Victim> victims = ranks_of(cluster, cluster.members());
   std::vector<pid_t> falling;
   for (const Victim &victim : victims) {
@@ -333,11 +330,11 @@ void kill_all_ranks(Soak &soak) {
 
 void kill_job(Soak &soak) {
   Cluster &cluster = soak.changing;
-  await_next(soak, cluster, cluster.truth().complete_step);
+  cluster.await_checkpoint();
+  catch_in_flight(soak, cluster);
+  const uint64_t least = cluster.truth().complete_step;
   order(soak, any_victim(soak, cluster), Order::kFlush);
-  soak.oracle.await("a flush", [&, least = cluster.truth().complete_step.load()] {
-    return cluster.truth().flushed_step >= least;
-  });
+  soak.oracle.await("a flush", [&] { return cluster.truth().flushed_step >= least; });
   std::vector<pid_t> falling;
   for (uint32_t host : cluster.hosts()) {
     for (pid_t pid : cluster.processes_of(host)) falling.push_back(pid);
@@ -390,10 +387,8 @@ void kill_node(Soak &soak) {
   });
 }
 
-// Its launcher kills its ranks once it finds out, and comes back as the spare with nothing kept.
+// Its launcher kills its ranks once it finds out, and comes back as the spare.
 void leave_out(Soak &soak, Cluster &cluster, uint32_t host, const std::function<void()> &blow) {
-  Veteran launcher("launcher that was left out", cluster.supervisor(host), kElasticSlack);
-  launcher.measure_early();
   expect_node_loss(soak, cluster, host);
   expect_takeover(soak, cluster, host);
   std::vector<pid_t> falling = cluster.processes_of(host);
@@ -404,7 +399,6 @@ void leave_out(Soak &soak, Cluster &cluster, uint32_t host, const std::function<
   });
   soak.oracle.await_heard(cluster.launcher_says(host, "joining the running job"));
   cluster.await_status();
-  launcher.require_flat(soak.oracle);
 }
 
 void freeze_node(Soak &soak, bool is_coordinator) {
@@ -448,7 +442,7 @@ std::vector<FaultKind> elastic_faults() {
       {"elastic-stacks", 3, take_stacks},
       {"elastic-node-link-cut", 30, cut_node_link},
       {"elastic-launcher-killed", 25, replace_follower<lose_node<kill_first_process>>},
-{"elastic-node-killed", 1, kill_node},
+      {"elastic-node-killed", 1, kill_node},
       {"elastic-node-drained", 3, replace_follower<drain_node>},
       {"elastic-node-frozen", 1, [](Soak &soak) { freeze_node(soak, false); }},
       {"elastic-node-cut-off", 1, cut_node_off},

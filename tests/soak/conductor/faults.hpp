@@ -51,9 +51,6 @@ class Frozen {
   std::vector<pid_t> pids_;
 };
 
-// What a node holds of checkpoints depends on its neighbours, and on how far the disk is behind.
-constexpr long kElasticSlack = 0;
-
 struct FaultKind {
   const char *name;
   // Slow kinds are rare.

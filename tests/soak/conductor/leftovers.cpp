@@ -113,7 +113,10 @@ void Scratch::require_no_files(const std::vector<std::string> &but) const {
   }
 }
 
-void Veteran::measure_early() { early_ = usage_of(pid_); }
+void Veteran::measure_early() {
+  early_ = usage_of(pid_);
+  kept_early_kib_ = kept_kib_();
+}
 
 std::string Veteran::growth() const {
   std::string grown;
@@ -123,12 +126,12 @@ std::string Veteran::growth() const {
                   early_.*field, late_.*field);
   };
   if (!kIsInstrumented) {
-    compare("KiB of memory", &Usage::memory_kib, kMemorySlackKib);
+    compare("KiB of memory", &Usage::memory_kib, kMemorySlackKib + kept_kib_() - kept_early_kib_);
     compare("mappings", &Usage::mappings, kMappingSlack);
   }
-  compare("descriptors", &Usage::descriptors, slack_);
-  compare("shared mappings", &Usage::shared_mappings, slack_);
-  compare("threads", &Usage::threads, slack_);
+  compare("descriptors", &Usage::descriptors, 0);
+  compare("shared mappings", &Usage::shared_mappings, 0);
+  compare("threads", &Usage::threads, 0);
   return grown;
 }
 

@@ -35,9 +35,10 @@ class Scratch {
 // A process that lives through the whole soak.
 class Veteran {
  public:
-  // It may gain `slack` descriptors, threads and shared mappings.
-  Veteran(const std::string &name, pid_t pid, long slack = 0)
-      : name_(name), pid_(pid), slack_(slack) {}
+  // `kept_kib` tells how much memory it has been meant to keep so far.
+  Veteran(
+      const std::string &name, pid_t pid, const std::function<long()> &kept_kib = [] { return 0; })
+      : name_(name), pid_(pid), kept_kib_(kept_kib) {}
   void measure_early();
   // A thread or a connection may be on its way out, so this gives it time.
   void require_flat(Oracle &oracle);
@@ -50,6 +51,7 @@ class Veteran {
 
   std::string name_;
   pid_t pid_;
-  long slack_;
+  std::function<long()> kept_kib_;
+  long kept_early_kib_ = 0;
   Usage early_, late_;
 };

@@ -14,9 +14,13 @@
 
 namespace {
 
-// A run begins with this many faults of every kind, which also warm the processes up.
+// A run begins with this many faults of every kind, which also warm the processes up. A kind that
+// takes seconds has only one.
 constexpr size_t kTours = 3;
 constexpr uint64_t kFaultsBetweenInspections = 100;
+// What each generation leaves for good: an entry of the coordinator's report, and in a rank the
+// info and the store, whose pointers stay valid.
+constexpr uint64_t kReportBytes = 256, kOldHandleBytes = 1536;
 
 struct Options {
   uint64_t faults = 10000, seed = std::random_device()();
@@ -75,10 +79,17 @@ class Run {
   };
 
   Tally &choose_kind() {
-    const uint64_t tour = done_ / tallies_.size();
+    auto is_due = [](const Tally &tally) {
+      return tally.count < (tally.kind.weight > 1 ? kTours : 1);
+    };
+    uint64_t tour = kTours;
+    for (const Tally &tally : tallies_) {
+      if (is_due(tally)) tour = std::min(tour, tally.count);
+    }
+    const bool is_touring = tour < kTours;
     std::vector<uint32_t> weights;
     for (const Tally &tally : tallies_) {
-      weights.push_back(tour < kTours ? tally.count == tour : tally.kind.weight);
+      weights.push_back(is_touring ? tally.count == tour && is_due(tally) : tally.kind.weight);
     }
     std::partial_sum(weights.begin(), weights.end(), weights.begin());
     const uint32_t drawn = schedule_.below(weights.back());
@@ -107,7 +118,7 @@ class Run {
     doing_ = text("the inspection after fault %ju", uintmax_t{done_});
     for (Stage *stage : {&soak_.steady, &soak_.together}) stage->roll_call(kAllParts);
     for (Cluster *cluster : {&soak_.lasting, &soak_.changing}) {
-      cluster->roll_call();
+      cluster->await_checkpoint();
       cluster->require_few_files();
     }
     soak_.require_no_strays();
@@ -126,10 +137,16 @@ class Run {
                  {"server", steady.server},
                  {"launcher, --restart failed", steady.supervisor},
                  {"launcher, --restart all", soak_.together.truth().supervisor}};
+    const ClusterTruth &lasting = soak_.lasting.truth();
+    auto each_generation = [&](uint64_t bytes) {
+      return [&lasting, bytes] { return static_cast<long>(lasting.generations * bytes / 1024); };
+    };
     for (uint32_t host : {0u, Cluster::kRelayedHost}) {
       const std::string role = host == 0 ? "coordinator" : "follower";
-      veterans_.emplace_back("elastic " + role, soak_.lasting.supervisor(host), kElasticSlack);
-      veterans_.emplace_back(role + "'s rank", soak_.lasting.truth().slots[host][0].pid, kElasticSlack);
+      veterans_.emplace_back("elastic " + role, soak_.lasting.supervisor(host),
+                             each_generation(host == 0 ? kReportBytes : 0));
+      veterans_.emplace_back(role + "'s rank", lasting.slots[host][0].pid,
+                             each_generation(kOldHandleBytes));
     }
     for (Veteran &veteran : veterans_) veteran.measure_early();
     inject_until(options_.faults);

@@ -6,8 +6,11 @@
 
 static constexpr int64_t kShortestTimeoutMs = 500, kLongestTimeoutMs = 8000;
 
-Soak::Soak() : steady(oracle, {"steady", false}), together(oracle, {"together", true}),
- lasting(oracle, {"lasting", 1, {}, false}), changing(oracle, {"changing", 3}) {}
+Soak::Soak()
+    : steady(oracle, {"steady", false}),
+      together(oracle, {"together", true}),
+      lasting(oracle, {"lasting", 1, {}, false}),
+      changing(oracle, {"changing", 3}) {}
 
 void Soak::catch_in_flight(Stage &stage, const Parts &parts) {
   stage.set_tempo(parts, Tempo::kFlatOut);
@@ -41,7 +44,8 @@ void Soak::repeat_if_overloaded(const std::string &name,
       break;
     } catch (const WrongBlame &blame) {
       const bool is_overloaded = oracle.take_lag() > std::chrono::milliseconds(timeout_ms / 10);
-      if (!is_overloaded || timeout_ms >= kLongestTimeoutMs || !starts_with(blame.statement, name)) {
+      if (!is_overloaded || timeout_ms >= kLongestTimeoutMs ||
+          !starts_with(blame.statement, name)) {
         throw;
       }
       printf("soak: the machine is overloaded, so a fault is repeated after: %s\n",

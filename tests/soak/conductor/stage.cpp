@@ -40,8 +40,7 @@ Stage::Stage(Oracle &oracle, const Settings &settings) : oracle_(oracle), name_(
       text("--max-restarts=%u", settings.max_restarts),
       settings.restart_all ? "--restart=all" : "--restart=failed"};
   arguments.insert(arguments.end(), settings.flags.begin(), settings.flags.end());
-  arguments.insert(arguments.end(),
-                   {"--", SOAK_RANK, page_.path(), oracle.path()});
+  arguments.insert(arguments.end(), {"--", SOAK_RANK, page_.path(), oracle.path()});
   launcher_.emplace(oracle_, name_ + " launcher", arguments);
 }
 

@@ -68,6 +68,7 @@ class Trainer {
       if (verdict.commit) {
         if (!is_ok) defect("a step is committed against a vote");
         state_->apply(samples);
+        truth->latest_step = state_->step;
         truth->steps_checked++;
         if (verdict.stop || state_->step % kStepsBetweenSaves == 0) saves_.save(*state_);
         if (verdict.stop) return saves_.flush(), true;

@@ -88,7 +88,8 @@ State Saves::restore() {
   const bool is_from_disk = !found || found->source == PCOORD_CHECKPOINT_DISK;
   const uint64_t step = found ? found->step : 0;
   const uint64_t least = is_from_disk ? truth->flushed_step : truth->complete_step;
-  if (step < least) defect(text("step %ju is restored, not %ju", uintmax_t{step}, uintmax_t{least}));
+  if (step < least)
+    defect(text("step %ju is restored, not %ju", uintmax_t{step}, uintmax_t{least}));
   if (!found) return {};
   if (found->damage) defect(found->damage);
 
