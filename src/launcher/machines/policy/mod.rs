@@ -198,6 +198,7 @@ pub struct Policy {
     attempts_begun: u32,
     generations_begun: u64,
     generation: Generation,
+    #[serde(serialize_with = "start::latest_generations")]
     history: VecDeque<GenerationReport>,
     /// Since when the job has not been training.
     disturbed_since: Option<Moment>,

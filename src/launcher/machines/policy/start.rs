@@ -1,6 +1,6 @@
 //! Starts all ranks or single ones, and begins each generation.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use super::blame::Process;
@@ -16,6 +16,15 @@ use crate::text::counted;
 use crate::units::show_duration;
 
 const GENERATIONS_KEPT: usize = 10_000;
+/// The voters are sent the whole record before each decision, so every recovery pays for its size.
+const GENERATIONS_RECORDED: usize = 100;
+
+pub(super) fn latest_generations<S: serde::Serializer>(
+    history: &VecDeque<GenerationReport>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(history.range(history.len().saturating_sub(GENERATIONS_RECORDED)..))
+}
 
 impl Policy {
     pub(super) fn first_slots(&self) -> Option<Vec<u32>> {

@@ -310,3 +310,21 @@ fn survivors_in_too_many_runs_are_restarted_at_no_cost() {
         assert_eq!(policy.resizing.is_none(), is_rejoin);
     }
 }
+
+#[test]
+fn the_voters_record_does_not_grow_with_the_generations() {
+    let recorded_after = |count: u64| {
+        let mut policy = restarting(Restart::Rejoin, 0);
+        policy.history.extend((1..=count).map(|generation| GenerationReport {
+            generation,
+            world_size: 4,
+            step: 0,
+            cause: String::new(),
+            seconds: 0.0,
+        }));
+        serde_json::from_str::<Policy>(&serde_json::to_string(&policy).unwrap()).unwrap().history
+    };
+    let (early, late) = (recorded_after(500), recorded_after(5000));
+    assert_eq!(early.len(), late.len());
+    assert_eq!(late.back().map(|latest| latest.generation), Some(5000));
+}
