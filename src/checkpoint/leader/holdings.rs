@@ -40,8 +40,10 @@ impl Holdings {
     }
 
     pub fn has_all_parts(&self) -> bool {
-        let first = self.parts.values().next();
-        first.is_some_and(|held| self.parts.len() == held.part.save.world_size as usize)
+        let count = self.parts.len();
+        self.parts.last_key_value().is_some_and(|(last, held)| {
+            *last as usize + 1 == count && held.part.save.world_size as usize == count
+        })
     }
 
     /// Once it has all parts.

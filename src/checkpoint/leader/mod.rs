@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use super::messages::{Hello, HolderId, Holding, Order, Progress, Report};
 use super::save::{Fault, Outcome, Save, SaveId};
+use crate::store::limits::MAX_WORLD_SIZE;
 use holdings::Holdings;
 use restore::Search;
 
@@ -133,7 +134,8 @@ impl Leader {
             return;
         }
         self.knows_the_past |= hello.knows_the_past;
-        self.progress.complete = self.progress.complete.max(hello.complete);
+        let complete = hello.complete.filter(|it| it.world_size <= MAX_WORLD_SIZE);
+        self.progress.complete = self.progress.complete.max(complete);
         self.progress.written = self.progress.written.max(hello.written);
         let holdings = std::mem::take(&mut hello.holdings).into_iter();
         if from >= self.terms.holders {
