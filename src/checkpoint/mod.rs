@@ -5,9 +5,9 @@
 
 pub mod disk;
 mod holder;
-mod leader;
-mod messages;
-mod questions;
+pub(crate) mod leader;
+pub(crate) mod messages;
+pub(crate) mod questions;
 mod rank;
 mod save;
 

@@ -5,6 +5,7 @@
 pub mod bus;
 pub mod channel;
 pub mod checkpoint;
+pub mod election;
 pub mod foreign_client;
 pub mod foreign_server;
 pub mod handshake;
@@ -115,7 +116,7 @@ mod replay {
     }
 
     targets! {
-        bus channel checkpoint foreign_client foreign_server handshake job native_client
-        native_server nodes regions text tokens unity
+        bus channel checkpoint election foreign_client foreign_server handshake job
+        native_client native_server nodes regions text tokens unity
     }
 }

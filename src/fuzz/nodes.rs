@@ -20,7 +20,7 @@ use crate::launcher::{Restart, Rules};
 use crate::net::codec::Writer;
 use crate::store::wire::streams::Streams;
 
-const SECOND: Duration = Duration::from_secs(1);
+pub(super) const SECOND: Duration = Duration::from_secs(1);
 
 pub fn run(input: &[u8]) {
     let mut framed = Vec::new();
@@ -106,7 +106,7 @@ fn play(mut node: Node, events: impl Iterator<Item = Event>) {
 }
 
 /// Plays the ranks and the stores.
-fn answer(node: &mut Node, ranks: &mut std::ops::Range<u32>, now: Moment) {
+pub(super) fn answer(node: &mut Node, ranks: &mut std::ops::Range<u32>, now: Moment) {
     let store = |event| Event::Coordinator(coordinator::Event::Store(event));
     let mut answers = std::collections::VecDeque::new();
     loop {
@@ -154,7 +154,7 @@ fn answer(node: &mut Node, ranks: &mut std::ops::Range<u32>, now: Moment) {
     }
 }
 
-fn check_report(report: &Report) {
+pub(super) fn check_report(report: &Report) {
     assert_printable(&report.text());
     assert_eq!(serde_json::from_str::<Report>(&report.json()).unwrap().json(), report.json());
     assert!(report.as_result().is_err() || report.exit_code == 0);

@@ -9,6 +9,8 @@ use super::{accepted, scripted_peer};
 use crate::bus::ring::{self, Rings};
 use crate::channel::link::{Incoming, Role};
 use crate::channel::shm;
+use crate::launcher::ranks::spans::Cursor;
+use crate::launcher::survey::timing::Timing;
 use crate::net::codec::Reader;
 use crate::pool::engine::Handle;
 use crate::pool::in_flight::{Finished, NewTask};
@@ -16,6 +18,7 @@ use crate::pool::shm::control::{Control, INLINE_INPUT, MessageOf, Shape};
 use crate::pool::shm::fields::MoreFields;
 use crate::pool::shm::ring::State;
 use crate::pool::{Mode, Options};
+use crate::process::activity::page::{COLLECTIVES, LONGEST_NAME, RECORDS, START};
 use crate::process::report::{Report, create_page};
 use crate::process::worker::{Instance, Task, Worker};
 use crate::process::{Ending, Exit};
@@ -30,6 +33,7 @@ pub fn run(input: &[u8]) {
         b'c' => channel(script),
         b'b' => bus(script),
         b'r' => report_page(script),
+        b's' => sections_page(script),
         b'w' => control_in_a_worker(script),
         b'p' => control_in_its_owner(script),
         _ => {}
@@ -38,7 +42,12 @@ pub fn run(input: &[u8]) {
 
 /// Does the next write, `offset:u16 length:u8 bytes`. `None` at the end of the script.
 fn scribble(memory: &Mapping, script: &mut Reader<'_>) -> Option<()> {
-    let (offset, len) = (usize::from(script.u16().ok()?) % memory.size(), script.u8().ok()?);
+    scribble_from(0, memory, script)
+}
+
+fn scribble_from(start: usize, memory: &Mapping, script: &mut Reader<'_>) -> Option<()> {
+    let offset = (start + usize::from(script.u16().ok()?)) % memory.size();
+    let len = script.u8().ok()?;
     let bytes = script.take(len.into()).ok()?;
     memory.write(offset, &bytes[..bytes.len().min(memory.size() - offset)]);
     Some(())
@@ -103,6 +112,26 @@ fn report_page(script: &mut Reader<'_>) {
     assert!(matches!(ending, Ending::Unknown | Ending::Code(0..=255) | Ending::Signal(1..=64)));
     assert!(message.chars().count() <= MESSAGE_BYTES);
     assert!(stack.text().lines().count() <= MOST_FRAMES + 1);
+}
+
+/// All that a launcher makes of a rank's sections, for a status, a report, metrics or a trace.
+fn sections_page(script: &mut Reader<'_>) {
+    const MOST_SPANS: usize = 4;
+    let (memfd, _) = create_page(None, true).unwrap();
+    let memory = Mapping::new(&memfd).unwrap();
+    // A page that has never been written to is not read.
+    memory.write(0, &[0]);
+    while scribble_from(START, &memory, script).is_some() {}
+    let Some(activity) = Report::new(memfd, None).activity() else { return };
+    let (entries, names) = (activity.entries(activity.end(), u64::MAX), activity.names());
+    assert!(entries.len() <= RECORDS && activity.places().len() <= 2);
+    assert!(activity.recent().collectives.len() <= COLLECTIVES);
+    assert!(names.iter().all(|name| name.chars().count() <= LONGEST_NAME));
+    assert!(activity.totals(true).sections.keys().all(|name| names.contains(name)));
+    if let Some(timing) = Timing::of(&entries, &names, 1 << 40) {
+        assert!(timing.steps_per_second.is_finite());
+    }
+    assert!(Cursor::default().take(&activity, MOST_SPANS, true).spans.len() <= 2 * MOST_SPANS);
 }
 
 const SLOTS: usize = 4;

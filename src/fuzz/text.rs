@@ -1,4 +1,5 @@
-//! What people type: addresses, sizes, durations, UUIDs, host lists and task counts.
+//! What people type: addresses, sizes, durations, UUIDs, host lists and task counts. And other
+//! short texts: the lists of sysfs, and requests for metrics.
 //!
 //! Nothing here is looked up or dialled.
 
@@ -9,23 +10,27 @@ use crate::bus::Transport;
 use crate::bus::address::BusAddress;
 use crate::channel::endpoint::Endpoint;
 use crate::channel::unity::side::parse_uuid;
-use crate::launcher::RankCount;
+use crate::launcher::command::scrapes;
+use crate::launcher::{RankCount, StreamChoice};
 use crate::net::Address;
 use crate::slurm_lists::{self, MOST_HOSTS};
 use crate::store::client::redact;
 use crate::store::client::redis::url::Url;
+use crate::sys::sysfs;
 use crate::text::{printable, quoted};
 use crate::units::{parse_duration, parse_size, show_duration};
 
 pub fn run(input: &[u8]) {
     assert_printable(&printable(input));
     assert!(!quoted(input).contains(char::is_control));
+    scrape(input);
     let Ok(text) = str::from_utf8(input) else { return };
     addresses(text);
     passwords(text);
     units(text);
     lists(text);
     accepted(text.parse::<RankCount>());
+    let _ = text.parse::<StreamChoice>();
     if let Some(uuid) = accepted(parse_uuid(text)) {
         assert_eq!(uuid.to_string(), text.to_ascii_lowercase());
     }
@@ -70,7 +75,20 @@ fn units(text: &str) {
     }
 }
 
+/// Only a GET is given the metrics, and an answer is as long as it says.
+fn scrape(request: &[u8]) {
+    const METRICS: &str = "~metrics~";
+    let Some(answer) = scrapes::respond(request, || Some(METRICS.to_owned())) else { return };
+    let (head, body) = str::from_utf8(&answer).unwrap().split_once("\r\n\r\n").unwrap();
+    let has_method = |method: &[u8]| request.trim_ascii_start().starts_with(method);
+    assert!(body != METRICS || has_method(b"GET "));
+    assert!(head.contains(&format!("Content-Length: {}\r", body.len())) || has_method(b"HEAD"));
+}
+
 fn lists(text: &str) {
+    let numbers: Vec<_> = sysfs::list(text).take(1000).collect();
+    let listed: Vec<_> = numbers.iter().map(usize::to_string).collect();
+    assert!(sysfs::list(&listed.join(",")).eq(numbers));
     let hosts = accepted(slurm_lists::expand(text));
     if let Some(hosts) = hosts {
         assert!(hosts.len() <= MOST_HOSTS);

@@ -17,7 +17,7 @@ mod mailbox;
 mod metrics;
 mod numa;
 mod output;
-mod ranks;
+pub(crate) mod ranks;
 pub mod rendezvous;
 pub mod report;
 mod routing;

@@ -82,7 +82,7 @@ impl Report {
         self.page.as_deref()
     }
 
-    pub(super) fn activity(&mut self) -> Option<Activity> {
+    pub(crate) fn activity(&mut self) -> Option<Activity> {
         self.page()?;
         Activity::behind(self.page.as_ref()?)
     }

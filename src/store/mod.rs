@@ -8,7 +8,7 @@ mod exact_sum;
 pub mod input;
 pub mod limits;
 pub mod reduce;
-mod relay;
+pub(crate) mod relay;
 pub mod request;
 mod server;
 pub mod state;

@@ -6,7 +6,7 @@
 
 pub mod inquiry;
 mod parent;
-mod scrapes;
+pub(crate) mod scrapes;
 mod signals;
 
 use std::ffi::OsStr;

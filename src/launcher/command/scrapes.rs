@@ -79,7 +79,7 @@ impl Caller {
 }
 
 /// `None` until the request is whole.
-fn respond(bytes: &[u8], metrics: impl Fn() -> Option<String>) -> Option<Vec<u8>> {
+pub fn respond(bytes: &[u8], metrics: impl Fn() -> Option<String>) -> Option<Vec<u8>> {
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut request = httparse::Request::new(&mut headers);
     let refusal = |status, why: &str| (status, format!("{why}\n"));

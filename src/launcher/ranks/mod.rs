@@ -6,7 +6,7 @@ mod observe;
 pub(super) mod orphans;
 mod probe;
 mod rank;
-mod spans;
+pub(crate) mod spans;
 mod starter;
 pub(super) mod terminal;
 pub(super) mod wrappers;

@@ -1,7 +1,7 @@
 //! Where a rank's time goes. The rank writes it to memory that it shares with its launcher, so a
 //! mark costs no system call, and a rank that is stuck or stopped can still be read.
 
-mod page;
+pub(crate) mod page;
 mod reader;
 mod writer;
 

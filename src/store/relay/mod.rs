@@ -3,9 +3,9 @@
 //! It watches their heartbeats, and passes the rest on in packets, which its owner carries to the
 //! server and back. The owner's loop watches one descriptor and one timer. Nothing here waits.
 
-mod client;
+pub(crate) mod client;
 mod cutter;
-mod rounds;
+pub(crate) mod rounds;
 #[cfg(test)]
 mod tests;
 
