@@ -45,24 +45,28 @@ uint32_t any_follower(Soak &soak, const Cluster &cluster) {
   }
 }
 
-Pattern launcher_line(const Cluster &cluster, uint32_t host, Pattern pattern) {
+// As the launcher on `host` says it.
+Pattern from_launcher(const Cluster &cluster, uint32_t host, Pattern pattern) {
   pattern[0] = cluster.launcher_says(host, pattern[0]);
   return pattern;
 }
 
-// Every launcher but the absent one must give this as a new generation's cause.
-void expect_cause(Soak &soak, const Cluster &cluster, const Pattern &cause,
-                  uint32_t absent = kHosts) {
+// From every launcher but the absent one.
+void expect_from_launchers(Soak &soak, const Cluster &cluster, const Pattern &pattern,
+                           uint32_t absent = kHosts) {
   for (uint32_t host : cluster.hosts()) {
-    if (host == absent) continue;
-    Pattern pattern = cause;
-    pattern.insert(pattern.begin(), cluster.launcher_says(host, "generation "));
-    soak.oracle.expect(pattern);
+    if (host != absent) soak.oracle.expect(from_launcher(cluster, host, pattern));
   }
 }
 
 void allow_from_launchers(Soak &soak, const Cluster &cluster, const Pattern &pattern) {
-  for (uint32_t host : cluster.hosts()) soak.oracle.allow(launcher_line(cluster, host, pattern));
+  for (uint32_t host : cluster.hosts()) soak.oracle.allow(from_launcher(cluster, host, pattern));
+}
+
+// Of a new generation.
+void expect_cause(Soak &soak, const Cluster &cluster, Pattern cause, uint32_t absent = kHosts) {
+  cause.insert(cause.begin(), "generation ");
+  expect_from_launchers(soak, cluster, cause, absent);
 }
 
 void allow_loss_of(Soak &soak, const Cluster &cluster, const Victim &victim) {
@@ -112,6 +116,9 @@ void order(Soak &soak, const Victim &victim, Order what) {
 void end_rank(Soak &soak, int signal) {
   const Victim victim = any_victim(soak, soak.lasting);
   expect_death(soak, soak.lasting, victim, killed_by(signal));
+  if (signal != SIGKILL) {
+    expect_from_launchers(soak, soak.lasting, {"where rank ", pid_in_text(victim.pid)});
+  }
   strike(soak, soak.lasting, victim, [&] { soak.send(victim.pid, signal); });
 }
 
@@ -138,10 +145,11 @@ void kill_in_rejoin(Soak &soak) {
   const Victim first = any_victim(soak, cluster), second = any_victim(soak, cluster);
   if (first.pid == second.pid) return kill_in_rejoin(soak);
   cluster.truth().delay_us = soak.random.below(3000);
-  expect_death(soak, cluster, first, killed_by(SIGKILL));
-  allow_death(soak, cluster, second, killed_by(SIGKILL));
-  soak.oracle.expect(
-      {cluster.launcher_says(second.host, "rank "), pid_in_text(second.pid), "; starting another"});
+  // Either death may be seen first.
+  for (const Victim &victim : {first, second}) {
+    allow_death(soak, cluster, victim, killed_by(SIGKILL));
+    expect_from_launchers(soak, cluster, {"rank ", pid_in_text(victim.pid), "; starting another"});
+  }
   soak.oracle.allow({cluster.trainer_says("loss"), "(which never joined) was lost"});
   strike(soak, cluster, {first.pid, first.slot.worker, second.pid, second.slot.worker}, [&] {
     order(soak, second, Order::kDieInRejoin);
@@ -223,11 +231,7 @@ void expect_node_loss(Soak &soak, const Cluster &cluster, uint32_t host) {
 
 void expect_takeover(Soak &soak, const Cluster &cluster, uint32_t host) {
   if (host != cluster.coordinator()) return;
-  for (uint32_t other : cluster.hosts()) {
-    if (other == host) continue;
-    soak.oracle.expect(
-        {cluster.launcher_says(other, "node "), "has taken over as the coordinator"});
-  }
+  expect_from_launchers(soak, cluster, {"node ", "has taken over as the coordinator"}, host);
 }
 
 // Neither of its processes can clean up after the other.
