@@ -66,7 +66,8 @@ fn check_replies(mut sent: &[u8]) {
         match replies::decode(frame, Bytes::copy_from_slice) {
             Ok((_, Ok(Reply::Status(status)))) => {
                 assert!(status.memory <= server::limits().max_memory as u64);
-                assert_eq!(status.members.len(), CLIENTS);
+                // A request for one member has the same reply.
+                assert!([1, CLIENTS].contains(&status.members.len()));
             }
             Ok((_, Ok(Reply::Events { events, .. }))) => {
                 events.iter().for_each(|event| assert_printable(&event.why));
