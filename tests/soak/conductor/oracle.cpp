@@ -16,10 +16,16 @@ static constexpr auto kPatience = 60s;
 static constexpr size_t kLinesOnRecord = 40;
 
 // What launchers may say at any time: of a slow machine, and of those that come in.
-static constexpr const char *kHarmless[] = {
-    " holds the others up: ", ": pcoord: waiting", "; waiting for more", ": writing the last checkpoint", ": out of reach, and lost if ",
-    ": in reach again",       " waits as a spare",      ", and starts once --last-call ",
-    "s: 1 rank came in",      "s: 2 ranks came in"};
+static constexpr const char *kHarmless[] = {" holds the others up: ",
+                                            ": pcoord: waiting",
+                                            "; waiting for more",
+                                            ": writing the last checkpoint",
+                                            ": out of reach, and lost if ",
+                                            ": in reach again",
+                                            " waits as a spare",
+                                            ", and starts once --last-call ",
+                                            "s: 1 rank came in",
+                                            "s: 2 ranks came in"};
 
 static bool matches(const Pattern &pattern, const std::string &statement) {
   return starts_with(statement, pattern[0]) &&
