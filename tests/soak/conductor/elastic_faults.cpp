@@ -433,12 +433,12 @@ void cut_node_off(Soak &soak) {
 
 std::vector<FaultKind> elastic_faults() {
   return {
-      {"elastic-rank-killed", 80, [](Soak &soak) { end_rank(soak, SIGKILL); }},
+      {"elastic-rank-killed", 50, [](Soak &soak) { end_rank(soak, SIGKILL); }},
       {"elastic-rank-crashed", 5, [](Soak &soak) { end_rank(soak, crash_signal(soak)); }},
       {"elastic-rank-killed-in-save", 40, kill_in_save},
       {"elastic-rank-killed-in-rejoin", 40, kill_in_rejoin},
-      {"elastic-rank-frozen", 1, freeze_rank},
-      {"elastic-rank-hung-in-section", 1, hang_in_section},
+      {"elastic-rank-frozen", 0.3, freeze_rank},
+      {"elastic-rank-hung-in-section", 0.3, hang_in_section},
       {"elastic-vote-against", 40, vote_against},
       {"elastic-revoke", 120, revoke_generation},
       {"elastic-loader-worker-killed", 30, kill_loader_worker},
@@ -446,15 +446,15 @@ std::vector<FaultKind> elastic_faults() {
       {"elastic-stacks", 3, take_stacks},
       {"elastic-node-link-cut", 30, cut_node_link},
       {"elastic-launcher-killed", 25, replace_follower<lose_node<kill_first_process>>},
-      {"elastic-node-killed", 1, kill_node},
+      {"elastic-node-killed", 0.3, kill_node},
       {"elastic-node-drained", 3, replace_follower<drain_node>},
-      {"elastic-node-frozen", 1, [](Soak &soak) { freeze_node(soak, false); }},
-      {"elastic-node-cut-off", 1, cut_node_off},
+      {"elastic-node-frozen", 0.3, [](Soak &soak) { freeze_node(soak, false); }},
+      {"elastic-node-cut-off", 0.3, cut_node_off},
       {"elastic-shrink-and-grow", 8, shrink_and_grow},
       {"elastic-coordinator-killed", 25, replace_coordinator<lose_node<kill_both_processes>>},
       {"elastic-coordinator-drained", 3, replace_coordinator<drain_node>},
-      {"elastic-coordinator-frozen", 1, [](Soak &soak) { freeze_node(soak, true); }},
+      {"elastic-coordinator-frozen", 0.3, [](Soak &soak) { freeze_node(soak, true); }},
       {"elastic-all-ranks-killed", 15, kill_all_ranks},
-      {"elastic-job-killed", 1, kill_job},
+      {"elastic-job-killed", 0.3, kill_job},
   };
 }

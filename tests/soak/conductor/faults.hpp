@@ -54,7 +54,7 @@ class Frozen {
 struct FaultKind {
   const char *name;
   // Slow kinds are rare.
-  uint32_t weight;
+  double weight;
   void (*inject)(Soak &);
 };
 

@@ -89,7 +89,7 @@ class Run {
     const bool is_touring = tour < kTours;
     std::vector<uint32_t> weights;
     for (const Tally &tally : tallies_) {
-      weights.push_back(is_touring ? tally.count == tour && is_due(tally) : tally.kind.weight);
+      weights.push_back(is_touring ? tally.count == tour && is_due(tally) : 10 * tally.kind.weight);
     }
     std::partial_sum(weights.begin(), weights.end(), weights.begin());
     const uint32_t drawn = schedule_.below(weights.back());
