@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use crate::Result;
 use crate::error::Doing;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// The exit code for a command line that cannot be used.
 const MISUSE: u8 = 2;
@@ -111,15 +111,22 @@ fn complain(message: &str) {
     let _ = writeln!(io::stderr(), "pcoord: {}", crate::text::printable(message));
 }
 
+fn parse() -> std::result::Result<Cli, clap::Error> {
+    let words: Vec<_> = std::env::args_os().collect();
+    if words.get(1).is_none_or(|word| word != "run") {
+        return Cli::try_parse_from(words);
+    }
+    // Describing the other groups of commands would slow every job's start.
+    let cli = launch::Command::augment_subcommands(clap::Command::new("pcoord"));
+    let command = launch::Command::from_arg_matches_mut(&mut launch::spelling::parse(cli, words)?)?;
+    Ok(Cli { command: Command::Launch(command) })
+}
+
 /// For `src/main.rs` only.
 pub fn main() -> ExitCode {
     crate::sys::thread::prepare();
     crate::ffi::registry::dispatch();
-    let words: Vec<_> = std::env::args_os().collect();
-    if words.get(1).is_some_and(|word| word == "run") {
-        return conclude(launch::run(words));
-    }
-    let outcome = match Cli::try_parse_from(words) {
+    let outcome = match parse() {
         Err(error) => return report_misuse(&error),
         Ok(Cli { command: Command::Launch(command) }) => command.execute(),
         Ok(Cli { command: Command::Env(command) }) => command.execute(),

@@ -39,6 +39,17 @@ class Changes(RangeTest):
             self.assertEqual(node.report["restarts"], 0)
             self.assertIn("node 1 ", node.report["generations"][0]["cause"])
 
+    def test_a_node_whose_death_resets_its_connection_is_not_waited_for(self):
+        nodes, (survivor, lost) = self.nodes_and_ranks(2, "1:2", "--node-timeout", "1h")
+        supervisor = nodes[1].supervisor(lost.pid)
+        freeze(supervisor)
+        # A process that dies with such a question unread resets the connection.
+        self.status(nodes[0])
+        os.kill(supervisor, signal.SIGKILL)
+        self.assertEqual(vote([survivor], 1), REJOIN)
+        finish(rejoin([survivor], 0), nodes[0])
+        self.assertIn("nothing listens there", nodes[0].report["generations"][0]["cause"])
+
     def test_a_spare_takes_the_place_of_a_lost_node(self):
         nodes, (survivor, _) = self.nodes_and_ranks(2, "1:2", "--min-ranks", 2)
         spare = self.spare(nodes[0])

@@ -1,25 +1,21 @@
 //! `pcoord run`, and the commands that look at a running job.
 
 mod run;
-mod spelling;
+pub mod spelling;
 mod torchrun;
 
-use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{FromArgMatches, Subcommand};
-
 use crate::Kind;
-use crate::launcher::command;
 use crate::launcher::command::inquiry::{self, JobStacks, View};
 use crate::launcher::status::Snapshot;
 
 const BETWEEN_VIEWS: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
-#[derive(Subcommand)]
+#[derive(clap::Subcommand)]
 pub enum Command {
     /// Start the ranks of a job, and say exactly what failed
     Run(Box<run::Args>),
@@ -44,19 +40,6 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-}
-
-/// `pcoord run ...`. Only the supervisor parses it, and clap is told of no other group of commands:
-/// both shorten every job's start.
-pub fn run(words: Vec<OsString>) -> crate::Result<ExitCode> {
-    command::fork(|supervisor| {
-        let cli = Command::augment_subcommands(clap::Command::new("pcoord"));
-        let args = spelling::parse(cli, words).and_then(|mut matches| {
-            let (_, mut flags) = matches.remove_subcommand().unwrap_or_default();
-            run::Args::from_arg_matches_mut(&mut flags)
-        });
-        args.map_or_else(|error| Ok(super::report_misuse(&error)), |it| it.execute(supervisor))
-    })
 }
 
 fn text<V: View>(jobs: Vec<V>, json: bool) -> String {
@@ -92,7 +75,7 @@ fn watch_status(pid: Option<i32>, json: bool) -> crate::Result<ExitCode> {
 impl Command {
     pub fn execute(self) -> crate::Result<ExitCode> {
         match self {
-            Self::Run(args) => command::fork(|supervisor| args.execute(supervisor)),
+            Self::Run(args) => args.execute(),
             Self::Status { pid, json, watch: true } => watch_status(pid, json),
             Self::Status { pid, json, .. } => show::<Snapshot>(pid, json),
             Self::Stacks { pid, json } => show::<JobStacks>(pid, json),

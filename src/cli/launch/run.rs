@@ -184,7 +184,7 @@ fn section_timeout(text: &str) -> Result<(String, Duration)> {
 }
 
 impl Args {
-    pub fn execute(self, supervisor: command::Supervisor) -> Result<ExitCode> {
+    pub fn execute(self) -> Result<ExitCode> {
         let choices = Choices {
             standalone: self.standalone,
             ranks: self.ranks,
@@ -245,6 +245,6 @@ impl Args {
         }
         let config = self.torchrun.apply(choices.apply(config)?)?;
         crate::process::stacks::read_python_frames();
-        supervisor.run(config, self.report).map(|code| ExitCode::from(code as u8))
+        command::run(config, self.report).map(|code| ExitCode::from(code as u8))
     }
 }

@@ -14,12 +14,10 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags};
-use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::{Pid, getpgrp, getpid, pipe2, setpgid};
@@ -41,88 +39,63 @@ use crate::{Deadline, Result, bail, sys};
 use inquiry::Inquiries;
 use parent::Parent;
 pub use signals::StopSignals;
-use signals::{Forwarder, Received, Route, Taken};
+use signals::{Forwarder, Received, Route};
 
-/// The second process, until it has a job to run.
-pub struct Supervisor {
-    parent: Pid,
-    /// Carries the parent's signals here, and closes when the parent dies.
-    from_parent: File,
-    to_parent: File,
-    clock_address: String,
-}
-
-/// Forks, and calls `work` in the supervisor. The parent returns its exit code. No thread may have
-/// been started.
-///
-/// Call it before all else: what the parent has touched, the supervisor must fault in again.
-pub fn fork(work: impl FnOnce(Supervisor) -> Result<ExitCode>) -> Result<ExitCode> {
+/// Runs the job and returns the exit code, in both processes. No thread may have been started.
+pub fn run(mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
+    config.owns_process = true;
+    config.writes_report = report_path.is_some();
+    config.launcher_group = Some(getpgrp());
+    config.check()?;
+    check_room_for(config.ranks, 0)?.inspect(|warning| say(warning));
+    config.warnings.iter().for_each(|warning| say(warning));
+    let report_file = report_path.as_deref().map(create_report).transpose()?;
+    if report_file
+        .as_ref()
+        .and_then(FileId::of)
+        .is_some_and(|it| config.trace.as_deref().and_then(FileId::at) == Some(it))
+    {
+        bail!(Invalid, "--report and --trace name the same file");
+    }
     sys::this_process::keep_exit_statuses();
-    let (signals, users_mask) = signals::listen_to_all()?;
+    let signals = signals::listen(&config.stop_signals)?;
     let clock = JobClock::start()?;
-    let pipe = |flags| pipe2(OFlag::O_CLOEXEC | flags).doing("creating a pipe");
-    let (from_parent, to_supervisor) = pipe(OFlag::empty())?;
-    let (from_supervisor, to_parent) = pipe(OFlag::O_NONBLOCK)?;
+    config.env.insert(0, format!("{}={}", job_clock::VARIABLE, clock.address).into());
+    let (from_parent, to_supervisor) = pipe2(OFlag::O_CLOEXEC).doing("creating a pipe")?;
     let (parent, inherited) = (getpid(), orphans::existing());
     orphans::adopt();
     if let Some(supervisor) = sys::this_process::fork_alone()? {
-        drop((from_parent, to_parent));
-        let (to_supervisor, taken) = (to_supervisor.into(), Taken::new(from_supervisor.into()));
-        let parent = Parent { supervisor, to_supervisor, taken, inherited, clock };
-        return parent.run(&signals).map(|code| ExitCode::from(code as u8));
+        drop(from_parent);
+        let to_supervisor = to_supervisor.into();
+        return Parent { supervisor, to_supervisor, inherited, clock }.run(&signals);
     }
-    drop((to_supervisor, from_supervisor, signals));
-    set_pdeathsig(Signal::SIGKILL).doing("watching the launcher")?;
-    users_mask.thread_set_mask().doing("restoring the signal mask")?;
-    let (from_parent, to_parent) = (from_parent.into(), to_parent.into());
-    work(Supervisor { parent, from_parent, to_parent, clock_address: clock.address })
-}
-
-impl Supervisor {
-    /// Runs the job and returns the exit code.
-    pub fn run(self, mut config: Config, report_path: Option<PathBuf>) -> Result<i32> {
-        config.owns_process = true;
-        config.writes_report = report_path.is_some();
-        config.launcher_group = Some(getpgrp());
-        config.check()?;
-        check_room_for(config.ranks, 0)?.inspect(|warning| say(warning));
-        config.warnings.iter().for_each(|warning| say(warning));
-        let report_file = report_path.as_deref().map(create_report).transpose()?;
-        if report_file
-            .as_ref()
-            .and_then(FileId::of)
-            .is_some_and(|it| config.trace.as_deref().and_then(FileId::at) == Some(it))
-        {
-            bail!(Invalid, "--report and --trace name the same file");
-        }
-        config.env.insert(0, format!("{}={}", job_clock::VARIABLE, self.clock_address).into());
-        let signals = signals::listen(&config.stop_signals, self.to_parent)?;
-        // A parent that is killed while the job is suspended must still take the job with it.
-        set_pdeathsig(Signal::SIGCONT).doing("watching the launcher")?;
-        setpgid(Pid::from_raw(0), Pid::from_raw(0)).doing("leaving the process group")?;
-        orphans::adopt();
-        sys::allocate::share_one_heap();
-        grow_descriptor_table(&signals, make_room_for(config.ranks, config.ranks));
-        let (report, mut is_incomplete) =
-            supervise(config, self.parent, &signals, self.from_parent)?;
-        if let Some((cause, path)) = report.cause.as_ref().zip(error_file::path()) {
-            let stack = if cause.stack.is_empty() { &cause.stderr_tail } else { &cause.stack };
-            if let Err(error) =
-                error_file::write(&path, &cause.headline(), stack, Some(report.exit_code))
-            {
-                say(&error.message);
-            }
-        }
-        if let Some((mut file, path)) = report_file.zip(report_path)
-            && let Err(error) = writeln!(file, "{}", report.json())
-                .doing(format_args!("writing the report {}", quoted_path(&path)))
+    drop((to_supervisor, signals));
+    // Under gVisor, an inherited signalfd goes on reading the signals of the process that made it.
+    let signals = signals::listen(&config.stop_signals)?;
+    // A parent that is killed while the job is suspended must still take the job with it.
+    nix::sys::prctl::set_pdeathsig(Signal::SIGCONT).doing("watching the launcher")?;
+    setpgid(Pid::from_raw(0), Pid::from_raw(0)).doing("leaving the process group")?;
+    orphans::adopt();
+    sys::allocate::share_one_heap();
+    grow_descriptor_table(&signals, make_room_for(config.ranks, config.ranks));
+    let (report, mut is_incomplete) = supervise(config, parent, &signals, from_parent.into())?;
+    if let Some((cause, path)) = report.cause.as_ref().zip(error_file::path()) {
+        let stack = if cause.stack.is_empty() { &cause.stderr_tail } else { &cause.stack };
+        if let Err(error) =
+            error_file::write(&path, &cause.headline(), stack, Some(report.exit_code))
         {
             say(&error.message);
-            is_incomplete = true;
         }
-        // The job's own failure says more than ours.
-        Ok(if report.exit_code == 0 { is_incomplete.into() } else { report.exit_code })
     }
+    if let Some((mut file, path)) = report_file.zip(report_path)
+        && let Err(error) = writeln!(file, "{}", report.json())
+            .doing(format_args!("writing the report {}", quoted_path(&path)))
+    {
+        say(&error.message);
+        is_incomplete = true;
+    }
+    // The job's own failure says more than ours.
+    Ok(if report.exit_code == 0 { is_incomplete.into() } else { report.exit_code })
 }
 
 /// Before the job starts, so that a bad path costs no run and no earlier report is taken for this one.

@@ -10,7 +10,7 @@ use nix::sys::signalfd::SignalFd;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, getpgrp};
 
-use super::signals::{Received, SUSPENDING, Taken};
+use super::signals::{Received, SUSPENDING};
 use crate::launcher::ranks::wrappers::is_stopping;
 use crate::launcher::ranks::{orphans, terminal};
 use crate::process::signal_name;
@@ -24,17 +24,9 @@ const MOST_SEARCHES: usize = 16;
 pub struct Parent {
     pub supervisor: Pid,
     pub to_supervisor: File,
-    pub taken: Taken,
     /// Children that are not the job's, left by a shell that ran `helper & exec pcoord run`.
     pub inherited: Vec<Pid>,
     pub clock: JobClock,
-}
-
-/// Lets a signal do what it does to any process.
-fn suffer(signal: Signal) {
-    let _ = raise(signal);
-    let _ = SigSet::from(signal).thread_unblock();
-    let _ = SigSet::from(signal).thread_block();
 }
 
 impl Parent {
@@ -48,12 +40,12 @@ impl Parent {
                     if let Some(code) = self.reap()? {
                         // A shell ends its loop or script only if we die of it.
                         if saw_ctrl_c && code == 128 + libc::SIGINT {
-                            suffer(Signal::SIGINT);
+                            let _ = raise(Signal::SIGINT);
+                            let _ = SigSet::from(Signal::SIGINT).thread_unblock();
                         }
                         return Ok(code);
                     }
                 }
-                Ok(signal) if !self.taken.contains(signal) => suffer(signal),
                 // Nobody would resume a job that was told to end in the background.
                 Ok(Signal::SIGTTIN | Signal::SIGTTOU) if is_ending => {}
                 Ok(signal) if SUSPENDING.contains(&signal) => self.suspend(signal),

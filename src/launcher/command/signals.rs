@@ -1,12 +1,9 @@
 //! The signals that `pcoord run` takes, and how each reaches the job once.
 
-use std::fs::File;
-use std::io::{Read, Write};
 use std::str::FromStr;
 use std::time::Duration;
 
 use nix::sys::signal::SigSet;
-use nix::sys::signal::SigmaskHow::SIG_BLOCK;
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
@@ -47,52 +44,22 @@ impl FromStr for StopSignals {
     }
 }
 
-/// Blocks them, so that they arrive on the descriptor. Also returns the mask from before.
-fn open(signals: SigSet) -> Result<(SignalFd, SigSet)> {
-    // A write beyond `ulimit -f` is then an error like any other.
-    let before = (signals | SIGXFSZ).thread_swap_mask(SIG_BLOCK).doing("blocking signals")?;
-    let fd = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC).doing("opening a signalfd")?;
-    Ok((fd, before))
-}
-
-/// For the parent, which reads no flags: every signal that a job may take.
-pub fn listen_to_all() -> Result<(SignalFd, SigSet)> {
-    let stopping = Signal::iterator().filter(|signal| is_stopping(*signal as i32));
-    open(SUSPENDING.into_iter().chain(OTHERS).chain(stopping).collect())
-}
-
-/// For the supervisor, which tells the parent what this job takes. With SIGTTOU blocked, it can also
+/// Blocks them, so that they arrive on the descriptor. With SIGTTOU blocked, the supervisor can also
 /// use the terminal from outside its foreground group.
-pub fn listen(stop_signals: &[Signal], mut to_parent: File) -> Result<SignalFd> {
+pub fn listen(stop_signals: &[Signal]) -> Result<SignalFd> {
     // Under nohup a hang-up must stay harmless, and so must Ctrl-\ for a job in the background.
     let is_unwanted = |signal| {
         matches!(signal, SIGHUP | SIGQUIT | SIGTSTP) && sys::this_process::is_ignored(signal)
     };
-    let taken = SUSPENDING.into_iter().chain(OTHERS).chain(stop_signals.iter().copied());
-    let taken: Vec<_> = taken.filter(|it| !is_unwanted(*it)).collect();
-    let (fd, _) = open(taken.iter().copied().collect())?;
-    let bits = taken.iter().fold(0u64, |bits, signal| bits | 1 << *signal as i32);
-    to_parent.write_all(&bits.to_ne_bytes()).doing("reaching the launcher")?;
-    Ok(fd)
-}
-
-/// The signals that the job takes, as the parent knows them: none, until the supervisor listens.
-pub struct Taken {
-    /// It never blocks.
-    from_supervisor: File,
-    bits: [u8; 8],
-}
-
-impl Taken {
-    pub fn new(from_supervisor: File) -> Self {
-        Self { from_supervisor, bits: [0; 8] }
-    }
-
-    pub fn contains(&mut self, signal: Signal) -> bool {
-        // They come once, and whole.
-        let _ = self.from_supervisor.read(&mut self.bits);
-        u64::from_ne_bytes(self.bits) >> signal as i32 & 1 == 1
-    }
+    let taken: SigSet = SUSPENDING
+        .into_iter()
+        .chain(OTHERS)
+        .chain(stop_signals.iter().copied())
+        .filter(|it| !is_unwanted(*it))
+        .collect();
+    // A write beyond `ulimit -f` is then an error like any other.
+    (taken | SIGXFSZ).thread_block().doing("blocking signals")?;
+    SignalFd::with_flags(&taken, SfdFlags::SFD_CLOEXEC).doing("opening a signalfd")
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -92,6 +92,10 @@ impl Node {
                         agent::Failure::Referred(it),
                     ) => coordinator
                         .handle(coordinator::Event::Found(*point, it.identity.clone()), now),
+                    agent::Event::CallFailed(
+                        Call { target: Target::Voter(address), .. },
+                        agent::Failure::NothingListens(_),
+                    ) => coordinator.handle(coordinator::Event::NothingListens(*address), now),
                     _ => {}
                 }
                 let is_a_call = matches!(event, agent::Event::CallFailed(..));
@@ -161,6 +165,7 @@ impl Node {
         };
         let arrived = |incoming| coordinator::Event::Arrived(LOCAL, incoming);
         loop {
+            self.agent.call_unlinked(coordinator.unlinked().map(|(_, address)| address).collect());
             match self.agent.next_action() {
                 Some(agent::Action::Send(note)) if coordinator.has_local_agent() => {
                     coordinator.handle(arrived(Incoming::Message(note, now)), now)

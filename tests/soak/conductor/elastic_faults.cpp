@@ -322,7 +322,6 @@ void kill_all_ranks(Soak &soak) {
     allow_death(soak, cluster, victim, killed_by(SIGKILL));
     falling.insert(falling.end(), {victim.pid, victim.slot.worker});
   }
-  allow_from_launchers(soak, cluster, {"no rank called pcoord_job_rejoin"});
   expect_restore(soak, cluster, "from memory");
   strike(soak, cluster, falling, [&] {
     // Or else a slow conductor would leave a donor for the first replacements.
@@ -384,13 +383,6 @@ void hang_in_section(Soak &soak) {
   });
 }
 
-// If that resets its connection, the job waits for the node as through an outage.
-void kill_node(Soak &soak) {
-  trial(soak, "--node-timeout", [&](Cluster &cluster) {
-    lose_node<kill_both_processes>(soak, cluster, any_follower(soak, cluster));
-  });
-}
-
 // Its launcher kills its ranks once it finds out, and comes back as the spare.
 void leave_out(Soak &soak, Cluster &cluster, uint32_t host, const std::function<void()> &blow) {
   expect_node_loss(soak, cluster, host);
@@ -446,7 +438,7 @@ std::vector<FaultKind> elastic_faults() {
       {"elastic-stacks", 3, take_stacks},
       {"elastic-node-link-cut", 30, cut_node_link},
       {"elastic-launcher-killed", 25, replace_follower<lose_node<kill_first_process>>},
-      {"elastic-node-killed", 0.3, kill_node},
+      {"elastic-node-killed", 1, replace_follower<lose_node<kill_both_processes>>},
       {"elastic-node-drained", 3, replace_follower<drain_node>},
       {"elastic-node-frozen", 0.3, [](Soak &soak) { freeze_node(soak, false); }},
       {"elastic-node-cut-off", 0.3, cut_node_off},

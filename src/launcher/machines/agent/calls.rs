@@ -1,5 +1,6 @@
 //! Whom this launcher calls, and what it makes of the answers.
 
+use core::net::SocketAddr;
 use std::time::Duration;
 
 use super::{Action, Agent, Phase};
@@ -29,6 +30,8 @@ pub struct Calls {
     targets: Vec<Target>,
     /// Those of them that have refused this launcher.
     refusers: Vec<Target>,
+    /// The nodes that the coordinator here has asked it to call.
+    unlinked: Vec<SocketAddr>,
 }
 
 impl Agent {
@@ -88,6 +91,15 @@ impl Agent {
             Box::new(Greeting { call, purpose, voters, ..self.settings.greeting.clone() });
         let timeout = self.settings.node_timeout.unwrap_or(Duration::MAX);
         self.actions.push_back(Action::Call { greeting, timeout });
+    }
+
+    /// Has invitations go to these nodes too, to learn whether anything still listens there.
+    pub fn call_unlinked(&mut self, addresses: Vec<SocketAddr>) {
+        if self.calls.purpose == Some(Purpose::Invite) && self.calls.unlinked != addresses {
+            self.begin_calling(Purpose::Invite);
+            addresses.iter().for_each(|address| self.call(Target::Voter(*address)));
+            self.calls.unlinked = addresses;
+        }
     }
 
     pub(super) fn begin_joining(&mut self, last_failure: String, now: Moment) {

@@ -136,6 +136,7 @@ impl Coordinator {
         );
         match (self.obstacle(), &self.phase) {
             (Some(obstacle), _) => format!("waiting: {obstacle}"),
+            _ if self.members.are_all_here() => "waiting a moment, with all nodes here".to_owned(),
             (_, Phase::Meeting(Meeting { last_call: Some(last_call), .. }))
                 if self.settings.rules.has_range() =>
             {

@@ -43,6 +43,8 @@ use members::{Member, Members};
 const SLOW_DELIVERY: Duration = Duration::from_secs(3);
 /// How much longer it may take after a signal.
 const HURRIED_DELIVERY: Duration = Duration::from_secs(2);
+/// Each takes a thread. Nodes that are found dead make room for the next.
+const MOST_UNLINKED_CALLED: usize = 8;
 
 /// Never used twice. A link has that of its first connection.
 pub type ConnectionId = u64;
@@ -55,6 +57,8 @@ pub enum Event {
     Store(StoreEvent),
     /// The launcher with this identity has answered at that meeting point.
     Found(usize, String),
+    /// The host at this address has refused a connection.
+    NothingListens(SocketAddr),
     /// By identity, the launchers that are not worth waiting for.
     Absent(BTreeMap<String, Loss>),
     /// Why the other nodes may be unable to reach the meeting point.
@@ -143,6 +147,15 @@ impl Coordinator {
         self.members.connected.contains_key(&LOCAL)
     }
 
+    /// Where the nodes listen whose connection was reset. Only a call tells a death from an outage.
+    pub fn unlinked(&self) -> impl Iterator<Item = (ConnectionId, SocketAddr)> {
+        let unexplained = |link: &ConnectionId| {
+            let member = self.members.connected.get(link).filter(|it| it.peer.lost_at.is_none())?;
+            Some((*link, member.address?))
+        };
+        self.members.broken.iter().filter_map(unexplained).take(MOST_UNLINKED_CALLED)
+    }
+
     pub fn next_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }
@@ -176,6 +189,13 @@ impl Coordinator {
             (Event::Store(event), Phase::Running(job)) => job.hear_stores(event, now),
             (Event::Found(point, identity), Phase::Meeting(meeting)) => {
                 meeting.holders.insert(point, identity);
+            }
+            (Event::NothingListens(address), Phase::Running(_)) => {
+                let link = self.unlinked().find(|(_, it)| *it == address);
+                if let Some((link, _)) = link {
+                    let why = "its connection was reset, and nothing listens there".to_owned();
+                    self.receive(link, Incoming::Broken { why, was_closed: true }, now)
+                }
             }
             (Event::Absent(absent), _) => self.absent = absent,
             (Event::Hint(why), Phase::Meeting(meeting)) => meeting.hint = format!("; {why}"),

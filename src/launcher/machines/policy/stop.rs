@@ -84,8 +84,8 @@ impl Policy {
             .as_ref()
             .filter(|_| self.rules.restart == Restart::Rejoin && self.takeover.is_none())?;
         let saw_the_loss = |it: &Process| {
-            it.accusation.is_some()
-                || it.ending.as_ref().is_some_and(|it| it.lost_peer || it.succeeded())
+            let ending = it.ending.as_ref().filter(|it| !it.died_of(libc::SIGKILL));
+            it.accusation.is_some() || ending.is_some_and(|it| it.lost_peer || it.succeeded())
         };
         let is_ignored =
             change.asked_by.is_none() && self.evidence.members.values().any(saw_the_loss);
