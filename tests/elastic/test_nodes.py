@@ -3,6 +3,7 @@
 import os
 import signal
 import unittest
+from pathlib import Path
 
 from puppets import (
     COMMIT,
@@ -13,6 +14,7 @@ from puppets import (
     RangeTest,
     do,
     entered,
+    eventually,
     finish,
     freeze,
     rejoin,
@@ -20,6 +22,13 @@ from puppets import (
     vote,
     vote_until_rejoin,
 )
+
+
+def has_unread_tcp(pid):
+    own = {os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    rows = [line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]]
+    # Established, with bytes in its receive queue.
+    return any(f"socket:[{it[9]}]" in own and it[3] == "01" and int(it[4][9:], 16) for it in rows)
 
 
 class Changes(RangeTest):
@@ -43,8 +52,8 @@ class Changes(RangeTest):
         nodes, (survivor, lost) = self.nodes_and_ranks(2, "1:2", "--node-timeout", "1h")
         supervisor = nodes[1].supervisor(lost.pid)
         freeze(supervisor)
-        # A process that dies with such a question unread resets the connection.
-        self.status(nodes[0])
+        # A process that dies with a heartbeat unread resets the connection.
+        eventually(lambda: has_unread_tcp(supervisor))
         os.kill(supervisor, signal.SIGKILL)
         self.assertEqual(vote([survivor], 1), REJOIN)
         finish(rejoin([survivor], 0), nodes[0])

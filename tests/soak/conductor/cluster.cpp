@@ -121,7 +121,7 @@ void Cluster::await_end(uint32_t host, int ending) {
   if (ending != 0 || !settings_.writes_traces) return;
   std::string trace;
   std::getline(std::ifstream(trace_of(host)), trace, '\0');
-  if (!contains(trace, "\"pcoord_version\"")) throw Failure(trace_of(host) + " is not whole");
+  if (!contains(trace, "\"format_version\"")) throw Failure(trace_of(host) + " is not whole");
 }
 
 std::string Cluster::missing_answers(uint32_t roll) const {
