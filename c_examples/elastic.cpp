@@ -24,9 +24,7 @@ class Regression : public pcoord::ElasticTrainer {
 
   uint64_t restore() override {
     weights_ = {};
-    auto found = checkpoint_.restore();
-    if (found) checkpoint_.read(0, weights_);
-    return found ? found->step : 0;
+    return checkpoint_.restore_into(weights_).value_or(0);
   }
 
   void copy_state(uint32_t donor, bool) override {

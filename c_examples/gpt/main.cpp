@@ -17,9 +17,7 @@ struct Trainer : pcoord::ElasticTrainer {
   void connect() override { gloo = pcoord::connect_gloo(job); }
   uint64_t restore() override {
     training.initialise();
-    auto found = checkpoint.restore();
-    if (found) checkpoint.read(0, training.state);
-    return found ? found->step : 0;
+    return checkpoint.restore_into(training.state).value_or(0);
   }
   void copy_state(uint32_t donor, bool) override { broadcast(gloo, donor, training.state); }
   void compute(uint64_t step) override {
@@ -51,7 +49,9 @@ int main(int argc, char **argv) {
 
     Training training(argv[3]);
     Trainer trainer(job, loader, checkpoint, training);
-    pcoord::ElasticEnd end = pcoord::run_elastic(job, trainer, count_of(argv[2]), {10});
+    pcoord::ElasticOptions options;
+    options.save_every = 10;
+    pcoord::ElasticEnd end = pcoord::run_elastic(job, trainer, count_of(argv[2]), options);
     if (end == pcoord::ElasticEnd::finished && job.rank() == 0) training.write_some_text();
   });
 }

@@ -26,3 +26,15 @@ TEST(a_checkpoint_takes_and_fills_ranges_of_values) {
   CHECK_EQ(value, 7);
   CHECK_THROWS((void)checkpoint.begin<int>(5, SIZE_MAX / 2), PCOORD_ERR_LIMIT, "limit");
 }
+
+TEST(a_whole_state_is_restored_only_into_one_of_its_length) {
+  pcoord::Job job;
+  pcoord::Checkpoint checkpoint(job);
+  std::vector<float> state(3), shorter(2), longer(4);
+  CHECK(!checkpoint.restore_into(state));
+  checkpoint.save_slice(job, 5, std::array<float, 3>{1, 2, 3});
+  checkpoint.flush();
+  CHECK(checkpoint.restore_into(state) == 5u && state == (std::vector<float>{1, 2, 3}));
+  CHECK_THROWS((void)checkpoint.restore_into(shorter), PCOORD_ERR_INVALID, "the state has 8");
+  CHECK_THROWS((void)checkpoint.restore_into(longer), PCOORD_ERR_INVALID, "has 12 bytes");
+}

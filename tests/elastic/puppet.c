@@ -144,6 +144,7 @@ static pcoord_status_t obey(const char *verb, const char *text, int64_t second) 
   ON("shut-bus") return pcoord_bus_shutdown(bus, PCOORD_FOREVER);
   ON("say") return dprintf(STDOUT_FILENO, "%s\n", text), PCOORD_OK;
   ON("hang") hang_for_ever();
+  ON("fail") exit((pcoord_fail(text), 1));
   ON("exit") exit((int)first);
   return obey_about_checkpoints(verb, text, second);
 }

@@ -2,7 +2,7 @@
 
 import unittest
 
-from launching import actor
+from launching import PATIENCE, actor
 from puppets import REJOIN, REJOINING, ElasticTest, do, join, tell, vote
 
 
@@ -50,6 +50,15 @@ class BadInput(ElasticTest):
         script = actor("join barrier:a 1=exit:3 barrier:b")
         job = self.launch("-n", 2, *REJOINING, *script).ends_with(3)
         self.assertIn("no rank called pcoord_job_rejoin after the loss; --restart all", job.text)
+
+    def test_ranks_that_meet_one_error_or_are_all_killed_get_no_such_advice(self):
+        for end in lambda rank: rank.tell("fail", "bad-data"), lambda rank: rank.kill():
+            launcher, (first, second) = self.job(2, "--min-ranks", 1)
+            end(first)
+            second.tell("barrier", "never").answer("PEER_LOST")
+            end(second)
+            launcher.process.wait(PATIENCE)
+            self.assertNotIn("no rank called", launcher.ends_with(launcher.process.returncode).text)
 
     def test_a_program_that_never_rejoins_is_ended_after_the_rejoin_timeout(self):
         script = actor("join barrier:a 1=exit:3 hang")

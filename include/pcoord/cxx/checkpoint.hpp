@@ -53,6 +53,20 @@ class Checkpoint : public detail::Owner<pcoord_checkpoint_t, pcoord_checkpoint_d
     check(pcoord_checkpoint_read(handle(), offset, std::data(into), std::size(into) * sizeof(Item),
                                  timeout.ms()));
   }
+  // The counterpart of save_slice: restores, reads it all and returns its step. Throws
+  // PCOORD_ERR_INVALID if it has another length than `state`.
+  template <class Range, class = detail::ItemOf<Range>>
+  [[nodiscard]] std::optional<uint64_t> restore_into(Range &&state,
+                                                     Timeout timeout = default_timeout) {
+    std::optional<pcoord_checkpoint_info_t> found = restore(timeout);
+    if (!found) return std::nullopt;
+    if (size_t len = std::size(state) * sizeof *std::data(state); found->len != len) {
+      throw Error(PCOORD_ERR_INVALID, "the checkpoint has " + std::to_string(found->len) +
+                                          " bytes, but the state has " + std::to_string(len));
+    }
+    read(0, state, timeout);
+    return found->step;
+  }
 };
 
 }  // namespace pcoord

@@ -170,7 +170,10 @@ class Loader : public detail::Owner<pcoord_loader_t, pcoord_loader_destroy> {
   // The number counts from 0, through all epochs. It seeks unless that is what comes next anyway.
   auto step(uint64_t number, uint32_t rank, uint32_t world_size, Timeout each = default_timeout) {
     uint64_t in_epoch = steps();
-    if (in_epoch == 0) throw Error(PCOORD_ERR_INVALID, "there are too few samples for one step");
+    if (in_epoch == 0) {
+      throw Error(PCOORD_ERR_INVALID, "the data has too few samples for one step: " +
+                                          std::to_string(samples()) + " in its first set");
+    }
     Position position{number / in_epoch, number % in_epoch, rank, world_size};
     if (next_step_ != position) seek(number / in_epoch, number % in_epoch, rank, world_size);
     std::get<1>(position)++;

@@ -1,5 +1,6 @@
 //! Stops all ranks, and makes the report of a job that does not start again.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::{Action, Phase, Policy, Process};
@@ -83,8 +84,17 @@ impl Policy {
             .change
             .as_ref()
             .filter(|_| self.rules.restart == Restart::Rejoin && self.takeover.is_none())?;
+        let endings = self.evidence.members.values().filter_map(|it| it.ending.as_ref());
+        let own_errors: BTreeSet<_> = endings
+            .filter(|it| !it.lost_peer && !it.message.is_empty())
+            .map(|it| &it.message)
+            .collect();
         let saw_the_loss = |it: &Process| {
-            let ending = it.ending.as_ref().filter(|it| !it.died_of(libc::SIGKILL));
+            // It had no chance to rejoin if it was killed, or met the same error as the lost rank.
+            let ending = it
+                .ending
+                .as_ref()
+                .filter(|it| !it.died_of(libc::SIGKILL) && !own_errors.contains(&it.message));
             it.accusation.is_some() || ending.is_some_and(|it| it.lost_peer || it.succeeded())
         };
         let is_ignored =
