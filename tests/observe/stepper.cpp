@@ -80,7 +80,7 @@ static void compute(pcoord::Job &job, bool is_bad) {
   if (is_bad) puts("at the bad step");
   if (is_bad && has("mutex", job.rank())) lock_the_cache();
   if (is_bad && has("spin", job.rank())) spin_on_a_flag();
-  if (is_bad && has("nap", job.rank())) job.section("evaluate"), sleep(3);
+  if (is_bad && has("nap", job.rank())) job.section("evaluate"), sleep(5);
 }
 
 static int train(pcoord::Job &job) {
