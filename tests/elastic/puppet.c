@@ -1,6 +1,7 @@
 // A rank that takes its orders from a test, through the Unix socket in its argument. Each order is
 // a line of words, and each answer a line with a status and then the result or the error.
 // An order that begins with & runs on a thread of its own, and its answer begins with & too.
+#include <errno.h>
 #include <pcoord.h>
 #include <pthread.h>
 #include <semaphore.h>
@@ -172,7 +173,12 @@ int main(int argc, char **argv) {
   dprintf(test, "\n");
 
   FILE *orders = fdopen(test, "r");
-  for (char line[LINE]; fgets(line, sizeof line, orders);) {
+  for (char line[LINE]; !feof(orders);) {
+    // Under ThreadSanitizer a signal interrupts the read.
+    if (!fgets(line, sizeof line, orders)) {
+      if (errno != EINTR) break;
+      continue;
+    }
     pthread_t thread;
     if (*line != '&')
       answer(strdup(line));
