@@ -6,17 +6,13 @@ The seed fixes the faults and their victims, but not how they interleave.
 """
 
 import argparse
-import shutil
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from random import Random
 
-from cluster import NODES, Cluster
+from cluster import NODES, Cluster, folder_for_logs
 from faults import OF_NODES, OF_ONE_RANK, Fault, kill_host, kill_launcher
-from hosts import run
 
 
 def choose_faults(cluster, members, random, done, count):
@@ -104,21 +100,13 @@ def main():
     parser.add_argument("--seed", type=int, default=Random().randrange(10**6))
     parser.add_argument("--in-turn", action="store_true")
     options = parser.parse_args()
-    kept = Path(tempfile.mkdtemp(prefix="pcoord-chaos-"))
-    print(f"seed {options.seed}; a failure leaves its logs in {kept}", flush=True)
-    # In memory, since a rank that waits for a busy disk looks frozen.
-    folder = kept / "memory"
-    run("mount", "--mkdir", "-t", "tmpfs", "chaos", folder)
-    began, cluster = time.monotonic(), Cluster(folder)
-    try:
-        with (folder / "faults.log").open("w") as log:
+    with folder_for_logs(options.seed) as folder, (folder / "faults.log").open("w") as log:
+        began, cluster = time.monotonic(), Cluster(folder)
+        try:
             choose = next_in_turn if options.in_turn else choose_faults
             run_job(cluster, choose, options.faults, Random(options.seed), log)
-    finally:
-        cluster.remove()
-        shutil.copytree(folder, kept, dirs_exist_ok=True)
-        run("umount", "--lazy", folder)
-    shutil.rmtree(kept)
+        finally:
+            cluster.remove()
     record, seconds = cluster.record, time.monotonic() - began
     print(
         f"{options.faults} faults in {seconds:.0f} s: {len(record.generations)} generations,"

@@ -2,10 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
+import tempfile
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from hosts import Host, run
@@ -21,6 +24,30 @@ FLAGS = f"""--nnodes 1:{NODES} -n {RANKS_ON_A_NODE} --restart rejoin
     --rdzv-endpoint 10.78.0.1,10.78.0.2,10.78.0.3
     --min-ranks 1 --max-restarts 1000000000 --backoff 0 --rejoin-timeout {2 * PATIENCE}s
     --node-timeout {TIMEOUT}s --heartbeat-timeout {TIMEOUT}s --timestamps""".split()
+
+
+@contextmanager
+def folder_for_logs(seed):
+    """In memory, since a rank that waits for a busy disk looks frozen."""
+    kept = Path(tempfile.mkdtemp(prefix="pcoord-chaos-"))
+    print(f"seed {seed}; a failure leaves its logs in {kept}", flush=True)
+    folder = kept / "memory"
+    run("mount", "--mkdir", "-t", "tmpfs", "chaos", folder)
+    try:
+        yield folder
+    finally:
+        shutil.copytree(folder, kept, dirs_exist_ok=True)
+        run("umount", "--lazy", folder)
+    shutil.rmtree(kept)
+
+
+def wait(what, question, interval=0.02):
+    """Polls, since neither a file nor /proc announces a change."""
+    deadline = time.monotonic() + PATIENCE
+    while not (answer := question()):
+        assert time.monotonic() < deadline, f"{PATIENCE} s passed before {what}"
+        time.sleep(interval)
+    return answer
 
 
 class Node:
@@ -70,6 +97,18 @@ class Node:
         finally:
             os.close(process)
 
+    def thaw(self, pids):
+        # A launcher that wakes may kill and reap its ranks at once, so it wakes last.
+        for pid in reversed(pids):
+            if self.states(pid):
+                self.signal(pid, signal.SIGCONT)
+
+    def power_off(self):
+        """Nobody is told."""
+        self.host.unplug()
+        self.host.remove()
+        assert self.launcher.wait(PATIENCE) == -signal.SIGKILL, "the launcher outlived its host"
+
 
 class Cluster:
     def __init__(self, folder):
@@ -85,15 +124,13 @@ class Cluster:
             return question(self.record)
 
     def wait(self, what, question):
-        """Polls, since neither a file nor /proc announces a change."""
-        deadline = time.monotonic() + PATIENCE
-        while True:
+        def ask():
             is_over = all(node.launcher.poll() is not None for node in self.nodes)
-            if answer := self.look(question):
-                return answer
-            assert not is_over, f"the job ended before {what}"
-            assert time.monotonic() < deadline, f"{PATIENCE} s passed before {what}"
-            time.sleep(0.005)
+            answer = self.look(question)
+            assert answer or not is_over, f"the job ended before {what}"
+            return answer
+
+        return wait(what, ask, 0.005)
 
     def wait_for_step(self, what, are_right):
         """Returns the members, once they are the right ones and have all made a further step."""

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import contextmanager
-from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
+from signal import SIGKILL, SIGSTOP, SIGTERM
 
 from cluster import PATIENCE, TIMEOUT
 
@@ -69,12 +69,6 @@ class Fault:
         self.signal(pids, SIGSTOP)
         self.wait_for_states("it froze", pids, {"T"})
 
-    def thaw(self, pids):
-        # A launcher that wakes may kill and reap its ranks at once, so it wakes last.
-        for pid in reversed(pids):
-            if self.node.states(pid):
-                self.node.signal(pid, SIGCONT)
-
     def cut(self, directions, hold):
         with self.hitting():
             self.node.host.block(directions)
@@ -111,7 +105,7 @@ def freeze_rank(fault):
 def freeze_rank_briefly(fault):
     fault.freeze([fault.rank.pid])
     fault.hold_briefly([fault.rank])
-    fault.thaw([fault.rank.pid])
+    fault.node.thaw([fault.rank.pid])
 
 
 def kill_all_ranks(fault):
@@ -127,11 +121,8 @@ def kill_launcher(fault):
 
 
 def kill_host(fault):
-    """As when the power fails: nobody is told."""
     with fault.hitting():
-        fault.node.host.unplug()
-    fault.node.host.remove()
-    assert fault.node.launcher.wait(PATIENCE) == -SIGKILL, "the launcher outlived its host"
+        fault.node.power_off()
     fault.excuse_errors()
     fault.node.boot()
     fault.come_back()
@@ -140,13 +131,13 @@ def kill_host(fault):
 def freeze_node(fault):
     fault.freeze(fault.pids)
     fault.wait_for_loss(fault.ranks)
-    fault.thaw(fault.pids)
+    fault.node.thaw(fault.pids)
 
 
 def freeze_node_briefly(fault):
     fault.freeze(fault.pids)
     fault.hold_briefly(fault.ranks)
-    fault.thaw(fault.pids)
+    fault.node.thaw(fault.pids)
 
 
 def cut_link(fault):

@@ -3,10 +3,8 @@ runs must see the same samples at every step, and agree in their losses and thei
 """
 
 import argparse
-import shutil
 import signal
 import statistics
-import tempfile
 import time
 from array import array
 from contextlib import ExitStack, contextmanager
@@ -14,8 +12,8 @@ from pathlib import Path
 from random import Random
 
 import picture
+from cluster import folder_for_logs
 from hits import cut_off, drained, frozen, hit_ranks, killed, rank_frozen, rank_killed, ranks_of
-from hosts import run
 
 from job import EVERYONE, RANKS_ON_A_NODE, Job
 
@@ -39,22 +37,22 @@ def put_through_faults(job, gap, random):
 
     for kind in rank_killed, rank_frozen:
         with fault(kind.__name__.replace("_", " ")) as (hit, nodes):
-            hit(kind(job, random.choice(nodes)))
+            hit(kind(random.choice(nodes)))
     for victim in "node", "coordinator":
         for kind in killed, frozen, cut_off, drained:
             with fault(f"{victim} {kind.__name__.replace('_', ' ')}") as (hit, (first, *others)):
-                hit(kind(job, random.choice(others) if victim == "node" else first))
+                hit(kind(random.choice(others) if victim == "node" else first))
                 job.train(gap, EVERYONE - RANKS_ON_A_NODE)
     with fault("four faults at once") as (hit, nodes):
         for kind, node in zip([killed, rank_frozen, rank_killed, cut_off], nodes, strict=True):
-            hit(kind(job, node))
+            hit(kind(node))
         job.train(gap, EVERYONE - 2 * RANKS_ON_A_NODE)
     with fault("all ranks killed") as (hit, nodes):
         for node, pids in [(node, ranks_of(node)) for node in nodes]:
-            hit(hit_ranks(job, node, pids, signal.SIGKILL))
+            hit(hit_ranks(node, pids, signal.SIGKILL))
     with fault("all nodes killed") as (hit, nodes):
         for node in nodes:
-            hit(killed(job, node))
+            hit(killed(node))
         steps = max(line.step for line in job.read_on()) + 2 * gap
         for node in nodes:
             node.arguments = job.arguments(steps)
@@ -64,9 +62,9 @@ def put_through_faults(job, gap, random):
 def steps_done_again(job, restored_after):
     """Only the loss of every rank may cost more than the one step that nobody else had applied."""
     again = highest = 0
-    for began, step in sorted((it.ended, it.step) for it in job.lines if it.rank == 0):
+    for ended, step in sorted((it.ended, it.step) for it in job.lines if it.rank == 0):
         lost = max(highest + 1 - step, 0)
-        assert lost <= (MOST_STEPS_LOST if began > restored_after else 1), (highest, step)
+        assert lost <= (MOST_STEPS_LOST if ended > restored_after else 1), (highest, step)
         again, highest = again + lost, step
     return again
 
@@ -95,14 +93,7 @@ def main():
     parser.add_argument("--steps-between", type=int, default=60)
     parser.add_argument("--seed", type=int, default=Random().randrange(10**6))
     options = parser.parse_args()
-    kept = Path(tempfile.mkdtemp(prefix="pcoord-gpt-"))
-    print(f"seed {options.seed}; a failure leaves its logs in {kept}", flush=True)
-    # In memory, since a rank that waits for a busy disk looks frozen.
-    folder = kept / "memory"
-    run("mount", "--mkdir", "-t", "tmpfs", "chaos", folder)
-    with ExitStack() as stack:
-        stack.callback(run, "umount", "--lazy", folder)
-        stack.callback(shutil.copytree, folder, kept, dirs_exist_ok=True)
+    with folder_for_logs(options.seed) as folder, ExitStack() as stack:
         chaos = Job(folder / "chaos", 10**9, timeout="1s")
         with ExitStack() as hosts:
             hosts.callback(chaos.remove)
@@ -113,7 +104,6 @@ def main():
         calm.finish()
         compare(chaos, calm, steps)
         print(f"{steps_done_again(chaos, events[-2][0])} steps were done again")
-    shutil.rmtree(kept)
     Path("build/gpt/chaos.svg").write_text(picture.draw(chaos.lines, calm.lines, events))
     print("the picture is build/gpt/chaos.svg")
 

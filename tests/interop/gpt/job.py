@@ -5,7 +5,7 @@ import time
 from collections import namedtuple
 from pathlib import Path
 
-from cluster import PATIENCE, Node
+from cluster import Node, wait
 from hosts import run
 from launching import PCOORD
 
@@ -36,13 +36,6 @@ class Job:
         self.lines += [Line(*map(json.loads, line.split())) for line in lines]
         return self.lines
 
-    def wait(self, what, question):
-        """Polls, since neither a file nor /proc announces a change."""
-        deadline = time.monotonic() + PATIENCE
-        while not question():
-            assert time.monotonic() < deadline, f"{PATIENCE} s passed before {what}"
-            time.sleep(0.02)
-
     def train(self, steps, world_size=EVERYONE):
         """Waits until so many steps have begun and ended on so many ranks."""
         since, first = time.time(), len(self.read_on())
@@ -54,7 +47,7 @@ class Job:
             )
 
         for made in range(steps):
-            self.wait(f"{world_size} ranks made a step", lambda made=made: count() > made)
+            wait(f"{world_size} ranks made a step", lambda made=made: count() > made)
 
     def roles(self):
         """The coordinator, the other two voters, and the node that is no voter."""
@@ -76,7 +69,7 @@ class Job:
                 def has_moved(node=node, count=count):
                     return len(self.read_on()) > count or node.launcher.poll() is not None
 
-                self.wait("a step or the end", has_moved)
+                wait("a step or the end", has_moved)
             assert node.launcher.returncode == 0, f"the launcher of {node.name} failed"
             assert not node.processes(), f"processes are left on {node.name}"
         self.read_on()
