@@ -3,10 +3,8 @@
 use std::borrow::Cow;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
-
-use arc_swap::{ArcSwap, Guard};
 
 use super::backend::{Backend, Call, StoreOptions, name_the_object};
 use super::ended::Ended;
@@ -25,9 +23,17 @@ pub struct Store(Arc<Handle>);
 /// Is told why a store has ended.
 pub type EndListener = dyn Fn(&Error) + Send + Sync;
 
+/// Boxed, so that a weak reference keeps none of its memory.
+type SharedBackend = Arc<Box<dyn Backend>>;
+
 /// Leaves the job when no handle needs it any more.
 struct Session {
-    backend: ArcSwap<Box<dyn Backend>>,
+    /// Calls reach it with no lock, which a fork could find held. An `ArcSwap` would cost each
+    /// thread time in proportion to the number of threads.
+    connection: Weak<Box<dyn Backend>>,
+    /// Keeps the connection until `ended` has been set.
+    owned: Mutex<Option<SharedBackend>>,
+    ended: OnceLock<SharedBackend>,
     unconfirmed: Arc<Unconfirmed>,
     /// What the first of a job's generations connected with.
     origin: Arc<(String, StoreOptions)>,
@@ -39,6 +45,11 @@ struct Session {
 }
 
 impl Session {
+    fn backend(&self) -> SharedBackend {
+        let connection = self.connection.upgrade().filter(|_| self.ended.get().is_none());
+        connection.unwrap_or_else(|| self.ended.wait().clone())
+    }
+
     fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
         if let Request::Arrive { group, name, collective, .. } = *request
             && self.process.is_here()
@@ -48,11 +59,11 @@ impl Session {
         {
             return Ok(reply);
         }
-        self.backend.load().call(request, call)
+        self.backend().call(request, call)
     }
 
     fn wake(&self) {
-        self.backend.load().wake();
+        self.backend().wake();
         if self.process.is_here() {
             self.unconfirmed.wake();
         }
@@ -61,7 +72,7 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.backend.load().shutdown();
+        self.backend().shutdown();
     }
 }
 
@@ -93,11 +104,11 @@ impl Handle {
     fn shutdown(&self) {
         let already = self.closed.swap(true, Ordering::SeqCst);
         if let Role::Connection = self.role {
-            self.session.backend.load().shutdown();
+            self.session.backend().shutdown();
         }
         self.session.wake();
         if matches!(self.role, Role::Subgroup) && !already {
-            self.session.backend.load().release(self.membership.group);
+            self.session.backend().release(self.membership.group);
         }
     }
 }
@@ -112,7 +123,7 @@ impl Drop for Handle {
 
 /// Dropping it leaves the job, and frees the connection.
 pub struct Leaving {
-    backend: Arc<Box<dyn Backend>>,
+    backend: SharedBackend,
     session: Arc<Session>,
 }
 
@@ -171,8 +182,11 @@ impl Store {
         origin: Arc<(String, StoreOptions)>,
         options: &StoreOptions,
     ) -> Self {
+        let backend = Arc::new(backend);
         let session = Arc::new(Session {
-            backend: ArcSwap::from_pointee(backend),
+            connection: Arc::downgrade(&backend),
+            owned: Mutex::new(Some(backend)),
+            ended: OnceLock::new(),
             unconfirmed: Arc::default(),
             origin,
             server_is_first_release: AtomicBool::new(false),
@@ -244,7 +258,8 @@ impl Store {
     pub fn end(&self, why: String) -> Leaving {
         let (session, why) = (&self.0.session, Kind::Closed.error(why));
         let ended = Ended { why: why.clone(), local_ip: self.local_ip() };
-        let backend = session.backend.swap(Arc::new(Box::new(ended)));
+        let ended = session.ended.get_or_init(|| Arc::new(Box::new(ended)));
+        let backend = session.owned.lock().take().unwrap_or_else(|| ended.clone());
         let listeners = std::mem::take(&mut *session.end_listeners.lock());
         listeners.iter().filter_map(Weak::upgrade).for_each(|listener| listener(&why));
         Leaving { backend, session: session.clone() }
@@ -286,8 +301,8 @@ impl Store {
         self.0.membership
     }
 
-    pub(super) fn backend(&self) -> Guard<Arc<Box<dyn Backend>>> {
-        self.0.session.backend.load()
+    pub(super) fn backend(&self) -> SharedBackend {
+        self.0.session.backend()
     }
 
     /// Set once a native server has said so, for every handle on the connection.
