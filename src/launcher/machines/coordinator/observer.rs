@@ -18,7 +18,8 @@ use crate::units::show_duration;
 
 /// For each thousand ranks.
 const BETWEEN_TIMINGS: Duration = Duration::from_secs(1);
-/// A young job is timed more often, so that `pcoord status` soon has something to show.
+/// For each hundred ranks. A young job is timed more often, so that `pcoord status` soon has
+/// something to show.
 const FIRST_TIMING: Duration = Duration::from_millis(200);
 /// Only a rank that has been slow for this long is worth a line in the log.
 const BEFORE_WARNING: Duration = Duration::from_secs(1);
@@ -92,11 +93,8 @@ impl Observer {
     }
 
     fn plan_timing(&mut self, policy: &Policy, now: Moment) {
-        let usual = between_timings(policy);
-        let interval = match usual == BETWEEN_TIMINGS {
-            true => ((now - self.began_at) / 8).clamp(FIRST_TIMING, usual),
-            false => usual,
-        };
+        let first = FIRST_TIMING * policy.generation().slots.len().div_ceil(100).max(1) as u32;
+        let interval = ((now - self.began_at) / 8).max(first).min(between_timings(policy));
         self.next_timing = self.is_command.then_some(now + interval);
     }
 
