@@ -152,7 +152,7 @@ impl Node {
             if let Some(action) = self.answer.take().or_else(|| self.exchange_messages(now)) {
                 return Some(action);
             }
-            if !self.change_role(now) {
+            if !self.call_unlinked() && !self.change_role(now) {
                 return None;
             }
         }
@@ -165,7 +165,6 @@ impl Node {
         };
         let arrived = |incoming| coordinator::Event::Arrived(LOCAL, incoming);
         loop {
-            self.agent.call_unlinked(coordinator.unlinked().map(|(_, address)| address).collect());
             match self.agent.next_action() {
                 Some(agent::Action::Send(note)) if coordinator.has_local_agent() => {
                     coordinator.handle(arrived(Incoming::Message(note, now)), now)
@@ -197,6 +196,13 @@ impl Node {
                 },
             }
         }
+    }
+
+    /// True if that began new calls.
+    fn call_unlinked(&mut self) -> bool {
+        self.coordinator.as_ref().is_some_and(|coordinator| {
+            self.agent.call_unlinked(coordinator.unlinked().map(|(_, address)| address).collect())
+        })
     }
 
     /// Begins or ends this process's coordinator. False if neither is due.

@@ -94,12 +94,15 @@ impl Agent {
     }
 
     /// Has invitations go to these nodes too, to learn whether anything still listens there.
-    pub fn call_unlinked(&mut self, addresses: Vec<SocketAddr>) {
-        if self.calls.purpose == Some(Purpose::Invite) && self.calls.unlinked != addresses {
+    pub fn call_unlinked(&mut self, addresses: Vec<SocketAddr>) -> bool {
+        let is_new =
+            self.calls.purpose == Some(Purpose::Invite) && self.calls.unlinked != addresses;
+        if is_new {
             self.begin_calling(Purpose::Invite);
             addresses.iter().for_each(|address| self.call(Target::Voter(*address)));
             self.calls.unlinked = addresses;
         }
+        is_new
     }
 
     pub(super) fn begin_joining(&mut self, last_failure: String, now: Moment) {
