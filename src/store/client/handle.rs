@@ -46,8 +46,11 @@ struct Session {
 
 impl Session {
     fn backend(&self) -> SharedBackend {
-        let connection = self.connection.upgrade().filter(|_| self.ended.get().is_none());
-        connection.unwrap_or_else(|| self.ended.wait().clone())
+        // Asked first, so that a late call is never the one that drops the connection.
+        if let Some(ended) = self.ended.get() {
+            return ended.clone();
+        }
+        self.connection.upgrade().unwrap_or_else(|| self.ended.wait().clone())
     }
 
     fn call(&self, request: &Request<'_>, call: Call<'_>) -> Result<Reply> {
