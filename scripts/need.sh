@@ -137,8 +137,9 @@ install_megatron() {
   pip_into megatron --no-deps --no-compile --python-version 3.11 megatron-core==0.16.1
 }
 
+# mlagents_envs hands Pillow a stream with no fileno, which Pillow 13.1 cannot read.
 install_mlagents() {
-  pip_into mlagents grpcio==1.86.1 protobuf==3.20.3 numpy==1.26.4 Pillow
+  pip_into mlagents grpcio==1.86.1 protobuf==3.20.3 numpy==1.26.4 Pillow==12.0.0
   pip_into mlagents --no-deps --ignore-requires-python mlagents_envs==1.1.0
 }
 
