@@ -83,7 +83,7 @@ install_wheel() {
 
 # PyPI's build of PyTorch cannot load without several gigabytes of CUDA libraries.
 install_torch() {
-  conda_into torch python=3.11 'pytorch=2.13.*=cpu_generic*' numpy pillow
+  conda_into torch python=3.11 'pytorch=2.13.*=cpu_generic*' numpy=2.4.6 pillow=12.3.0
 }
 
 install_redis6() {
@@ -157,7 +157,7 @@ install_openmpi5() {
 
 install_cuda() {
   pip_into cuda 'nvidia-cuda-nvcc==13.0.*' 'nvidia-cuda-crt==13.0.*' 'nvidia-nvvm==13.0.*' \
-    'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-cccl==13.0.*' nvidia-nccl-cu13
+    'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-cccl==13.0.*' nvidia-nccl-cu13==2.32.7
   ln -sfn lib "$tools/cuda/nvidia/cu13/lib64"
   ln -sf libcudart.so.13 "$tools/cuda/nvidia/cu13/lib/libcudart.so"
 }
