@@ -19,6 +19,7 @@ static constexpr size_t kLinesOnRecord = 40;
 static constexpr const char *kHarmless[] = {" holds the others up: ",
                                             ": pcoord: waiting",
                                             "; waiting for more",
+                                            " did not join the launcher's store within ",
                                             ": writing the last checkpoint",
                                             ": out of reach, and lost if ",
                                             ": in reach again",
