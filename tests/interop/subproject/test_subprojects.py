@@ -7,8 +7,8 @@ from consuming import ROOT, ConsumerCase, commit_all, copy_checkout, run
 
 class FromSource(ConsumerCase):
     def check_subproject(self, *settings):
-        # Both tests share the compiled dependencies, in the profile that builds fastest.
-        settings += ("-DPCOORD_CARGO_PROFILE=dev",)
+        # Both tests share the compiled dependencies, and build as little as they can.
+        settings += ("-DPCOORD_CARGO_PROFILE=dev", "-DPCOORD_CARGO_FLAGS=--no-default-features")
         self.check_consumer(*settings, f"-DPCOORD_CARGO_TARGET_DIR={ROOT}/build/consumer-cargo")
         prefix = self.scratch / "prefix"
         run("cmake", "--install", self.build, "--prefix", prefix)
@@ -19,11 +19,9 @@ class FromSource(ConsumerCase):
         commit_all(origin)
         self.check_subproject(f"-DGIT_URL={origin.as_uri()}")
 
-    def test_add_subdirectory_with_no_optional_features(self):
+    def test_add_subdirectory(self):
         checkout = copy_checkout(self.scratch / "pcoord")
-        self.check_subproject(
-            f"-DCHECKOUT={checkout}", "-DPCOORD_CARGO_FLAGS=--no-default-features"
-        )
+        self.check_subproject(f"-DCHECKOUT={checkout}")
 
 
 if __name__ == "__main__":
