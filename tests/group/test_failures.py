@@ -80,9 +80,14 @@ class Blame(LaunchTest):
 
     def test_each_loss_excuses_and_not_only_the_first(self):
         # The first is of a rank that is restarted, and so long ago that it explains nothing.
-        first = "1@0=exit:1 0=await-loss 0=get:back 0=sleep:10100 1=set:back barrier:b"
-        script = actor(f"ignore-term join {first} 1=leave 1=sleep:200 1=exit:7 barrier:c")
+        seen = self.folder / "seen"
+        first = f"1@1=await-file:{seen} join 1@0=exit:1 0=await-loss 0=say:seen"
+        later = "0=get:back 0=sleep:10100 1=set:back barrier:b 1=leave 1=sleep:200 1=exit:7"
+        script = actor(f"ignore-term {first} {later} barrier:c")
         job = self.launch("-n", 2, "--restart", "failed", "--max-restarts", 1, *script)
+        # The loss is over once the replacement has joined.
+        job.expect("seen")
+        seen.touch()
         self.assertEqual(job.ends_with(7).outcomes, ["lost_peer", "cause"])
 
     def test_a_timeout_that_watches_nothing_says_so_once(self):
