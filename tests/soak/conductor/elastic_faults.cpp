@@ -69,8 +69,15 @@ void expect_cause(Soak &soak, const Cluster &cluster, Pattern cause, uint32_t ab
   expect_from_launchers(soak, cluster, cause, absent);
 }
 
+// A subgroup outlives the loss of an outsider, and then hears of its own ranks that went to rejoin.
+void allow_loss(Soak &soak, const Cluster &cluster, Pattern loss) {
+  loss.insert(loss.begin(), cluster.trainer_says("loss"));
+  soak.oracle.allow(loss);
+  soak.oracle.allow({loss[0], "allreduce \"steps\": ", ") has left"});
+}
+
 void allow_loss_of(Soak &soak, const Cluster &cluster, const Victim &victim) {
-  soak.oracle.allow({cluster.trainer_says("loss"), pid_in_text(victim.pid) + " was lost"});
+  allow_loss(soak, cluster, {pid_in_text(victim.pid) + " was lost"});
 }
 
 void allow_death(Soak &soak, const Cluster &cluster, const Victim &victim,
@@ -219,7 +226,7 @@ void expect_node_loss(Soak &soak, const Cluster &cluster, uint32_t host) {
   const Pattern loss = {cluster.node_title(host), ") was lost: "};
   expect_cause(soak, cluster, {": " + loss[0], loss[1]}, host);
   allow_from_launchers(soak, cluster, loss);
-  soak.oracle.allow({cluster.trainer_says("loss"), loss[0], loss[1]});
+  allow_loss(soak, cluster, loss);
   allow_from_launchers(soak, cluster, {"checkpoint ", "to the node at "});
   // Its own launcher and ranks see it from the other side.
   soak.oracle.allow({cluster.launcher_says(host)});
