@@ -148,7 +148,8 @@ impl Relay {
                 _ => {
                     self.poller.remove(socket);
                     *slot = None;
-                    self.rounds.forget(stream);
+                    // Its array stays in the node's part for as long as the server counts it in.
+                    self.rounds.release_for(stream);
                 }
             }
             if !has_gone {

@@ -36,6 +36,8 @@ fn patient() -> Deadline {
 struct Link {
     down: Mutex<mpsc::Sender<Packet>>,
     waker: Event,
+    /// What clients do while a test holds this, the relay sees in one turn.
+    turn: Mutex<()>,
     is_out: AtomicBool,
     is_over: AtomicBool,
     bytes_down: AtomicUsize,
@@ -53,8 +55,8 @@ impl Cluster {
         let (mut links, mut receivers) = (Vec::new(), Vec::new());
         for (down, received) in [mpsc::channel(), mpsc::channel()] {
             let (down, waker) = (Mutex::new(down), Event::new().unwrap());
-            let (is_out, is_over, bytes_down) = Default::default();
-            links.push(Arc::new(Link { down, waker, is_out, is_over, bytes_down }));
+            let (turn, is_out, is_over, bytes_down) = Default::default();
+            links.push(Arc::new(Link { down, waker, turn, is_out, is_over, bytes_down }));
             receivers.push(received);
         }
         let theirs = links.clone();
@@ -81,6 +83,7 @@ impl Cluster {
                     let mut fds = [relay.as_fd(), link.waker.as_fd()]
                         .map(|it| PollFd::new(it, PollFlags::POLLIN));
                     sys::fd::poll(&mut fds, relay.next_timer()).unwrap();
+                    let _turn = link.turn.lock().unwrap();
                     link.waker.clear();
                     assert_eq!(relay.advance(), None);
                     let is_up = !link.is_out.load(SeqCst);
@@ -220,35 +223,52 @@ fn under_a_hail_of_timeouts_each_round_succeeds_for_all_or_none() {
     }
 }
 
-/// Waits until all ranks but `late` are seen in a barrier, does `then`, and returns their errors.
-fn interrupt_barrier(cluster: &Cluster, late: u32, then: impl FnOnce() + Send) -> Vec<Error> {
-    scope(|scope| {
-        scope.spawn(|| {
-            let limit = patient();
-            while cluster
-                .server
-                .status("")
-                .unwrap()
-                .rounds
-                .first()
-                .is_none_or(|it| it.absent != [late])
-            {
-                assert!(!limit.expired());
-            }
-            then()
-        });
-        let others = (0..WORLD_SIZE).filter(|rank| *rank != late);
-        cluster.each(others, |store| store.barrier("b", patient()).unwrap_err())
-    })
+fn await_all_but(cluster: &Cluster, late: u32) {
+    let limit = patient();
+    while cluster.server.status("").unwrap().rounds.first().is_none_or(|it| it.absent != [late]) {
+        assert!(!limit.expired());
+    }
 }
 
 #[test]
 fn an_absent_rank_is_named_and_then_a_lost_one() {
     let cluster = Cluster::new();
     let late = cluster.join_bare(4, None);
-    for error in interrupt_barrier(&cluster, 4, || drop(late)) {
+    let errors = scope(|scope| {
+        scope.spawn(|| {
+            await_all_but(&cluster, 4);
+            drop(late);
+        });
+        let others = (0..WORLD_SIZE).filter(|rank| *rank != 4);
+        cluster.each(others, |store| store.barrier("b", patient()).unwrap_err())
+    });
+    for error in errors {
         assert!(error.kind == Kind::PeerLost && error.message.contains("rank 4 (host"), "{error}");
     }
+}
+
+#[test]
+fn a_dead_ranks_array_counts_until_the_server_hears_of_its_end() {
+    let cluster = Cluster::new();
+    let (mut dying, mut late) = (cluster.join_bare(3, None), cluster.join_bare(4, None));
+    let collective =
+        Collective::Allreduce(Reduction::new(Operation::Sum, Type::Uint64, 1).unwrap());
+    let request = Request::Arrive { group: 0, name: b"sum", collective, data: &1u64.to_le_bytes() };
+    let arrival = Message::Call(request, None).encode(1);
+    dying.write_all(&arrival).unwrap();
+    let sums = scope(|scope| {
+        scope.spawn(|| {
+            await_all_but(&cluster, 4);
+            let _turn = cluster.links[0].turn.lock().unwrap();
+            drop(dying);
+            // A second request sends the arrival on at once, as the end of a subgroup does.
+            let get = Message::Call(Request::Get { key: b"k" }, None).encode(2);
+            late.write_all(&[arrival, get].concat()).unwrap();
+        });
+        let others = (0..WORLD_SIZE).filter(|rank| ![3, 4].contains(rank));
+        cluster.each(others, |store| sum(store, 1, patient()))
+    });
+    assert_eq!(sums, vec![Ok(9); 7]);
 }
 
 #[test]
